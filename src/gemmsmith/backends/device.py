@@ -1,0 +1,34 @@
+"""What the planner needs to know about a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    architecture: str  # such as "sm_90"
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+    l2_bytes: int
+    memory_bytes_per_s: float  # the datasheet's peak
+    # Entry i: how many clusters of i + 1 blocks run at once, with one block on each multiprocessor.
+    clusters: tuple[int, ...]
+
+    @property
+    def shared_bytes_per_multiprocessor(self) -> int:
+        return self.shared_bytes + RESERVED_SHARED_BYTES
+
+
+RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+
+H200 = Device(
+    name="NVIDIA H200",
+    architecture="sm_90",
+    multiprocessors=132,
+    shared_bytes=232_448,
+    l2_bytes=60 * 2**20,
+    memory_bytes_per_s=4.8e12,
+    clusters=(132, 66, 40, 32, 22, 18, 16, 16),
+)

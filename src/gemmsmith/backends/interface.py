@@ -1,0 +1,70 @@
+"""The contract between the engine and a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from gemmsmith.backends.device import Device
+from gemmsmith.lang import DType, Program
+
+
+class Region(NamedTuple):
+    """A strided array whose first element's address is `values[slot]` at each launch."""
+
+    slot: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; may be zero or negative
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte of the array and the byte after its last, counted from its first element."""
+        return extent(self.shape, self.strides, self.dtype.itemsize)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides, strict=True)]
+    return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + itemsize
+
+
+class Boxes(NamedTuple):
+    """A tensor map: the copy engine moves `box`-shaped parts of `region`, whose last stride is 1."""
+
+    region: Region
+    box: tuple[int, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+
+
+class Number(NamedTuple):
+    """A scalar that is `values[slot]` at each launch."""
+
+    slot: int
+
+
+Argument: TypeAlias = int | float | Number | Region | Boxes
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything about a kernel's launch that stays the same from call to call."""
+
+    program: Program
+    blocks: int
+    arguments: Mapping[str, Argument]  # by parameter name
+    cluster: int = 1  # blocks in a cluster
+
+
+# Takes `values`, the addresses and numbers of one call, and a stream's handle.
+Launcher: TypeAlias = Callable[[Sequence[int | float], int], None]
+
+
+class Backend(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def bind(self, launches: Sequence[Launch]) -> Launcher:
+        """Do all the slow work once. The result starts the kernels in order, from any thread."""

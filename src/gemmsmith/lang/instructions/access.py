@@ -1,0 +1,86 @@
+"""Loads and stores of one element, or of a vector of up to 16 bytes."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from gemmsmith.lang.instructions.ptx import call_of, unspecified
+from gemmsmith.lang.program import Instruction
+from gemmsmith.lang.types import C_NAMES, DType
+
+# A vector moves as one of the compiler's own wide types, which makes it one instruction.
+_VECTORS = """\
+template <int Bytes> struct Wide { typedef unsigned short Type; };
+template <> struct Wide<4> { typedef unsigned Type; };
+template <> struct Wide<8> { typedef uint2 Type; };
+template <> struct Wide<16> { typedef uint4 Type; };
+template <int N, class T> DEVICE Registers<T, N> load_vector(const T* from, bool mask = true) {
+  typedef typename Wide<N * sizeof(T)>::Type Bits;
+  const Bits bits = mask ? *(const Bits*)from : Bits();
+  Registers<T, N> values;
+  memcpy(&values, &bits, sizeof bits);
+  return values;
+}
+template <class T, class... Values> DEVICE void store_vector(T* to, Values... each) {
+  const T values[] = {each...};
+  typename Wide<sizeof values>::Type bits;
+  memcpy(&bits, values, sizeof bits);
+  *(decltype(bits)*)to = bits;
+}
+template <class T> DEVICE T* shared_at(int offset) { return (T*)(shared + offset); }
+template <class T> DEVICE T load(const T* from, bool mask) { return mask ? *from : T(0); }"""
+
+
+def _values(first: int, count: int) -> str:
+    return ", ".join(f"{{{first + i}}}" for i in range(count))
+
+
+@cache
+def load_global(dtype: DType, count: int) -> Instruction:
+    """Operands: pointer, index, mask."""
+    cuda = "load({0} + {1}, {2})" if count == 1 else f"load_vector<{count}>({{0}} + {{1}}, {{2}})"
+    return Instruction("load_global", cuda, unspecified, definition=_VECTORS)
+
+
+@cache
+def store_global(dtype: DType, count: int) -> Instruction:
+    """Operands: pointer, index, `count` values."""
+    cuda = "{0}[{1}] = {2}" if count == 1 else f"store_vector({{0}} + {{1}}, {_values(2, count)})"
+    return Instruction("store_global", cuda, unspecified, definition=_VECTORS)
+
+
+@cache
+def load_shared(dtype: DType, count: int) -> Instruction:
+    """Operands: byte address."""
+    pointer = f"shared_at<{C_NAMES[dtype]}>({{0}})"
+    cuda = f"*{pointer}" if count == 1 else f"load_vector<{count}>({pointer})"
+    return Instruction("load_shared", cuda, unspecified, definition=_VECTORS)
+
+
+@cache
+def store_shared(dtype: DType, count: int) -> Instruction:
+    """Operands: byte address, `count` values."""
+    pointer = f"shared_at<{C_NAMES[dtype]}>({{0}})"
+    cuda = f"*{pointer} = {{1}}" if count == 1 else f"store_vector({pointer}, {_values(1, count)})"
+    return Instruction("store_shared", cuda, unspecified, definition=_VECTORS)
+
+
+@cache
+def load_cluster(dtype: DType, count: int) -> Instruction:
+    """Operands: byte address, the rank of the block to read from."""
+    words, name = max(1, count * dtype.itemsize // 4), f"load_{count}_{dtype.name}_from_block"
+    result = f"Registers<{C_NAMES[dtype]}, {count}>"
+    width = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[count * dtype.itemsize]
+    targets = ", ".join(f"%{i}" for i in range(words))
+    outputs = ", ".join(f'"=r"(words[{i}])' for i in range(words))
+    definition = f"""\
+DEVICE {result} {name}(int from, int rank) {{
+  unsigned words[{words}];
+  asm volatile("{{ .reg .b32 a; mapa.shared::cluster.u32 a, %{words}, %{words + 1}; "
+      "ld.shared::cluster.{width} {{{targets}}}, [a]; }}"
+      : {outputs} : "r"(shared_address(from)), "r"(rank) : "memory");
+  {result} values;
+  memcpy(&values, words, sizeof values);
+  return values;
+}}"""
+    return Instruction("load_cluster", call_of(name, 2), unspecified, definition=definition)

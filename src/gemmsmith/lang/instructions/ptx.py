@@ -1,0 +1,45 @@
+"""Wrap PTX text as an Instruction: a small C++ function that the printed kernel calls by name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from gemmsmith.lang.program import Instruction
+
+# For each kind of operand: its C++ parameter, and how inline assembly takes it.
+_KINDS = {
+    "int": ("int {}", '"r"({})'),
+    "u32": ("unsigned {}", '"r"({})'),
+    "u16": ("unsigned short {}", '"h"({})'),
+    "u64": ("unsigned long long {}", '"l"({})'),
+    "bool": ("bool {}", '"r"((int){})'),
+    "shared": ("int {}", '"r"(shared_address({}))'),
+    "tensor_map": ("const TensorMap& {}", '"l"(&{})'),
+}
+
+
+def unspecified(*operands: Any) -> None:
+    raise NotImplementedError
+
+
+def ptx(name: str, text: str, meaning: Callable[..., Any], /, **operands: str) -> Instruction:
+    """An instruction with no result. In `text`, `$x` stands for the operand `x`, whose kind is given."""
+    call, definition = _function(name, text, tuple(operands.items()))
+    return Instruction(name, call, meaning, definition=definition)
+
+
+@cache
+def _function(name: str, text: str, operands: tuple[tuple[str, str], ...]) -> tuple[str, str]:
+    positions = {operand: f"%{i}" for i, (operand, _) in enumerate(operands)}
+    assembly = re.sub(r"\$(\w+)", lambda match: positions[match[1]], text)
+    parameters = ", ".join(_KINDS[kind][0].format(operand) for operand, kind in operands)
+    inputs = ", ".join(_KINDS[kind][1].format(operand) for operand, kind in operands)
+    body = f'asm volatile("{assembly}"\n      :: {inputs} : "memory");'
+    return call_of(name, len(operands)), f"DEVICE void {name}({parameters}) {{\n  {body}\n}}"
+
+
+def call_of(name: str, operands: int) -> str:
+    return f"{name}({', '.join(f'{{{i}}}' for i in range(operands))})"

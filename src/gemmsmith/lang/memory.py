@@ -1,0 +1,117 @@
+"""Typed views of global and shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from gemmsmith.lang import recorder
+from gemmsmith.lang.instructions import access
+from gemmsmith.lang.types import BOOL, I32, I64, U8, DType
+from gemmsmith.lang.values import (
+    Held,
+    Index,
+    Registers,
+    Scalar,
+    Value,
+    compute,
+    compute_registers,
+    execute,
+    lift,
+)
+
+
+class TensorMap(Held):
+    """A kernel argument that describes an array and a box of it to the copy engine."""
+
+    __slots__ = ()
+
+
+class Global(Held):
+    """A kernel argument that points into global memory. Indices count elements, and may be negative."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.load(index)
+
+    def __setitem__(self, index: Index, value: Scalar) -> None:
+        execute(access.store_global(self.dtype, 1), self, _integer(index), lift(value, self.dtype))
+
+    def load(self, index: Index, mask: Value | bool = True) -> Value:
+        """One element; zero, with nothing read, where `mask` is false."""
+        return compute(access.load_global(self.dtype, 1), self.dtype, self, _integer(index), lift(mask, BOOL))
+
+    def load_vector(self, index: Index, count: int, mask: Value | bool = True) -> Registers:
+        """`count` neighbours in one access, whose address must be a multiple of its size."""
+        instruction = access.load_global(self.dtype, _vector(count, self.dtype))
+        return compute_registers(instruction, self.dtype, count, self, _integer(index), lift(mask, BOOL))
+
+    def store_vector(self, index: Index, values: Sequence[Scalar]) -> None:
+        instruction = access.store_global(self.dtype, _vector(len(values), self.dtype))
+        execute(instruction, self, _integer(index), *(lift(x, self.dtype) for x in values))
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """Elements of `dtype` in the block's shared memory, from the byte `address` on."""
+
+    address: Index
+    dtype: DType
+
+    def __add__(self, elements: Index) -> Self:
+        return type(self)(self.address + elements * self.dtype.itemsize, self.dtype)
+
+    def view(self, dtype: DType) -> Self:
+        """The same bytes as another type."""
+        return type(self)(self.address, dtype)
+
+    @property
+    def operand(self) -> Value:
+        return lift(self.address, I32)
+
+    def __getitem__(self, index: Index) -> Value:
+        return compute(access.load_shared(self.dtype, 1), self.dtype, (self + index).operand)
+
+    def __setitem__(self, index: Index, value: Scalar) -> None:
+        execute(access.store_shared(self.dtype, 1), (self + index).operand, lift(value, self.dtype))
+
+    def load_vector(self, index: Index, count: int) -> Registers:
+        """`count` neighbours in one access, whose address must be a multiple of its size."""
+        instruction = access.load_shared(self.dtype, _vector(count, self.dtype))
+        return compute_registers(instruction, self.dtype, count, (self + index).operand)
+
+    def load_vector_from(self, rank: Index, index: Index, count: int) -> Registers:
+        """`load_vector` from the shared memory of the cluster's block `rank`."""
+        instruction = access.load_cluster(self.dtype, _vector(count, self.dtype))
+        return compute_registers(instruction, self.dtype, count, (self + index).operand, lift(rank, I32))
+
+    def store_vector(self, index: Index, values: Sequence[Scalar]) -> None:
+        instruction = access.store_shared(self.dtype, _vector(len(values), self.dtype))
+        execute(instruction, (self + index).operand, *(lift(x, self.dtype) for x in values))
+
+
+def shared(count: int, dtype: DType = U8, *, align: int = 16) -> Shared:
+    """Reserve `count` elements of shared memory. `align` is in bytes, up to 1024."""
+    if align > 1024 or align.bit_count() != 1:
+        raise recorder.mistake(f"alignment must be a power of two up to 1024, not {align}")
+    active = recorder.current()
+    start = -(-active.shared_bytes // align) * align
+    active.shared_bytes = start + count * dtype.itemsize
+    return Shared(start, dtype)
+
+
+def _integer(index: Index) -> Value:
+    value = lift(index)
+    if value.dtype not in (I32, I64):
+        raise recorder.mistake(f"an index must be int32 or int64, not {value.dtype}")
+    return value
+
+
+def _vector(count: int, dtype: DType) -> int:
+    if count < 2 or count * dtype.itemsize not in (2, 4, 8, 16):
+        raise recorder.mistake(
+            f"a vector has two or more elements in 2, 4, 8 or 16 bytes, not {count} {dtype}"
+        )
+    return count

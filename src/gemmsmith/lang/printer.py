@@ -1,0 +1,222 @@
+"""Print a Program as CUDA C++.
+
+A value that the Python held in a variable keeps that name. One that is used once is printed in place.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.lang.program import (
+    Assign,
+    Constant,
+    Loop,
+    Operand,
+    Parameter,
+    Program,
+    Scope,
+    Statement,
+    Step,
+    Symbol,
+    When,
+)
+from gemmsmith.lang.types import BOOL, C_NAMES, F32, I32, I64, NARROW_FLOATS, U16, U32, U64
+
+_PRELUDE = """\
+#define DEVICE static __device__ __forceinline__
+typedef unsigned short f16, bf16;
+struct __align__(64) TensorMap { char opaque[128]; };
+template <class T, int N> struct Registers {
+  T data[N];
+  __device__ T& operator[](int i) { return data[i]; }
+  __device__ void fill(T x) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) data[i] = x;
+  }
+};
+extern __shared__ __align__(1024) char shared[];
+DEVICE unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared) + offset; }"""
+
+_KEYWORDS = """alignas alignof asm auto bool case catch char compl concept const default delete do double enum
+explicit export extern false float friend goto inline int long mutable namespace new operator private
+protected public register requires short signed sizeof static struct switch template this throw true typedef
+typename union unsigned using virtual void volatile xor fabs sqrt pow fmaf threadIdx blockIdx gridDim"""
+
+_INNERMOST = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
+_BARE_OPERAND = re.compile(r"(?<=[(\[,]) ?\{(\d+)\}(?=[)\],])")
+
+
+class _Text(NamedTuple):
+    code: str
+    is_compound: bool = False  # needs parentheses beside an operator
+    reads_variable: bool = False  # would change if it were printed after an assignment
+
+
+def entry_name(program: Program) -> str:
+    """The kernel's symbol in the compiled code."""
+    return "gemmsmith_" + re.sub(r"\W", "_", program.name, flags=re.ASCII)
+
+
+def to_cuda(program: Program) -> str:
+    return _Printer(program).source()
+
+
+class _Printer:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.lines: list[str] = []
+        self.texts: dict[Operand, _Text] = {}
+        self.unprinted: dict[Symbol, None] = {}  # values that read a variable, and wait for their one use
+        statements = list(program.body.walk())
+        self.uses = Counter(x for s in statements for x in _operands(s))
+        # C++ reads a loop's bounds at every turn, so they are never printed in place.
+        self.uses.update(x for s in statements if isinstance(s, Loop) for x in (s.stop, s.step))
+        steps = [s.instruction for s in statements if isinstance(s, Step)]
+        self.definitions = [_PRELUDE, *dict.fromkeys(step.definition for step in steps if step.definition)]
+        functions = re.findall(r"(\w+)\(", "\n".join(self.definitions))
+        self.taken = {*_KEYWORDS.split(), *functions, "shared", "f16", "bf16"}
+        self.suffixes: Counter[str] = Counter()
+
+    def source(self) -> str:
+        parameters = ",\n".join(f"    {self.parameter(p)}" for p in self.program.parameters)
+        self.scope(self.program.body, "  ")
+        bounds = f"__launch_bounds__({self.program.threads}, {self.program.blocks_per_multiprocessor})"
+        head = f'extern "C" __global__ {bounds} void {entry_name(self.program)}(\n{parameters}) {{'
+        return "\n\n".join([*self.definitions, "\n".join([head, *self.lines, "}\n"])])
+
+    def parameter(self, parameter: Parameter) -> str:
+        c_name = C_NAMES[parameter.dtype]
+        kinds = {"scalar": c_name, "pointer": f"{c_name}*", "tensor_map": "const __grid_constant__ TensorMap"}
+        return f"{kinds[parameter.kind]} {self.name(parameter)}"
+
+    def name(self, operand: Symbol | Parameter) -> str:
+        """A fresh identifier. Lower case and no leading underscore keep it clear of the compiler's macros."""
+        stem = re.sub(r"\W", "_", operand.name or "", flags=re.ASCII).lower().lstrip("_0123456789") or "v"
+        name = stem
+        while name in self.taken:
+            self.suffixes[stem] += 1
+            name = f"{stem}_{self.suffixes[stem] + 1}"
+        self.taken.add(name)
+        self.texts[operand] = _Text(name, reads_variable=isinstance(operand, Symbol) and operand.mutable)
+        return name
+
+    def text(self, operand: Operand) -> _Text:
+        if isinstance(operand, Constant):
+            return _literal(operand)
+        if isinstance(operand, Symbol):
+            self.unprinted.pop(operand, None)
+        return self.texts[operand]
+
+    def scope(self, scope: Scope, indent: str) -> None:
+        for statement in scope.statements:
+            if isinstance(statement, Step):
+                self.step(statement, indent)
+                continue
+            operands = [self.text(x).code for x in _operands(statement)]
+            self.flush(indent)
+            if isinstance(statement, Assign):
+                self.lines.append(indent + self.assignment(statement, *operands))
+            elif isinstance(statement, Loop):
+                self.loop(statement, indent, *operands)
+            else:
+                self.branch(statement, indent, *operands)
+        self.flush(indent)
+
+    def step(self, step: Step, indent: str) -> None:
+        result, template = step.result, step.instruction.cuda
+        operands = [self.text(x) for x in step.operands]
+        is_compound, bare = _shape(template)
+        code = template.format(
+            *(f"({x.code})" if x.is_compound and i not in bare else x.code for i, x in enumerate(operands))
+        )
+        if result is not None and step.instruction.pure and not result.mutable:
+            if not self.uses[result]:
+                return
+            if result.name is None and self.uses[result] == 1 and len(code) < 100:
+                self.texts[result] = _Text(code, is_compound, any(x.reads_variable for x in operands))
+                if self.texts[result].reads_variable:
+                    self.unprinted[result] = None
+                return
+        if not step.instruction.pure:
+            self.flush(indent)
+        self.lines.append(indent + (f"{self.declaration(result)} = {code};" if result else f"{code};"))
+
+    def flush(self, indent: str) -> None:
+        """Fix the values that read a variable, before something can change it."""
+        for symbol in self.unprinted:
+            code = self.texts[symbol].code
+            self.lines.append(f"{indent}{self.declaration(symbol)} = {code};")
+        self.unprinted.clear()
+
+    def declaration(self, symbol: Symbol) -> str:
+        c_name = C_NAMES[symbol.dtype]
+        if symbol.count is not None:
+            return f"Registers<{c_name}, {symbol.count}> {self.name(symbol)}"
+        return f"{'' if symbol.mutable else 'const '}{c_name} {self.name(symbol)}"
+
+    def assignment(self, assign: Assign, value: str, index: str | None = None) -> str:
+        target = assign.target
+        start = self.declaration(target) if assign.declares else self.texts[target].code
+        if target.count is None:
+            return f"{start} = {value};"
+        if index is not None:
+            return f"{start}[{index}] = {value};"
+        return f"{start}{'; ' + self.texts[target].code if assign.declares else ''}.fill({value});"
+
+    def loop(self, loop: Loop, indent: str, start: str, stop: str, step: str) -> None:
+        index, c_name = self.name(loop.index), C_NAMES[loop.index.dtype]
+        if loop.unroll is not None:
+            self.lines.append(f"{indent}#pragma unroll {loop.unroll:d}")
+        self.lines.append(f"{indent}for ({c_name} {index} = {start}; {index} < {stop}; {index} += {step}) {{")
+        self.scope(loop.body, indent + "  ")
+        self.lines.append(indent + "}")
+
+    def branch(self, when: When, indent: str, condition: str) -> None:
+        self.lines.append(f"{indent}if ({condition}) {{")
+        self.scope(when.body, indent + "  ")
+        if when.otherwise:
+            self.lines.append(indent + "} else {")
+            self.scope(when.otherwise, indent + "  ")
+        self.lines.append(indent + "}")
+
+
+def _operands(statement: Statement) -> tuple[Operand, ...]:
+    if isinstance(statement, Step):
+        return statement.operands
+    if isinstance(statement, Assign):
+        return (statement.value,) if statement.index is None else (statement.value, statement.index)
+    if isinstance(statement, Loop):
+        return (statement.start, statement.stop, statement.step)
+    return (statement.condition,)
+
+
+@cache
+def _shape(template: str) -> tuple[bool, frozenset[int]]:
+    """Whether a template has an operator at its top, and which operands stand alone in brackets."""
+    outside, removed = template, 1
+    while removed:
+        outside, removed = _INNERMOST.subn("", outside)
+    is_compound = " " in outside or template.startswith(("-", "(", "~", "!"))
+    return is_compound, frozenset(map(int, _BARE_OPERAND.findall(template)))
+
+
+def _literal(constant: Constant) -> _Text:
+    value, dtype = constant
+    if dtype == BOOL:
+        return _Text("true" if value else "false")
+    if dtype in NARROW_FLOATS:
+        return _Text(f"{C_NAMES[dtype]}({int(value.view(U16)):#06x})")
+    if dtype.kind == "f" and not np.isfinite(value):
+        bits = int(value.view(I32 if dtype == F32 else I64))
+        return _Text(f"__int_as_float({bits})" if dtype == F32 else f"__longlong_as_double({bits}ll)")
+    if dtype.kind == "f":
+        return _Text(f"{value!s}{'f' if dtype == F32 else ''}", bool(np.signbit(value)))
+    suffix = {I32: "", U32: "u", I64: "ll", U64: "ull"}.get(dtype)
+    if suffix is None or value == np.iinfo(dtype).min < 0:
+        return _Text(f"({C_NAMES[dtype]}){value}", True)
+    return _Text(f"{int(value):#x}{suffix}" if value > 2**24 else f"{value}{suffix}", bool(value < 0))

@@ -1,0 +1,144 @@
+"""A recorded kernel: what `trace` makes, the printer prints and the simulator runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from gemmsmith.lang.types import DType
+
+
+class Line(NamedTuple):
+    """Where in a kernel's Python something was written."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+class KernelError(Exception):
+    """A mistake in a kernel, found while it was traced."""
+
+    def __init__(self, line: Line, problem: str) -> None:
+        super().__init__(f"{line}: {problem}")
+        self.line = line
+
+
+class Symbol:
+    """Storage in one thread: a scalar, or an array of `count` registers. Compared by identity."""
+
+    __slots__ = ("count", "dtype", "line", "mutable", "name", "scope")
+
+    def __init__(
+        self, dtype: DType, scope: Scope, line: Line, count: int | None = None, mutable: bool = False
+    ) -> None:
+        self.dtype, self.scope, self.line, self.count, self.mutable = dtype, scope, line, count, mutable
+        self.name: str | None = None  # the Python variable that held it
+
+
+class Constant(NamedTuple):
+    value: Any  # a NumPy scalar
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A kernel's argument. A pointer's or a tensor map's `dtype` is that of its elements."""
+
+    name: str
+    kind: Literal["scalar", "pointer", "tensor_map"]
+    dtype: DType
+
+
+Operand: TypeAlias = Symbol | Constant | Parameter
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One operation, in both of its forms."""
+
+    name: str
+    cuda: str  # a C++ expression or statement; {0}, {1}, ... are the operands
+    meaning: Callable[..., Any]  # the same on NumPy vectors with one element for each thread
+    pure: bool = False  # its result depends on its operands alone, and it has no other effect
+    definition: str = ""  # C++ that `cuda` needs, printed once above the kernel
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    instruction: Instruction
+    result: Symbol | None
+    operands: tuple[Operand, ...]
+    line: Line
+
+
+@dataclass(eq=False, slots=True)
+class Assign:
+    """Set a variable, one register of an array, or (with no `index`) all of an array."""
+
+    target: Symbol
+    index: Operand | None
+    value: Operand
+    line: Line
+    declares: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    index: Symbol
+    start: Operand
+    stop: Operand
+    step: Operand
+    unroll: int | None
+    body: Scope
+    line: Line
+
+
+@dataclass(eq=False, slots=True)
+class When:
+    condition: Operand
+    body: Scope
+    line: Line
+    otherwise: Scope | None = None
+
+
+Statement: TypeAlias = Step | Assign | Loop | When
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """The statements of a kernel's, a `loop`'s or a `when`'s body."""
+
+    opened_by: str
+    line: Line
+    statements: list[Statement] = field(default_factory=list)
+    is_open: bool = True
+
+    def walk(self) -> Iterator[Statement]:
+        """Every statement, nested ones included, in the order written."""
+        for statement in self.statements:
+            yield statement
+            if isinstance(statement, Loop | When):
+                yield from statement.body.walk()
+            if isinstance(statement, When) and statement.otherwise:
+                yield from statement.otherwise.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: Scope
+    threads: int
+    shared_bytes: int
+    blocks_per_multiprocessor: int  # how many must fit at once, which caps the registers
+
+    @property
+    def register_limit(self) -> int:
+        """The most registers that a thread can start with."""
+        warps = -(-self.threads // 32) * self.blocks_per_multiprocessor
+        warps_per_quarter = -(-warps // 4)  # each quarter of a multiprocessor has its own 16,384
+        return min(255, 16_384 // (32 * warps_per_quarter) // 8 * 8)

@@ -1,0 +1,127 @@
+"""Arithmetic on scalars. Each operation has the name and the meaning of a NumPy ufunc."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.lang.program import Instruction
+from gemmsmith.lang.types import BF16, BOOL, C_NAMES, F16, F32, F64, NARROW_FLOATS, Array, DType, convert
+
+COMPARISONS = {
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+}  # fmt: skip
+_BITWISE = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
+_RING = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negative": "-{0}"}
+
+# C++ for each kind of type. Text that starts with `return` or a declaration is a function's body.
+_FORMS = {
+    "b": {
+        **_BITWISE,
+        "invert": "!{0}",
+        "absolute": "{0}",
+        **dict.fromkeys(("add", "maximum"), "{0} | {1}"),
+        **dict.fromkeys(("multiply", "minimum"), "{0} & {1}"),
+    },
+    "i": {
+        **_RING,
+        **_BITWISE,
+        "invert": "~{0}",
+        "left_shift": "{0} << {1}",
+        "right_shift": "{0} >> {1}",
+        "absolute": "return x < 0 ? -x : x;",
+        "maximum": "return x > y ? x : y;",
+        "minimum": "return x < y ? x : y;",
+        "floor_divide": "return y == 0 ? 0 : x / y - (x % y != 0 && (x < 0) != (y < 0));",
+        "remainder": "T r = y == 0 ? 0 : x % y; return r != 0 && (r < 0) != (y < 0) ? r + y : r;",
+    },
+    "f": {
+        **_RING,
+        "divide": "{0} / {1}",
+        "absolute": "fabs({0})",
+        "sqrt": "sqrt({0})",
+        "power": "pow({0}, {1})",
+        "maximum": "return x > y || x != x ? x : y;",
+        "minimum": "return x < y || x != x ? x : y;",
+        "floor_divide": (
+            "T r = fmod(x, y), q = (x - r) / y; if (y == 0) return x / y;\n"
+            "  if (r != 0 && (r < 0) != (y < 0)) q -= 1;\n"
+            "  if (q == 0) return copysign(T(0), x / y);\n"
+            "  return q - floor(q) > T(0.5) ? floor(q) + 1 : floor(q);"
+        ),
+        "remainder": (
+            "T r = fmod(x, y); if (r == 0) return copysign(T(0), y);\n  return (r < 0) != (y < 0) ? r + y : r;"
+        ),
+    },
+}
+_FORMS["u"] = {
+    **_FORMS["i"],
+    "absolute": "{0}",
+    "floor_divide": "return y == 0 ? 0 : x / y;",
+    "remainder": "return y == 0 ? 0 : x % y;",
+}
+
+
+@cache
+def operation(name: str, dtype: DType) -> Instruction | None:
+    """The ufunc `name` on operands of one type, if the language has it."""
+    if dtype in NARROW_FLOATS:
+        return None
+    if name in COMPARISONS:
+        return Instruction(name, f"{{0}} {COMPARISONS[name]} {{1}}", getattr(np, name), pure=True)
+    form = _FORMS[dtype.kind].get(name)
+    if form is None:
+        return None
+    ufunc, c_name = getattr(np, name), C_NAMES[dtype]
+    if not form.endswith(";"):
+        widened_by_c = dtype.itemsize < 4
+        return Instruction(name, f"({c_name})({form})" if widened_by_c else form, ufunc, pure=True)
+    parameters = ", ".join(f"{c_name} {x}" for x in "xy"[: ufunc.nin])
+    definition = f"DEVICE {c_name} {name}({parameters}) {{\n  {form.replace('T', c_name)}\n}}"
+    call = f"{name}({{0}}, {{1}})" if ufunc.nin == 2 else f"{name}({{0}})"
+    return Instruction(name, call, ufunc, pure=True, definition=definition)
+
+
+def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+    # The product of two float32 is exact in float64. Rounding the sum to odd keeps the last rounding right.
+    product, addend = np.asarray(x, F64) * y, np.asarray(z, F64)
+    total = product + addend
+    part = total - product
+    lost = (product - (total - part)) + (addend - part)
+    inexact = np.isfinite(total) & (lost != 0) & (np.asarray(total).view(np.int64) & 1 == 0)
+    return np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(F32)
+
+
+def _element(registers: Array, index: Any) -> Array:
+    picked: Array = registers[index] if np.ndim(index) == 0 else registers[index, np.arange(len(index))]
+    return picked.copy()
+
+
+WHERE = Instruction("where", "{0} ? {1} : {2}", np.where, pure=True)
+FMA = Instruction("fma", "fmaf({0}, {1}, {2})", _fused_multiply_add, pure=True)
+ELEMENT = Instruction("element", "{0}[{1}]", _element, pure=True)
+
+_PTX_TYPES = {F16: ("f16", "h"), BF16: ("bf16", "h"), F32: ("f32", "f"), F64: ("f64", "d")}
+
+
+@cache
+def conversion(source: DType, target: DType) -> Instruction:
+    """A cast. Narrow floats widen to F32, and round to nearest even from F32 or F64."""
+
+    def meaning(x: Array) -> Array:
+        return convert(np.asarray(x), target)
+
+    if source not in NARROW_FLOATS and target not in NARROW_FLOATS:
+        cuda = "{0} != 0" if target == BOOL else f"({C_NAMES[target]}){{0}}"
+        return Instruction("convert", cuda, meaning, pure=True)
+    (ptx_source, reads), (ptx_target, writes) = _PTX_TYPES[source], _PTX_TYPES[target]
+    name = f"{ptx_source}_to_{ptx_target}"
+    if source == BF16:
+        body = "return __uint_as_float((unsigned)x << 16);"
+    else:
+        ptx = f"cvt{'' if target == F32 else '.rn'}.{ptx_target}.{ptx_source} %0, %1;"
+        body = f'{C_NAMES[target]} y; asm("{ptx}" : "={writes}"(y) : "{reads}"(x)); return y;'
+    definition = f"DEVICE {C_NAMES[target]} {name}({C_NAMES[source]} x) {{\n  {body}\n}}"
+    return Instruction("convert", f"{name}({{0}})", meaning, pure=True, definition=definition)

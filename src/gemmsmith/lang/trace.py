@@ -1,0 +1,53 @@
+"""Turn a Python function into a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from gemmsmith.lang import recorder
+from gemmsmith.lang.memory import Global, TensorMap
+from gemmsmith.lang.program import Parameter, Program
+from gemmsmith.lang.types import C_NAMES, DType
+from gemmsmith.lang.values import Value
+
+
+class Arguments:
+    """Declares a kernel's arguments. A launch gives them by these names."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, Parameter] = {}
+
+    def scalar(self, name: str, dtype: DType) -> Value:
+        return Value(self._declare(name, "scalar", dtype))
+
+    def pointer(self, name: str, dtype: DType) -> Global:
+        return Global(self._declare(name, "pointer", dtype))
+
+    def tensor_map(self, name: str, dtype: DType) -> TensorMap:
+        return TensorMap(self._declare(name, "tensor_map", dtype))
+
+    def _declare(
+        self, name: str, kind: Literal["scalar", "pointer", "tensor_map"], dtype: DType
+    ) -> Parameter:
+        if name in self.parameters:
+            raise recorder.mistake(f"the kernel already has an argument named {name!r}")
+        if dtype not in C_NAMES:
+            raise recorder.mistake(f"the kernel language has no type {dtype}")
+        self.parameters[name] = Parameter(name, kind, dtype)
+        return self.parameters[name]
+
+
+def trace(
+    kernel: Callable[[Arguments], None], name: str, *, threads: int, blocks_per_multiprocessor: int = 1
+) -> Program:
+    """Call `kernel` once, recording what one thread does."""
+    if not 1 <= threads <= 1024:
+        raise ValueError(f"a block has 1 to 1024 threads, not {threads}")
+    arguments = Arguments()
+    with recorder.recording() as active:
+        body = active.scope
+        kernel(arguments)
+        active.close(body)
+    parameters = tuple(arguments.parameters.values())
+    return Program(name, parameters, body, threads, active.shared_bytes, blocks_per_multiprocessor)

@@ -1,0 +1,267 @@
+"""One thread's values: scalars that Python's operators record, variables, and register arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from gemmsmith.lang import recorder, scalars
+from gemmsmith.lang.program import Assign, Constant, Instruction, Line, Operand, Step, Symbol
+from gemmsmith.lang.recorder import mistake
+from gemmsmith.lang.types import BOOL, F32, F64, I32, I64, NARROW_FLOATS, DType, convert
+
+Scalar: TypeAlias = "Value | int | float"
+Index: TypeAlias = "Value | int"
+
+
+class Held:
+    """Anything in a kernel's Python that stands for an operand."""
+
+    __slots__ = ("operand",)
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand = operand
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Value, Scalar], Value]:
+    def method(self: Value, other: Scalar) -> Value:
+        return apply(name, other, self) if reflected else apply(name, self, other)
+
+    return method
+
+
+class Value(Held):
+    """A scalar that is known only on the GPU. Operators mean what they do in NumPy."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # makes `np.int32(1) + value` call `__radd__`
+
+    def __bool__(self) -> bool:
+        raise mistake(
+            "this value is known only on the GPU, so Python can't branch on it. "
+            "Use `when` or `where` for `if`, `&` and `|` for `and` and `or`, and `minimum` for `min`."
+        )
+
+    def __index__(self) -> int:
+        raise mistake("this value is known only on the GPU. Use `loop` for `range`, or index `Registers`.")
+
+    def to(self, dtype: DType) -> Value:
+        """This value as another type, rounded to nearest even."""
+        if dtype == self.dtype:
+            return self
+        if self.dtype in NARROW_FLOATS and dtype != F32:
+            return self.to(F32).to(dtype)
+        if dtype in NARROW_FLOATS and self.dtype not in (F32, F64):
+            return self.to(F32 if self.dtype.itemsize < 4 else F64).to(dtype)
+        return compute(scalars.conversion(self.dtype, dtype), dtype, self)
+
+    def __neg__(self) -> Value:
+        return apply("negative", self)
+
+    def __abs__(self) -> Value:
+        return apply("absolute", self)
+
+    def __invert__(self) -> Value:
+        return apply("invert", self)
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", reflected=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
+    __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", reflected=True)
+    __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", reflected=True)
+    __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", reflected=True)
+    __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", reflected=True)
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
+
+
+class Var(Value):
+    """A register that keeps what is assigned to it across `loop` and `when`."""
+
+    __slots__ = ()
+    operand: Symbol
+
+    def __init__(self, initial: Scalar, dtype: DType | None = None) -> None:
+        value = lift(initial, dtype)
+        super().__init__(_declare(value.dtype, None, value))
+
+    def set(self, value: Scalar) -> None:
+        _assign(self.operand, None, lift(value, self.dtype))
+
+
+class Registers(Held):
+    """An array of registers. An index that the compiler can't work out moves it to slow memory."""
+
+    __slots__ = ()
+    operand: Symbol
+
+    @classmethod
+    def filled(cls, count: int, initial: Scalar, dtype: DType | None = None) -> Registers:
+        value = lift(initial, dtype)
+        return cls(_declare(value.dtype, count, value))
+
+    def __len__(self) -> int:
+        return self.operand.count or 0
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Index) -> Value:
+        return compute(scalars.ELEMENT, self.dtype, self, self._index(index))
+
+    def __setitem__(self, index: Index, value: Scalar) -> None:
+        _assign(self.operand, self._index(index), lift(value, self.dtype))
+
+    def fill(self, value: Scalar) -> None:
+        _assign(self.operand, None, lift(value, self.dtype))
+
+    def _index(self, index: Index) -> Value:
+        if isinstance(index, int) and not 0 <= index < len(self):
+            raise mistake(f"index {index} is outside an array of {len(self)} registers")
+        return lift(index, I32)
+
+
+def lift(x: Scalar, dtype: DType | None = None) -> Value:
+    """`x` as a Value. A Python number takes `dtype`, and a Value must have it already."""
+    if isinstance(x, Value):
+        if dtype is not None and x.dtype != dtype:
+            raise mistake(f"this needs {dtype} and was given {x.dtype}. Convert it with `.to`.")
+        return x
+    number = x.item() if isinstance(x, np.generic) else x
+    if not isinstance(number, int | float):
+        raise mistake(f"a kernel computes with numbers and its own values, not {type(x).__name__}")
+    if dtype is None:
+        dtype = {bool: BOOL, float: F32}.get(type(number), I32 if -(2**31) <= number < 2**31 else I64)
+    if dtype.kind in "iu" and not (
+        isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    ):
+        raise mistake(f"{number} is not a value of {dtype}")
+    with np.errstate(over="ignore"):
+        return Value(Constant(convert(np.asarray(number), dtype)[()], dtype))
+
+
+def promote(*operands: Scalar) -> list[Value]:
+    """Bring operands to one type. It is NumPy's, except that integers meet F32 in F32."""
+    types = {x.dtype for x in operands if isinstance(x, Value)}
+    numbers = {lift(x).dtype for x in operands if not isinstance(x, Value)}
+    floats = [t for t in types if t.kind not in "biu"]
+    if floats:
+        dtype = floats[0] if len(floats) == 1 else F64 if F64 in floats else F32
+    elif F32 in numbers:
+        dtype = F32
+    else:
+        dtype = np.result_type(*(types - {BOOL} or types | numbers))
+        if dtype == F64:
+            raise mistake("uint64 and a signed integer have no common type. Convert one with `.to`.")
+    return [x.to(dtype) if isinstance(x, Value) else lift(x, dtype) for x in operands]
+
+
+def apply(name: str, *operands: Scalar) -> Value:
+    """The NumPy ufunc `name`, such as "add" or "maximum"."""
+    values = promote(*operands)
+    dtype = values[0].dtype
+    if dtype.kind in "iu" and (shorter := _shortcut(name, *values)) is not None:
+        return shorter
+    instruction = scalars.operation(name, dtype)
+    if instruction is None:
+        remedy = "" if dtype.kind == "f" and dtype not in NARROW_FLOATS else " Convert with `.to(F32)` first."
+        raise mistake(f"there is no `{name}` on {dtype}.{remedy}")
+    return compute(instruction, BOOL if name in scalars.COMPARISONS else dtype, *values)
+
+
+def _shortcut(name: str, left: Value, right: Value | None = None) -> Value | None:
+    """Integer identities that keep the printed source short. The compiler does all other folding."""
+    if right is None:
+        return None
+    if name in ("add", "multiply") and isinstance(left.operand, Constant):
+        left, right = right, left
+    if not isinstance(right.operand, Constant) or isinstance(left, Var):  # a Var's value must be copied now
+        return None
+    number = int(right.operand.value)
+    if (name, number) in {("add", 0), ("subtract", 0), ("multiply", 1), ("floor_divide", 1)}:
+        return left
+    if (name, number) in {("multiply", 0), ("remainder", 1)}:
+        return lift(0, left.dtype)
+    if name in ("floor_divide", "remainder") and number > 0 and number.bit_count() == 1:
+        return left >> (number.bit_length() - 1) if name == "floor_divide" else left & (number - 1)
+    return None
+
+
+def where(condition: Value, yes: Scalar, no: Scalar) -> Value:
+    """`yes` where the condition holds, else `no`. Both are computed."""
+    choices = promote(yes, no)
+    return compute(scalars.WHERE, choices[0].dtype, lift(condition, BOOL), *choices)
+
+
+def minimum(x: Scalar, y: Scalar) -> Value:
+    return apply("minimum", x, y)
+
+
+def maximum(x: Scalar, y: Scalar) -> Value:
+    return apply("maximum", x, y)
+
+
+def fma(x: Scalar, y: Scalar, z: Scalar) -> Value:
+    """x * y + z in F32, rounded once. The compiler never fuses a product and a sum by itself."""
+    return compute(scalars.FMA, F32, lift(x, F32), lift(y, F32), lift(z, F32))
+
+
+def compute(instruction: Instruction, dtype: DType, *operands: Held) -> Value:
+    """Record an instruction that gives a scalar."""
+    line, used = name_and_locate(*operands)
+    result = Symbol(dtype, recorder.current().scope, line)
+    recorder.current().add(Step(instruction, result, used, line), used)
+    return Value(result)
+
+
+def compute_registers(instruction: Instruction, dtype: DType, count: int, *operands: Held) -> Registers:
+    """Record an instruction that gives an array."""
+    line, used = name_and_locate(*operands)
+    result = Symbol(dtype, recorder.current().scope, line, count, mutable=True)
+    recorder.current().add(Step(instruction, result, used, line), used)
+    return Registers(result)
+
+
+def execute(instruction: Instruction, *operands: Held) -> None:
+    """Record an instruction that gives nothing."""
+    line, used = name_and_locate(*operands)
+    recorder.current().add(Step(instruction, None, used, line), used)
+
+
+def name_and_locate(*operands: Held) -> tuple[Line, tuple[Operand, ...]]:
+    """The caller's line. Operands that it holds in variables get their names, for the printer."""
+    frame = recorder.user_frame()
+    for held in operands:
+        if isinstance(held.operand, Symbol) and held.operand.name is None:
+            held.operand.name = _name_in(frame.f_locals, held)
+    return Line(frame.f_code.co_filename, frame.f_lineno), tuple(held.operand for held in operands)
+
+
+def _name_in(variables: dict[str, object], held: Held) -> str | None:
+    fields = getattr(variables.get("self"), "__dict__", {})
+    return next((name for table in (variables, fields) for name, x in table.items() if x is held), None)
+
+
+def _declare(dtype: DType, count: int | None, initial: Value) -> Symbol:
+    line, used = name_and_locate(initial)
+    target = Symbol(dtype, recorder.current().scope, line, count, mutable=True)
+    recorder.current().add(Assign(target, None, initial.operand, line, declares=True), used)
+    return target
+
+
+def _assign(target: Symbol, index: Value | None, value: Value) -> None:
+    line, used = name_and_locate(value) if index is None else name_and_locate(value, index)
+    statement = Assign(target, None if index is None else index.operand, value.operand, line)
+    recorder.current().add(statement, (target, *used))
