@@ -12,6 +12,8 @@ from gemmsmith.lang.memory import Shared, TensorMap
 from gemmsmith.lang.types import I32, U16
 from gemmsmith.lang.values import Index, Value, execute, lift
 
+_EVICT_FIRST = "0x12F0000000000000"  # the cache policy that `createpolicy` gives for evict_first
+
 
 def _box(corner: Sequence[Index]) -> tuple[str, dict[str, str], list[Value]]:
     """The PTX that names a box, the kinds of its operands, and its coordinates."""
@@ -31,11 +33,21 @@ def tma_prefetch(source: TensorMap, corner: Sequence[Index]) -> None:
     execute(ptx("tma_prefetch", text, unspecified, **kinds), source, *coordinates)
 
 
-def tma_load(to: Shared, source: TensorMap, corner: Sequence[Index], done: Shared) -> None:
-    """Start to copy a box, with zeros past the array's edge. All its bytes count on the barrier `done`."""
+def tma_load(
+    to: Shared, source: TensorMap, corner: Sequence[Index], done: Shared, *, read_once: bool = False
+) -> None:
+    """Start to copy a box, with zeros past the array's edge. All its bytes count on the barrier `done`.
+
+    `read_once` tells L2 to drop these bytes before others.
+    """
     box, kinds, coordinates = _box(corner)
-    text = f"{_load(len(corner))} [$to], {box}, [$done];"
-    instruction = ptx("tma_load", text, unspecified, to="shared", done="shared", **kinds)
+    name, text = "tma_load", f"{_load(len(corner))} [$to], {box}, [$done];"
+    if read_once:
+        name, text = (
+            "tma_load_once",
+            f"{_load(len(corner))}.L2::cache_hint [$to], {box}, [$done], {_EVICT_FIRST};",
+        )
+    instruction = ptx(name, text, unspecified, to="shared", done="shared", **kinds)
     execute(instruction, to.operand, done.operand, source, *coordinates)
 
 
