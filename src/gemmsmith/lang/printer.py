@@ -28,7 +28,7 @@ from gemmsmith.lang.program import (
 from gemmsmith.lang.types import BOOL, C_NAMES, F32, I32, I64, NARROW_FLOATS, U16, U32, U64
 
 _PRELUDE = """\
-#define DEVICE static __device__ __forceinline__
+#define DEVICE __device__ __forceinline__
 typedef unsigned short f16, bf16;
 struct __align__(64) TensorMap { char opaque[128]; };
 template <class T, int N> struct Registers {
@@ -45,7 +45,9 @@ DEVICE unsigned shared_address(int offset) { return __cvta_generic_to_shared(sha
 _KEYWORDS = """alignas alignof asm auto bool case catch char compl concept const default delete do double enum
 explicit export extern false float friend goto inline int long mutable namespace new operator private
 protected public register requires short signed sizeof static struct switch template this throw true typedef
-typename union unsigned using virtual void volatile xor fabs sqrt pow fmaf threadIdx blockIdx gridDim"""
+typename union unsigned using virtual void volatile xor fabs sqrt pow fmaf
+and bitand bitor break class constexpr continue decltype else for if linux noexcept not nullptr or return try
+typeid typeof unix while"""
 
 _INNERMOST = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 _BARE_OPERAND = re.compile(r"(?<=[(\[,]) ?\{(\d+)\}(?=[)\],])")

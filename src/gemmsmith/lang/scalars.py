@@ -52,7 +52,8 @@ _FORMS = {
             "  return q - floor(q) > T(0.5) ? floor(q) + 1 : floor(q);"
         ),
         "remainder": (
-            "T r = fmod(x, y); if (r == 0) return copysign(T(0), y);\n  return (r < 0) != (y < 0) ? r + y : r;"
+            "T r = fmod(x, y); if (r == 0) return copysign(T(0), y);\n"
+            "  return (r < 0) != (y < 0) ? r + y : r;"
         ),
     },
 }
@@ -91,7 +92,8 @@ def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     part = total - product
     lost = (product - (total - part)) + (addend - part)
     inexact = np.isfinite(total) & (lost != 0) & (np.asarray(total).view(np.int64) & 1 == 0)
-    return np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(F32)
+    odd: Array = np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return odd.astype(F32)
 
 
 def _element(registers: Array, index: Any) -> Array:

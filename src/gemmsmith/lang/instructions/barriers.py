@@ -27,7 +27,10 @@ def barrier_arrive(barrier: Shared) -> None:
 
 def barrier_arrive_in(rank: Index, barrier: Shared) -> None:
     """Arrive at the barrier with this address in the cluster's block `rank`."""
-    text = "{ .reg .b32 a; mapa.shared::cluster.u32 a, $barrier, $rank; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+    text = (
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, $barrier, $rank; "
+        "mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+    )
     instruction = ptx("barrier_arrive_in", text, unspecified, rank="int", barrier="shared")
     execute(instruction, lift(rank, I32), barrier.operand)
 

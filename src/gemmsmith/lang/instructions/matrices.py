@@ -25,7 +25,8 @@ def round_pair(low: Value, high: Value, dtype: DType) -> Value:
 def _round_pair(dtype: DType) -> Instruction:
     def meaning(low: Array, high: Array) -> Array:
         low_bits, high_bits = (np.asarray(x).astype(dtype).view(U16).astype(U32) for x in (low, high))
-        return low_bits | high_bits << np.uint32(16)
+        pair: Array = low_bits | high_bits << np.uint32(16)
+        return pair
 
     name = f"round_{C_NAMES[dtype]}_pair"
     definition = f"""\

@@ -59,9 +59,10 @@ def wgmma(
 def _wgmma(count: int, dtype: DType, a_k_major: bool, b_k_major: bool) -> Instruction:
     shape, kind = f"m64n{2 * count}k16", C_NAMES[dtype]
     name = f"wgmma_{shape}_{kind}_{'k' if a_k_major else 'm'}{'k' if b_k_major else 'n'}"
+    registers = ", ".join(f"%{i}" for i in range(count))
     text = (
         f"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{{', '.join(f'%{i}' for i in range(count))}}}, "
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{{registers}}}, "
         f"%{count}, %{count + 1}, p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
     )
     quoted = "\n".join(f'      "{line} "' for line in textwrap.wrap(text, 100))
