@@ -20,7 +20,8 @@ _TORCH_OPERATORS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "truediv": "divide",
     "floordiv": "floor_divide", "mod": "remainder", "pow": "power",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
-    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal",
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal",
 }  # fmt: skip
 _TORCH_REFLECTED = {f"r{name}": operation for name, operation in _TORCH_OPERATORS.items()}
 _TORCH = {
@@ -63,7 +64,7 @@ def from_numpy(function: Any, args: tuple[Any, ...]) -> Call:
 
 
 def from_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    name = function.__name__
+    name = f"{function.__name__}"  # Dynamo sees a string only once it is formatted
     bare = name[2:-2] if name.startswith("__") else name
     operation = _TORCH.get(bare) or _TORCH_REFLECTED.get(bare)
     for keyword, value in kwargs.items():
@@ -71,7 +72,7 @@ def from_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise _keyword_error(name, keyword)
     if operation is None or len(args) != OPERATIONS[operation].arity:
         raise TypeError(f"an epilogue can't use this call of PyTorch's `{name}`. {SUPPORTED}")
-    if bare in _TORCH_REFLECTED or (name == "where" and function.__qualname__.startswith("Tensor")):
+    if bare in _TORCH_REFLECTED or (name == "where" and "Tensor" in f"{function.__qualname__}"):
         return operation, (args[1], args[0], *args[2:])  # the method is `x.where(condition, y)`
     return operation, tuple(args)
 

@@ -50,11 +50,13 @@ def assign_types(text: str, acc_dtype: DType, array_dtypes: tuple[DType, ...]) -
     operand_dtypes = []
     for target, operation, operands in parsed.steps:
         given = [parsed.numbers.get(name) or dtypes[name] for name in operands]
+        if all(name in parsed.numbers for name in operands):
+            given = [_alone(parsed.numbers[name], acc) for name in operands]
         *taken, dtypes[target] = _signature(operation, given)
         operand_dtypes.append(tuple(taken))
         dtypes |= {name: dtype for name, dtype in zip(operands, taken, strict=True) if name in parsed.numbers}
     if kind := parsed.numbers.get(parsed.result):
-        dtypes[parsed.result] = BOOL if kind is bool else _common(acc, kind)
+        dtypes[parsed.result] = _alone(kind, acc)
     return Typed(parsed, dtypes, tuple(operand_dtypes))
 
 
@@ -78,6 +80,11 @@ def _widened(dtype: DType, acc: DType) -> DType:
 
 def _common(*types: _Type) -> DType:
     return np.result_type(*(t() if isinstance(t, type) else t for t in types))
+
+
+def _alone(kind: type, acc: DType) -> DType:
+    """The type of a number that meets nothing but other numbers."""
+    return BOOL if kind is bool else _common(acc, kind)
 
 
 def _signature(operation: str, given: list[_Type]) -> tuple[DType, ...]:

@@ -18,7 +18,8 @@ Number: TypeAlias = bool | int | float
 
 
 class _Active(threading.local):
-    tape: Tape | None = None
+    def __init__(self) -> None:
+        self.tape: Tape | None = None  # a class attribute in its place would break Dynamo's guards
 
 
 active = _Active()
