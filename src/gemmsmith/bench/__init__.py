@@ -1,0 +1,1 @@
+"""Checking, timing against peers, and reports. Only the modules that measure import PyTorch."""

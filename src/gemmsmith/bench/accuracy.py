@@ -1,0 +1,102 @@
+"""Holds a product against float64, element by element. The same code serves NumPy and PyTorch arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    checked: int  # elements
+    wrong: int  # of them, those outside the bound
+    overflowed: int  # those that are finite in float64 and infinite in the result
+    largest_error: float  # over the finite elements, as is the next
+    relative_error: float  # the norm of the error over the norm of the reference
+
+
+def tensor_core_slack(k: int) -> float:
+    """What adding in fp32 may lose, as a share of |A| @ |B|: one truncation for each 16 of K."""
+    return (k / 16 + 8) * 2.0**-23
+
+
+def scalar_slack(k: int, accumulator: np.dtype[Any]) -> float:
+    """The same for a CPU, which rounds once for each term, as does the reference."""
+    return (k + 8) * float(np.finfo(accumulator).eps)
+
+
+def check_product(
+    a: Any,
+    b: Any,
+    result: Any,
+    *,
+    out_dtype: np.dtype[Any],
+    slack: float,
+    xp: Any = np,
+    widen: Callable[[Any], Any] = lambda array: array.astype(np.float64),
+    block_elements: int = 2**22,
+) -> Accuracy:
+    """Every element must lie within half an ulp of `out_dtype` plus `slack * (|a| @ |b|)` of float64's.
+
+    The arrays are [batch, rows, columns], from the module `xp`, and `widen` makes float64 of them.
+    """
+    limits = ml_dtypes.finfo(out_dtype)  # type: ignore[no-untyped-call, unused-ignore]
+    smallest, largest, eps = float(limits.smallest_normal), float(limits.max), float(limits.eps)
+    wrong, overflows, worst, error_norm, reference_norm = 0, 0, 0.0, 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for batches, rows, columns, steps in _blocks(result.shape, a.shape[-1], block_elements):
+            got = widen(result[batches, rows, columns])
+            reference, magnitude = xp.zeros_like(got), xp.zeros_like(got)
+            for step in steps:
+                left, right = widen(a[batches, rows, step]), widen(b[batches, step, columns])
+                reference += left @ right
+                magnitude += abs(left) @ abs(right)
+            size = xp.clip(abs(got), smallest, largest)
+            half_ulp = size * (eps / 4) / xp.frexp(size)[0]
+            allowed = half_ulp + slack * magnitude
+            error = abs(got - reference)
+            finite = xp.isfinite(got) & xp.isfinite(reference)
+            overflowed = xp.isinf(got) & xp.isfinite(reference)
+            right_answer = (
+                (finite & (error <= allowed))
+                | (overflowed & (xp.sign(got) * reference + slack * magnitude >= largest + half_ulp))
+                | (got == reference)
+                | (xp.isnan(got) & xp.isnan(reference))
+            )
+            wrong += int((~right_answer).sum())
+            overflows += int(overflowed.sum())
+            error = xp.where(finite, error, 0.0)
+            worst = max(worst, float(error.max()))
+            error_norm = math.hypot(error_norm, _norm(error))
+            reference_norm = math.hypot(reference_norm, _norm(xp.where(finite, reference, 0.0)))
+    relative = error_norm / reference_norm if reference_norm else float(error_norm > 0)
+    return Accuracy(math.prod(result.shape), wrong, overflows, worst, relative)
+
+
+def _norm(values: Any) -> float:
+    scale = float(abs(values).max()) or 1.0  # squares of large values would overflow
+    return scale * math.sqrt(float(((values / scale) ** 2).sum()))
+
+
+def _blocks(
+    shape: tuple[int, int, int], k: int, elements: int
+) -> Iterator[tuple[slice, slice, slice, list[slice]]]:
+    """Cuts the work so that no piece of A, B or the result has more than `elements`."""
+    batch, m, n = shape
+    side = math.isqrt(elements)
+    rows = min(m, max(side, elements // max(n, k)))
+    columns = min(n, max(side, elements // max(rows, k)))
+    depth = elements // max(rows, columns)
+    batches = max(1, elements // max(rows * columns, rows * k, columns * k))
+    for block in itertools.product(_cuts(batch, batches), _cuts(m, rows), _cuts(n, columns)):
+        yield *block, _cuts(k, depth)
+
+
+def _cuts(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]

@@ -1,0 +1,102 @@
+"""What a product costs besides its kernel: host time, start-up and memory."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith.bench.dense import DEVICE, random_operands
+from gemmsmith.bench.dtypes import DTYPES
+from gemmsmith.bench.report import Overhead
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.timing import host_us
+
+SMALL = Shape(m=256, n=256, k=256, trans_b=True)  # so quick that the host never waits for the GPU
+ALIGNED = Shape(m=4096, n=4096, k=4096, trans_b=True)
+UNALIGNED = Shape(m=4095, n=4095, k=4095, trans_b=True)
+
+_IMPORT = """
+import time
+start = time.perf_counter()
+import gemmsmith
+print(time.perf_counter() - start)
+"""
+
+_FIRST_CALL = """
+import time
+import torch
+import gemmsmith
+a, b = (torch.randn(shape, dtype=torch.{dtype}, device={device!r}) for shape in {stored})
+b[0, 0].item()  # waits for the GPU
+start = time.perf_counter()
+gemmsmith.matmul(a, b.mT)[0, 0].item()
+print(time.perf_counter() - start)
+"""
+
+
+def measure_overheads(dtype: str) -> Iterator[Overhead]:
+    for measure in (_host_time, _memory, _start_up):
+        for key, title, value, unit in measure(dtype):
+            yield Overhead(key=key, title=title, dtype=dtype, value=value, unit=unit)
+
+
+_Figures = Iterator[tuple[str, str, float, str]]
+
+
+def _host_time(dtype: str) -> _Figures:
+    a, b = random_operands(SMALL, dtype)
+    out = gs.matmul(a, b)
+    run = gs.plan(a, b, out=out)
+    us = host_us(
+        {
+            "matmul": lambda: gs.matmul(a, b),
+            "plan": lambda: run(a, b, out=out),
+            "torch": lambda: torch.matmul(a, b),
+        }
+    )
+    yield "host_matmul", f"Host time of gs.matmul, {SMALL.size}", us["matmul"], "us"
+    yield "host_plan", "Host time of a gs.plan call with out=", us["plan"], "us"
+    yield "host_torch", "Host time of torch.matmul", us["torch"], "us"
+    yield "host_share", "Host time of gs.matmul over torch.matmul's", us["matmul"] / us["torch"], "times"
+
+
+def _memory(dtype: str) -> _Figures:
+    for name, shape in (("aligned", ALIGNED), ("unaligned", UNALIGNED)):
+        a, b = random_operands(shape, dtype)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        result_bytes = gs.matmul(a, b).nbytes
+        extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result_bytes
+        title = f"Peak extra GPU memory, {shape.size} (A and B hold {(a.nbytes + b.nbytes) / 1e6:.1f} MB)"
+        yield f"memory_{name}", title, extra / 1e6, "MB"
+
+
+def _start_up(dtype: str) -> _Figures:
+    first_call = _FIRST_CALL.format(dtype=DTYPES[dtype].name, device=DEVICE, stored=ALIGNED.stored)
+    with tempfile.TemporaryDirectory() as folder:
+        imports = [_seconds_in_new_process(_IMPORT, Path(folder)) for _ in range(5)]
+        yield "import", "import gemmsmith", statistics.median(imports), "s"
+        for cache in ("empty", "warm"):
+            seconds = _seconds_in_new_process(first_call, Path(folder))
+            yield f"first_call_{cache}", f"First call, {ALIGNED.size}, {cache} cache", seconds, "s"
+
+
+def _seconds_in_new_process(script: str, folder: Path) -> float:
+    environment = os.environ | {
+        "GEMMSMITH_CACHE": str(folder / "gemmsmith"),
+        "CUDA_CACHE_PATH": str(folder / "cuda"),  # NVRTC keeps its own results in the driver's cache
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise RuntimeError(f"Timing a new process failed: {cause}")
+    return float(done.stdout.split()[-1])

@@ -1,0 +1,142 @@
+"""The results of one benchmark run, and their JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, get_origin, get_type_hints
+
+from gemmsmith.bench.dtypes import DTYPES
+from gemmsmith.bench.shapes import Shape
+
+FORMAT = 1
+MODES = ("burst", "sustained")
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class Speed:
+    us: float
+    peer_us: float
+    tflops: float
+    peer_tflops: float
+    gb_per_s: float  # A, B and the result, each counted once
+    ratio: float  # the peer's time over ours, so above 1 is a win
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One shape in one dtype and mode. It has either times or a `problem`."""
+
+    shape: Shape
+    dtype: str
+    mode: str
+    peer: str = "cuBLAS"
+    kernel: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    input_sets: int
+    problem: str | None = None
+    relative_error: float | None = None
+    us: float | None = None
+    peer_us: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES or self.mode not in MODES:
+            raise ValueError(f"the dtype {self.dtype!r} or the mode {self.mode!r} is unknown")
+        if not all(us is None or 0 < us < math.inf for us in (self.us, self.peer_us)):
+            raise ValueError(f"{self.shape.label} has a time that is not a positive number")
+
+    @property
+    def speed(self) -> Speed | None:
+        if self.problem or self.us is None or self.peer_us is None:
+            return None
+        moved = (self.shape.input_elements + self.shape.output_elements) * DTYPES[self.dtype].itemsize
+        return Speed(
+            us=self.us,
+            peer_us=self.peer_us,
+            tflops=self.shape.flops / self.us / 1e6,
+            peer_tflops=self.shape.flops / self.peer_us / 1e6,
+            gb_per_s=moved / self.us / 1e3,
+            ratio=self.peer_us / self.us,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overhead:
+    key: str
+    title: str
+    dtype: str
+    value: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of one suite in one dtype and mode. A suite with a failed row has no figures."""
+
+    rows: int
+    failed: int
+    geometric_mean: float | None = None
+    worst_ratio: float | None = None
+    worst_row: str | None = None
+
+
+def summarise(rows: Sequence[Row]) -> Summary:
+    ratios = [(speed.ratio, row.shape.label) for row in rows if (speed := row.speed)]
+    if len(ratios) < len(rows):
+        return Summary(len(rows), len(rows) - len(ratios))
+    return Summary(len(rows), 0, statistics.geometric_mean(ratio for ratio, _ in ratios), *min(ratios))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    card: str
+    date: str
+    versions: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        groups: dict[tuple[str, str, str], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault((row.shape.suite, row.dtype, row.mode), []).append(row)
+        return {
+            "format": FORMAT,
+            **asdict(self),
+            "rows": [asdict(row) | (asdict(row.speed) if row.speed else {}) for row in self.rows],
+            "summary": [
+                {"suite": suite, "dtype": dtype, "mode": mode, **asdict(summarise(rows))}
+                for (suite, dtype, mode), rows in groups.items()
+            ],
+        }
+
+
+def read_report(path: Path) -> Report:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']!r}, and this version reads format {FORMAT}")
+        rows = [_record(Row, row | {"shape": _record(Shape, row["shape"])}) for row in data["rows"]]
+        overheads = [_record(Overhead, overhead) for overhead in data["overheads"]]
+        return _record(Report, data | {"rows": rows, "overheads": overheads})
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a report from `gemmsmith bench`: {cause}") from None
+
+
+def _record(kind: type[_Record], data: dict[str, Any]) -> _Record:
+    """Builds a dataclass from the keys that are its fields. The others are derived, and are recomputed."""
+    values = {}
+    for name, hint in get_type_hints(kind).items():
+        value = data[name]
+        if type(value) is int and hint in (float, float | None):
+            value = float(value)
+        if not isinstance(value, get_origin(hint) if get_origin(hint) in (dict, list) else hint):
+            raise TypeError(f"{name} is {value!r}")
+        values[name] = value
+    return kind(**values)

@@ -1,0 +1,130 @@
+"""Reports as tables of plain text, for a terminal or a page to lay out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gemmsmith.bench.report import MODES, Report, Row, summarise
+from gemmsmith.bench.series import Series, label_of, series_of, suites_of
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    numeric: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    rows: list[list[str]]
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, whatever a user's file held."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def figure(value: float) -> str:
+    """About three digits, with no exponent."""
+    decimals = 0 if value >= 100 or value == 0 else 1 if value >= 10 else 2 if value >= 1 else 3
+    return f"{value:,.{decimals}f}"
+
+
+def provenance(reports: Sequence[Report]) -> list[str]:
+    lines = []
+    for report in reports:
+        versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+        lines.append(f"Measured on {report.card}, {report.date[:10]}, with {versions}.")
+    return list(dict.fromkeys(lines))
+
+
+def summary_tables(reports: Sequence[Report]) -> Iterator[Table]:
+    for mode, series in _by_mode(reports):
+        columns = [Column("Suite")]
+        for one in series:
+            columns += [Column(f"{one.label} {title}", numeric=True) for title in ("rows", "mean", "worst")]
+            columns.append(Column(f"{one.label} worst row"))
+        rows = [
+            [suite, *(cell for one in series for cell in _summary_cells(one.suite(suite)))]
+            for suite in suites_of(series)
+        ]
+        yield Table(f"Geometric mean of the ratio, {mode}", columns, rows)
+
+
+def shape_tables(reports: Sequence[Report], *, side_by_side: bool) -> Iterator[Table]:
+    """One table for each suite and mode, and unless `side_by_side`, for each card and dtype."""
+    for mode, series in _by_mode(reports):
+        for group in [series] if side_by_side else [[one] for one in series]:
+            for suite, shapes in suites_of(group).items():
+                peer = next(row.peer for one in group for row in one.suite(suite))
+                columns = [Column("Name"), Column("MxNxK"), Column("Kernel")] + [
+                    Column(f"{one.label} {title}" if side_by_side else title, numeric=True)
+                    for one in group
+                    for title in ("us", f"{peer} us", "TFLOP/s", "GB/s", "ratio")
+                ]
+                rows = []
+                for shape in shapes:
+                    found = [one.rows.get(shape) for one in group]
+                    kernels = " / ".join(dict.fromkeys(_kernel(row) for row in found if row))
+                    figures = [cell for row in found for cell in _speed_cells(row)]
+                    rows.append([shape.name, shape.size, kernels, *figures])
+                title = f"{suite}, {mode}" if side_by_side else f"{suite}, {group[0].label}, {mode}"
+                yield Table(title, columns, rows)
+
+
+def overhead_tables(reports: Sequence[Report]) -> Iterator[Table]:
+    titles, cells = {}, {}
+    for report in reports:
+        for overhead in report.overheads:
+            titles[overhead.key] = overhead.title
+            label = label_of(overhead.dtype, report, reports)
+            cells[overhead.key, label] = f"{figure(overhead.value)} {overhead.unit}"
+    labels = sorted({label for _, label in cells})
+    if labels:
+        rows = [[title, *(cells.get((key, label), "") for label in labels)] for key, title in titles.items()]
+        yield Table("Overheads", [Column("Cost"), *(Column(label, numeric=True) for label in labels)], rows)
+
+
+def problem_tables(reports: Sequence[Report]) -> Iterator[Table]:
+    rows = [
+        [shape.label, f"{one.label}, {one.mode}", row.problem or "no times"]
+        for one in series_of(reports)
+        for shape, row in one.rows.items()
+        if not row.speed
+    ]
+    if rows:
+        yield Table("Wrong or failed", [Column("Row"), Column("Run"), Column("Problem")], rows)
+
+
+def _by_mode(reports: Sequence[Report]) -> Iterator[tuple[str, list[Series]]]:
+    series = series_of(reports)
+    for mode in MODES:
+        if chosen := [one for one in series if one.mode == mode]:
+            yield mode, chosen
+
+
+def _summary_cells(rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return [""] * 4
+    summary = summarise(rows)
+    if summary.failed:
+        return [str(summary.rows), "", "", f"{summary.failed} wrong or failed"]
+    means = [f"{summary.geometric_mean:.3f}", f"{summary.worst_ratio:.3f}"]
+    return [str(summary.rows), *means, summary.worst_row or ""]
+
+
+def _speed_cells(row: Row | None) -> list[str]:
+    if row is None:
+        return [""] * 5
+    if (speed := row.speed) is None:
+        return [""] * 4 + ["WRONG" if (row.problem or "").startswith("wrong") else "FAILED"]
+    return [*map(figure, (speed.us, speed.peer_us, speed.tflops, speed.gb_per_s)), f"{speed.ratio:.3f}"]
+
+
+def _kernel(row: Row) -> str:
+    block_m, block_n, split = (row.params.get(name) for name in ("block_m", "block_n", "split"))
+    tile = f" {block_m}x{block_n}" if block_m and block_n else ""
+    return row.kernel + tile + (f" split {split}" if split not in (None, 1) else "")

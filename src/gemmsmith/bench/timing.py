@@ -1,0 +1,87 @@
+"""CUDA graphs that take turns, and the host's time per call."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+GRAPH_US = 3000
+MOST_REPEATS = 200  # unless there are more input sets than this
+ROUNDS = 7
+REST_S = 0.01
+LOAD_S = 0.3
+
+
+@dataclass(frozen=True)
+class Timed:
+    us: float  # the median, per call
+    last_set: int  # the input set of the graph's last call
+    last_result: Any  # what that call left, after the last replay
+
+
+class _Graph:
+    def __init__(self, calls: Sequence[Call], repeats: int) -> None:
+        self.repeats = repeats
+        self.last_set = (repeats - 1) % len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            for i in range(repeats - 1):
+                calls[i % len(calls)]()
+            self.last_result = calls[self.last_set]()
+        self.replay_us()  # the first replay also uploads the graph
+
+    def replay_us(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / self.repeats
+
+
+def race(contenders: Mapping[str, Sequence[Call]], *, sustained: bool) -> dict[str, Timed]:
+    """Times each contender, which is a list of calls, one for each input set."""
+    # The probes stay alive to the end: a later graph may use a workspace from a probe's memory pool.
+    probes, graphs = {}, {}
+    for name, calls in contenders.items():
+        calls[0]()  # compiles and loads outside the capture
+        probe = probes[name] = _Graph(calls, max(len(calls), 2))
+        repeats = min(MOST_REPEATS, int(GRAPH_US / probe.replay_us()))
+        graphs[name] = _Graph(calls, repeats) if repeats > probe.repeats else probe
+
+    load_ends = time.perf_counter() + LOAD_S
+    while sustained and time.perf_counter() < load_ends:
+        for graph in graphs.values():
+            graph.replay_us()
+
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(ROUNDS):
+        for name in random.sample(list(graphs), len(graphs)):
+            if not sustained:
+                time.sleep(REST_S)
+            times[name].append(graphs[name].replay_us())
+    return {
+        name: Timed(statistics.median(times[name]), graph.last_set, graph.last_result)
+        for name, graph in graphs.items()
+    }
+
+
+def host_us(calls: Mapping[str, Call], rounds: int = 15, repeats: int = 200) -> dict[str, float]:
+    """Median host microseconds per call, the contenders taking turns."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return {name: statistics.median(samples) for name, samples in times.items()}

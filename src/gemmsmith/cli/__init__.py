@@ -1,0 +1,56 @@
+"""The `gemmsmith` command. Each subcommand is one file, which imports what is slow only when it runs."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import gemmsmith
+from gemmsmith.cli.bench import bench
+from gemmsmith.cli.output import note
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (bench,):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gemmsmith {gemmsmith.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fast matrix products whose GPU kernels are written in Python."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command, and exits. A failure is one line on stderr."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            app(args=arguments, prog_name="gemmsmith")
+    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+        note(f"Error: {_cause(error)}")
+        sys.exit(1)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,191 @@
+"""`gemmsmith bench`."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gemmsmith.backends.device import Device
+from gemmsmith.bench import page, tables
+from gemmsmith.bench.dtypes import KERNEL_DTYPES
+from gemmsmith.bench.report import MODES, Report, read_report
+from gemmsmith.bench.shapes import SHIPPED, Shape, read_shapes
+from gemmsmith.cli.files import require_writable, write_bytes
+from gemmsmith.cli.gpu import usable_gpu
+from gemmsmith.cli.options import Json, parse_dtype, split_commas
+from gemmsmith.cli.output import json_text, note, print_json, print_tables
+
+OVERHEADS = "overheads"
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def bench(
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES",
+            help="square, models, decode, unaligned, narrow, deepbench; all (those six, the default); "
+            "overheads. With --shapes, that file's suites. Repeat it, or use commas.",
+        ),
+    ] = None,
+    shapes: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="CSV", help="Your own shapes: m, n, k and any of suite, name, trans_a, trans_b, batch."
+        ),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="TYPES", help="bf16 (the default), fp16, or bf16,fp16.")
+    ] = None,
+    mode: Annotated[
+        str | None, typer.Option("--mode", metavar="MODE", help="burst, sustained or both (the default).")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as JSON.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a .png, .svg or .pdf.")] = None,
+    docs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Rewrite the marked part of a Markdown page.")
+    ] = None,
+    saved: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--from",
+            metavar="PATH",
+            help="Measure nothing: show a saved report, or a folder of them. Needs no GPU. Repeatable.",
+        ),
+    ] = None,
+    list_only: Annotated[
+        bool, typer.Option("--list", help="Measure nothing: list the chosen shapes.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Race gemmsmith against cuBLAS. Measuring needs a Hopper GPU, and PyTorch with CUDA."""
+    if saved and (suite or shapes or dtype or mode or output or list_only):
+        raise ValueError("--from shows saved reports, and goes only with --plot, --docs and --json.")
+    if list_only and (output or plot or docs):
+        raise ValueError("--list measures nothing, so it doesn't go with --output, --plot or --docs.")
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise ValueError(f"--plot is {plot}. End its name with one of {', '.join(PLOT_SUFFIXES)}.")
+    if docs:
+        page.prose_of(docs)
+    for path in filter(None, (output, plot, docs)):
+        require_writable(path)
+
+    if saved:
+        reports = _read_reports(saved)
+        _show(reports, [report.as_dict() for report in reports] if as_json else None, plot, docs)
+    else:
+        chosen, overheads = _choose(shapes, suite or ["all"])
+        dtypes = [parse_dtype("--dtype", text, KERNEL_DTYPES) for text in split_commas(dtype or ["bf16"])]
+        modes = _modes(mode or "both")
+        if list_only:
+            _list(chosen, as_json)
+            return
+        if plot and not chosen:
+            raise ValueError("--plot draws shapes, and --suite chooses none.")
+        reports = [_measure(chosen, overheads, list(dict.fromkeys(dtypes)), modes, output)]
+        _show(reports, reports[0].as_dict() if as_json else None, plot, docs)
+
+    for table in tables.problem_tables(reports):
+        raise RuntimeError(
+            f"Rows that are wrong or failed: {len(table.rows)}. The first is {': '.join(table.rows[0])}"
+        )
+
+
+def _choose(path: Path | None, suites: Sequence[str]) -> tuple[list[Shape], bool]:
+    """The shapes of the named suites, and whether to measure overheads."""
+    shapes = list(dict.fromkeys(read_shapes(path or SHIPPED)))
+    known = [*dict.fromkeys(shape.suite for shape in shapes), "all", OVERHEADS]
+    names = [name for text in suites for name in ([text] if text in known else split_commas([text]))]
+    for name in names:
+        if name not in known:
+            raise ValueError(f"There is no suite {name!r}. Choose from {', '.join(known)}.")
+    return [shape for shape in shapes if "all" in names or shape.suite in names], OVERHEADS in names
+
+
+def _modes(text: str) -> Sequence[str]:
+    if text not in (*MODES, "both"):
+        raise ValueError(f"--mode is {text!r}. Choose from {', '.join(MODES)}, both.")
+    return MODES if text == "both" else [text]
+
+
+def _list(shapes: Sequence[Shape], as_json: bool) -> None:
+    if as_json:
+        print_json([vars(shape) for shape in shapes])
+    else:
+        columns = [tables.Column(title) for title in ("Suite", "Name", "MxNxK")]
+        print_tables([tables.Table("Shapes", columns, [[s.suite, s.name, s.size] for s in shapes])])
+
+
+def _read_reports(paths: Sequence[Path]) -> list[Report]:
+    """Oldest first, so that the newest figure for a row is the one shown."""
+    reports = []
+    for path in paths:
+        files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if not files:
+            raise ValueError(f"{path} holds no .json files.")
+        reports += [read_report(file) for file in files]
+    return sorted(reports, key=lambda report: report.date)
+
+
+def _gpu_with_peer() -> Device:
+    device = usable_gpu()
+    if isinstance(device, str):
+        raise RuntimeError(f"Measuring needs a GPU: {device} `--from FILE` shows a saved report without one.")
+    if importlib.util.find_spec("torch") is None:
+        raise RuntimeError("bench reaches cuBLAS through PyTorch, which is missing. Run `pip install torch`.")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"bench reaches cuBLAS through PyTorch, and PyTorch {torch.__version__} can't use this GPU. "
+            "Install a CUDA build that suits the driver."
+        )
+    return device
+
+
+def _measure(
+    shapes: Sequence[Shape], overheads: bool, dtypes: Sequence[str], modes: Sequence[str], output: Path | None
+) -> Report:
+    device = _gpu_with_peer()
+    from gemmsmith.bench import runner
+
+    report = runner.new_report(device)
+    note(f"Measuring on {device.name}.")
+    runner.add_rows(report, device, shapes, dtypes, modes, note)
+    try:
+        if overheads:
+            runner.add_overheads(report, dtypes, note)
+    finally:  # the rows are worth keeping even if the overheads fail
+        if output and (report.rows or report.overheads):
+            write_bytes(output, json_text(report.as_dict()).encode())
+    return report
+
+
+def _show(reports: Sequence[Report], as_json: object | None, plot: Path | None, docs: Path | None) -> None:
+    if plot:
+        from gemmsmith.bench.plot import plot as draw
+
+        write_bytes(plot, draw(reports, plot.suffix.lower()[1:]))
+    if docs:
+        write_bytes(docs, page.updated_page(docs, reports).encode())
+    if as_json is not None:
+        print_json(as_json)
+        return
+    print_tables(
+        itertools.chain(
+            tables.shape_tables(reports, side_by_side=False),
+            tables.overhead_tables(reports),
+            tables.summary_tables(reports),
+            tables.problem_tables(reports),
+        )
+    )
+    print("A ratio is the peer's time over gemmsmith's: above 1 is a win.")
+    for line in tables.provenance(reports):
+        print(tables.printable(line))

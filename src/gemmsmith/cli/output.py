@@ -1,0 +1,48 @@
+"""Results go to stdout, and everything else to stderr. No text is ever read as markup."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+
+from gemmsmith.bench.tables import Table, printable
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, indent=1, allow_nan=False) + "\n"
+
+
+def print_json(value: object) -> None:
+    sys.stdout.write(json_text(value))
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, fact in facts.items():
+        print(printable(f"{name:<{width}}  {fact}"))
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    import rich.box
+    import rich.console
+    import rich.table
+    from rich.text import Text
+
+    console = rich.console.Console(width=None if sys.stdout.isatty() else 1000)  # a file needs no wrapping
+    for table in tables:
+        grid = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+        )
+        for column in table.columns:
+            justify: rich.console.JustifyMethod = "right" if column.numeric else "left"
+            grid.add_column(
+                Text(printable(column.title)), justify=justify, overflow="fold", no_wrap=column.numeric
+            )
+        for row in table.rows:
+            grid.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(Text(printable(table.title), style="bold"), grid, "", sep="\n")

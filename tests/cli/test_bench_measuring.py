@@ -1,0 +1,164 @@
+"""`gemmsmith bench` on a GPU, and on CPU tensors with a model of CUDA's graphs and clock."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.backends import cuda
+from gemmsmith.backends.device import H200
+
+torch = pytest.importorskip("torch")
+
+from gemmsmith.bench import dense, overheads, timing  # noqa: E402
+from gemmsmith.bench.shapes import Shape  # noqa: E402
+
+SHAPES = "name,m,n,k,trans_a,trans_b,batch\nplain,32,24,40,0,1,1\nbatched,9,7,5,1,0,3\n"
+OUR_US, PEER_US = 100, 250
+
+
+class ModelGpu:
+    """A call that is captured adds its cost to the graph, and a replay adds that to the clock."""
+
+    def __init__(self):
+        self.clock_us, self.capturing, self.graphs, self.rests = 0, None, [], 0
+
+    def costing(self, us, product):
+        def call(a, b, **keywords):
+            if self.capturing:
+                self.capturing.calls.append((us, a.data_ptr()))
+            return product(a, b, **keywords)
+
+        return call
+
+    def new_graph(self):
+        def replay():
+            self.clock_us += sum(us for us, _ in graph.calls)
+
+        graph = SimpleNamespace(calls=[], replay=replay)
+        self.graphs.append(graph)
+        return graph
+
+    @contextlib.contextmanager
+    def capture(self, graph):
+        self.capturing = graph
+        yield
+        self.capturing = None
+
+    def new_event(self, enable_timing):
+        event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.us - event.us) / 1e3)
+        event.record = lambda: setattr(event, "us", self.clock_us)
+        return event
+
+    def rest(self, seconds):
+        self.rests += 1
+
+
+@pytest.fixture
+def gpu(command, monkeypatch):
+    model = ModelGpu()
+    monkeypatch.setattr(cuda, "gpus", lambda: [dataclasses.replace(H200, l2_bytes=10_000)])
+    monkeypatch.setattr(dense, "DEVICE", "cpu")
+    monkeypatch.setattr(overheads, "DEVICE", "cpu")
+    monkeypatch.setattr(timing, "LOAD_S", 0.001)
+    monkeypatch.setattr(timing.time, "sleep", model.rest)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", model.new_graph)
+    monkeypatch.setattr(torch.cuda, "graph", model.capture)
+    monkeypatch.setattr(torch.cuda, "Event", model.new_event)
+    monkeypatch.setattr(gs, "matmul", model.costing(OUR_US, gs.matmul))
+    monkeypatch.setattr(torch, "matmul", model.costing(PEER_US, torch.matmul))
+    Path("shapes.csv").write_text(SHAPES)
+    return model
+
+
+def test_reports_each_shape_in_each_dtype_and_mode(gpu, command):
+    outcome = command("bench", "--shapes", "shapes.csv", "--dtype", "bf16,fp16", "--json", "-o", "r.json")
+    report = outcome.json
+    assert report == json.loads(Path("r.json").read_text())
+    assert (report["format"], report["card"], len(report["rows"])) == (1, "NVIDIA H200", 8)
+    assert {(row["us"], row["peer_us"], row["ratio"]) for row in report["rows"]} == {(OUR_US, PEER_US, 2.5)}
+    first = report["rows"][0]
+    assert first["tflops"] == pytest.approx(2 * 32 * 24 * 40 / OUR_US / 1e6)
+    assert first["gb_per_s"] == pytest.approx(2 * (32 * 40 + 24 * 40 + 32 * 24) / OUR_US / 1e3)
+    assert "[8/8] batched" in outcome.err
+    assert command("bench", "--from", "r.json", "--json").json == [report]
+
+
+@pytest.mark.parametrize(("mode", "rests"), [("burst", 14), ("sustained", 0)])
+def test_graphs_last_3_ms_and_rotate_inputs_past_twice_the_l2(gpu, mode, rests):
+    row = dense.measure(Shape(m=32, n=24, k=40), "bf16", mode, l2_bytes=10_000)
+    assert row.input_sets == 5  # of 4,480 bytes
+    for _, graph in (gpu.graphs[:2], gpu.graphs[2:]):
+        assert sum(us for us, _ in graph.calls) == 3000
+        assert len({address for _, address in graph.calls[:5]}) == 5
+    assert gpu.rests == rests
+
+
+def _last_element_off(result):
+    result[..., -1, -1] += 1
+    return result
+
+
+@pytest.mark.parametrize("spoil", [torch.zeros_like, lambda result: result * math.nan, _last_element_off])
+@pytest.mark.parametrize("only_in_graph", [False, True])
+def test_a_wrong_result_has_no_speed_and_fails_the_command(gpu, command, monkeypatch, spoil, only_in_graph):
+    product = gs.matmul
+
+    def faulty(a, b):
+        right = a.ndim == 3 or (only_in_graph and not gpu.capturing)
+        return product(a, b) if right else spoil(product(a, b))
+
+    monkeypatch.setattr(gs, "matmul", faulty)
+    outcome = command("bench", "--shapes", "shapes.csv", "--mode", "burst", "-o", "r.json")
+    assert outcome.status == 1
+    assert "WRONG" in outcome.out
+    report = json.loads(Path("r.json").read_text())
+    wrong, right = report["rows"]
+    assert wrong["us"] is None
+    assert "ratio" not in wrong
+    assert right["ratio"] == 2.5
+    assert report["summary"][0]["geometric_mean"] is None
+
+
+def test_a_shape_that_does_not_fit_fails_alone(gpu, command):
+    Path("shapes.csv").write_text("m,n,k\n1000000000,8,1000000000\n32,24,40\n")
+    outcome = command("bench", "--shapes", "shapes.csv", "--mode", "burst", "--json")
+    assert outcome.status == 1
+    assert [bool(row["problem"]) for row in json.loads(outcome.out)["rows"]] == [True, False]
+
+
+def test_needs_pytorch_with_cuda(gpu, command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "Install a CUDA build" in command("bench").error
+
+
+@pytest.mark.exhaustive
+def test_overheads_come_from_new_processes(gpu, command, monkeypatch):
+    for name in ("SMALL", "ALIGNED", "UNALIGNED"):
+        monkeypatch.setattr(overheads, name, Shape(m=10, n=10, k=10, trans_b=True))
+    stats = {"requested_bytes.all.current": 400, "requested_bytes.all.peak": 400 + 200 + 3_000_000}
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: stats)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    report = command("bench", "--suite", "overheads", "--json").json
+    figures = {overhead["key"]: overhead["value"] for overhead in report["overheads"]}
+    assert figures["memory_aligned"] == 3
+    assert figures["host_share"] == figures["host_matmul"] / figures["host_torch"]
+    assert min(figures[key] for key in ("import", "first_call_empty", "first_call_warm")) > 0
+
+
+@pytest.mark.gpu
+def test_on_the_gpu(command):
+    Path("shapes.csv").write_text("m,n,k,trans_b,batch\n1024,1024,1024,1,1\n301,203,105,0,3\n")
+    report = command("bench", "--shapes", "shapes.csv", "--json", "--plot", "plot.png").json
+    assert len(report["rows"]) == 4
+    for row in report["rows"]:
+        assert 0 < row["tflops"] < 1000
+        assert 0 < row["relative_error"] < 0.01
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
