@@ -63,7 +63,7 @@ _FLAGS = {
 
 
 def read_shapes(path: Path) -> list[Shape]:
-    """The file's rows. Anything above the header, empty rows and rows that start with # are skipped."""
+    """The file's rows. Anything above the header, empty rows and rows that start with "# " are skipped."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
@@ -74,7 +74,7 @@ def read_shapes(path: Path) -> list[Shape]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#") and list(map(_column, cells)) != header:
+            if any(cells) and not cells[0].startswith("# ") and list(map(_column, cells)) != header:
                 shapes.append(_shape(header, cells))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}, line {start + reader.line_num}: {error}") from None

@@ -13,6 +13,7 @@ from gemmsmith.bench.series import Series, label_of, series_of, suites_of
 class Column:
     title: str
     numeric: bool = False
+    wraps: bool = True  # in a narrow terminal; numbers never do
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def shape_tables(reports: Sequence[Report], *, side_by_side: bool) -> Iterator[T
         for group in [series] if side_by_side else [[one] for one in series]:
             for suite, shapes in suites_of(group).items():
                 peer = next(row.peer for one in group for row in one.suite(suite))
-                columns = [Column("Name"), Column("MxNxK"), Column("Kernel")] + [
+                columns = [Column("Name"), Column("MxNxK", wraps=False), Column("Kernel")] + [
                     Column(f"{one.label} {title}" if side_by_side else title, numeric=True)
                     for one in group
                     for title in ("us", f"{peer} us", "TFLOP/s", "GB/s", "ratio")

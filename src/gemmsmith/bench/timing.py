@@ -11,13 +11,9 @@ from typing import Any
 
 import torch
 
-Call = Callable[[], Any]
+from gemmsmith.bench.method import GRAPH_US, LOAD_S, MOST_REPEATS, REST_S, ROUNDS
 
-GRAPH_US = 3000
-MOST_REPEATS = 200  # unless there are more input sets than this
-ROUNDS = 7
-REST_S = 0.01
-LOAD_S = 0.3
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ import typer
 
 import gemmsmith
 from gemmsmith.cli.bench import bench
+from gemmsmith.cli.explain import explain
+from gemmsmith.cli.info import info
 from gemmsmith.cli.output import note
+from gemmsmith.cli.run import run
 
 app = typer.Typer(
     add_completion=False,
@@ -20,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (bench,):
+for command in (run, bench, explain, info):
     app.command()(command)
 
 
@@ -41,6 +45,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command, and exits. A failure is one line on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal can't
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
 from gemmsmith.bench.tables import Table, printable
 
@@ -21,10 +21,13 @@ def print_json(value: object) -> None:
     sys.stdout.write(json_text(value))
 
 
-def print_facts(facts: Mapping[str, str]) -> None:
-    width = max(map(len, facts))
-    for name, fact in facts.items():
-        print(printable(f"{name:<{width}}  {fact}"))
+def print_facts(facts: Sequence[tuple[str, str]]) -> None:
+    """Two columns. A name that repeats is printed once."""
+    width = max(len(name) for name, _ in facts)
+    above = None
+    for name, fact in facts:
+        print(printable(f"{name if name != above else '':<{width}}  {fact}"))
+        above = name
 
 
 def print_tables(tables: Iterable[Table]) -> None:
@@ -41,7 +44,10 @@ def print_tables(tables: Iterable[Table]) -> None:
         for column in table.columns:
             justify: rich.console.JustifyMethod = "right" if column.numeric else "left"
             grid.add_column(
-                Text(printable(column.title)), justify=justify, overflow="fold", no_wrap=column.numeric
+                Text(printable(column.title)),
+                justify=justify,
+                overflow="fold",
+                no_wrap=column.numeric or not column.wraps,
             )
         for row in table.rows:
             grid.add_row(*(Text(printable(cell)) for cell in row))

@@ -1,0 +1,97 @@
+"""`gemmsmith explain`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import gemmsmith as gs
+from gemmsmith.backends.device import H200
+from gemmsmith.bench.dtypes import DTYPES, KERNEL_DTYPES
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.cli.gpu import usable_gpu
+from gemmsmith.cli.options import Json, TransposeA, TransposeB, parse_dtype, parse_shape, split_commas
+from gemmsmith.cli.output import note, print_facts, print_json
+
+ALIGNMENT = 256  # bytes, as from a GPU's allocator
+
+
+def explain(
+    shape: Annotated[str, typer.Option(metavar="MxNxK", help="The product's sizes.")] = "4096x4096x4096",
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16 or fp16.")] = "bf16",
+    out_dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="bf16, fp16 or fp32. Default: the operands'.")
+    ] = None,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    batch: Annotated[int, typer.Option(metavar="COUNT", help="How many such products, in one call.")] = 1,
+    params: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Pin fields of gs.Params, such as block_n=192,stages=4."),
+    ] = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the CUDA C++, and nothing else.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show which kernel a product gets, and why. Needs no GPU."""
+    m, n, k = parse_shape(shape)
+    if batch < 1:
+        raise ValueError(f"--batch is {batch}. It must be at least 1.")
+    dtype = parse_dtype("--dtype", dtype, KERNEL_DTYPES)
+    out_dtype = parse_dtype("--out-dtype", out_dtype or dtype, (*KERNEL_DTYPES, "fp32"))
+    product = Shape(m=m, n=n, k=k, trans_a=transpose_a, trans_b=transpose_b, batch=batch)
+    pinned = _parse_params(params) if params else None
+    gpu = usable_gpu()
+    device = H200 if isinstance(gpu, str) else gpu
+
+    a, b = (_stand_in(stored, DTYPES[dtype]) for stored in product.stored)
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    explanation = gs.explain(a, b, out_dtype=DTYPES[out_dtype], params=pinned, device=device)
+    if isinstance(gpu, str):
+        note(f"No usable GPU, so this is the plan for an {device.name}.")
+    if as_json:
+        print_json({"device": device.name, **explanation.as_dict()})
+    elif source:
+        print(explanation.source)
+    else:
+        chosen = vars(explanation.params) if explanation.params else {}
+        print_facts(
+            [
+                ("Product", f"{product.size}, {dtype} operands, {out_dtype} result"),
+                ("GPU", device.name),
+                ("Kernel", explanation.kernel),
+                (
+                    "Params",
+                    ",".join(f"{name}={value}" for name, value in chosen.items() if value is not None),
+                ),
+                *(("Why", line) for line in explanation.reason.splitlines()),
+                *(("Launches", step) for step in explanation.steps),
+            ]
+        )
+
+
+def _stand_in(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A row-major array of any size with no memory behind it. `gs.explain` reads only its layout."""
+    if math.prod(shape) * dtype.itemsize >= 2**63:
+        raise ValueError(f"An operand of {list(shape)} is larger than any memory.")
+    buffer = np.zeros(2 * ALIGNMENT, np.uint8)
+    aligned = buffer[-buffer.ctypes.data % ALIGNMENT :][:ALIGNMENT].view(np.uint16)
+    strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(aligned, shape, strides, writeable=False).view(dtype)
+
+
+def _parse_params(texts: list[str]) -> gs.Params:
+    known = [field.name for field in fields(gs.Params)]
+    values: dict[str, Any] = {}
+    for text in split_commas(texts):
+        name, _, value = (part.strip() for part in text.partition("="))
+        if name not in known or not value:
+            raise ValueError(f"--params has {text!r}. Write NAME=VALUE, with a name from {', '.join(known)}.")
+        if name != "kernel" and not value.isdecimal():
+            raise ValueError(f"--params has {text!r}. {name} takes a whole number.")
+        values[name] = value if name == "kernel" else int(value)
+    return gs.Params(**values)

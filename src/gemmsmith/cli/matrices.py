@@ -1,0 +1,121 @@
+"""Matrices in .npy and .safetensors files. Nothing here unpickles."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from gemmsmith.bench.dtypes import DTYPES
+from gemmsmith.cli.files import replacing, require_writable
+
+RESULT_NAME = "result"  # of the tensor in a .safetensors OUT
+MOST_NAMES_LISTED = 200
+
+_READABLE = "It must hold integers, or floats of 16, 32 or 64 bits."
+_SAFETENSORS_DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": DTYPES["bf16"],
+    "BOOL": np.dtype(bool),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An operand whose size and type are known, and whose values haven't been read yet."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], NDArray[Any]]
+
+
+def open_matrix(argument: str) -> Stored:
+    """`argument` is FILE.npy, FILE.safetensors or FILE.safetensors:NAME."""
+    named = re.fullmatch(r"(.*?\.(?:safetensors|npy)):(.*)", argument, re.IGNORECASE)
+    file, name = named.groups() if named and not Path(argument).exists() else (argument, "")
+    path = Path(file)
+    path.open("rb").close()  # says "no such file" or "is a directory" in the system's words
+    if path.suffix.lower() == ".safetensors":
+        return _open_safetensors(path, name)
+    if path.suffix.lower() != ".npy":
+        raise ValueError(f"{path} is neither a .npy nor a .safetensors file.")
+    if name:
+        raise ValueError(f"{path} holds one array, which has no name. Leave out ':{name}'.")
+    return _open_npy(path)
+
+
+def _open_npy(path: Path) -> Stored:
+    try:
+        mapped = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    dtype = mapped.dtype.newbyteorder("=")
+    if dtype.kind == "V" and dtype.itemsize == 2:
+        raise ValueError(f"{path} holds untyped bytes, as NumPy saves bf16. Save bf16 as .safetensors.")
+    if dtype.kind not in "biu" and dtype not in DTYPES.values():
+        raise ValueError(f"{path} holds {dtype}. {_READABLE}")
+    return Stored(str(path), mapped.shape, dtype, lambda: np.array(mapped, dtype=dtype))
+
+
+def _open_safetensors(path: Path, name: str) -> Stored:
+    try:
+        file: Any = safetensors.safe_open(path, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole .safetensors file: {error}") from None
+    names = sorted(file.keys())
+    if not name and len(names) == 1:
+        name = names[0]
+    if name not in names:
+        listed = [f"{one} {file.get_slice(one).get_shape()}" for one in names if name in one]
+        listed = listed or [f"{one} {file.get_slice(one).get_shape()}" for one in names]
+        more = f", and {len(listed) - MOST_NAMES_LISTED} more" if len(listed) > MOST_NAMES_LISTED else ""
+        cause = f"has no tensor {name!r}" if name else f"holds {len(names)} tensors"
+        remedy = f" Pick one as {path}:NAME from: {', '.join(listed[:MOST_NAMES_LISTED])}{more}"
+        raise ValueError(f"{path} {cause}.{remedy if names else ''}")
+    header = file.get_slice(name)
+    if header.get_dtype() not in _SAFETENSORS_DTYPES:
+        raise ValueError(f"{path}:{name} holds {header.get_dtype()}. {_READABLE}")
+    dtype = _SAFETENSORS_DTYPES[header.get_dtype()]
+    return Stored(f"{path}:{name}", tuple(header.get_shape()), dtype, lambda: file.get_tensor(name))
+
+
+def random_matrix(shape: tuple[int, ...], dtype: str, seed: int) -> Stored:
+    def read() -> NDArray[Any]:
+        return (
+            np.random.default_rng(seed).standard_normal(shape, np.float32).astype(DTYPES[dtype], copy=False)
+        )
+
+    return Stored("random normal", shape, DTYPES[dtype], read)
+
+
+def require_savable(path: Path, dtype: str) -> None:
+    if path.suffix.lower() not in (".npy", ".safetensors"):
+        raise ValueError(f"Can't write {path}: its name must end with .npy or .safetensors.")
+    if path.suffix.lower() == ".npy" and dtype == "bf16":
+        raise ValueError(
+            f"Can't write {path}: .npy has no bf16. Write a .safetensors file, or add --out-dtype fp32."
+        )
+    require_writable(path)
+
+
+def save_matrix(path: Path, matrix: NDArray[Any]) -> None:
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".npy":
+            with draft.open("wb") as file:
+                np.save(file, matrix, allow_pickle=False)
+        else:
+            try:
+                safetensors.numpy.save_file({RESULT_NAME: np.asarray(matrix, order="C")}, draft)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None

@@ -1,0 +1,94 @@
+"""The three places where `gemmsmith run` can multiply: the GPU, the simulator and NumPy."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+import gemmsmith as gs
+from gemmsmith.bench.dtypes import DTYPES, KERNEL_DTYPES
+from gemmsmith.cli.gpu import ARCHITECTURE
+from gemmsmith.cli.product import Product
+
+Place = Literal["gpu", "simulator", "numpy"]
+
+# The simulator works on whole tiles, so a size counts as the next multiple of SIMULATED_TILE.
+SIMULATED_TILE = 128
+SIMULATED_SIDE = 1024  # it takes products with as much work as this cube
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: NDArray[Any]
+    kernel: str | None = None
+    steps: list[str] = field(default_factory=list)
+    gpu_us: float | None = None
+    cpu_s: float | None = None
+
+
+def choose_place(product: Product, has_gpu: bool) -> tuple[Place, str]:
+    """The place, and a sentence that says why, unless it is the GPU."""
+    if product.dtype not in KERNEL_DTYPES:
+        return "numpy", (
+            f"The kernels take bf16 and fp16, so NumPy multiplies these on the CPU, in {product.dtype}. "
+            "To round them and use the kernels, add --dtype bf16 or --dtype fp16."
+        )
+    if has_gpu:
+        return "gpu", ""
+    tiles = math.prod(-(-size // SIMULATED_TILE) for size in (product.m, product.n, product.k))
+    if product.batch * tiles > (SIMULATED_SIDE // SIMULATED_TILE) ** 3:
+        limit = "x".join([str(SIMULATED_SIDE)] * 3)
+        return (
+            "numpy",
+            f"{product.size} is past the simulator's limit (the work of {limit}), so NumPy runs it.",
+        )
+    return "simulator", "Running the Hopper kernel in the simulator."
+
+
+def require_memory(product: Product, place: Place) -> None:
+    # Each operand as it is read, and as fp32 or its own type; the result, and its sums on a CPU.
+    wide = max(4, DTYPES[product.dtype].itemsize)
+    files = sum(math.prod(x.shape) * x.stored.dtype.itemsize for x in (product.a, product.b))
+    host = files + product.input_elements * wide + product.output_bytes
+    if place != "gpu":
+        host += product.output_elements * wide
+    if place == "gpu":
+        from gemmsmith.cli.on_gpu import free_bytes
+
+        # Packing may copy each operand once.
+        _require(product, 2 * product.input_bytes + product.output_bytes, free_bytes(), "GPU memory")
+    _require(product, host, psutil.virtual_memory().available, "memory")
+
+
+def _require(product: Product, needed: int, free: int, kind: str) -> None:
+    if needed > free:
+        raise ValueError(
+            f"{product.size} needs {needed / 1e9:,.1f} GB of {kind}; {free / 1e9:,.1f} GB is free."
+        )
+
+
+def multiply(place: Place, a: NDArray[Any], b: NDArray[Any], out_dtype: np.dtype[Any]) -> Outcome:
+    if place == "gpu":
+        from gemmsmith.cli.on_gpu import time_call, upload
+
+        left, right = upload(a), upload(b)
+        explanation = gs.explain(left, right, out_dtype=out_dtype)
+        out = gs.matmul(left, right, out_dtype=out_dtype)
+        us = time_call(lambda: gs.matmul(left, right, out=out))
+        return Outcome(out.to_host(), explanation.kernel, list(explanation.steps), gpu_us=us)
+    start = time.perf_counter()
+    with np.errstate(all="ignore"):  # the check accounts for overflow and NaN
+        if place == "numpy":
+            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype))
+            return Outcome(result, cpu_s=time.perf_counter() - start)
+        with gs.simulate(ARCHITECTURE):
+            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype))
+            seconds = time.perf_counter() - start
+            explanation = gs.explain(a, b, out_dtype=out_dtype)
+    return Outcome(result, explanation.kernel, list(explanation.steps), cpu_s=seconds)

@@ -1,0 +1,134 @@
+"""The product that `gemmsmith run` was asked for: its sizes and types, settled before anything is read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmsmith.bench.dtypes import DTYPES, name_of
+from gemmsmith.cli.matrices import Stored
+
+EXACT_IN_FP64 = 2**53
+
+
+@dataclass(frozen=True)
+class Operand:
+    stored: Stored
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        return (*shape[:-2], *reversed(shape[-2:])) if self.transposed else shape
+
+    @property
+    def is_integer(self) -> bool:
+        return self.stored.dtype.kind in "biu"
+
+    def __str__(self) -> str:
+        stored = self.stored
+        return f"{stored.name} {list(stored.shape)} {name_of(stored.dtype)}{', transposed' * self.transposed}"
+
+    def read(self, dtype: str) -> NDArray[Any]:
+        values = self.stored.read()
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = values.astype(DTYPES[dtype], copy=False)
+            if converted is not values and (np.isinf(converted) & np.isfinite(values)).any():
+                raise ValueError(
+                    f"{self.stored.name} has values too large for {dtype}. Choose a wider --dtype."
+                )
+        return converted.mT if self.transposed and converted.ndim > 1 else converted
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Operand
+    b: Operand
+    batch_shape: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    dtype: str
+    out_dtype: str
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_elements(self) -> int:
+        return math.prod(self.a.shape) + math.prod(self.b.shape)
+
+    @property
+    def input_bytes(self) -> int:
+        return self.input_elements * DTYPES[self.dtype].itemsize
+
+    @property
+    def output_elements(self) -> int:
+        return self.batch * self.m * self.n
+
+    @property
+    def output_bytes(self) -> int:
+        return self.output_elements * DTYPES[self.out_dtype].itemsize
+
+    @property
+    def size(self) -> str:
+        return f"{f'{self.batch} of ' * (self.batch > 1)}{self.m}x{self.n}x{self.k}"
+
+
+def product_of(a: Operand, b: Operand, dtype: str | None, out_dtype: str | None) -> Product:
+    """Follows NumPy's rules for vectors and batches."""
+    for operand in (a, b):
+        if not operand.shape or 0 in operand.shape:
+            raise ValueError(
+                f"{operand.stored.name} has the shape {list(operand.shape)}: nothing to multiply."
+            )
+    m, k = (1, *a.shape)[-2:]
+    b_rows, n = b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
+    if k != b_rows:
+        raise ValueError(
+            f"A is {list(a.shape)} and B is {list(b.shape)}: {k} columns don't match {b_rows} rows."
+            + _transpose_hint(a, b)
+        )
+    try:
+        batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"A is {list(a.shape)} and B is {list(b.shape)}: the batches don't match.") from None
+    dtype = dtype or _lossless_dtype(a, b)
+    if out_dtype == "fp64" and dtype != "fp64":
+        raise ValueError(f"{dtype} products are added in fp32. For an fp64 result, use --dtype fp64.")
+    return Product(a, b, batch_shape, m, n, k, dtype, out_dtype or dtype)
+
+
+def require_exact_integers(product: Product, a: NDArray[Any], b: NDArray[Any]) -> None:
+    """Integers are multiplied as fp64 unasked only where that gives the exact answer."""
+    if product.a.is_integer and product.b.is_integer:
+        largest_a, largest_b = (max(float(x.max()), -float(x.min())) for x in (a, b))
+        if largest_a * largest_b * product.k >= EXACT_IN_FP64:
+            raise ValueError(
+                "These integers' sums may pass 2**53, where fp64 rounds. Use --dtype fp64 to allow it."
+            )
+
+
+def _lossless_dtype(a: Operand, b: Operand) -> str:
+    names = {name_of(operand.stored.dtype) for operand in (a, b)}
+    if a.is_integer or b.is_integer or "fp64" in names:
+        return "fp64"
+    return names.pop() if len(names) == 1 else "fp32"
+
+
+def _transpose_hint(a: Operand, b: Operand) -> str:
+    for flip_a, flip_b in ((False, True), (True, False), (True, True)):
+        if a.shape[-2:][0 if flip_a else -1] == b.shape[-2:][-1 if flip_b else 0]:
+            flips = [(a, "a")] * flip_a + [(b, "b")] * flip_b
+            steps = [f"{'without' if x.transposed else 'with'} --transpose-{name}" for x, name in flips]
+            return f" They match {' and '.join(steps)}."
+    return ""
