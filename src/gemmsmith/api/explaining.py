@@ -1,0 +1,63 @@
+"""explain: what a call would do, and why."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gemmsmith.api.products import Epilogue, recording_of
+from gemmsmith.backends.device import Device
+from gemmsmith.components.params import Params
+from gemmsmith.engine.dispatch import backend_for, signature_of, site
+from gemmsmith.engine.problems import problem_of
+from gemmsmith.engine.schedule import Schedule
+from gemmsmith.lang import to_cuda
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kernel: str  # "persistent", "split_k", "elementwise" where K is 0, "none" for an empty result, or "numpy"
+    params: Params | None
+    reason: str
+    steps: list[str]  # one for each kernel that is launched
+    source: str  # CUDA C++ of the last of them
+    scratch_bytes: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [f"kernel: {self.kernel}", f"params: {self.params}", f"why: {self.reason}"]
+        lines += [f"launch: {step}" for step in self.steps]
+        return "\n".join([*lines, f"scratch memory: {self.scratch_bytes:,} bytes", "", self.source]).rstrip()
+
+
+def explain(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Epilogue | None = None,
+    params: Params | None = None,
+    device: Device | None = None,
+) -> Explanation:
+    """What `matmul` would run for these arguments. It reads none of their values and compiles nothing.
+
+    `device` plans for that GPU, wherever the arrays are.
+    """
+    expression, arrays, _ = recording_of(epilogue)
+    call = signature_of((a, b, *arrays), expression, out, out_dtype, params).checked()
+    if device is None:
+        backend = backend_for(call, site.get().simulator)
+        if backend is None:
+            return Explanation("numpy", None, "The arrays are on the CPU, outside gs.simulate.", [], "")
+        device = backend.device
+    schedule = Schedule(problem_of(call), device, params or Params())
+    if not schedule.launches:
+        return Explanation("none", None, "The result is empty.", [], "")
+    details = schedule.steps, to_cuda(schedule.launches[-1].program), sum(schedule.scratch_bytes)
+    if schedule.choice is None:
+        return Explanation("elementwise", None, "K is 0, so there is nothing to multiply.", *details)
+    chosen, _, reason = schedule.choice
+    return Explanation(str(chosen.kernel), chosen, reason, *details)

@@ -1,0 +1,41 @@
+"""simulate: the GPU's kernels on CPU arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from gemmsmith.backends.device import H200
+from gemmsmith.engine.dispatch import Site, site
+
+if TYPE_CHECKING:
+    from gemmsmith.backends.simulator import Simulator
+
+_DEVICES = {"sm_90": H200}
+
+
+@contextmanager
+def simulate(architecture: str = "sm_90", *, multiprocessors: int | None = None) -> Iterator[Simulator]:
+    """In this thread, send CPU arrays through the kernels that this GPU would run.
+
+    The value's `launches` lists the kernels that ran. Few `multiprocessors` make each block of a small
+    product take several tiles, as it would in a large one.
+    """
+    from gemmsmith.backends.simulator import Simulator
+
+    if architecture not in _DEVICES:
+        raise ValueError(f"the simulator has {', '.join(_DEVICES)}, not {architecture!r}")
+    device = _DEVICES[architecture]
+    if multiprocessors is not None:
+        if not isinstance(multiprocessors, int) or multiprocessors < 1:
+            raise ValueError(f"multiprocessors must be a whole number from 1, not {multiprocessors!r}")
+        clusters = tuple(multiprocessors // size for size in range(1, len(device.clusters) + 1))
+        device = replace(device, multiprocessors=multiprocessors, clusters=clusters)
+    simulator = Simulator(device)
+    token = site.set(Site(simulator))
+    try:
+        yield simulator
+    finally:
+        site.reset(token)

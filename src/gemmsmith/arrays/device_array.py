@@ -1,0 +1,91 @@
+"""A bare array on the first GPU, for the command line, which must work with no framework installed."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from cuda.bindings import driver
+
+from gemmsmith.arrays.interface import Description, Library
+from gemmsmith.backends import cuda
+from gemmsmith.backends.cuda.driver import check
+from gemmsmith.lang.types import Array, DType
+
+
+class _Memory:
+    """Taken and given back in the stream's order, so a kernel may still be using it when it is dropped."""
+
+    def __init__(self, size: int) -> None:
+        check(driver.cuCtxSetCurrent(cuda.gpu(0).context))
+        self.size = size
+        self.address = int(check(driver.cuMemAllocAsync(max(size, 1), DeviceArray.stream)))
+        weakref.finalize(self, driver.cuMemFreeAsync, self.address, DeviceArray.stream).atexit = False
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    memory: _Memory
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+    stream: ClassVar[int] = 2  # the calling thread's own default stream, which a graph can capture
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        itemsize = np.dtype(dtype).itemsize
+        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(_Memory(itemsize * math.prod(shape)), np.dtype(dtype), tuple(shape), strides)
+
+    @classmethod
+    def from_host(cls, values: Array) -> DeviceArray:
+        if values.flags.f_contiguous and not values.flags.c_contiguous:
+            return cls.from_host(values.T).T
+        values = np.asarray(values, order="C")
+        x = cls.empty(values.shape, values.dtype)
+        check(driver.cuMemcpyHtoDAsync(x.memory.address, values.ctypes.data, values.nbytes, cls.stream))
+        check(driver.cuStreamSynchronize(cls.stream))
+        return x
+
+    def to_host(self) -> Array:
+        raw = np.empty(self.memory.size, np.uint8)
+        check(driver.cuMemcpyDtoHAsync(raw.ctypes.data, self.memory.address, raw.size, self.stream))
+        check(driver.cuStreamSynchronize(self.stream))
+        return np.ndarray(self.shape, self.dtype, raw, strides=self.strides)
+
+    @property
+    def T(self) -> DeviceArray:  # noqa: N802
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+
+class _Bare:
+    name = "DeviceArray"
+    strides_count_bytes = True
+
+    def inspect(self, x: DeviceArray) -> tuple[Any, int, Description]:
+        return x, *self.inspect_output(x)
+
+    def inspect_output(self, x: DeviceArray) -> tuple[int, Description]:
+        return x.memory.address, (x.dtype, x.shape, x.strides, 0, 0)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+        def allocate() -> tuple[Any, int]:
+            x = DeviceArray.empty(shape, dtype)
+            return x, x.memory.address
+
+        return allocate
+
+    def stream(self, device: int) -> int:
+        return DeviceArray.stream
+
+
+_LIBRARY = _Bare()
+
+
+def library_for(kind: type) -> Library:
+    return _LIBRARY

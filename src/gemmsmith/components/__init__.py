@@ -1,0 +1,1 @@
+"""What a product is made of: its arrays, its epilogue and its params."""

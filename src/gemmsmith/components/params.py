@@ -1,0 +1,34 @@
+"""The settings of a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    """What to pin. The planner fills in every field that is None."""
+
+    kernel: str | None = None  # "persistent" or "split_k"
+    swap: bool | None = None  # compute (B.T @ A.T).T, so that `block_m` runs along N and `block_n` along M
+    block_m: int | None = None  # a block's tile of the result
+    block_n: int | None = None
+    stages: int | None = None  # steps of K that shared memory holds
+    cluster_m: int | None = None  # neighbouring tiles that share their loads by multicast
+    cluster_n: int | None = None
+    split: int | None = None  # blocks that share a tile, each with a part of K
+    group: int | None = None  # rows of tiles that are visited together, to share B in L2
+
+    def __post_init__(self) -> None:
+        for name, value in self.pinned().items():
+            kind = {"kernel": str, "swap": bool}.get(name, int)
+            if type(value) is not kind:
+                raise TypeError(f"params: {name} must be {kind.__name__}, not {value!r}")
+            if isinstance(value, int) and kind is int and not 1 <= value < 2**15:
+                raise ValueError(f"params: {name} must be from 1 to 32,767, not {value:,}")
+
+    def pinned(self) -> dict[str, str | int]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Params({', '.join(f'{name}={value!r}' for name, value in self.pinned().items())})"

@@ -1,0 +1,1 @@
+"""A call's arguments become a Problem, which is planned, packed and launched."""

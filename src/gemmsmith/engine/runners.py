@@ -1,0 +1,99 @@
+"""What a call does once it has been checked: launch kernels, or use NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from gemmsmith.arrays import HostLibrary, Library
+from gemmsmith.backends.interface import Backend, Launcher, extent
+from gemmsmith.components.expression import evaluate
+from gemmsmith.components.params import Params
+from gemmsmith.components.problem import Problem
+from gemmsmith.engine.checks import Call
+from gemmsmith.engine.schedule import Schedule
+from gemmsmith.lang import U8
+from gemmsmith.lang.types import convert
+
+
+class Runner(Protocol):
+    def __call__(
+        self, arrays: Sequence[Any], addresses: list[Any], numbers: Sequence[float], out: Any
+    ) -> Any:
+        """`arrays` are a, b and the epilogue's. `addresses` are theirs, then `out`'s unless that is None."""
+
+
+class OnKernels:
+    def __init__(
+        self, call: Call, problem: Problem, library: Library, backend: Backend, pins: Params
+    ) -> None:
+        self.problem, self.library, self.backend, self.pins = problem, library, backend, pins
+        self.device, self.stream = call.a.device, library.stream
+        self.allocate = library.allocator(call.out.shape, call.out.dtype, self.device)
+        self.direct = self._bind(out_overlaps=False)
+        views = (call.a, call.b, *call.operands, call.out)
+        *inputs, (out_start, out_stop) = (extent(x.shape, x.strides, x.dtype.itemsize) for x in views)
+        # For each input, the distances from it to `out` at which their bytes meet. An epilogue's array that
+        # is `out` itself is safe, since each element is read before it is written, for that element alone.
+        out, operands = problem.result.out, problem.result.operands
+        same = [False, False, *((x.dtype, x.strides) == (out.dtype, out.strides) for x in operands)]
+        self.dangers = [
+            (slot, start - out_stop, stop - out_start, same[slot])
+            for slot, (start, stop) in enumerate(inputs)
+            if start < stop
+        ]
+
+    def _bind(self, *, out_overlaps: bool) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
+        schedule = Schedule(self.problem, self.backend.device, self.pins, out_overlaps=out_overlaps)
+        scratch = [self.library.allocator((size,), U8, self.device) for size in schedule.scratch_bytes]
+        return self.backend.bind(schedule.launches), scratch
+
+    @cached_property
+    def through_scratch(self) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
+        return self._bind(out_overlaps=True)
+
+    def __call__(
+        self, arrays: Sequence[Any], addresses: list[Any], numbers: Sequence[float], out: Any
+    ) -> Any:
+        launch, scratch = self.direct
+        if out is None:
+            out, address = self.allocate()
+            addresses.append(address)
+        else:
+            for slot, low, high, same_layout in self.dangers:
+                distance = addresses[-1] - addresses[slot]
+                if low < distance < high and (distance or not same_layout):
+                    launch, scratch = self.through_scratch
+        addresses += numbers
+        if scratch:
+            buffers = [allocate() for allocate in scratch]  # kept until their kernels are in the stream
+            addresses += [address for _, address in buffers]
+        launch(addresses, self.stream(self.device))
+        return out
+
+
+class OnNumPy:
+    def __init__(self, call: Call, library: HostLibrary) -> None:
+        self.call, self.as_numpy = call, library.as_numpy
+        self.allocate = library.allocator(call.out.shape, call.out.dtype, call.out.device)
+
+    def __call__(
+        self, arrays: Sequence[Any], addresses: list[Any], numbers: Sequence[float], out: Any
+    ) -> Any:
+        a, b, *operands = map(self.as_numpy, arrays)
+        call = self.call
+        with np.errstate(all="ignore"):
+            if call.a.shape[-1]:
+                acc = np.asarray(a.astype(call.acc_dtype, copy=False) @ b.astype(call.acc_dtype, copy=False))
+            else:
+                acc = np.zeros(call.out.shape, call.acc_dtype)
+            values = convert(evaluate(call.expression, acc, operands, numbers), call.out.dtype)
+        if out is None:
+            if isinstance(arrays[0], np.ndarray):
+                return values if values.ndim else values[()]
+            out, _ = self.allocate()
+        self.as_numpy(out)[...] = values
+        return out

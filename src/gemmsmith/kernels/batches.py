@@ -1,0 +1,69 @@
+"""From a batch's number to its place in each array, for any number of batch axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gemmsmith.backends.interface import Argument, Boxes, Region
+from gemmsmith.components.problem import VECTOR_BYTES, Matrix
+from gemmsmith.kernels.division import Divisor
+from gemmsmith.lang import I32, Arguments, DType, Value, lift
+
+
+class Batches:
+    def __init__(self, args: Arguments, axes: int) -> None:
+        self.args, self.axes = args, axes
+        self.sizes = [Divisor.declare(args, f"batch_size_{axis}") for axis in range(1, axes)]
+
+    def indices(self, batch: Value) -> list[Value]:
+        """The index along each batch axis."""
+        indices = []
+        for size in reversed(self.sizes):
+            batch, index = size.divide(batch)
+            indices.append(index)
+        return [batch, *reversed(indices)]
+
+    def strides(self, name: str, dtype: DType = I32) -> list[Value]:
+        return [self.args.scalar(f"{name}_batch_stride_{axis}", dtype) for axis in range(self.axes)]
+
+
+def offset(indices: Sequence[Value], strides: Sequence[Value]) -> Value:
+    dtype = strides[0].dtype
+    return sum((i.to(dtype) * stride for i, stride in zip(indices, strides, strict=True)), lift(0, dtype))
+
+
+def size_arguments(x: Matrix) -> dict[str, Argument]:
+    arguments: dict[str, Argument] = {}
+    for axis, size in enumerate(x.shape[1:-2], start=1):
+        arguments |= Divisor.arguments(f"batch_size_{axis}", size)
+    return arguments
+
+
+def stride_arguments(name: str, x: Matrix, unit: int = 1) -> dict[str, Argument]:
+    return {f"{name}_batch_stride_{axis}": stride // unit for axis, stride in enumerate(x.strides[:-2])}
+
+
+def _layers(x: Matrix) -> Region:
+    """`x` with one batch axis, on which every matrix of `x` has a whole-numbered place."""
+    unit = math.gcd(*x.strides[:-2])
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape[:-2], x.strides, strict=False))
+    return Region(x.slot, x.dtype, (reach // (unit or 1) + 1, x.rows, x.cols), (unit, x.strides[-2], 1))
+
+
+def fits_copy_engine(x: Matrix) -> bool:
+    """Whether a tensor map can describe `x`, with its rows as the contiguous axis."""
+    outer_bytes = [stride * x.dtype.itemsize for stride in x.strides[:-1]]
+    return (
+        (x.strides[-1] == 1 or x.cols == 1)
+        and x.alignment == VECTOR_BYTES
+        and all(0 <= step < 2**40 and step % VECTOR_BYTES == 0 for step in outer_bytes)
+        and _layers(x).shape[0] < 2**31
+    )
+
+
+def tensor_map_arguments(name: str, x: Matrix, box: tuple[int, int]) -> dict[str, Argument]:
+    """A tensor map of three axes, swizzled by the box's width, and the strides along its first axis."""
+    layers = _layers(x)
+    boxes = Boxes(layers, (1, *box), swizzle=box[1] * x.dtype.itemsize)
+    return {name: boxes, **stride_arguments(name, x, layers.strides[0] or 1)}

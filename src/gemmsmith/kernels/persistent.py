@@ -1,0 +1,151 @@
+"""The kernel for large products. Each block stays on its multiprocessor and takes tile after tile.
+
+The producer runs ahead into the next tile while the consumers finish this one. Where registers allow,
+the consumers hold a finished tile, rounded, and store it under the next tile's first MMAs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Launch
+from gemmsmith.components.problem import Problem
+from gemmsmith.kernels.output import Arrays, Output
+from gemmsmith.kernels.pipeline import Pipeline, Tiling
+from gemmsmith.kernels.staging import PATCH_BYTES, Patches, Staging
+from gemmsmith.kernels.warps import Warps
+from gemmsmith.lang import I32, Arguments, Program, Value, Var, loop, otherwise, when
+
+_SPARE_REGISTERS = 40  # for addresses, counters and the epilogue
+
+
+@dataclass(frozen=True)
+class Persistent:
+    tiling: Tiling
+    output: Output
+    stores_by_copy_engine: bool
+    slots: int  # patches that each warp can have on their way out
+    blocks_per_multiprocessor: int = 1
+    defer: bool = True
+
+    @property
+    def patches(self) -> Patches:
+        t = self.tiling
+        return Patches(self.output.out.dtype, t.block_n, t.slabs, self.stores_by_copy_engine)
+
+    @property
+    def defers_store(self) -> bool:
+        warps = self._warps(holding=True)
+        return self.defer and warps.registers <= warps.register_limit
+
+    @property
+    def warps(self) -> Warps:
+        return self._warps(self.defers_store)
+
+    def _warps(self, holding: bool) -> Warps:
+        acc = self.tiling.accumulators
+        held = acc * self.output.out.dtype.itemsize // 4 if holding else 0
+        return Warps(self.tiling.consumers, acc + held + _SPARE_REGISTERS)
+
+    @property
+    def cluster(self) -> int:
+        return self.tiling.sharers
+
+    @property
+    def data_bytes(self) -> int:
+        return self.tiling.ring_bytes + 4 * self.tiling.consumers * self.slots * PATCH_BYTES
+
+    def launch(self, problem: Problem, group: int, most_clusters: int) -> Launch:
+        tiles = self.tiling.tile_count(problem)
+        waves = -(-tiles // most_clusters)
+        clusters = -(-tiles // waves)  # the fewest that need no extra wave: idle ones leave power to the rest
+        arguments = {
+            **self.tiling.arguments(problem, group),
+            **self.output.arguments(problem.result),
+            **self.patches.arguments(problem.result.out),
+            "tiles": tiles,
+        }
+        return Launch(_program(self), clusters * self.cluster, arguments, self.cluster)
+
+
+@cache
+def _program(kernel: Persistent) -> Program:
+    return lang.trace(
+        lambda args: gemm(kernel, args),
+        f"persistent_{kernel.tiling.name}",
+        threads=kernel.warps.threads,
+        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
+    )
+
+
+def gemm(kernel: Persistent, args: Arguments) -> None:
+    memory = lang.shared(kernel.data_bytes, align=1024)
+    arrays = Arrays(kernel.output, args)
+    pipeline = Pipeline(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
+    tiles = (
+        lang.block_index() // kernel.cluster,
+        args.scalar("tiles", I32),
+        lang.block_count() // kernel.cluster,
+    )
+    pipeline.set_up()
+    with when(pipeline.warp < 4 * kernel.tiling.consumers):
+        kernel.warps.become_consumer()
+        staging = Staging(
+            kernel.patches, args, arrays, pipeline, memory + kernel.tiling.ring_bytes, kernel.slots
+        )
+        lang.wait_for_previous_kernel()
+        (consume_deferring if kernel.defers_store else consume)(pipeline, staging, tiles)
+        staging.drain()
+    with otherwise():
+        kernel.warps.become_producer()
+        with when(pipeline.warp == 4 * kernel.tiling.consumers):
+            with when(lang.elect_one()):
+                produce(pipeline, tiles)
+
+
+Tiles = tuple[Value, Value, Value]  # this block's, as a range
+
+
+def produce(pipeline: Pipeline, tiles: Tiles) -> None:
+    for tile in loop(*tiles, unroll=1):
+        corner = pipeline.corner(tile)
+        with when(tile == tiles[0]):
+            pipeline.start_early(corner, 0, pipeline.steps)
+        pipeline.produce(corner, 0, pipeline.steps)
+    if pipeline.cluster > 1:  # the block must outlive its neighbours' last arrivals at its barriers
+        pipeline.ring.wait_until_drained()
+
+
+def consume(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> None:
+    for tile in loop(*tiles, unroll=1):
+        corner, acc = pipeline.corner(tile), pipeline.accumulators()
+        pipeline.multiply(acc, pipeline.steps)
+        for patch in staging.all_patches:
+            staging.hold(patch, acc, corner)
+            staging.send(patch, corner)
+
+
+def consume_deferring(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> None:
+    held_tile, acc = Var(-1), pipeline.accumulators()
+
+    def send_a_patch(step: Value) -> None:
+        with when((held_tile >= 0) & (step < len(staging.all_patches))):
+            corner = pipeline.corner(held_tile)
+            for patch in staging.all_patches:
+                with when(step == lang.minimum(patch, pipeline.steps - 1)):
+                    staging.send(patch, corner)
+
+    for tile in loop(*tiles, unroll=1):
+        pipeline.multiply(acc, pipeline.steps, meanwhile=send_a_patch)
+        corner = pipeline.corner(tile)
+        for patch in staging.all_patches:
+            staging.hold(patch, acc, corner)
+        held_tile.set(tile)
+        if staging.arrays.operands:  # shows the compiler that it can load them into these registers
+            for sums in acc:
+                sums.fill(0.0)
+    corner = pipeline.corner(held_tile)
+    for patch in staging.all_patches:
+        staging.send(patch, corner)

@@ -1,0 +1,235 @@
+"""The main loop of the Hopper kernels: one thread feeds a ring by TMA, and warpgroups drain it by wgmma."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Argument
+from gemmsmith.components.problem import Matrix, Problem
+from gemmsmith.kernels import batches, ceil_div, round_up
+from gemmsmith.kernels.batches import Batches
+from gemmsmith.kernels.ring import BARRIER_BYTES, Ring
+from gemmsmith.kernels.tile_order import Place, TileOrder
+from gemmsmith.lang import F32, I32, U64, Arguments, DType, Index, Registers, Shared, Value, Var, loop, when
+
+BLOCK_K = 64  # a step of K, which is one swizzled row of 16-bit values
+ROW_BYTES = 128
+SLAB_ROWS = 64  # of one wgmma
+
+
+class Side(NamedTuple):
+    """One operand's part of a stage: `size` rows of A or columns of B, by one step of K."""
+
+    size: int
+    k_major: bool
+    sharers: int  # blocks that need the same part. Each fetches a share of it for all.
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.size if self.k_major else round_up(self.size, 64)) * ROW_BYTES
+
+    @property
+    def box_rows(self) -> int:
+        return (self.size if self.k_major else BLOCK_K) // self.sharers
+
+    def boxes(self, share: Value, start: Value, depth: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """The byte offset in the stage, the row and the column of each box of this block's share."""
+        skipped = share * self.box_rows
+        if self.k_major:
+            yield skipped * ROW_BYTES, start + skipped, depth
+        else:
+            for first in range(0, self.size, 64):
+                yield (skipped + first) * ROW_BYTES, depth + skipped, start + first
+
+    def descriptors(self, start: Shared) -> list[Value]:
+        """One for each 16 of K."""
+        first = lang.matrix_descriptor(start, leading=64 * ROW_BYTES, stride=8 * ROW_BYTES, swizzle=128)
+        step_bytes = 32 if self.k_major else 16 * ROW_BYTES
+        return [first + lang.lift(i * step_bytes // 16, U64) for i in range(BLOCK_K // 16)]
+
+    def arguments(self, name: str, x: Matrix) -> dict[str, Argument]:
+        """`x` has K as its last axis."""
+        return batches.tensor_map_arguments(name, x if self.k_major else x.transposed(), (self.box_rows, 64))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    dtype: DType
+    a_k_major: bool
+    b_k_major: bool
+    block_m: int
+    block_n: int
+    cluster_m: int
+    cluster_n: int
+    stages: int
+
+    @property
+    def a(self) -> Side:
+        return Side(self.block_m, self.a_k_major, self.cluster_n)
+
+    @property
+    def b(self) -> Side:
+        return Side(self.block_n, self.b_k_major, self.cluster_m)
+
+    @property
+    def sharers(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def slabs(self) -> int:
+        """Of one consumer warpgroup."""
+        return 2 if self.block_m == 256 else 1
+
+    @property
+    def consumers(self) -> int:
+        return self.block_m // (SLAB_ROWS * self.slabs)
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread."""
+        return self.slabs * self.block_n // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.a.stage_bytes + self.b.stage_bytes
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def barrier_bytes(self) -> int:
+        return self.stages * BARRIER_BYTES
+
+    @property
+    def name(self) -> str:
+        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
+        return f"{self.dtype.name}_{majors}_{self.block_m}x{self.block_n}"
+
+    def tiles(self, problem: Problem) -> tuple[int, int]:
+        """Rows and columns of tiles in one matrix, where a tile is what the sharers cover together."""
+        height, width = self.block_m * self.cluster_m, self.block_n * self.cluster_n
+        return ceil_div(problem.m, height), ceil_div(problem.n, width)
+
+    def tile_count(self, problem: Problem) -> int:
+        return math.prod(self.tiles(problem)) * problem.a.batches
+
+    def arguments(self, problem: Problem, group: int, split: int = 1) -> dict[str, Argument]:
+        return {
+            **self.a.arguments("a", problem.a),
+            **self.b.arguments("b", problem.b.transposed()),
+            **TileOrder.arguments(*self.tiles(problem), group),
+            "steps": ceil_div(problem.k, BLOCK_K * split),
+        }
+
+
+class Pipeline:
+    """The consumer warpgroups are a block's first threads, and the producer is in the warp after them."""
+
+    def __init__(self, tiling: Tiling, args: Arguments, batch: Batches, stages: Shared, cluster: int) -> None:
+        self.tiling, self.cluster = tiling, cluster
+        self.maps = [args.tensor_map(name, tiling.dtype) for name in "ab"]
+        self.batch_strides = [batch.strides(name) for name in "ab"]
+        self.steps = args.scalar("steps", I32)
+        height, width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
+        self.order = TileOrder(args, batch, height, width)
+        self.ring = Ring(stages, tiling.stages, tiling.stage_bytes)
+        self.thread, self.warp = lang.thread_index(), lang.warp_index()
+        self.rank = lang.block_index() % cluster
+        self.first_sharer = self.rank - self.rank % tiling.sharers
+        self.rank_m = self.rank % tiling.cluster_m
+        self.rank_n = self.rank // tiling.cluster_m % tiling.cluster_n
+
+    def set_up(self) -> None:
+        with when(self.thread == 128 * self.tiling.consumers):
+            for tensor_map in self.maps:
+                lang.prefetch_tensor_map(tensor_map)
+        self.ring.initialise(self.thread, releases=self.tiling.consumers * self.tiling.sharers)
+        lang.sync_block()
+        if self.tiling.sharers > 1:  # a neighbour's copy must not reach a barrier that isn't set up
+            lang.cluster_arrive_relaxed()
+            lang.cluster_wait()
+
+    def corner(self, tile: Value) -> Place:
+        """Of this block's part of a tile."""
+        batch, row, col = self.order.corner(tile)
+        return Place(batch, row + self.rank_m * self.tiling.block_m, col + self.rank_n * self.tiling.block_n)
+
+    def start_early(self, corner: Place, first: Index, stop: Value) -> None:
+        """Spend the previous kernel's last moments bringing the first stages into L2."""
+        for step in loop(first, lang.minimum(stop, first + self.tiling.stages), unroll=1):
+            for which, _, box in self._boxes(corner, step):
+                lang.tma_prefetch(self.maps[which], box)
+        lang.wait_for_previous_kernel()
+        lang.allow_next_kernel()
+
+    def produce(self, corner: Place, first: Index, stop: Value) -> None:
+        t = self.tiling
+        same_rows = sum(1 << j * t.cluster_m for j in range(t.cluster_n)) << self.first_sharer + self.rank_m
+        same_cols = (1 << t.cluster_m) - 1 << self.rank - self.rank_m
+        for step in loop(first, stop, unroll=1):
+            stage, done = self.ring.next_empty()
+            for which, offset, box in self._boxes(corner, step):
+                if (t.a, t.b)[which].sharers == 1:
+                    lang.tma_load(stage + offset, self.maps[which], box, done)
+                else:
+                    lang.tma_multicast(
+                        stage + offset, self.maps[which], box, done, (same_rows, same_cols)[which]
+                    )
+
+    def _boxes(self, corner: Place, step: Value) -> Iterator[tuple[int, Value, Sequence[Value]]]:
+        t = self.tiling
+        parts = (t.a, self.rank_n, corner.row, 0), (t.b, self.rank_m, corner.col, t.a.stage_bytes)
+        for which, (side, share, start, base) in enumerate(parts):
+            layer = batches.offset(corner.batch, self.batch_strides[which])
+            for offset, row, col in side.boxes(share, start, step * BLOCK_K):
+                yield which, offset + base, (layer, row, col)
+
+    def accumulators(self) -> list[Registers]:
+        return [Registers.filled(self.tiling.block_n // 2, 0.0, F32) for _ in range(self.tiling.slabs)]
+
+    def first_row(self, slab: int) -> Value:
+        """Of the 16 that this warp holds of a slab, counted within the block's tile."""
+        return (self.warp // 4 * self.tiling.slabs + slab) * SLAB_ROWS + self.warp % 4 * 16
+
+    def multiply(
+        self, acc: Sequence[Registers], steps: Value, meanwhile: Callable[[Value], None] | None = None
+    ) -> None:
+        """acc = the product of the next `steps` stages, one or more. `meanwhile(step)` overlaps each."""
+        t = self.tiling
+        previous = Var(0)
+        # If the compiler saw a way round the loop, it would serialise the wgmmas to merge the two paths.
+        for step in loop(0, lang.maximum(steps, 1), unroll=1):
+            stage, drained = self.ring.next_full()
+            b = t.b.descriptors(stage + t.a.stage_bytes)
+            a_shared = stage + self.warp // 4 * (t.slabs * SLAB_ROWS * ROW_BYTES)
+            a = [t.a.descriptors(a_shared + slab * SLAB_ROWS * ROW_BYTES) for slab in range(t.slabs)]
+            lang.wgmma_fence()
+            for i in range(BLOCK_K // 16):
+                for slab in range(t.slabs):
+                    lang.wgmma(
+                        acc[slab], a[slab][i], b[i], t.dtype,
+                        accumulate=True if i else step > 0, a_k_major=t.a_k_major, b_k_major=t.b_k_major,
+                    )  # fmt: skip
+            lang.wgmma_commit()
+            lang.wgmma_wait(1)  # keep this step in flight; the one before has left its stage
+            with when(step > 0):
+                self._release(Shared(previous, U64))
+            previous.set(drained.address)
+            if meanwhile:
+                meanwhile(step)
+        lang.wgmma_wait(0, *acc)
+        self._release(Shared(previous, U64))
+
+    def _release(self, drained: Shared) -> None:
+        """Tell every block whose copies land in this stage that it may refill it."""
+        sharer = self.thread % 128
+        with when(sharer < self.tiling.sharers):
+            if self.tiling.sharers == 1:
+                lang.barrier_arrive(drained)
+            else:
+                lang.barrier_arrive_in(self.first_sharer + sharer, drained)

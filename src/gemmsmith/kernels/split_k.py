@@ -1,0 +1,150 @@
+"""The kernel for results with too few tiles to fill the GPU, such as a few rows times a model's weights.
+
+The blocks of a cluster share a tile and split K. Each leaves its sums in its own shared memory. Then each
+takes a share of the tile, and adds all the blocks' sums for it in the order of their ranks.
+
+With the operands swapped, the long side of the result fills wgmma's 64 rows and the short side takes as
+few as 8 columns. The sums are turned back on their way through shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Launch
+from gemmsmith.components.problem import Problem
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.output import Arrays, Cursor, Output
+from gemmsmith.kernels.pipeline import Pipeline, Tiling
+from gemmsmith.kernels.tile_order import Place
+from gemmsmith.kernels.warps import Warps
+from gemmsmith.lang import F32, Arguments, Program, Registers, Shared, Value, loop, otherwise, when
+
+RUN = 4  # neighbours that a thread adds up and stores at once
+_SPARE_REGISTERS = 32
+
+
+@dataclass(frozen=True)
+class SplitK:
+    tiling: Tiling
+    output: Output
+    turned: bool  # `output` is the transpose of the product
+    split: int
+    blocks_per_multiprocessor: int = 1
+
+    @property
+    def warps(self) -> Warps:
+        return Warps(self.tiling.consumers, self.tiling.accumulators + _SPARE_REGISTERS)
+
+    @property
+    def cluster(self) -> int:
+        return self.tiling.sharers * self.split
+
+    @property
+    def sums_shape(self) -> tuple[int, int, int]:
+        """Rows, columns and pitch of a tile's sums. The padding keeps a warp's stores in separate banks."""
+        m, n = self.tiling.block_m, self.tiling.block_n
+        return (n, m, m + 4) if self.turned else (m, n, n + 8)
+
+    @property
+    def data_bytes(self) -> int:
+        rows, _, pitch = self.sums_shape
+        return max(self.tiling.ring_bytes, rows * pitch * F32.itemsize)  # the sums take the stages' place
+
+    def launch(self, problem: Problem, group: int, most_clusters: int) -> Launch:
+        result = problem.result.transposed() if self.turned else problem.result
+        arguments = {
+            **self.tiling.arguments(problem, group, self.split),
+            **self.output.arguments(result),
+        }
+        return Launch(_program(self), self.tiling.tile_count(problem) * self.cluster, arguments, self.cluster)
+
+
+@cache
+def _program(kernel: SplitK) -> Program:
+    return lang.trace(
+        lambda args: gemm(kernel, args),
+        f"split_k_{kernel.tiling.name}_by_{kernel.split}",
+        threads=kernel.warps.threads,
+        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
+    )
+
+
+def gemm(kernel: SplitK, args: Arguments) -> None:
+    memory = lang.shared(kernel.data_bytes, align=1024)
+    arrays = Arrays(kernel.output, args)
+    pipeline = Pipeline(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
+    corner = pipeline.corner(lang.block_index() // kernel.cluster)
+    part = pipeline.rank // kernel.tiling.sharers
+    pipeline.set_up()
+    with when(pipeline.warp < 4 * kernel.tiling.consumers):
+        kernel.warps.become_consumer()
+        acc = pipeline.accumulators()
+        lang.wait_for_previous_kernel()
+        pipeline.multiply(acc, pipeline.steps)
+        lang.sync_threads(1, 128 * kernel.tiling.consumers)  # another warp's MMAs may still read the stages
+        leave_sums(kernel, pipeline, acc, memory.view(F32))
+        meet(kernel)
+        add_and_store(kernel, pipeline, arrays, memory.view(F32), corner, part)
+    with otherwise():
+        kernel.warps.become_producer()
+        with when(pipeline.warp == 4 * kernel.tiling.consumers):
+            with when(lang.elect_one()):
+                first = part * pipeline.steps  # steps past the end of K are zeros
+                pipeline.start_early(corner, first, first + pipeline.steps)
+                pipeline.produce(corner, first, first + pipeline.steps)
+        lang.sync_warp()
+        if kernel.cluster > 1:
+            meet(kernel)
+    if kernel.cluster > 1:  # the block's shared memory must outlive its neighbours' reads
+        meet(kernel)
+
+
+def meet(kernel: SplitK) -> None:
+    if kernel.cluster > 1:
+        lang.cluster_arrive()
+        lang.cluster_wait()
+    else:
+        lang.sync_threads(1, 128 * kernel.tiling.consumers)
+
+
+def leave_sums(kernel: SplitK, pipeline: Pipeline, acc: Sequence[Registers], sums: Shared) -> None:
+    lane, pitch = pipeline.thread % 32, kernel.sums_shape[2]
+    down, across = (1, pitch) if kernel.turned else (pitch, 1)
+    for slab, values in enumerate(acc):
+        mine = sums + ((pipeline.first_row(slab) + lane // 4) * down + lane % 4 * 2 * across)
+        for i in range(0, len(values), 2):
+            at = i // 2 % 2 * 8 * down + i // 4 * 8 * across
+            if kernel.turned:
+                mine[at], mine[at + across] = values[i], values[i + 1]
+            else:
+                mine.store_vector(at, [values[i], values[i + 1]])
+
+
+def add_and_store(
+    kernel: SplitK, pipeline: Pipeline, arrays: Arrays, sums: Shared, corner: Place, part: Value
+) -> None:
+    rows, cols, pitch = kernel.sums_shape
+    top, left = (corner.col, corner.row) if kernel.turned else (corner.row, corner.col)
+    ranks = [pipeline.rank % kernel.tiling.sharers + i * kernel.tiling.sharers for i in range(kernel.split)]
+    threads, runs = 128 * kernel.tiling.consumers, rows * cols // RUN
+    share = ceil_div(runs, kernel.split)
+    turns = ceil_div(share, threads)
+    together = min(turns, max(1, 16 // kernel.split))  # all their loads are in flight before any store
+    stop = lang.minimum((part + 1) * share, runs)
+    for first in loop(part * share + pipeline.thread, stop, threads * together, unroll=1):
+        totals = []
+        for turn in range(together):
+            run = lang.minimum(first + turn * threads, stop - 1).to(lang.U32)
+            row, col = (run // (cols // RUN)).to(lang.I32), (run % (cols // RUN) * RUN).to(lang.I32)
+            if kernel.split == 1:
+                parts = [sums.load_vector(row * pitch + col, RUN)]
+            else:
+                parts = [sums.load_vector_from(rank, row * pitch + col, RUN) for rank in ranks]
+            totals.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
+        for turn, (cursor, parts) in enumerate(totals):
+            with when(first + turn * threads < stop):
+                cursor.store(cursor.finish([sum(rest, start) for start, *rest in zip(*parts, strict=True)]))
