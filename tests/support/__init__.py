@@ -1,0 +1,1 @@
+"""What the tests of the public functions, the kernels and the CUDA back end share."""
