@@ -20,7 +20,6 @@ from gemmsmith.lang.program import (
     Parameter,
     Program,
     Scope,
-    Statement,
     Step,
     Symbol,
     When,
@@ -75,7 +74,7 @@ class _Printer:
         self.texts: dict[Operand, _Text] = {}
         self.unprinted: dict[Symbol, None] = {}  # values that read a variable, and wait for their one use
         statements = list(program.body.walk())
-        self.uses = Counter(x for s in statements for x in _operands(s))
+        self.uses = Counter(x for s in statements for x in s.operands)
         # C++ reads a loop's bounds at every turn, so they are never printed in place.
         self.uses.update(x for s in statements if isinstance(s, Loop) for x in (s.stop, s.step))
         steps = [s.instruction for s in statements if isinstance(s, Step)]
@@ -119,7 +118,7 @@ class _Printer:
             if isinstance(statement, Step):
                 self.step(statement, indent)
                 continue
-            operands = [self.text(x).code for x in _operands(statement)]
+            operands = [self.text(x).code for x in statement.operands]
             self.flush(indent)
             if isinstance(statement, Assign):
                 self.lines.append(indent + self.assignment(statement, *operands))
@@ -185,16 +184,6 @@ class _Printer:
             self.lines.append(indent + "} else {")
             self.scope(when.otherwise, indent + "  ")
         self.lines.append(indent + "}")
-
-
-def _operands(statement: Statement) -> tuple[Operand, ...]:
-    if isinstance(statement, Step):
-        return statement.operands
-    if isinstance(statement, Assign):
-        return (statement.value,) if statement.index is None else (statement.value, statement.index)
-    if isinstance(statement, Loop):
-        return (statement.start, statement.stop, statement.step)
-    return (statement.condition,)
 
 
 @cache

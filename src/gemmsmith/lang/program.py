@@ -62,9 +62,10 @@ class Instruction:
 
     name: str
     cuda: str  # a C++ expression or statement; {0}, {1}, ... are the operands
-    meaning: Callable[..., Any]  # the same on NumPy vectors with one element for each thread
+    meaning: Callable[..., Any]  # the same in NumPy. Unless it is pure, it takes a Machine first.
     pure: bool = False  # its result depends on its operands alone, and it has no other effect
     definition: str = ""  # C++ that `cuda` needs, printed once above the kernel
+    together: int = 1  # it runs only in whole groups of this many threads: a warp or a warpgroup
 
 
 @dataclass(eq=False, slots=True)
@@ -85,6 +86,10 @@ class Assign:
     line: Line
     declares: bool = False
 
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.value,) if self.index is None else (self.value, self.index)
+
 
 @dataclass(eq=False, slots=True)
 class Loop:
@@ -96,6 +101,10 @@ class Loop:
     body: Scope
     line: Line
 
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.start, self.stop, self.step)
+
 
 @dataclass(eq=False, slots=True)
 class When:
@@ -103,6 +112,10 @@ class When:
     body: Scope
     line: Line
     otherwise: Scope | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.condition,)
 
 
 Statement: TypeAlias = Step | Assign | Loop | When

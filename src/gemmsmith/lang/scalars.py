@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -96,9 +95,9 @@ def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     return odd.astype(F32)
 
 
-def _element(registers: Array, index: Any) -> Array:
-    picked: Array = registers[index] if np.ndim(index) == 0 else registers[index, np.arange(len(index))]
-    return picked.copy()
+def _element(registers: Array, index: Array) -> Array:
+    picked: Array = registers[index, np.arange(len(index))]  # from an array of [register, thread]
+    return picked
 
 
 WHERE = Instruction("where", "{0} ? {1} : {2}", np.where, pure=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from functools import cache
 
-from gemmsmith.lang.instructions.ptx import call_of, unspecified
+import numpy as np
+
+from gemmsmith.lang.instructions.ptx import call_of
+from gemmsmith.lang.machine import Handle, Machine
 from gemmsmith.lang.program import Instruction
-from gemmsmith.lang.types import C_NAMES, DType
+from gemmsmith.lang.types import C_NAMES, U8, Array, DType
 
 # A vector moves as one of the compiler's own wide types, which makes it one instruction.
 _VECTORS = """\
@@ -35,39 +38,77 @@ def _values(first: int, count: int) -> str:
     return ", ".join(f"{{{first + i}}}" for i in range(count))
 
 
+def side_by_side(machine: Machine, values: tuple[Array, ...], dtype: DType) -> Array:
+    """A row for each thread, with its values in order."""
+    rows = np.empty((len(machine.threads), len(values)), dtype)
+    for i, value in enumerate(values):
+        rows[:, i] = value
+    return rows
+
+
+def _unpacked(rows: Array, dtype: DType) -> Array:
+    """Each thread's bytes as a scalar, or as an array of [register, thread]."""
+    values = rows.view(dtype)
+    return values[:, 0] if values.shape[1] == 1 else values.T
+
+
 @cache
 def load_global(dtype: DType, count: int) -> Instruction:
     """Operands: pointer, index, mask."""
+
+    def meaning(machine: Machine, pointer: Handle, index: Array, mask: Array) -> Array:
+        return _unpacked(machine.load_global(pointer, index, mask, count * dtype.itemsize), dtype)
+
     cuda = "load({0} + {1}, {2})" if count == 1 else f"load_vector<{count}>({{0}} + {{1}}, {{2}})"
-    return Instruction("load_global", cuda, unspecified, definition=_VECTORS)
+    return Instruction("load_global", cuda, meaning, definition=_VECTORS)
 
 
 @cache
 def store_global(dtype: DType, count: int) -> Instruction:
     """Operands: pointer, index, `count` values."""
+
+    def meaning(machine: Machine, pointer: Handle, index: Array, *values: Array) -> None:
+        machine.store_global(pointer, index, side_by_side(machine, values, dtype))
+
     cuda = "{0}[{1}] = {2}" if count == 1 else f"store_vector({{0}} + {{1}}, {_values(2, count)})"
-    return Instruction("store_global", cuda, unspecified, definition=_VECTORS)
+    return Instruction("store_global", cuda, meaning, definition=_VECTORS)
 
 
 @cache
 def load_shared(dtype: DType, count: int) -> Instruction:
     """Operands: byte address."""
+
+    def meaning(machine: Machine, address: Array) -> Array:
+        return _unpacked(machine.load_shared(machine.rank, address, count * dtype.itemsize), dtype)
+
     pointer = f"shared_at<{C_NAMES[dtype]}>({{0}})"
     cuda = f"*{pointer}" if count == 1 else f"load_vector<{count}>({pointer})"
-    return Instruction("load_shared", cuda, unspecified, definition=_VECTORS)
+    return Instruction("load_shared", cuda, meaning, definition=_VECTORS)
 
 
 @cache
 def store_shared(dtype: DType, count: int) -> Instruction:
     """Operands: byte address, `count` values."""
+
+    def meaning(machine: Machine, address: Array, *values: Array) -> None:
+        machine.store_shared(address, side_by_side(machine, values, dtype))
+
     pointer = f"shared_at<{C_NAMES[dtype]}>({{0}})"
     cuda = f"*{pointer} = {{1}}" if count == 1 else f"store_vector({pointer}, {_values(1, count)})"
-    return Instruction("store_shared", cuda, unspecified, definition=_VECTORS)
+    return Instruction("store_shared", cuda, meaning, definition=_VECTORS)
 
 
 @cache
 def load_cluster(dtype: DType, count: int) -> Instruction:
     """Operands: byte address, the rank of the block to read from."""
+
+    def meaning(machine: Machine, address: Array, ranks: Array) -> Array:
+        rows = np.empty((len(machine.threads), count * dtype.itemsize), U8)
+        for part, (rank,) in machine.by_value(ranks):
+            theirs = np.searchsorted(machine.threads, part.threads)
+            rows[theirs] = part.load_shared(rank, np.broadcast_to(address, len(rows))[theirs], rows.shape[1])
+        return _unpacked(rows, dtype)
+
     words, name = max(1, count * dtype.itemsize // 4), f"load_{count}_{dtype.name}_from_block"
     result = f"Registers<{C_NAMES[dtype]}, {count}>"
     width = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[count * dtype.itemsize]
@@ -83,4 +124,4 @@ DEVICE {result} {name}(int from, int rank) {{
   memcpy(&values, words, sizeof values);
   return values;
 }}"""
-    return Instruction("load_cluster", call_of(name, 2), unspecified, definition=definition)
+    return Instruction("load_cluster", call_of(name, 2), meaning, definition=definition)

@@ -7,7 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from gemmsmith.lang.instructions.ptx import ptx, unspecified
+from gemmsmith.lang.instructions.access import side_by_side
+from gemmsmith.lang.instructions.ptx import ptx
+from gemmsmith.lang.machine import WARP, Machine
 from gemmsmith.lang.memory import Shared
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.types import C_NAMES, F32, U16, U32, Array, DType
@@ -44,6 +46,11 @@ def store_matrices(row: Shared, pairs: Sequence[Value]) -> None:
     Lane `8 * i + r` gives the address of row `r` of matrix `i`. Lane `l` holds in `pairs[i]` columns
     `2 * (l % 4)` and the next of that matrix's row `l // 4`.
     """
+
+    def meaning(machine: Machine, address: Array, *held: Array) -> None:
+        by_lane = side_by_side(machine, held, U32).reshape(-1, 8, 4, 4)  # [warp, row, pair, matrix]
+        machine.store_shared(address, by_lane.transpose(0, 3, 1, 2).copy().reshape(-1, 4))
+
     text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$a, $b, $c, $d};"
-    instruction = ptx("store_matrices", text, unspecified, row="shared", a="u32", b="u32", c="u32", d="u32")
+    instruction = ptx("store_matrices", text, meaning, WARP, row="shared", a="u32", b="u32", c="u32", d="u32")
     execute(instruction, row.operand, *(lift(pairs[i], U32) for i in range(4)))

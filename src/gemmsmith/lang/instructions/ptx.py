@@ -21,14 +21,16 @@ _KINDS = {
 }
 
 
-def unspecified(*operands: Any) -> None:
-    raise NotImplementedError
+def no_effect(*operands: Any) -> None:
+    """The meaning of a hint, which changes only how long things take."""
 
 
-def ptx(name: str, text: str, meaning: Callable[..., Any], /, **operands: str) -> Instruction:
+def ptx(
+    name: str, text: str, meaning: Callable[..., Any], together: int = 1, /, **operands: str
+) -> Instruction:
     """An instruction with no result. In `text`, `$x` stands for the operand `x`, whose kind is given."""
     call, definition = _function(name, text, tuple(operands.items()))
-    return Instruction(name, call, meaning, definition=definition)
+    return Instruction(name, call, meaning, definition=definition, together=together)
 
 
 @cache

@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
-from gemmsmith.lang.instructions.ptx import ptx, unspecified
+import numpy as np
+
+from gemmsmith.lang.instructions.ptx import no_effect, ptx
+from gemmsmith.lang.machine import WARP, WARPGROUP, Machine
 from gemmsmith.lang.program import Instruction
-from gemmsmith.lang.types import BOOL, I32
+from gemmsmith.lang.recorder import mistake
+from gemmsmith.lang.types import BOOL, I32, Array
 from gemmsmith.lang.values import Index, Value, compute, execute, lift
 
 
 def thread_index() -> Value:
-    return compute(Instruction("thread_index", "(int)threadIdx.x", unspecified), I32)
+    return compute(
+        Instruction("thread_index", "(int)threadIdx.x", lambda machine: machine.threads.astype(I32)), I32
+    )
 
 
 def block_index() -> Value:
     """Blocks of a cluster are neighbours, so `block_index() % size` is a block's rank in its cluster."""
-    return compute(Instruction("block_index", "(int)blockIdx.x", unspecified), I32)
+    instruction = Instruction("block_index", "(int)blockIdx.x", lambda machine: np.int32(machine.block_index))
+    return compute(instruction, I32)
 
 
 def block_count() -> Value:
-    return compute(Instruction("block_count", "(int)gridDim.x", unspecified), I32)
+    instruction = Instruction("block_count", "(int)gridDim.x", lambda machine: np.int32(machine.block_count))
+    return compute(instruction, I32)
 
 
 def shuffle(value: Value, lane: Index) -> Value:
     """`value` as another lane of the warp has it. The whole warp must call this."""
-    instruction = Instruction("shuffle", "__shfl_sync(~0u, {0}, {1})", unspecified)
+
+    def meaning(machine: Machine, values: Array, lanes: Array) -> Array:
+        sources = np.arange(len(machine.threads)) // WARP * WARP + lanes % WARP
+        if sources.max() >= len(sources):
+            raise machine.error(
+                f"shuffle reads lane {sources.max() % WARP}, which the last warp doesn't have"
+            )
+        return values[sources] if values.ndim else values
+
+    instruction = Instruction("shuffle", "__shfl_sync(~0u, {0}, {1})", meaning, together=WARP)
     return compute(instruction, value.dtype, value, lift(lane, I32))
 
 
@@ -34,54 +51,93 @@ def warp_index() -> Value:
 
 def elect_one() -> Value:
     """True in one lane of the warp, the same one each time. The whole warp must call this."""
+
+    def meaning(machine: Machine) -> Array:
+        return np.asarray(machine.threads % WARP == 0)
+
     definition = """\
 DEVICE bool elect_one() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }"""
-    return compute(Instruction("elect_one", "elect_one()", unspecified, definition=definition), BOOL)
+    instruction = Instruction("elect_one", "elect_one()", meaning, definition=definition, together=WARP)
+    return compute(instruction, BOOL)
 
 
 def sync_warp() -> None:
-    execute(Instruction("sync_warp", "__syncwarp()", unspecified))
+    """Order the accesses of a warp's lanes. The whole warp must call this."""
+
+    def meaning(machine: Machine) -> None:
+        for warp, _ in machine.by_group(WARP):
+            warp.sync_warp()
+
+    execute(Instruction("sync_warp", "__syncwarp()", meaning, together=WARP))
 
 
 def sync_block() -> None:
-    execute(Instruction("sync_block", "__syncthreads()", unspecified))
+    """Wait until every thread of the block that is still running has come here."""
+
+    def meaning(machine: Machine) -> None:
+        machine.sync_threads(0, None)
+
+    execute(Instruction("sync_block", "__syncthreads()", meaning, together=WARP))
 
 
 def sync_threads(barrier: Index, threads: int) -> None:
     """Wait until `threads` threads, in whole warps, have come to the numbered barrier (1 to 15)."""
+
+    def meaning(machine: Machine, *operands: Array) -> None:
+        for part, (number, count) in machine.by_value(*operands):
+            if not 1 <= number <= 15 or count % WARP:
+                raise part.error(
+                    f"sync_threads takes barrier 1 to 15 and whole warps, not {number} and {count} threads"
+                )
+            part.sync_threads(number, count)
+
     instruction = ptx(
-        "sync_threads", "bar.sync $barrier, $threads;", unspecified, barrier="int", threads="int"
+        "sync_threads", "bar.sync $barrier, $threads;", meaning, WARP, barrier="int", threads="int"
     )
     execute(instruction, lift(barrier, I32), lift(threads, I32))
 
 
 def cluster_arrive() -> None:
     """Tell the cluster that this thread has come this far, and publish what it has written."""
-    execute(ptx("cluster_arrive", "barrier.cluster.arrive.release;", unspecified))
+    text = "barrier.cluster.arrive.release;"
+    execute(ptx("cluster_arrive", text, lambda machine: machine.cluster_arrive(release=True)))
 
 
 def cluster_arrive_relaxed() -> None:
     """`cluster_arrive` without the memory fence. It publishes only what `fence_barrier_init` covers."""
-    execute(ptx("cluster_arrive_relaxed", "barrier.cluster.arrive.relaxed;", unspecified))
+    text = "barrier.cluster.arrive.relaxed;"
+    execute(ptx("cluster_arrive_relaxed", text, lambda machine: machine.cluster_arrive(release=False)))
 
 
 def cluster_wait() -> None:
     """Wait until every thread of the cluster that is still running has arrived."""
-    execute(ptx("cluster_wait", "barrier.cluster.wait.acquire;", unspecified))
+    execute(ptx("cluster_wait", "barrier.cluster.wait.acquire;", lambda machine: machine.cluster_wait()))
 
 
 def release_registers(keep: int) -> None:
     """Shrink each thread of this warpgroup to `keep` registers."""
-    execute(ptx(f"release_registers_{keep}", f"setmaxnreg.dec.sync.aligned.u32 {keep};", unspecified))
+    _set_registers("release", keep, grow=False)
 
 
 def claim_registers(total: int) -> None:
     """Grow each thread of this warpgroup to `total` registers. It waits until others have released them."""
-    execute(ptx(f"claim_registers_{total}", f"setmaxnreg.inc.sync.aligned.u32 {total};", unspecified))
+    _set_registers("claim", total, grow=True)
+
+
+def _set_registers(verb: str, count: int, *, grow: bool) -> None:
+    if count not in range(24, 257, 8):
+        raise mistake(f"a thread can have 24 to 256 registers, in steps of 8, not {count}")
+
+    def meaning(machine: Machine) -> None:
+        for warpgroup, _ in machine.by_group(WARPGROUP):
+            warpgroup.set_registers(count, grow=grow)
+
+    text = f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};"
+    execute(ptx(f"{verb}_registers_{count}", text, meaning, WARPGROUP))
 
 
 def wait_for_previous_kernel() -> None:
@@ -89,9 +145,10 @@ def wait_for_previous_kernel() -> None:
 
     Until here, a thread may prefetch global memory but not read or write it.
     """
-    execute(ptx("wait_for_previous_kernel", "griddepcontrol.wait;", unspecified))
+    text = "griddepcontrol.wait;"
+    execute(ptx("wait_for_previous_kernel", text, lambda machine: machine.wait_for_previous_kernel()))
 
 
 def allow_next_kernel() -> None:
     """Let the next kernel start, up to its own `wait_for_previous_kernel`."""
-    execute(ptx("allow_next_kernel", "griddepcontrol.launch_dependents;", unspecified))
+    execute(ptx("allow_next_kernel", "griddepcontrol.launch_dependents;", no_effect))

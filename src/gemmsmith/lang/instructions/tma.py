@@ -6,10 +6,14 @@ Coordinates are in the array's own order, as NumPy would index it. PTX takes the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from gemmsmith.lang.instructions.ptx import ptx, unspecified
+import numpy as np
+
+from gemmsmith.lang.instructions.ptx import no_effect, ptx
+from gemmsmith.lang.machine import CHUNK_BYTES, Machine, MappedArray, swizzled
 from gemmsmith.lang.memory import Shared, TensorMap
-from gemmsmith.lang.types import I32, U16
+from gemmsmith.lang.types import I32, U16, Array
 from gemmsmith.lang.values import Index, Value, execute, lift
 
 _EVICT_FIRST = "0x12F0000000000000"  # the cache policy that `createpolicy` gives for evict_first
@@ -22,15 +26,81 @@ def _box(corner: Sequence[Index]) -> tuple[str, dict[str, str], list[Value]]:
     return text, {"map": "tensor_map", **dict.fromkeys(names, "int")}, [lift(x, I32) for x in corner]
 
 
+@lru_cache(maxsize=1024)
+def _chunks(address: int, box: tuple[int, ...], itemsize: int, swizzle: int) -> Array:
+    """The address in shared memory of each chunk of a box. Rows are padded to the swizzle's width."""
+    row_bytes = box[-1] * itemsize
+    rows = np.arange(np.prod(box[:-1], dtype=int)).reshape(*box[:-1], 1)
+    return swizzled(address + rows * max(row_bytes, swizzle) + np.arange(0, row_bytes, CHUNK_BYTES), swizzle)
+
+
+def _place(thread: Machine, tensor: MappedArray, address: int) -> Array:
+    if address % 128:
+        raise thread.error(
+            f"a box must start at a multiple of 128 bytes in shared memory, not at {address:,}"
+        )
+    return _chunks(address, tensor.box, tensor.array.itemsize, tensor.swizzle)
+
+
+def _overlap(
+    thread: Machine, tensor: MappedArray, corner: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The part of a box that is inside its array: as a part of the array, and as a part of the box."""
+    if len(corner) != len(tensor.box):
+        raise thread.error(f"`{tensor.name}` has {len(tensor.box)} axes, but this gives {len(corner)}")
+    if corner[-1] * tensor.array.itemsize % CHUNK_BYTES:
+        raise thread.error(
+            f"a box must start at a multiple of 16 bytes in its row, not at element {corner[-1]:,} "
+            f"of `{tensor.name}`"
+        )
+    in_array, in_box = [], []
+    for start, side, size in zip(corner, tensor.box, tensor.array.shape, strict=True):
+        first = max(start, 0)
+        count = max(0, min(start + side, size) - first)
+        in_array.append(slice(first, first + count))
+        in_box.append(slice(first - start, first - start + count))
+    return tuple(in_array), tuple(in_box)
+
+
+def _copy_in(
+    thread: Machine, ranks: Sequence[int], tensor: MappedArray, to: int, done: int, *corner: int
+) -> None:
+    in_array, in_box = _overlap(thread, tensor, corner)
+    box = np.zeros(tensor.box, tensor.array.dtype)
+    box[in_box] = tensor.array[in_array]
+    thread.copy_in(ranks, _place(thread, tensor, to).ravel(), tensor.swizzle, box, done)
+
+
+def _copy_out(thread: Machine, tensor: MappedArray, source: int, corner: Sequence[int]) -> None:
+    if min(corner) < 0:
+        raise thread.error(f"a stored box can't start at a negative coordinate, as {tuple(corner)} does")
+    in_array, (*rows, columns) = _overlap(thread, tensor, corner)
+    target = tensor.array[in_array]
+    count, ragged_bytes = divmod(columns.stop * target.itemsize, CHUNK_BYTES)
+    if ragged_bytes and target.size:
+        raise thread.error(
+            f"this overwrites {CHUNK_BYTES - ragged_bytes} bytes past each row of `{tensor.name}`: the copy "
+            f"engine clips only to 16 bytes, and a row has {tensor.array.shape[-1] * target.itemsize:,}. "
+            "Store such rows with threads."
+        )
+    chunks = _place(thread, tensor, source)[(*rows, slice(count))].ravel()
+    target[...] = thread.copy_out(chunks, tensor.swizzle).view(target.dtype).reshape(target.shape)
+
+
 def prefetch_tensor_map(source: TensorMap) -> None:
-    execute(ptx("prefetch_tensor_map", "prefetch.tensormap [$map];", unspecified, map="tensor_map"), source)
+    execute(ptx("prefetch_tensor_map", "prefetch.tensormap [$map];", no_effect, map="tensor_map"), source)
 
 
 def tma_prefetch(source: TensorMap, corner: Sequence[Index]) -> None:
     """Start to bring a box into L2. This changes no value that any thread will see."""
+
+    def meaning(machine: Machine, tensor: MappedArray, *operands: Array) -> None:
+        for thread, at in machine.by_group(1, *operands):
+            _overlap(thread, tensor, at)
+
     box, kinds, coordinates = _box(corner)
     text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global {box};"
-    execute(ptx("tma_prefetch", text, unspecified, **kinds), source, *coordinates)
+    execute(ptx("tma_prefetch", text, meaning, **kinds), source, *coordinates)
 
 
 def tma_load(
@@ -40,6 +110,11 @@ def tma_load(
 
     `read_once` tells L2 to drop these bytes before others.
     """
+
+    def meaning(machine: Machine, address: Array, barrier: Array, tensor: MappedArray, *at: Array) -> None:
+        for thread, operands in machine.by_group(1, address, barrier, *at):
+            _copy_in(thread, [machine.rank], tensor, *operands)
+
     box, kinds, coordinates = _box(corner)
     name, text = "tma_load", f"{_load(len(corner))} [$to], {box}, [$done];"
     if read_once:
@@ -47,15 +122,22 @@ def tma_load(
             "tma_load_once",
             f"{_load(len(corner))}.L2::cache_hint [$to], {box}, [$done], {_EVICT_FIRST};",
         )
-    instruction = ptx(name, text, unspecified, to="shared", done="shared", **kinds)
+    instruction = ptx(name, text, meaning, to="shared", done="shared", **kinds)
     execute(instruction, to.operand, done.operand, source, *coordinates)
 
 
 def tma_multicast(to: Shared, source: TensorMap, corner: Sequence[Index], done: Shared, ranks: Index) -> None:
     """`tma_load` into every block of the cluster whose bit is set in `ranks`, at the same addresses."""
+
+    def meaning(
+        machine: Machine, address: Array, barrier: Array, masks: Array, tensor: MappedArray, *at: Array
+    ) -> None:
+        for thread, (mask, *operands) in machine.by_group(1, masks, address, barrier, *at):
+            _copy_in(thread, [rank for rank in range(16) if mask >> rank & 1], tensor, *operands)
+
     box, kinds, coordinates = _box(corner)
     text = f"{_load(len(corner))}.multicast::cluster [$to], {box}, [$done], $ranks;"
-    instruction = ptx("tma_multicast", text, unspecified, to="shared", done="shared", ranks="u16", **kinds)
+    instruction = ptx("tma_multicast", text, meaning, to="shared", done="shared", ranks="u16", **kinds)
     execute(instruction, to.operand, done.operand, lift(ranks).to(U16), source, *coordinates)
 
 
@@ -65,21 +147,28 @@ def _load(axes: int) -> str:
 
 def tma_store(to: TensorMap, corner: Sequence[Index], source: Shared) -> None:
     """Start to copy a box out. It is clipped at the array's edge, but in a row only to 16 bytes."""
+
+    def meaning(machine: Machine, addresses: Array, tensor: MappedArray, *at: Array) -> None:
+        for thread, (address, *start) in machine.by_group(1, addresses, *at):
+            _copy_out(thread, tensor, address, start)
+
     box, kinds, coordinates = _box(corner)
     text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group {box}, [$source];"
-    execute(ptx("tma_store", text, unspecified, source="shared", **kinds), source.operand, to, *coordinates)
+    execute(ptx("tma_store", text, meaning, source="shared", **kinds), source.operand, to, *coordinates)
 
 
 def tma_commit() -> None:
     """Make one group of this thread's stores since the last commit."""
-    execute(ptx("tma_commit", "cp.async.bulk.commit_group;", unspecified))
+    execute(ptx("tma_commit", "cp.async.bulk.commit_group;", lambda machine: machine.commit_copies()))
 
 
 def tma_wait_read(pending: int) -> None:
     """Wait until all but this thread's last `pending` groups have finished reading shared memory."""
-    execute(ptx(f"tma_wait_read_{pending}", f"cp.async.bulk.wait_group.read {pending};", unspecified))
+    text = f"cp.async.bulk.wait_group.read {pending};"
+    execute(ptx(f"tma_wait_read_{pending}", text, lambda machine: machine.wait_for_copies(pending)))
 
 
 def fence_async_proxy() -> None:
     """Make this thread's writes to shared memory visible to the copy engine and to wgmma."""
-    execute(ptx("fence_async_proxy", "fence.proxy.async.shared::cta;", unspecified))
+    text = "fence.proxy.async.shared::cta;"
+    execute(ptx("fence_async_proxy", text, lambda machine: machine.fence_async_proxy()))

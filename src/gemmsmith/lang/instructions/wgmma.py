@@ -3,35 +3,74 @@
 from __future__ import annotations
 
 import textwrap
-from functools import cache
+from functools import cache, lru_cache
 
-from gemmsmith.lang.instructions.ptx import call_of, ptx, unspecified
+import numpy as np
+
+from gemmsmith.lang.instructions.ptx import call_of, ptx
+from gemmsmith.lang.machine import CHUNK_BYTES, WARPGROUP, Handle, Machine, swizzled
 from gemmsmith.lang.memory import Shared
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
-from gemmsmith.lang.types import BOOL, C_NAMES, F32, NARROW_FLOATS, U64, DType
+from gemmsmith.lang.types import BOOL, C_NAMES, F32, NARROW_FLOATS, U64, Array, DType
 from gemmsmith.lang.values import Registers, Value, compute, execute, lift
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
+_SWIZZLES = {code: swizzle for swizzle, code in _SWIZZLE_CODES.items()}
 
 
 def matrix_descriptor(start: Shared, *, leading: int, stride: int, swizzle: int) -> Value:
     """How wgmma finds an operand. Adding `x` to it moves `start` by `16 * x` bytes.
 
     `stride` is the bytes between groups of eight rows of shared memory. `leading` matters to an M- or
-    N-major operand, where it is the bytes between boxes that are `swizzle` bytes wide.
+    N-major operand, where it is the bytes between boxes that are `swizzle` bytes wide. With no swizzle,
+    an operand is made of 8 x 8 matrices, `leading` bytes apart along K and `stride` along M or N.
     """
     if swizzle not in _SWIZZLE_CODES or leading % 16 or stride % 16:
         raise mistake("a descriptor takes a swizzle of 0, 32, 64 or 128 bytes, and distances in steps of 16")
     fields = leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_CODES[swizzle] << 62
+
+    def meaning(address: Array, others: Array) -> Array:
+        descriptor: Array = ((address & 0x3FFFF) >> 4).astype(U64) | others
+        return descriptor
+
     definition = """\
 DEVICE unsigned long long matrix_descriptor(int start, unsigned long long fields) {
   return (shared_address(start) & 0x3FFFF) >> 4 | fields;
 }"""
     instruction = Instruction(
-        "matrix_descriptor", call_of("matrix_descriptor", 2), unspecified, pure=True, definition=definition
+        "matrix_descriptor", call_of("matrix_descriptor", 2), meaning, pure=True, definition=definition
     )
     return compute(instruction, U64, start.operand, lift(fields, U64))
+
+
+@lru_cache(maxsize=1024)
+def _chunks(descriptor: int, size: int, k_major: bool) -> tuple[Array, int]:
+    """The addresses of an operand's chunks, as [M or N, K] if it is K-major and else as [K, M or N]."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    swizzle = _SWIZZLES[descriptor >> 62]
+    row, chunk = np.indices((size, 2) if k_major else (16, size // 8)).reshape(2, -1)
+    row_bytes = swizzle or CHUNK_BYTES
+    if not swizzle and not k_major:
+        leading, stride = stride, leading
+    box, inside = np.divmod(chunk * CHUNK_BYTES, row_bytes)
+    addresses = start + row // 8 * stride + row % 8 * row_bytes + box * leading + inside
+    return swizzled(addresses, swizzle), swizzle
+
+
+def _operand(warpgroup: Machine, descriptor: int, size: int, dtype: DType, k_major: bool) -> Array:
+    """An operand as [M or N, K]."""
+    values = warpgroup.mma_operand(*_chunks(descriptor, size, k_major)).view(dtype).astype(F32)
+    return values.reshape(size, 16) if k_major else values.reshape(16, size).T
+
+
+def _as_matrix(registers: Array) -> Array:
+    # A register is (8 columns, 8 rows, column), and a thread is (16 rows, row, 2 columns).
+    return registers.reshape(-1, 2, 2, 4, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(64, -1)
+
+
+def _as_registers(matrix: Array) -> Array:
+    return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
 
 
 def wgmma(
@@ -57,6 +96,16 @@ def wgmma(
 
 @cache
 def _wgmma(count: int, dtype: DType, a_k_major: bool, b_k_major: bool) -> Instruction:
+    def meaning(machine: Machine, acc: Handle, *operands: Array) -> None:
+        for warpgroup, (a, b, accumulate) in machine.by_group(WARPGROUP, *operands):
+            total = warpgroup.mma_accumulator(acc, _as_matrix, flops=2 * 64 * 2 * count * 16)
+            left = _operand(warpgroup, a, 64, dtype, a_k_major)
+            right = _operand(warpgroup, b, 2 * count, dtype, b_k_major)
+            if accumulate:
+                total += left @ right.T
+            else:
+                total[...] = left @ right.T
+
     shape, kind = f"m64n{2 * count}k16", C_NAMES[dtype]
     name = f"wgmma_{shape}_{kind}_{'k' if a_k_major else 'm'}{'k' if b_k_major else 'n'}"
     registers = ", ".join(f"%{i}" for i in range(count))
@@ -74,7 +123,7 @@ DEVICE void {name}(
       : {_updates(count)}
       : "l"(a), "l"(b), "r"((int)accumulate) : "memory");
 }}"""
-    return Instruction("wgmma", call_of(name, 4), unspecified, definition=definition)
+    return Instruction("wgmma", call_of(name, 4), meaning, definition=definition, together=WARPGROUP)
 
 
 def _updates(count: int) -> str:
@@ -83,12 +132,13 @@ def _updates(count: int) -> str:
 
 def wgmma_fence() -> None:
     """Order this thread's own use of the accumulators before the wgmmas that follow."""
-    execute(ptx("wgmma_fence", "wgmma.fence.sync.aligned;", unspecified))
+    execute(ptx("wgmma_fence", "wgmma.fence.sync.aligned;", lambda machine: machine.fence_mmas(), WARPGROUP))
 
 
 def wgmma_commit() -> None:
     """Make one group of the wgmmas since the last commit."""
-    execute(ptx("wgmma_commit", "wgmma.commit_group.sync.aligned;", unspecified))
+    text = "wgmma.commit_group.sync.aligned;"
+    execute(ptx("wgmma_commit", text, lambda machine: machine.commit_mmas(), WARPGROUP))
 
 
 def wgmma_wait(pending: int, *finished: Registers) -> None:
@@ -96,7 +146,8 @@ def wgmma_wait(pending: int, *finished: Registers) -> None:
 
     Name the accumulators that will be read next, or the compiler may read them before the wait.
     """
-    execute(ptx(f"wgmma_wait_{pending}", f"wgmma.wait_group.sync.aligned {pending};", unspecified))
+    text = f"wgmma.wait_group.sync.aligned {pending};"
+    execute(ptx(f"wgmma_wait_{pending}", text, lambda machine: machine.wait_for_mmas(pending), WARPGROUP))
     for acc in finished:
         execute(_PIN, acc)
 
@@ -104,7 +155,8 @@ def wgmma_wait(pending: int, *finished: Registers) -> None:
 _PIN = Instruction(
     "pin_registers",
     "pin_registers({0})",
-    unspecified,
+    lambda machine, acc: machine.collect_accumulator(acc, _as_registers),
+    together=WARPGROUP,
     definition="""\
 template <int N> DEVICE void pin_registers(Registers<float, N>& acc) {
   #pragma unroll

@@ -1,0 +1,6 @@
+"""Runs recorded kernels with NumPy, and is stricter than the hardware. docs/language.md lists its checks."""
+
+from gemmsmith.backends.simulator.backend import Simulator
+from gemmsmith.backends.simulator.reports import LaunchRecord, SimulationError
+
+__all__ = ["LaunchRecord", "SimulationError", "Simulator"]

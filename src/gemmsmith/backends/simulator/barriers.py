@@ -1,0 +1,122 @@
+"""The state of each kind of barrier. Each gathers the clocks of those who arrive, for those who wait."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmsmith.backends.simulator.clocks import Clock, Clocks
+from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.lang.program import Line
+from gemmsmith.lang.types import BOOL, I32, Array
+
+_MOST = 2**20 - 1  # arrivals or bytes in a phase
+
+
+class Barrier:
+    """An mbarrier. Its `unit` stands for its set-up, the copies that it counts, and its phases' ends."""
+
+    def __init__(self, clocks: Clocks, unit: int, address: int, arrivals: int, owner: int) -> None:
+        if not 1 <= arrivals <= _MOST:
+            raise HazardError(f"a barrier counts 1 to {_MOST:,} arrivals, not {arrivals:,}")
+        self.clocks, self.unit, self.address, self.arrivals = clocks, unit, address, arrivals
+        self.owner, self.set_up_at, self.is_fenced = owner, clocks.now, False
+        self.phase, self.missing_arrivals, self.missing_bytes = 0, arrivals, 0
+        self.gathered = self.published = clocks.blank()
+        self.last_end = self.end_before_last = 0  # times
+
+    def arrive(self, clock: Clock, count: int, byte_count: int, line: Line) -> None:
+        if count > self.missing_arrivals:
+            raise HazardError(f"too many arrivals: {count} come to {self}")
+        if not 0 <= byte_count <= _MOST:
+            raise HazardError(f"a barrier can expect 0 to {_MOST:,} bytes, not {byte_count:,}")
+        self.missing_arrivals -= count
+        self.land(clock, -byte_count, line)
+
+    def land(self, clock: Clock, byte_count: int, line: Line) -> None:
+        """Count a copy's bytes. They may come before they are expected."""
+        self.gathered = np.maximum(self.gathered, clock)
+        self.missing_bytes -= byte_count
+        if not self.missing_arrivals and not self.missing_bytes:
+            self.end_before_last, self.last_end = self.last_end, self.clocks.tick(line)
+            self.gathered[self.unit] = self.last_end
+            self.phase, self.missing_arrivals, self.published = self.phase + 1, self.arrivals, self.gathered
+
+    def try_wait(self, threads: Array, parity: int) -> bool:
+        if self.phase % 2 == parity:
+            return False
+        if not self.clocks.all_know(threads, self.unit, self.end_before_last):
+            raise HazardError(
+                f"this wait for parity {parity} passes after phase {self.phase - 1} of the barrier at shared "
+                f"byte {self.address:,}, but with other timing it would pass two phases sooner. "
+                f"Wait for phase {self.phase - 2} first."
+            )
+        self.clocks.acquire(threads, self.published)
+        return True
+
+    def __str__(self) -> str:
+        surplus = self.missing_bytes < 0
+        return (
+            f"the barrier at shared byte {self.address:,}, whose phase {self.phase} lacks "
+            f"{self.missing_arrivals} of {self.arrivals} arrivals and "
+            f"{'has' if surplus else 'lacks'} {abs(self.missing_bytes):,} bytes{' too many' * surplus}"
+        )
+
+
+@dataclass(eq=False)
+class Meeting:
+    """One use of a numbered barrier."""
+
+    expected: int | None  # threads; None for all that are still running
+    clock: Clock
+    arrived: int = 0
+    is_over: bool = False
+
+
+@dataclass(eq=False)
+class ClusterPhase:
+    clock: Clock
+    arrived_at: Array  # for each thread: the time, or 0
+    is_over: bool = False
+
+
+class ClusterBarrier:
+    def __init__(self, clocks: Clocks) -> None:
+        self.clocks = clocks
+        self.phases: list[ClusterPhase] = []
+        self.phase_of = np.zeros(clocks.threads, I32)  # the waits that each thread has begun
+        self.has_arrived = np.zeros(clocks.threads, BOOL)
+        self.exited_at = np.zeros(clocks.threads, I32)
+
+    def arrive(self, threads: Array, clock: Clock) -> None:
+        if self.has_arrived[threads].any():
+            raise HazardError(
+                "this thread has already arrived at the cluster's barrier. Call `cluster_wait` first."
+            )
+        self.has_arrived[threads] = True
+        number = int(self.phase_of[threads[0]])
+        if number == len(self.phases):
+            self.phases.append(ClusterPhase(self.clocks.blank(), np.zeros(self.clocks.threads, I32)))
+        phase = self.phases[number]
+        np.maximum(phase.clock, clock, out=phase.clock)
+        phase.arrived_at[threads] = self.clocks.now
+
+    def begin_wait(self, threads: Array) -> ClusterPhase:
+        if not self.has_arrived[threads].all():
+            raise HazardError(
+                "this thread hasn't arrived at the cluster's barrier. Call `cluster_arrive` first."
+            )
+        self.has_arrived[threads] = False
+        self.phase_of[threads] += 1
+        return self.phases[int(self.phase_of[threads[0]]) - 1]
+
+    def absent(self, phase: ClusterPhase) -> int:
+        """How many threads have neither arrived nor exited."""
+        if phase.is_over:
+            return 0
+        came_at = np.where(phase.arrived_at, phase.arrived_at, self.exited_at)
+        count = len(came_at) - int(np.count_nonzero(came_at))
+        if not count:
+            phase.arrived_at, phase.is_over = came_at, True
+        return count

@@ -1,0 +1,89 @@
+"""Sets of a block's threads. They recur, so each is made once, with everything derived from it."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from gemmsmith.lang.machine import WARP, WARPGROUP
+from gemmsmith.lang.types import BOOL, Array
+
+
+class Lanes:
+    def __init__(self, mask: Array) -> None:
+        self.mask = mask
+        self.threads = np.flatnonzero(mask)
+        self.count = len(self.threads)
+        self.first = int(self.threads[0])
+        is_run = self.threads[-1] - self.first + 1 == self.count
+        # Picks these threads from a vector of the whole block.
+        self.index = slice(self.first, self.first + self.count) if is_run else self.threads
+        self._groups: dict[int, list[tuple[int, slice, Lanes]]] = {}
+        self._ragged: dict[int, Lanes | None] = {}
+
+    @staticmethod
+    def of(mask: Array) -> Lanes:
+        return _interned(mask.tobytes())
+
+    def __or__(self, other: Lanes) -> Lanes:
+        return Lanes.of(self.mask | other.mask)
+
+    def __sub__(self, other: Lanes) -> Lanes:
+        return Lanes.of(self.mask & ~other.mask)
+
+    def where(self, chosen: Array | slice) -> Lanes:
+        """Some of these threads, picked by their places in the set."""
+        mask = np.zeros(len(self.mask), BOOL)
+        mask[self.threads[chosen]] = True
+        return Lanes.of(mask)
+
+    def groups(self, size: int) -> list[tuple[int, slice, Lanes]]:
+        """For each warp, say, that has threads here: its number, their places in the set, and them."""
+        if size not in self._groups:
+            numbers, starts, counts = np.unique(self.threads // size, return_index=True, return_counts=True)
+            places = [
+                slice(int(start), int(start + count)) for start, count in zip(starts, counts, strict=True)
+            ]
+            self._groups[size] = [(int(n), at, self.where(at)) for n, at in zip(numbers, places, strict=True)]
+        return self._groups[size]
+
+    def ragged(self, size: int) -> Lanes | None:
+        """The threads whose warp, say, is only partly here."""
+        if size not in self._ragged:
+            incomplete = np.isin(self.threads // size, np.flatnonzero(~self.mask) // size)
+            self._ragged[size] = self.where(incomplete) if incomplete.any() else None
+        return self._ragged[size]
+
+    @cached_property
+    def warps(self) -> Array:
+        """The warp of each thread."""
+        return self.threads // WARP
+
+    @cached_property
+    def warp_count(self) -> int:
+        return len(set(self.warps.tolist()))
+
+    @cached_property
+    def warpgroups(self) -> list[int]:
+        return sorted(set((self.threads // WARPGROUP).tolist()))
+
+    def __str__(self) -> str:
+        if self.count == 1:
+            return thread_name(self.first)
+        warps = f"warp{'s' * (self.warp_count > 1)} {_ranges(np.unique(self.warps))}"
+        return f"{warps} (threads {_ranges(self.threads)})" if self.ragged(WARP) else warps
+
+
+def thread_name(thread: int) -> str:
+    return f"warp {thread // WARP} (thread {thread})"
+
+
+def _ranges(numbers: Array) -> str:
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+@lru_cache(maxsize=4096)
+def _interned(mask: bytes) -> Lanes:
+    return Lanes(np.frombuffer(mask, BOOL))

@@ -1,0 +1,41 @@
+"""What a simulation tells its caller: a record of each launch, or an error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemmsmith.lang.program import Line
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    """One kernel that ran. A request is one instruction of one warp."""
+
+    name: str
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+    global_requests: int = 0  # threads' own loads and stores
+    global_sectors: int = 0  # the 32-byte sectors that each request touched, added up
+    global_bytes: int = 0  # what the threads asked for
+    shared_requests: int = 0
+    bank_conflicts: int = 0  # the passes that requests took beyond the fewest for their width
+    tma_bytes: int = 0  # loaded boxes whole, a multicast once, and stored boxes as clipped
+    mma_flops: int = 0
+
+
+class SimulationError(Exception):
+    """A kernel or its launch would fail on a GPU, or would work only by luck."""
+
+    def __init__(self, message: str, line: Line | None = None) -> None:
+        super().__init__(f"{line}: {message}" if line else message)
+        self.line = line
+
+
+class HazardError(Exception):
+    """A problem found by a part that doesn't know the line. It becomes a SimulationError on its way out."""
+
+    def __init__(self, problem: str, thread: int | None = None) -> None:
+        super().__init__(problem)
+        self.thread = thread  # the culprit's index in its block, if it is one of several

@@ -1,0 +1,220 @@
+"""A block's shared memory: its bytes, the last write of each, and the reads since.
+
+An access is a vector of addresses, each a multiple of the access's width in bytes.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from functools import lru_cache
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.backends.simulator.clocks import Clocks
+from gemmsmith.backends.simulator.global_memory import PIECES
+from gemmsmith.backends.simulator.lanes import Lanes
+from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.lang.machine import CHUNK_BYTES
+from gemmsmith.lang.types import I16, I32, U8, Array
+
+BARRIER_BYTES = 8
+_BANKS, _BANK_BYTES = 32, 4
+_ANY_LAYOUT = -1  # of a chunk that threads wrote
+
+
+class _Read(NamedTuple):
+    time: int
+    readers: Array | int  # a thread for each address, or one unit
+    places: Array  # the addresses over the width
+    width: int
+
+
+class SharedMemory:
+    def __init__(self, size: int, clocks: Clocks) -> None:
+        self.size, self.clocks = size, clocks
+        chunks = -(-size // CHUNK_BYTES)
+        self.bytes = np.zeros(chunks * CHUNK_BYTES, U8)
+        self.swizzles = np.full(chunks, _ANY_LAYOUT, I16)  # with which the copy engine wrote each chunk
+        # History is kept by cells, which are as small as the narrowest access so far. Time 0 is never.
+        self.cell_bytes = CHUNK_BYTES
+        self.writer, self.written_at, self.read_at = np.zeros((3, chunks), I32)
+        self.reads: list[_Read] = []
+        self.barrier_mark = clocks.new_unit("Those bytes are a barrier: keep data elsewhere.")
+
+    def load(self, threads: Array, addresses: Array, width: int) -> Array:
+        places = self._places(addresses, width, threads)
+        writers, times = self._last_writes(places, width)
+        self._check_written(times, addresses, threads)
+        self._check_order("read", threads, addresses, writers, times)
+        return self._read(threads, places, width)
+
+    def store(self, threads: Array, addresses: Array, data: Array) -> None:
+        width = data.nbytes // len(addresses)
+        places = self._places(addresses, width, threads)
+        self._write(threads, threads[:, None], places, width)
+        pieces, values = self.bytes.view(PIECES[width]), data.view(PIECES[width]).ravel()
+        pieces[places] = values
+        self.swizzles[addresses // CHUNK_BYTES] = _ANY_LAYOUT
+        if pieces.take(places).tobytes() != values.tobytes():
+            loser = int(np.argmax(pieces[places] != values))
+            other = int(self.writer[addresses[loser] // self.cell_bytes])
+            problem = (
+                f"race on shared byte {addresses[loser]:,}: in the same instruction, "
+                f"{self.clocks.name(other)} writes another value there"
+            )
+            raise self._hazard(problem, threads, loser)
+
+    def reserve_barrier(self, thread: Array, address: int) -> None:
+        places = self._places(np.array([address]), BARRIER_BYTES, thread)
+        self._write(thread, self.barrier_mark, places, BARRIER_BYTES)
+
+    def write_async(self, thread: Array, unit: int, chunks: Array, swizzle: int, data: Array) -> None:
+        """A copy that `thread` starts. Others may touch it once they know that `unit` has finished."""
+        places = self._places(chunks, CHUNK_BYTES, thread)
+        self._write(thread, unit, places, CHUNK_BYTES)
+        self.bytes.view(PIECES[CHUNK_BYTES])[places] = data.reshape(-1).view(PIECES[CHUNK_BYTES])
+        self.swizzles[places] = swizzle
+
+    def read_async(self, threads: Array, unit: int, chunks: Array, swizzle: int) -> Array:
+        """A read by `unit`, through the async proxy, that all of `threads` start together."""
+        places = self._places(chunks, CHUNK_BYTES, threads[:1])
+        writers, times = self._last_writes(places, CHUNK_BYTES)
+        self._check_written(times, chunks, threads[:1])
+        clock, count = self.clocks.known_to_all(threads), self.clocks.threads
+        if (clock.take(writers) < times).any():
+            for thread in threads[:, None]:
+                self._check_order("read", thread, chunks, writers, times)
+        clock[:count] = clock[count : 2 * count]
+        if (unfenced := clock.take(writers) < times).any():
+            at, cell = np.argwhere(unfenced)[0]
+            raise HazardError(
+                f"missing proxy fence: this reads shared byte {chunks[at]:,} through the async proxy, which "
+                f"may not see the write by {self.clocks.name(writers[at, cell])} at "
+                f"{self.clocks.lines[times[at, cell]]}. Call `fence_async_proxy` between the two."
+            )
+        layouts = self.swizzles.take(places)
+        if (layouts != swizzle).any() and (wrong := (layouts != swizzle) & (layouts != _ANY_LAYOUT)).any():
+            at = np.argmax(wrong)
+            raise HazardError(
+                f"wrong swizzle: this reads shared byte {chunks[at]:,} with a swizzle of {swizzle} bytes, "
+                f"and the copy at {self.clocks.lines[times[at, 0]]} wrote it with one of {layouts[at]}"
+            )
+        return self._read(unit, places, CHUNK_BYTES)
+
+    def forget_reads_by_threads(self) -> None:
+        """For when everything that could still write has waited for all the threads."""
+        self.reads = [read for read in self.reads if isinstance(read.readers, int)]
+
+    def _places(self, addresses: Array, width: int, threads: Array) -> Array:
+        bits = int(np.bitwise_or.reduce(addresses))
+        if bits < 0 or bits % width or addresses.max(initial=0) + width > self.size:
+            at = int(np.argmax((addresses < 0) | (addresses + width > self.size) | (addresses % width != 0)))
+            address = int(addresses[at])
+            if address % width:
+                problem = f"misaligned access: shared address {address:,} isn't a multiple of {width} bytes"
+            else:
+                problem = (
+                    f"out of bounds: this touches {width} bytes at shared address {address:,}, "
+                    f"and the block has {self.size:,}"
+                )
+            raise self._hazard(problem, threads, at)
+        if width < self.cell_bytes:
+            history = (self.writer, self.written_at, self.read_at)
+            self.writer, self.written_at, self.read_at = (x.repeat(self.cell_bytes // width) for x in history)
+            self.cell_bytes = width
+        return (addresses >> width.bit_length() - 1).astype(np.intp, copy=False)
+
+    def _get(self, history: Array, places: Array, width: int) -> Array:
+        """A row for each place, with an element for each of its cells."""
+        return history.reshape(-1, width // self.cell_bytes).take(places, axis=0)
+
+    def _set(self, history: Array, places: Array, width: int, values: Array | int) -> None:
+        # NumPy scatters whole rows several times faster as opaque items.
+        rows = np.empty((1 if isinstance(values, int) else len(values), width // self.cell_bytes), I32)
+        rows[...] = values
+        item = PIECES[rows.strides[0]]
+        history.view(item)[places] = rows.view(item)[:, 0]
+
+    def _last_writes(self, places: Array, width: int) -> tuple[Array, Array]:
+        return self._get(self.writer, places, width), self._get(self.written_at, places, width)
+
+    def _read(self, readers: Array | int, places: Array, width: int) -> Array:
+        self._set(self.read_at, places, width, self.clocks.now)
+        self.reads.append(_Read(self.clocks.now, readers, places, width))
+        return self.bytes.reshape(-1, width).take(places, axis=0)
+
+    def _write(self, threads: Array, writers: Array | int, places: Array, width: int) -> None:
+        """Check and note a write on behalf of `threads`: one for each place, or one for all."""
+        earlier, times = self._last_writes(places, width)
+        self._check_order("write", threads, places * width, earlier, times)
+        self._set(self.writer, places, width, writers)
+        self._set(self.written_at, places, width, self.clocks.now)
+        read_at = self._get(self.read_at, places, width)
+        if not (was_read := read_at > times).any():
+            return
+        span = int(times[was_read].min()), int(read_at.max())
+        first, last = (bisect_right(self.reads, time, key=attrgetter("time")) for time in span)
+        clock = self.clocks.known_to_all(threads)
+        for read in self.reads[first:last]:
+            known = clock[read.readers]
+            if (known if isinstance(read.readers, int) else known.min()) < read.time:
+                self._check_overwrite(threads, read)
+
+    def _check_overwrite(self, threads: Array, read: _Read) -> None:
+        """Where the write that has just been noted covers a read, it must come after it."""
+        overwritten = self._get(self.written_at, read.places, read.width) == self.clocks.now
+        if not overwritten.any():
+            return
+        at = overwritten.nonzero()[0]
+        writers = (
+            threads if len(threads) == 1 else self._get(self.writer, read.places, read.width)[overwritten]
+        )
+        readers = np.broadcast_to(read.readers, len(read.places))[at]
+        if not (known := self.clocks.know(writers, readers, read.time)).all():
+            i = int(np.argmin(known))
+            problem = self._conflict("write", read.places[at[i]] * read.width, "read", readers[i], read.time)
+            raise self._hazard(problem, writers, i)
+
+    def _check_written(self, times: Array, addresses: Array, threads: Array) -> None:
+        if not times.all():
+            at, cell = np.argwhere(times == 0)[0]
+            address = addresses[at] + cell * self.cell_bytes
+            raise self._hazard(
+                f"poison: this reads shared byte {address:,}, which nothing wrote", threads, at
+            )
+
+    def _check_order(self, verb: str, threads: Array, addresses: Array, writers: Array, times: Array) -> None:
+        if not (known := self.clocks.know(threads[:, None], writers, times)).all():
+            at, cell = np.argwhere(~known)[0]
+            address = addresses[at] + cell * self.cell_bytes
+            problem = self._conflict(verb, address, "write", writers[at, cell], times[at, cell])
+            raise self._hazard(problem, threads, at)
+
+    def _conflict(self, verb: str, address: int, earlier: str, agent: int, time: int) -> str:
+        line = self.clocks.lines[time]
+        if agent < self.clocks.threads:
+            return (
+                f"race on shared byte {address:,}: nothing orders this {verb} after the {earlier} by "
+                f"{self.clocks.name(agent)} at {line}. Put a barrier between them."
+            )
+        state = "is taken" if agent == self.barrier_mark else "may still be in flight"
+        return f"this {verb}s shared byte {address:,}, but it {state}, by the {earlier} at {line}. " + (
+            self.clocks.remedy(agent)
+        )
+
+    def _hazard(self, problem: str, threads: Array, at: int) -> HazardError:
+        return HazardError(problem, int(threads[at % len(threads)]) % self.clocks.block_threads)
+
+
+@lru_cache(maxsize=4096)
+def bank_conflicts(lanes: Lanes, addresses: bytes, width: int) -> int:
+    """A warp is served 128 bytes of requests at a time, with a pass for each word that one bank must give."""
+    piece_bytes = max(width, _BANK_BYTES)
+    pieces_per_pass = _BANKS * _BANK_BYTES // piece_bytes
+    turns = lanes.threads // pieces_per_pass
+    distinct = np.unique(turns << 32 | np.frombuffer(addresses, I32) // piece_bytes)
+    banks = (distinct >> 32) * pieces_per_pass + distinct % pieces_per_pass
+    demand = np.bincount(banks, minlength=(turns[-1] + 1) * pieces_per_pass).reshape(-1, pieces_per_pass)
+    return int(np.maximum(demand.max(axis=1) - 1, 0).sum())

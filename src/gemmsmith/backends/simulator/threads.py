@@ -1,0 +1,368 @@
+"""The Machine that meanings call: some threads of a strand, during one instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gemmsmith.backends.simulator.barriers import Barrier, Meeting
+from gemmsmith.backends.simulator.blocks import Block, Strand, Wait
+from gemmsmith.backends.simulator.global_memory import Pointer, count_sectors
+from gemmsmith.backends.simulator.lanes import Lanes
+from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.backends.simulator.shared_memory import bank_conflicts
+from gemmsmith.backends.simulator.units import Accumulator, Queue, RegisterArray
+from gemmsmith.lang.machine import WARPGROUP
+from gemmsmith.lang.program import Line
+from gemmsmith.lang.types import U8, Array
+
+
+def as_table(registers: Sequence[Array], threads: int) -> Array:
+    """An array of registers as [register, thread]."""
+    table = np.empty((len(registers), threads), registers[0].dtype)
+    for i, value in enumerate(registers):
+        table[i] = value
+    return table
+
+
+class Threads:
+    """`gemmsmith.lang.machine.Machine` says what each method means."""
+
+    __slots__ = ("block", "lanes", "line", "strand", "waits")
+
+    def __init__(self, strand: Strand, lanes: Lanes, line: Line, waits: list[Wait]) -> None:
+        self.strand, self.block, self.lanes, self.line, self.waits = strand, strand.block, lanes, line, waits
+
+    @property
+    def threads(self) -> Array:
+        return self.lanes.threads
+
+    @property
+    def block_index(self) -> int:
+        return self.block.index
+
+    @property
+    def block_count(self) -> int:
+        return self.block.grid.blocks
+
+    @property
+    def rank(self) -> int:
+        return self.block.rank
+
+    def error(self, problem: str) -> Exception:
+        return self.block.error(str(self.lanes), problem, self.line)
+
+    def by_value(self, *operands: Array) -> Iterator[tuple[Threads, list[int]]]:
+        columns = [x.tolist() if x.ndim else [x.item()] for x in operands]
+        varying = next((i for i, x in enumerate(columns) if x.count(x[0]) < len(x)), None)
+        if varying is None:
+            yield self, [x[0] for x in columns]
+            return
+        for value in sorted(set(columns[varying])):
+            chosen = operands[varying] == value
+            yield from self._part(self.lanes.where(chosen)).by_value(
+                *(x[chosen] if x.ndim else x for x in operands)
+            )
+
+    def by_group(self, size: int, *operands: Array) -> Iterator[tuple[Threads, list[int]]]:
+        for _, places, lanes in self.lanes.groups(size):
+            part, values = self._part(lanes), []
+            for x in operands:
+                if (
+                    x.ndim
+                    and size > 1
+                    and (theirs := x[places].tobytes()) != theirs[: x.itemsize] * lanes.count
+                ):
+                    raise part.error("these threads must all give this instruction the same operands")
+                values.append(x.item(places.start) if x.ndim else x.item())
+            yield part, values
+
+    def _part(self, lanes: Lanes) -> Threads:
+        return Threads(self.strand, lanes, self.line, self.waits)
+
+    @property
+    def _agents(self) -> Array:
+        return self.lanes.threads + self.block.first_agent if self.block.rank else self.lanes.threads
+
+    def _tick(self) -> int:
+        return self.block.cluster.clocks.tick(self.line)
+
+    def _spread(self, operand: Array) -> Array:
+        return operand if operand.ndim else np.full(self.lanes.count, operand)
+
+    def _wait(self, attempt: Callable[[], bool], describe: Callable[[], str]) -> None:
+        if not attempt():
+            self.waits.append(Wait(self.lanes, attempt, describe))
+
+    # Ordinary accesses
+
+    def load_global(self, pointer: Pointer, index: Array, mask: Array, byte_count: int) -> Array:
+        index, reading = self._spread(index), np.count_nonzero(mask)
+        if reading == mask.size:
+            return pointer.load(self._locate(pointer, "reads", index, byte_count), byte_count)
+        rows = np.zeros((self.lanes.count, byte_count), U8)
+        if reading:
+            offsets = self._part(self.lanes.where(mask))._locate(pointer, "reads", index[mask], byte_count)
+            rows[mask] = pointer.load(offsets, byte_count)
+        return rows
+
+    def store_global(self, pointer: Pointer, index: Array, data: Array) -> None:
+        width = data.nbytes // self.lanes.count
+        pointer.store(self._locate(pointer, "writes", self._spread(index), width), data, width)
+
+    def _locate(self, pointer: Pointer, verb: str, index: Array, width: int) -> Array:
+        self._check_previous_kernel()
+        offsets, counters = pointer.locate(verb, self.threads, index, width), self.block.grid.counters
+        counters["global_requests"] += self.lanes.warp_count
+        counters["global_sectors"] += count_sectors(self.lanes.warps, offsets)
+        counters["global_bytes"] += self.lanes.count * width
+        return offsets
+
+    def _check_previous_kernel(self) -> None:
+        cluster = self.block.cluster
+        if not (
+            self.block.may_touch_global or cluster.clocks.all_know(self._agents, cluster.previous_kernel, 1)
+        ):
+            raise self.error(
+                "this touches global memory while the previous kernel may still be running. "
+                "Call `wait_for_previous_kernel` first."
+            )
+
+    def load_shared(self, rank: int, addresses: Array, byte_count: int) -> Array:
+        self._tick()
+        owner = self._reach(rank)
+        return owner.shared.load(self._agents, self._count_banks(addresses, byte_count), byte_count)
+
+    def store_shared(self, addresses: Array, data: Array) -> None:
+        self._tick()
+        self.block.shared.store(
+            self._agents, self._count_banks(addresses, data.nbytes // self.lanes.count), data
+        )
+
+    def _reach(self, rank: int) -> Block:
+        owner = self.block.cluster.block(rank)
+        if owner is not self.block:
+            owner.visit(self._agents)
+        return owner
+
+    def _count_banks(self, addresses: Array, width: int) -> Array:
+        addresses, counters = self._spread(addresses), self.block.grid.counters
+        counters["shared_requests"] += self.lanes.warp_count
+        if addresses.min() >= 0:
+            counters["bank_conflicts"] += bank_conflicts(self.lanes, addresses.tobytes(), width)
+        return addresses
+
+    # Synchronisation
+
+    def sync_warp(self) -> None:
+        clocks, agents = self.block.cluster.clocks, self._agents
+        clocks.replace(agents, clocks.release(agents))
+
+    def sync_threads(self, barrier: int, threads: int | None) -> None:
+        block, clocks, agents = self.block, self.block.cluster.clocks, self._agents
+        meeting = block.meetings.setdefault(barrier, Meeting(threads, clocks.blank()))
+        meeting.arrived += self.lanes.count
+        if meeting.expected != threads or meeting.arrived > (threads or block.size):
+            raise self.error(
+                f"{meeting.arrived} threads have come to barrier {barrier}, which expects {meeting.expected}"
+                + f", and these expect {threads}" * (meeting.expected != threads)
+            )
+        np.maximum(meeting.clock, clocks.release(agents), out=meeting.clock)
+
+        def attempt() -> bool:
+            if not meeting.is_over:
+                if meeting.arrived < (threads or block.running):
+                    return False
+                meeting.is_over = True
+                del block.meetings[barrier]
+                if threads is None and len(block.cluster.blocks) == 1:
+                    block.shared.forget_reads_by_threads()
+            clocks.replace(agents, meeting.clock)
+            return True
+
+        self._wait(
+            attempt,
+            lambda: f"barrier {barrier}, with {meeting.arrived} of {threads or block.running} threads",
+        )
+
+    def cluster_arrive(self, *, release: bool) -> None:
+        cluster = self.block.cluster
+        self._tick()
+        for part, _ in self.by_value(cluster.barrier.phase_of[self._agents]):
+            clock = cluster.clocks.release(part._agents)
+            if not release:
+                known, clock = clock, cluster.clocks.blank()
+                for barrier in self.block.barriers.values():
+                    if barrier.is_fenced and known[barrier.unit] >= barrier.set_up_at:
+                        clock[barrier.unit] = barrier.set_up_at
+            cluster.barrier.arrive(part._agents, clock)
+
+    def cluster_wait(self) -> None:
+        for part, _ in self.by_value(self.block.cluster.barrier.phase_of[self._agents]):
+            part._wait_for_cluster()
+
+    def _wait_for_cluster(self) -> None:
+        block, cluster, agents = self.block, self.block.cluster, self._agents
+        phase = cluster.barrier.begin_wait(agents)
+
+        def attempt() -> bool:
+            if cluster.barrier.absent(phase):
+                return False
+            cluster.clocks.acquire(agents, phase.clock)
+            block.met = np.maximum(block.met, phase.arrived_at)
+            return True
+
+        self._wait(
+            attempt, lambda: f"the cluster's barrier, which lacks {cluster.barrier.absent(phase)} threads"
+        )
+
+    def barrier_init(self, address: int, arrivals: int) -> None:
+        block, clocks = self.block, self.block.cluster.clocks
+        self._tick()
+        if address in block.barriers:
+            unit = block.barriers[address].unit
+        else:
+            block.shared.reserve_barrier(self._agents, address)
+            unit = clocks.new_unit(f"Wait for the copy's barrier, at shared byte {address:,}, first.")
+        block.barriers[address] = Barrier(clocks, unit, address, arrivals, self.lanes.first)
+        clocks.learn(self._agents, unit, clocks.now)
+
+    def fence_barrier_init(self) -> None:
+        for barrier in self.block.barriers.values():
+            barrier.is_fenced |= bool(self.lanes.mask[barrier.owner])
+
+    def _barrier(self, owner: Block, address: int) -> Barrier:
+        barrier, clocks = owner.barriers.get(address), self.block.cluster.clocks
+        if barrier and clocks.all_know(self._agents, barrier.unit, barrier.set_up_at):
+            return barrier
+        sync = "`sync_block`" if owner is self.block else "`cluster_arrive` and `cluster_wait`"
+        raise self.error(
+            f"the barrier at shared byte {address:,} of block {owner.index} may not be set up yet. "
+            f"Put `barrier_init`, `fence_barrier_init` and {sync} before this."
+        )
+
+    def barrier_arrive(self, rank: int, address: int, byte_count: int = 0) -> None:
+        self._tick()
+        barrier, count = self._barrier(self._reach(rank), address), self.lanes.count
+        barrier.arrive(self.block.cluster.clocks.release(self._agents), count, count * byte_count, self.line)
+
+    def barrier_wait(self, address: int, parity: int) -> None:
+        if parity not in (0, 1):
+            raise self.error(f"a parity is 0 or 1, not {parity}")
+        barrier, agents = self._barrier(self.block, address), self._agents
+        self._wait(lambda: barrier.try_wait(agents, parity), barrier.__str__)
+
+    def fence_async_proxy(self) -> None:
+        self.fence_barrier_init()
+        self.block.cluster.clocks.fence_async_proxy(self._agents)
+
+    def set_registers(self, count: int, *, grow: bool) -> None:
+        pool, lanes = self.block.registers, self.lanes
+        held = pool.holding(lanes)
+        if count < held if grow else count > held:
+            raise self.error(
+                f"a thread with {held} registers can't {'grow' if grow else 'shrink'} to {count}"
+            )
+        self._wait(
+            lambda: pool.try_resize(lanes, count),
+            lambda: (
+                f"an overdrawn register pool: going from {held} to {count} takes {count - held} for each "
+                f"thread, and {pool.free(lanes)} are free. Claim at most {held + pool.free(lanes)}."
+            ),
+        )
+
+    def wait_for_previous_kernel(self) -> None:
+        cluster = self.block.cluster
+        if self.lanes.count == self.block.size:
+            self.block.may_touch_global = True
+        else:
+            cluster.clocks.learn(self._agents, cluster.previous_kernel, 1)
+
+    # The copy engine
+
+    def copy_in(self, ranks: Sequence[int], chunks: Array, swizzle: int, data: Array, barrier: int) -> None:
+        self._check_previous_kernel()
+        self.block.grid.counters["tma_bytes"] += data.nbytes
+        for rank in ranks:
+            owner = self.block.cluster.block(rank)
+            self._tick()
+            done = self._barrier(owner, barrier)
+            if not done.is_fenced:
+                raise self.error(
+                    f"the copy engine may not see the barrier at shared byte {barrier:,}. "
+                    "Call `fence_barrier_init` after `barrier_init`."
+                )
+            owner.visit(done.unit)
+            owner.shared.write_async(self._agents, done.unit, chunks, swizzle, data)
+            done.land(self.block.cluster.clocks.release(self._agents), data.nbytes, self.line)
+
+    def copy_out(self, chunks: Array, swizzle: int) -> Array:
+        self._check_previous_kernel()
+        stores, thread = self.block.stores, self.lanes.first
+        if thread not in stores:
+            remedy = (
+                f"Thread {thread} must call `tma_commit` and `tma_wait_read`, and then sync with this one."
+            )
+            stores[thread] = Queue(self.block.cluster.clocks, remedy)
+        stores[thread].last_issue = self._tick()
+        data = self.block.shared.read_async(self._agents, stores[thread].unit, chunks, swizzle)
+        self.block.grid.counters["tma_bytes"] += data.nbytes
+        return data
+
+    def commit_copies(self) -> None:
+        for thread, queue in self.block.stores.items():
+            if self.lanes.mask[thread]:
+                queue.commit()
+
+    def wait_for_copies(self, pending: int) -> None:
+        for thread, queue in self.block.stores.items():
+            if self.lanes.mask[thread]:
+                queue.wait(np.array([self.block.first_agent + thread]), pending)
+
+    # The tensor cores
+
+    def mma_operand(self, chunks: Array, swizzle: int) -> Array:
+        cores = self.block.cores(self.lanes.warpgroups[0])
+        cores.last_issue = self._tick()
+        try:
+            return self.block.shared.read_async(self._agents, cores.unit, chunks, swizzle)
+        except HazardError as hazard:
+            raise self.error(str(hazard)) from None
+
+    def mma_accumulator(self, acc: RegisterArray, as_matrix: Callable[[Array], Array], flops: int) -> Array:
+        if self.lanes.count != WARPGROUP:
+            raise self.error(f"wgmma takes a warpgroup of {WARPGROUP} threads, not {self.lanes.count}")
+        cores = self.block.cores(self.lanes.warpgroups[0])
+        if acc.symbol in cores.unfenced:
+            raise self.error(
+                "the threads have used this accumulator since the last fence. Call `wgmma_fence` first."
+            )
+        if acc.symbol not in cores.accumulators:
+            table = as_table(self.strand.values[acc.slot], self.block.size)
+            cores.accumulators[acc.symbol] = Accumulator(as_matrix(table[:, self.lanes.index]), 0)
+        held = cores.accumulators[acc.symbol]
+        held.issued_at = self._tick()
+        self.block.grid.counters["mma_flops"] += flops
+        return held.matrix
+
+    def fence_mmas(self) -> None:
+        for warpgroup in self.lanes.warpgroups:
+            self.block.cores(warpgroup).unfenced.clear()
+
+    def commit_mmas(self) -> None:
+        for warpgroup in self.lanes.warpgroups:
+            self.block.cores(warpgroup).commit()
+
+    def wait_for_mmas(self, pending: int) -> None:
+        for warpgroup, _, lanes in self.lanes.groups(WARPGROUP):
+            self.block.cores(warpgroup).wait(lanes.threads + self.block.first_agent, pending)
+
+    def collect_accumulator(self, acc: RegisterArray, as_registers: Callable[[Array], Array]) -> None:
+        table = as_table(self.strand.values[acc.slot], self.block.size)
+        for warpgroup, _, lanes in self.lanes.groups(WARPGROUP):
+            cores = self.block.cores(warpgroup)
+            held = cores.accumulators.get(acc.symbol)
+            if held and held.issued_at <= cores.finished:
+                table[:, lanes.index] = as_registers(cores.accumulators.pop(acc.symbol).matrix)
+        self.strand.values[acc.slot] = list(table)

@@ -1,0 +1,124 @@
+"""What an instruction's meaning can ask of the machine that runs it. The simulator is such a machine.
+
+A meaning says which bytes go where. The machine holds the bytes, and knows who may touch them when.
+An operand is a NumPy scalar, if every thread has the same, or a vector with one element for each thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from gemmsmith.lang.types import Array
+
+WARP = 32  # threads
+WARPGROUP = 128
+CHUNK_BYTES = 16  # the unit of swizzles, and of everything that the copy engine and wgmma move
+
+Handle: TypeAlias = Any  # the machine's own object for a pointer or an array of registers
+
+
+class MappedArray(NamedTuple):
+    """A tensor map, as a meaning sees it."""
+
+    name: str
+    array: Array
+    box: tuple[int, ...]
+    swizzle: int
+
+
+def swizzled(addresses: Array, swizzle: int) -> Array:
+    """Where chunks really lie: the number of a 128-byte line is xor-ed into the place within it."""
+    moved: Array = addresses ^ (addresses >> 3 & max(0, swizzle - CHUNK_BYTES))
+    return moved
+
+
+class Machine(Protocol):
+    """Some threads of one block, as they run one instruction together."""
+
+    @property
+    def threads(self) -> Array:
+        """Their indices in the block, in order."""
+
+    @property
+    def block_index(self) -> int: ...
+
+    @property
+    def block_count(self) -> int: ...
+
+    @property
+    def rank(self) -> int:
+        """Of the block in its cluster."""
+
+    def error(self, problem: str) -> Exception:
+        """An error that names these threads and the kernel's line."""
+
+    def by_value(self, *operands: Array) -> Iterator[tuple[Machine, list[int]]]:
+        """The threads, in parts that agree on these integer operands, each with its values."""
+
+    def by_group(self, size: int, *operands: Array) -> Iterator[tuple[Machine, list[int]]]:
+        """Each thread, warp or warpgroup, with these integer operands, on which it must agree."""
+
+    # Ordinary accesses. Data has one contiguous row for each thread.
+
+    def load_global(self, pointer: Handle, index: Array, mask: Array, byte_count: int) -> Array: ...
+
+    def store_global(self, pointer: Handle, index: Array, data: Array) -> None: ...
+
+    def load_shared(self, rank: int, addresses: Array, byte_count: int) -> Array: ...
+
+    def store_shared(self, addresses: Array, data: Array) -> None: ...
+
+    # Synchronisation. A wait takes effect when the meaning returns.
+
+    def sync_warp(self) -> None: ...
+
+    def sync_threads(self, barrier: int, threads: int | None) -> None:
+        """Meet that many threads, or with None, all of the block that are still running."""
+
+    def cluster_arrive(self, *, release: bool) -> None: ...
+
+    def cluster_wait(self) -> None: ...
+
+    def barrier_init(self, address: int, arrivals: int) -> None: ...
+
+    def fence_barrier_init(self) -> None: ...
+
+    def barrier_arrive(self, rank: int, address: int, byte_count: int = 0) -> None: ...
+
+    def barrier_wait(self, address: int, parity: int) -> None: ...
+
+    def fence_async_proxy(self) -> None: ...
+
+    def set_registers(self, count: int, *, grow: bool) -> None: ...
+
+    def wait_for_previous_kernel(self) -> None: ...
+
+    # The copy engine, for one thread. `chunks` are addresses in shared memory, laid out by `swizzle`.
+
+    def copy_in(self, ranks: Sequence[int], chunks: Array, swizzle: int, data: Array, barrier: int) -> None:
+        """The chunks are in flight until the barrier's phase ends."""
+
+    def copy_out(self, chunks: Array, swizzle: int) -> Array:
+        """The chunks' bytes. They are in flight until `wait_for_copies`."""
+
+    def commit_copies(self) -> None: ...
+
+    def wait_for_copies(self, pending: int) -> None: ...
+
+    # The tensor cores. The first two are for one warpgroup.
+
+    def mma_operand(self, chunks: Array, swizzle: int) -> Array:
+        """The chunks' bytes. They are in flight until `wait_for_mmas`."""
+
+    def mma_accumulator(self, acc: Handle, as_matrix: Callable[[Array], Array], flops: int) -> Array:
+        """The matrix to update in place. `as_matrix` makes it from an array of [register, thread]."""
+
+    def fence_mmas(self) -> None: ...
+
+    def commit_mmas(self) -> None: ...
+
+    def wait_for_mmas(self, pending: int) -> None: ...
+
+    def collect_accumulator(self, acc: Handle, as_registers: Callable[[Array], Array]) -> None:
+        """Give each warpgroup's finished matrix back to its registers."""
