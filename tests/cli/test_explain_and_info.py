@@ -28,6 +28,12 @@ def test_explain_needs_no_memory_and_says_which_gpu_it_assumes(command):
     assert "__global__" not in outcome.out
 
 
+def test_the_params_that_explain_prints_can_be_pinned(command):
+    chosen = command("explain", "--shape", "16x4096x4096").out
+    (line,) = (line for line in chosen.splitlines() if line.startswith("Params"))
+    assert line in command("explain", "--shape", "16x4096x4096", "--params", line.split()[1]).out
+
+
 def test_explain_keeps_pinned_params(command):
     params = command("explain", "--params", "block_n=128,stages=3", "--json").json["params"]
     assert (params["block_n"], params["stages"]) == (128, 3)
@@ -36,8 +42,8 @@ def test_explain_keeps_pinned_params(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--params colour=3", "with a name from kernel, block_m"),
-        ("--params stages=many", "whole number"),
+        ("--params colour=3", "with a name from kernel, "),
+        ("--params stages=many", "stages must be int"),
         ("--params block_m=128,block_n=256,stages=9", "stages"),
         ("--batch 0", "at least 1"),
         ("--dtype fp32", "Choose from bf16, fp16"),

@@ -50,7 +50,7 @@ def test_a_gpu_that_is_not_hopper_counts_as_none(command, monkeypatch):
 
 
 def test_past_the_simulators_limit_numpy_runs_it(command):
-    outcome = command("run", "--shape", "8x8x200000", "--json")
+    outcome = command("run", "--shape", "8x8x300000", "--json")
     assert "past the simulator's limit" in outcome.err
     assert (outcome.json["ran_on"], outcome.json["kernel"], outcome.json["passed"]) == ("numpy", None, True)
 

@@ -20,6 +20,8 @@ from gemmsmith.cli.output import note, print_facts, print_json
 
 ALIGNMENT = 256  # bytes, as from a GPU's allocator
 
+_TRUTHS = {"true": True, "false": False}
+
 
 def explain(
     shape: Annotated[str, typer.Option(metavar="MxNxK", help="The product's sizes.")] = "4096x4096x4096",
@@ -70,6 +72,7 @@ def explain(
                 ),
                 *(("Why", line) for line in explanation.reason.splitlines()),
                 *(("Launches", step) for step in explanation.steps),
+                ("Scratch", f"{explanation.scratch_bytes:,} bytes"),
             ]
         )
 
@@ -91,7 +94,5 @@ def _parse_params(texts: list[str]) -> gs.Params:
         name, _, value = (part.strip() for part in text.partition("="))
         if name not in known or not value:
             raise ValueError(f"--params has {text!r}. Write NAME=VALUE, with a name from {', '.join(known)}.")
-        if name != "kernel" and not value.isdecimal():
-            raise ValueError(f"--params has {text!r}. {name} takes a whole number.")
-        values[name] = value if name == "kernel" else int(value)
-    return gs.Params(**values)
+        values[name] = int(value) if value.isdecimal() else _TRUTHS.get(value.lower(), value)
+    return gs.Params(**values)  # which checks each value's type

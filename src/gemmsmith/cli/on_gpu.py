@@ -1,4 +1,4 @@
-"""Uploads and timing through cuda.bindings alone, so that `gemmsmith run` needs no framework."""
+"""Free memory and timing through cuda.bindings alone, so that `gemmsmith run` needs no framework."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
-from numpy.typing import NDArray
 
 from gemmsmith.arrays.device_array import DeviceArray
 from gemmsmith.backends.cuda.driver import check
@@ -19,15 +18,7 @@ from gemmsmith.bench.method import GRAPH_US, MOST_REPEATS, REST_S, ROUNDS
 
 def free_bytes() -> int:
     DeviceArray.empty((1,), np.dtype(np.float32))  # makes the context current
-    free, _ = check(driver.cuMemGetInfo())
-    return int(free)
-
-
-def upload(matrix: NDArray[Any]) -> DeviceArray:
-    """A transposed matrix stays transposed, so the kernel reads it as it was stored."""
-    if matrix.ndim == 2 and matrix.flags.f_contiguous and not matrix.flags.c_contiguous:
-        return DeviceArray.from_host(matrix.T).T
-    return DeviceArray.from_host(np.ascontiguousarray(matrix))
+    return int(check(driver.cuMemGetInfo()[:2]))
 
 
 def time_call(call: Callable[[], object]) -> float:

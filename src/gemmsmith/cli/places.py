@@ -20,7 +20,8 @@ Place = Literal["gpu", "simulator", "numpy"]
 
 # The simulator works on whole tiles, so a size counts as the next multiple of SIMULATED_TILE.
 SIMULATED_TILE = 128
-SIMULATED_SIDE = 1024  # it takes products with as much work as this cube
+SIMULATED_SIDE = 1536  # it takes products with as much work as this cube, in up to about a minute
+QUICK_TILES = 128  # a few seconds
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,17 @@ def choose_place(product: Product, has_gpu: bool) -> tuple[Place, str]:
         )
     if has_gpu:
         return "gpu", ""
-    tiles = math.prod(-(-size // SIMULATED_TILE) for size in (product.m, product.n, product.k))
-    if product.batch * tiles > (SIMULATED_SIDE // SIMULATED_TILE) ** 3:
+    tiles = product.batch * math.prod(
+        -(-size // SIMULATED_TILE) for size in (product.m, product.n, product.k)
+    )
+    if tiles > (SIMULATED_SIDE // SIMULATED_TILE) ** 3:
         limit = "x".join([str(SIMULATED_SIDE)] * 3)
         return (
             "numpy",
             f"{product.size} is past the simulator's limit (the work of {limit}), so NumPy runs it.",
         )
-    return "simulator", "Running the Hopper kernel in the simulator."
+    wait = " At this size, that may take up to a minute." if tiles > QUICK_TILES else ""
+    return "simulator", f"Running the Hopper kernel in the simulator.{wait}"
 
 
 def require_memory(product: Product, place: Place) -> None:
@@ -58,7 +62,7 @@ def require_memory(product: Product, place: Place) -> None:
     host = files + product.input_elements * wide + product.output_bytes
     if place != "gpu":
         host += product.output_elements * wide
-    if place == "gpu":
+    else:
         from gemmsmith.cli.on_gpu import free_bytes
 
         # Packing may copy each operand once.
@@ -75,13 +79,14 @@ def _require(product: Product, needed: int, free: int, kind: str) -> None:
 
 def multiply(place: Place, a: NDArray[Any], b: NDArray[Any], out_dtype: np.dtype[Any]) -> Outcome:
     if place == "gpu":
-        from gemmsmith.cli.on_gpu import time_call, upload
+        from gemmsmith.arrays.device_array import DeviceArray
+        from gemmsmith.cli.on_gpu import time_call
 
-        left, right = upload(a), upload(b)
+        left, right = DeviceArray.from_host(a), DeviceArray.from_host(b)
         explanation = gs.explain(left, right, out_dtype=out_dtype)
         out = gs.matmul(left, right, out_dtype=out_dtype)
         us = time_call(lambda: gs.matmul(left, right, out=out))
-        return Outcome(out.to_host(), explanation.kernel, list(explanation.steps), gpu_us=us)
+        return Outcome(out.to_host(), explanation.kernel, explanation.steps, gpu_us=us)
     start = time.perf_counter()
     with np.errstate(all="ignore"):  # the check accounts for overflow and NaN
         if place == "numpy":
@@ -91,4 +96,4 @@ def multiply(place: Place, a: NDArray[Any], b: NDArray[Any], out_dtype: np.dtype
             result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype))
             seconds = time.perf_counter() - start
             explanation = gs.explain(a, b, out_dtype=out_dtype)
-    return Outcome(result, explanation.kernel, list(explanation.steps), cpu_s=seconds)
+    return Outcome(result, explanation.kernel, explanation.steps, cpu_s=seconds)
