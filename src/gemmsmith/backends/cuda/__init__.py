@@ -10,7 +10,7 @@ from gemmsmith.backends.cuda.cache import cache_folder
 from gemmsmith.backends.device import Device
 
 if TYPE_CHECKING:
-    from gemmsmith.backends.cuda.gpu import Gpu
+    from gemmsmith.backends.cuda.card import Gpu
 
 __all__ = ["NoGpuError", "cache_folder", "gpu", "gpus", "toolchain"]
 
@@ -26,7 +26,7 @@ def _require_bindings() -> None:
 
 def gpu(index: int) -> Gpu:
     _require_bindings()
-    from gemmsmith.backends.cuda.gpu import open_gpu
+    from gemmsmith.backends.cuda.card import open_gpu
 
     return open_gpu(index)
 
