@@ -139,8 +139,9 @@ def test_every_barrier_and_copy():
             lang.tma_store(source, corner, tile)
             lang.tma_commit()
             lang.tma_wait_read(axes % 2)
-        lang.cluster_arrive()
-        lang.cluster_wait()
+        for arrive in (lang.cluster_arrive, lang.cluster_arrive_shared):
+            arrive()
+            lang.cluster_wait()
 
     assert_compiles(copies)
 

@@ -93,7 +93,7 @@ def test_fma_rounds_once():
         Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c)) for a, b, c in zip(x, y, z, strict=True)
     ]
     assert_same(evaluate(lang.fma, F32, x, y, z), np.array([float(e) for e in exact], F32))
-    # The exact sum is just under a tie between two float32, and rounding it to float64 first makes it the tie.
+    # The exact sum is just under a tie between two float32. Rounded to float64, it is the tie.
     x, y, z = np.array([[1 + 2**-23], [2**-24 - 2**-47], [1 + 2**-23]], F32)
     assert evaluate(lang.fma, F32, x, y, z) == z
 

@@ -42,7 +42,7 @@ def test_the_record_counts_copies_and_flops():
 
 
 FAULTS = {
-    "no filled wait": ("in flight.*Wait for the copy's barrier|previous kernel", "lang.wgmma(", "tma_load("),
+    "no filled wait": ("in flight.*Wait for the copy's barrier", "lang.wgmma(", "tma_load("),
     "no drained wait": ("in flight", "tma_load(", "tma_load("),
     "early release": ("in flight.*wgmma_wait", "tma_load(", "lang.wgmma("),
     "no mma wait": ("accumulator that is in flight", "sums = ", "lang.wgmma("),

@@ -175,10 +175,13 @@ def sum_over_cluster(cluster, publish=lang.cluster_arrive, stay=True):
     return out
 
 
+@pytest.mark.parametrize("publish", [lang.cluster_arrive, lang.cluster_arrive_shared])
 @pytest.mark.parametrize("cluster", [1, 3, 8])
-def test_blocks_read_each_others_memory(cluster):
+def test_blocks_read_each_others_memory(cluster, publish):
     blocks = np.arange(2 * cluster).reshape(2, -1).sum(axis=1).repeat(cluster)
-    np.testing.assert_array_equal(sum_over_cluster(cluster), blocks[:, None] + cluster * np.arange(32))
+    np.testing.assert_array_equal(
+        sum_over_cluster(cluster, publish), blocks[:, None] + cluster * np.arange(32)
+    )
 
 
 def test_a_relaxed_arrival_publishes_no_data():

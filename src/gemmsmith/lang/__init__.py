@@ -13,15 +13,18 @@ from gemmsmith.lang.instructions.barriers import (
     barrier_wait,
     fence_barrier_init,
 )
+from gemmsmith.lang.instructions.clusters import (
+    cluster_arrive,
+    cluster_arrive_relaxed,
+    cluster_arrive_shared,
+    cluster_wait,
+)
 from gemmsmith.lang.instructions.matrices import round_pair, store_matrices
 from gemmsmith.lang.instructions.threads import (
     allow_next_kernel,
     block_count,
     block_index,
     claim_registers,
-    cluster_arrive,
-    cluster_arrive_relaxed,
-    cluster_wait,
     elect_one,
     release_registers,
     shuffle,
@@ -98,6 +101,7 @@ __all__ = [
     "claim_registers",
     "cluster_arrive",
     "cluster_arrive_relaxed",
+    "cluster_arrive_shared",
     "cluster_wait",
     "elect_one",
     "fence_async_proxy",

@@ -8,6 +8,7 @@ import numpy as np
 
 from gemmsmith.backends.simulator.clocks import Clock, Clocks
 from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.backends.simulator.vectors import every
 from gemmsmith.lang.program import Line
 from gemmsmith.lang.types import BOOL, I32, Array
 
@@ -17,14 +18,20 @@ _MOST = 2**20 - 1  # arrivals or bytes in a phase
 class Barrier:
     """An mbarrier. Its `unit` stands for its set-up, the copies that it counts, and its phases' ends."""
 
-    def __init__(self, clocks: Clocks, unit: int, address: int, arrivals: int, owner: int) -> None:
+    def __init__(self, clocks: Clocks, address: int, arrivals: int, owner: int) -> None:
         if not 1 <= arrivals <= _MOST:
             raise HazardError(f"a barrier counts 1 to {_MOST:,} arrivals, not {arrivals:,}")
-        self.clocks, self.unit, self.address, self.arrivals = clocks, unit, address, arrivals
+        self.clocks, self.address, self.arrivals = clocks, address, arrivals
+        self.unit = clocks.new_unit(f"Wait for the copy's barrier, at shared byte {address:,}, first.")
         self.owner, self.set_up_at, self.is_fenced = owner, clocks.now, False
         self.phase, self.missing_arrivals, self.missing_bytes = 0, arrivals, 0
         self.gathered = self.published = clocks.blank()
         self.last_end = self.end_before_last = 0  # times
+
+    def is_known_to(self, threads: Array) -> bool:
+        """Whether they come after its set-up."""
+        clocks, time = self.clocks, self.set_up_at
+        return clocks.all_know(threads, self.unit, time) or every(clocks.know(threads, self.owner, time))
 
     def arrive(self, clock: Clock, count: int, byte_count: int, line: Line) -> None:
         if count > self.missing_arrivals:
@@ -46,7 +53,7 @@ class Barrier:
     def try_wait(self, threads: Array, parity: int) -> bool:
         if self.phase % 2 == parity:
             return False
-        if not self.clocks.all_know(threads, self.unit, self.end_before_last):
+        if self.phase > 1 and not self.clocks.all_know(threads, self.unit, self.end_before_last):
             raise HazardError(
                 f"this wait for parity {parity} passes after phase {self.phase - 1} of the barrier at shared "
                 f"byte {self.address:,}, but with other timing it would pass two phases sooner. "

@@ -182,7 +182,7 @@ class Block:
                     queue.clocks.lines[queue.last_issue],
                 )
         if len(self.cluster.blocks) > 1 or self.running:
-            self.cluster.barrier.exited_at[lanes.threads + self.first_agent] = self.cluster.clocks.tick(line)
+            self.cluster.barrier.exited_at[lanes.in_cluster(self.rank)] = self.cluster.clocks.tick(line)
         if not self.running and self.visits is not None:
             self._check_visits_are_over(self.visits)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from gemmsmith.backends.simulator.lanes import thread_name
 from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.backends.simulator.vectors import every, is_uniform
 from gemmsmith.lang.program import Line
 from gemmsmith.lang.types import I32, Array
 
@@ -61,7 +62,8 @@ class Clocks:
         return np.zeros(self.width, I32)
 
     def _rows(self, threads: Array) -> list[int]:
-        return list(set(self.row_of[threads].tolist()))
+        rows = self.row_of[threads]
+        return [rows.item(0)] if is_uniform(rows) else list(set(rows.tolist()))
 
     def known_to_all(self, threads: Array) -> Clock:
         rows = self._rows(threads)
@@ -80,10 +82,10 @@ class Clocks:
     def know(self, threads: Array, agents: Array | int, times: Array | int) -> Array:
         """Whether each thread comes after an agent's access at a time. The three broadcast."""
         known: Array = self.table.take(self.row_of[threads] * self.width + agents) >= times
-        return known if known.all() else known | (agents == threads)
+        return known if every(known) else known | (agents == threads)
 
     def all_know(self, threads: Array, unit: int, time: int) -> bool:
-        return all(self.table[row, unit] >= time for row in self._rows(threads))
+        return all(self.table.item(row, unit) >= time for row in self._rows(threads))
 
     def replace(self, threads: Array, clock: Clock) -> None:
         """Give the threads a clock that includes what each of them knew."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith.backends.interface import Boxes, Region
 from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.backends.simulator.vectors import every, greatest, least, some
 from gemmsmith.lang.machine import CHUNK_BYTES, MappedArray
 from gemmsmith.lang.types import BOOL, I64, U8, Array, DType
 
@@ -53,14 +54,14 @@ class Pointer:
     def locate(self, verb: str, threads: Array, index: Array, width: int) -> Array:
         """Offsets in the window."""
         offsets: Array = index.astype(I64) * self.itemsize + self.origin
-        if offsets.min() < self.low or offsets.max() + width > self.high:
+        if least(offsets) < self.low or greatest(offsets) + width > self.high:
             outside = (offsets < self.low) | (offsets + width > self.high)
             raise self._hazard("out of bounds", verb, outside, threads, index, width)
-        if np.bitwise_or.reduce(offsets) % width:
+        if some(offsets & width - 1):
             raise self._hazard("misaligned access", verb, offsets % width != 0, threads, index, width)
         if verb == "writes" and self.elements is not None:
             belongs = self.elements.reshape(-1, width).take(offsets // width, axis=0)
-            if not belongs.all():
+            if not every(belongs):
                 gaps = np.asarray(~belongs.all(axis=1))
                 raise self._hazard("out of bounds, between elements", verb, gaps, threads, index, width)
         return offsets

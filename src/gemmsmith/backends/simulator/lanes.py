@@ -21,6 +21,7 @@ class Lanes:
         self.index = slice(self.first, self.first + self.count) if is_run else self.threads
         self._groups: dict[int, list[tuple[int, slice, Lanes]]] = {}
         self._ragged: dict[int, Lanes | None] = {}
+        self._in_cluster: dict[int, Array] = {}
 
     @staticmethod
     def of(mask: Array) -> Lanes:
@@ -37,6 +38,12 @@ class Lanes:
         mask = np.zeros(len(self.mask), BOOL)
         mask[self.threads[chosen]] = True
         return Lanes.of(mask)
+
+    def in_cluster(self, rank: int) -> Array:
+        """The threads' indices in a cluster, given their block's rank."""
+        if rank not in self._in_cluster:
+            self._in_cluster[rank] = self.threads + rank * len(self.mask)
+        return self._in_cluster[rank]
 
     def groups(self, size: int) -> list[tuple[int, slice, Lanes]]:
         """For each warp, say, that has threads here: its number, their places in the set, and them."""

@@ -16,6 +16,7 @@ from gemmsmith.backends.simulator.clocks import Clocks
 from gemmsmith.backends.simulator.global_memory import PIECES
 from gemmsmith.backends.simulator.lanes import Lanes
 from gemmsmith.backends.simulator.reports import HazardError
+from gemmsmith.backends.simulator.vectors import every, greatest, least, some
 from gemmsmith.lang.machine import CHUNK_BYTES
 from gemmsmith.lang.types import I16, I32, U8, Array
 
@@ -66,9 +67,10 @@ class SharedMemory:
             )
             raise self._hazard(problem, threads, loser)
 
-    def reserve_barrier(self, thread: Array, address: int) -> None:
-        places = self._places(np.array([address]), BARRIER_BYTES, thread)
-        self._write(thread, self.barrier_mark, places, BARRIER_BYTES)
+    def reserve_barriers(self, threads: Array, addresses: Array) -> None:
+        self._write(
+            threads, self.barrier_mark, self._places(addresses, BARRIER_BYTES, threads), BARRIER_BYTES
+        )
 
     def write_async(self, thread: Array, unit: int, chunks: Array, swizzle: int, data: Array) -> None:
         """A copy that `thread` starts. Others may touch it once they know that `unit` has finished."""
@@ -83,11 +85,11 @@ class SharedMemory:
         writers, times = self._last_writes(places, CHUNK_BYTES)
         self._check_written(times, chunks, threads[:1])
         clock, count = self.clocks.known_to_all(threads), self.clocks.threads
-        if (clock.take(writers) < times).any():
+        if some(clock.take(writers) < times):
             for thread in threads[:, None]:
                 self._check_order("read", thread, chunks, writers, times)
         clock[:count] = clock[count : 2 * count]
-        if (unfenced := clock.take(writers) < times).any():
+        if some(unfenced := clock.take(writers) < times):
             at, cell = np.argwhere(unfenced)[0]
             raise HazardError(
                 f"missing proxy fence: this reads shared byte {chunks[at]:,} through the async proxy, which "
@@ -95,7 +97,7 @@ class SharedMemory:
                 f"{self.clocks.lines[times[at, cell]]}. Call `fence_async_proxy` between the two."
             )
         layouts = self.swizzles.take(places)
-        if (layouts != swizzle).any() and (wrong := (layouts != swizzle) & (layouts != _ANY_LAYOUT)).any():
+        if some(layouts != swizzle) and some(wrong := (layouts != swizzle) & (layouts != _ANY_LAYOUT)):
             at = np.argmax(wrong)
             raise HazardError(
                 f"wrong swizzle: this reads shared byte {chunks[at]:,} with a swizzle of {swizzle} bytes, "
@@ -108,8 +110,7 @@ class SharedMemory:
         self.reads = [read for read in self.reads if isinstance(read.readers, int)]
 
     def _places(self, addresses: Array, width: int, threads: Array) -> Array:
-        bits = int(np.bitwise_or.reduce(addresses))
-        if bits < 0 or bits % width or addresses.max(initial=0) + width > self.size:
+        if least(addresses) < 0 or greatest(addresses) + width > self.size or some(addresses & width - 1):
             at = int(np.argmax((addresses < 0) | (addresses + width > self.size) | (addresses % width != 0)))
             address = int(addresses[at])
             if address % width:
@@ -152,25 +153,25 @@ class SharedMemory:
         self._set(self.writer, places, width, writers)
         self._set(self.written_at, places, width, self.clocks.now)
         read_at = self._get(self.read_at, places, width)
-        if not (was_read := read_at > times).any():
+        if not some(was_read := read_at > times):
             return
-        span = int(times[was_read].min()), int(read_at.max())
+        span = least(times[was_read]), greatest(read_at)
         first, last = (bisect_right(self.reads, time, key=attrgetter("time")) for time in span)
         clock = self.clocks.known_to_all(threads)
         for read in self.reads[first:last]:
             known = clock[read.readers]
-            if (known if isinstance(read.readers, int) else known.min()) < read.time:
-                self._check_overwrite(threads, read)
+            if (known if isinstance(read.readers, int) else least(known)) < read.time:
+                self._check_overwrite(threads, places, width, read)
 
-    def _check_overwrite(self, threads: Array, read: _Read) -> None:
+    def _check_overwrite(self, threads: Array, places: Array, width: int, read: _Read) -> None:
         """Where the write that has just been noted covers a read, it must come after it."""
         overwritten = self._get(self.written_at, read.places, read.width) == self.clocks.now
-        if not overwritten.any():
+        if not some(overwritten):
             return
         at = overwritten.nonzero()[0]
-        writers = (
-            threads if len(threads) == 1 else self._get(self.writer, read.places, read.width)[overwritten]
-        )
+        writer_of = np.empty(len(self.writer), I32)  # a unit writes for the thread that started it
+        self._set(writer_of, places, width, threads[:, None])
+        writers = self._get(writer_of, read.places, read.width)[overwritten]
         readers = np.broadcast_to(read.readers, len(read.places))[at]
         if not (known := self.clocks.know(writers, readers, read.time)).all():
             i = int(np.argmin(known))
@@ -178,7 +179,7 @@ class SharedMemory:
             raise self._hazard(problem, writers, i)
 
     def _check_written(self, times: Array, addresses: Array, threads: Array) -> None:
-        if not times.all():
+        if not every(times):
             at, cell = np.argwhere(times == 0)[0]
             address = addresses[at] + cell * self.cell_bytes
             raise self._hazard(
@@ -186,7 +187,7 @@ class SharedMemory:
             )
 
     def _check_order(self, verb: str, threads: Array, addresses: Array, writers: Array, times: Array) -> None:
-        if not (known := self.clocks.know(threads[:, None], writers, times)).all():
+        if some(times) and not every(known := self.clocks.know(threads[:, None], writers, times)):
             at, cell = np.argwhere(~known)[0]
             address = addresses[at] + cell * self.cell_bytes
             problem = self._conflict(verb, address, "write", writers[at, cell], times[at, cell])

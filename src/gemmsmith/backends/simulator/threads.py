@@ -13,6 +13,7 @@ from gemmsmith.backends.simulator.lanes import Lanes
 from gemmsmith.backends.simulator.reports import HazardError
 from gemmsmith.backends.simulator.shared_memory import bank_conflicts
 from gemmsmith.backends.simulator.units import Accumulator, Queue, RegisterArray
+from gemmsmith.backends.simulator.vectors import is_uniform, least
 from gemmsmith.lang.machine import WARPGROUP
 from gemmsmith.lang.program import Line
 from gemmsmith.lang.types import U8, Array
@@ -54,36 +55,28 @@ class Threads:
         return self.block.error(str(self.lanes), problem, self.line)
 
     def by_value(self, *operands: Array) -> Iterator[tuple[Threads, list[int]]]:
-        columns = [x.tolist() if x.ndim else [x.item()] for x in operands]
-        varying = next((i for i, x in enumerate(columns) if x.count(x[0]) < len(x)), None)
-        if varying is None:
-            yield self, [x[0] for x in columns]
+        varying = [x for x in operands if x.ndim and not is_uniform(x)]
+        if not varying:
+            yield self, [int(x[0] if x.ndim else x) for x in operands]
             return
-        for value in sorted(set(columns[varying])):
-            chosen = operands[varying] == value
-            yield from self._part(self.lanes.where(chosen)).by_value(
-                *(x[chosen] if x.ndim else x for x in operands)
-            )
+        for value in sorted(set(varying[0].tolist())):
+            chosen = varying[0] == value
+            part = self._part(self.lanes.where(chosen))
+            yield from part.by_value(*(x[chosen] if x.ndim else x for x in operands))
 
     def by_group(self, size: int, *operands: Array) -> Iterator[tuple[Threads, list[int]]]:
         for _, places, lanes in self.lanes.groups(size):
-            part, values = self._part(lanes), []
-            for x in operands:
-                if (
-                    x.ndim
-                    and size > 1
-                    and (theirs := x[places].tobytes()) != theirs[: x.itemsize] * lanes.count
-                ):
-                    raise part.error("these threads must all give this instruction the same operands")
-                values.append(x.item(places.start) if x.ndim else x.item())
-            yield part, values
+            part = self if lanes is self.lanes else self._part(lanes)
+            if size > 1 and not all(is_uniform(x[places]) for x in operands if x.ndim):
+                raise part.error("these threads must all give this instruction the same operands")
+            yield part, [int(x[places.start] if x.ndim else x) for x in operands]
 
     def _part(self, lanes: Lanes) -> Threads:
         return Threads(self.strand, lanes, self.line, self.waits)
 
     @property
     def _agents(self) -> Array:
-        return self.lanes.threads + self.block.first_agent if self.block.rank else self.lanes.threads
+        return self.lanes.in_cluster(self.block.rank)
 
     def _tick(self) -> int:
         return self.block.cluster.clocks.tick(self.line)
@@ -149,7 +142,7 @@ class Threads:
     def _count_banks(self, addresses: Array, width: int) -> Array:
         addresses, counters = self._spread(addresses), self.block.grid.counters
         counters["shared_requests"] += self.lanes.warp_count
-        if addresses.min() >= 0:
+        if least(addresses) >= 0:
             counters["bank_conflicts"] += bank_conflicts(self.lanes, addresses.tobytes(), width)
         return addresses
 
@@ -194,7 +187,7 @@ class Threads:
             if not release:
                 known, clock = clock, cluster.clocks.blank()
                 for barrier in self.block.barriers.values():
-                    if barrier.is_fenced and known[barrier.unit] >= barrier.set_up_at:
+                    if barrier.is_fenced and known[barrier.owner] >= barrier.set_up_at:
                         clock[barrier.unit] = barrier.set_up_at
             cluster.barrier.arrive(part._agents, clock)
 
@@ -217,24 +210,22 @@ class Threads:
             attempt, lambda: f"the cluster's barrier, which lacks {cluster.barrier.absent(phase)} threads"
         )
 
-    def barrier_init(self, address: int, arrivals: int) -> None:
-        block, clocks = self.block, self.block.cluster.clocks
+    def barrier_init(self, addresses: Array, arrivals: Array) -> None:
+        block, addresses = self.block, self._spread(addresses)
         self._tick()
-        if address in block.barriers:
-            unit = block.barriers[address].unit
-        else:
-            block.shared.reserve_barrier(self._agents, address)
-            unit = clocks.new_unit(f"Wait for the copy's barrier, at shared byte {address:,}, first.")
-        block.barriers[address] = Barrier(clocks, unit, address, arrivals, self.lanes.first)
-        clocks.learn(self._agents, unit, clocks.now)
+        block.shared.reserve_barriers(self._agents, addresses)
+        for owner, address, count in np.stack([self._agents, addresses, self._spread(arrivals)], 1).tolist():
+            if address in block.barriers:
+                raise self.error(f"several threads set up the barrier at shared byte {address:,}. Pick one.")
+            block.barriers[address] = Barrier(block.cluster.clocks, address, count, owner)
 
     def fence_barrier_init(self) -> None:
         for barrier in self.block.barriers.values():
-            barrier.is_fenced |= bool(self.lanes.mask[barrier.owner])
+            barrier.is_fenced = barrier.is_fenced or self.lanes.mask.item(barrier.owner % self.block.size)
 
     def _barrier(self, owner: Block, address: int) -> Barrier:
-        barrier, clocks = owner.barriers.get(address), self.block.cluster.clocks
-        if barrier and clocks.all_know(self._agents, barrier.unit, barrier.set_up_at):
+        barrier = owner.barriers.get(address)
+        if barrier and barrier.is_known_to(self._agents):
             return barrier
         sync = "`sync_block`" if owner is self.block else "`cluster_arrive` and `cluster_wait`"
         raise self.error(
@@ -299,6 +290,8 @@ class Threads:
 
     def copy_out(self, chunks: Array, swizzle: int) -> Array:
         self._check_previous_kernel()
+        if not len(chunks):
+            return np.zeros(0, U8)
         stores, thread = self.block.stores, self.lanes.first
         if thread not in stores:
             remedy = (
@@ -356,7 +349,7 @@ class Threads:
 
     def wait_for_mmas(self, pending: int) -> None:
         for warpgroup, _, lanes in self.lanes.groups(WARPGROUP):
-            self.block.cores(warpgroup).wait(lanes.threads + self.block.first_agent, pending)
+            self.block.cores(warpgroup).wait(lanes.in_cluster(self.block.rank), pending)
 
     def collect_accumulator(self, acc: RegisterArray, as_registers: Callable[[Array], Array]) -> None:
         table = as_table(self.strand.values[acc.slot], self.block.size)

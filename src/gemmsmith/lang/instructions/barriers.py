@@ -12,9 +12,8 @@ from gemmsmith.lang.values import Index, execute, lift
 def barrier_init(barrier: Shared, arrivals: Index) -> None:
     """A phase will end when `arrivals` threads have arrived and every expected byte has landed."""
 
-    def meaning(machine: Machine, *operands: Array) -> None:
-        for thread, (address, count) in machine.by_group(1, *operands):
-            thread.barrier_init(address, count)
+    def meaning(machine: Machine, addresses: Array, counts: Array) -> None:
+        machine.barrier_init(addresses, counts)
 
     text = "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;"
     instruction = ptx("barrier_init", text, meaning, barrier="shared", arrivals="int")

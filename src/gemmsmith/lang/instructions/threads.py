@@ -101,23 +101,6 @@ def sync_threads(barrier: Index, threads: int) -> None:
     execute(instruction, lift(barrier, I32), lift(threads, I32))
 
 
-def cluster_arrive() -> None:
-    """Tell the cluster that this thread has come this far, and publish what it has written."""
-    text = "barrier.cluster.arrive.release;"
-    execute(ptx("cluster_arrive", text, lambda machine: machine.cluster_arrive(release=True)))
-
-
-def cluster_arrive_relaxed() -> None:
-    """`cluster_arrive` without the memory fence. It publishes only what `fence_barrier_init` covers."""
-    text = "barrier.cluster.arrive.relaxed;"
-    execute(ptx("cluster_arrive_relaxed", text, lambda machine: machine.cluster_arrive(release=False)))
-
-
-def cluster_wait() -> None:
-    """Wait until every thread of the cluster that is still running has arrived."""
-    execute(ptx("cluster_wait", "barrier.cluster.wait.acquire;", lambda machine: machine.cluster_wait()))
-
-
 def release_registers(keep: int) -> None:
     """Shrink each thread of this warpgroup to `keep` registers."""
     _set_registers("release", keep, grow=False)
