@@ -1,5 +1,6 @@
 """One suite for the simulator and the GPU. GEMMSMITH_REQUIRE_GPU=1 makes a missing GPU an error."""
 
+import faulthandler
 import functools
 import os
 import shutil
@@ -12,24 +13,17 @@ pytest.register_assert_rewrite("support")
 from support.targets import TARGETS, parameters  # noqa: E402
 
 GPU_TIMEOUT_S = 60
+_UNCAPTURED_STDERR = pytest.StashKey[int]()
 
 
 def pytest_configure(config):
+    config.stash[_UNCAPTURED_STDERR] = os.dup(2)
     # Workers start after this, and inherit the environment.
     if not os.environ.get("GEMMSMITH_CACHE"):
         folder = os.environ["GEMMSMITH_CACHE"] = tempfile.mkdtemp(prefix="gemmsmith-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if workers := getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", str(min(2, max(1, os.cpu_count() // workers))))
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu"):
-            own = item.get_closest_marker("timeout")
-            seconds = own.args[0] if own and own.args else GPU_TIMEOUT_S
-            # No signal handler runs while the driver waits for a kernel that hangs.
-            item.add_marker(pytest.mark.timeout(seconds, method="thread"), append=False)
 
 
 @functools.cache
@@ -48,6 +42,18 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
         stop = pytest.fail if os.environ.get("GEMMSMITH_REQUIRE_GPU") == "1" else pytest.skip
         stop(f"needs a Hopper GPU: {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _end_the_process_if_a_kernel_hangs(request):
+    """The usual timeout is a signal handler, which can't run while the driver waits."""
+    watched = request.node.get_closest_marker("gpu")
+    if watched:
+        own, stderr = request.node.get_closest_marker("timeout"), request.config.stash[_UNCAPTURED_STDERR]
+        faulthandler.dump_traceback_later(own.args[0] if own else GPU_TIMEOUT_S, exit=True, file=stderr)
+    yield
+    if watched:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(params=parameters("simulator", "torch_gpu"))
