@@ -133,6 +133,6 @@ def test_importing_and_using_numpy_imports_no_framework_and_no_driver():
         gemmsmith.matmul(x, x)
         with gemmsmith.simulate():
             gemmsmith.matmul(x, x)
-        print([name for name in ("torch", "cupy", "jax", "cuda.bindings", "cuda.core") if name in sys.modules])
+        print(sorted({"torch", "cupy", "jax", "cuda.bindings", "cuda.core"} & set(sys.modules)))
     """
     assert run_python(script) == "[]"
