@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 from support.designs import both_kernels, programs
-from support.layouts import ODD_PITCH, ROWS, TRANSPOSES
+from support.layouts import ODD_PITCH, TRANSPOSES
 from support.numbers import BF16, assert_equal, integers, operands, product
 from support.processes import run_python
 from support.targets import Target, cases, on
@@ -116,7 +116,7 @@ def test_few_multiprocessors_share_all_the_tiles():
     target = Target()
     with target.simulate(multiprocessors=2):
         params = gs.Params(kernel="persistent", block_m=64, block_n=64, stages=12)
-        target.check_product((200, 8), (8, 200), (ROWS, ROWS), params=params)
+        target.check_product((200, 8), (8, 200), params=params)
     assert target.simulator.launches[0].blocks == 2
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.designs import both_kernels
-from support.layouts import COLUMNS, DENSE, MISALIGNED
+from support.layouts import COLUMNS, DENSE
 from support.numbers import BF16, F16, F32, assert_equal, integers, operands, product
 from support.targets import cases, everywhere, on
 
@@ -132,7 +132,7 @@ def test_plan_takes_its_dtype_from_out_and_leaves_it_alone(target):
 @cases("prepare", {"plan": gs.plan, "matmul": lambda a, b: gs.matmul})
 def test_plan_reuse(target, prepare):
     ones = np.ones((128, 128), F16)
-    a, shifted = target.input(ones, DENSE), target.input(ones, DENSE._replace(offset=MISALIGNED.offset))
+    a, shifted = target.input(ones, DENSE), target.input(ones, DENSE._replace(offset=1))
     run = prepare(a, a)
     target.check(run(a, a), 128 * ones)
     target.check(run(a[:, :126], a[:126]), 126 * ones)

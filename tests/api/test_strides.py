@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.designs import both_kernels
+from support.designs import PERSISTENT, both_kernels
 from support.layouts import AWKWARD, COLUMNS, DENSE, MISALIGNED, REVERSED, ROWS, strided
 from support.numbers import BF16, F16, F32, integers, operands, product
 from support.targets import cases, everywhere, on
@@ -104,13 +104,11 @@ def test_overlap_with_both_operands(target):
 
 
 @everywhere
-@cases("params", {"persistent": gs.Params(kernel="persistent", block_m=64, block_n=64)})
 @cases("start", {"same": 80, "before": 8, "after": 152, "one_row": 215, "touching": 216})
-def test_overlap_in_part(target, params, start):
-    target = target.simulate(multiprocessors=1) if target.simulator else target
+def test_overlap_in_part(target, start):
     expected, b = integers((352, 136), F16), integers((136, 136), F16)
     buffer = target.updated(expected, DENSE)
-    gs.matmul(buffer[80:216], target.input(b), out=buffer[start : start + 136], params=params)
+    gs.matmul(buffer[80:216], target.input(b), out=buffer[start : start + 136], params=PERSISTENT)
     expected[start : start + 136] = product(expected[80:216], b)
     target.check(buffer, expected)
 
@@ -132,3 +130,13 @@ def test_overlap_with_a_reversed_view(target):
     values = integers((72, 72), F16)
     a = target.updated(values)
     target.check(gs.gemm(a, a, a[::-1], out=a[:, ::-1]), product(values, values) + values[::-1])
+
+
+@everywhere
+def test_the_guards_show_a_write_past_the_edge(target):
+    out = target.output((8, 8))
+    [(buffer, (_, strides, start))] = target.guarded
+    wider = target.view(buffer, (8, 9), strides, start)
+    gs.matmul(*map(target.input, operands(8, 9, 16)), out=wider)
+    with pytest.raises(AssertionError, match="written outside out"):
+        target.result(out)

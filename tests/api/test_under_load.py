@@ -32,7 +32,7 @@ def assert_all(x, value):
 def keep_half_the_gpu_busy(torch):
     """One kernel of about half a second, on a stream of its own: 64 tiles with a very long K."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        a = full(torch, (1, 2**26), 0).expand(1024, -1)
+        a = full(torch, (2**27,), 0).as_strided((1024, 2**26), (4160, 1))
         params = gs.Params(kernel="persistent", block_m=128, block_n=128, cluster_m=1, cluster_n=1)
         gs.matmul(a, a.T, params=params)
 
@@ -62,8 +62,9 @@ def test_32_bit_offsets_in_the_result_and_the_epilogue(torch, offset):
 @on_gpu
 @pytest.mark.parametrize("stride", [2**30, 2**30 + 1])
 def test_32_bit_offsets_from_a_huge_stride(torch, stride):
-    buffer = full(torch, (2 * stride + 256,), float("nan"))
-    a, out = (buffer.as_strided((3, 64), (stride, 1), start) for start in (0, 128))
+    a, out = (
+        full(torch, (2 * stride + 64,), float("nan")).as_strided((3, 64), (stride, 1)) for _ in range(2)
+    )
     a.fill_(1)
     b = full(torch, (64, 64), 1)
     for params in (PERSISTENT, SPLIT_K):

@@ -39,7 +39,7 @@ class Variant:
 
     @classmethod
     def rotating(cls, design, turn):
-        """Any 32 turns in a row give every combination, and any few give each choice."""
+        """The first 32 turns give every combination, and the first 4 give each choice."""
         dtype, wide = (BF16, F16)[(turn + turn // 4) % 2], (turn // 2 + turn // 8) % 2
         return cls(design, list(TRANSPOSES)[turn % 4], dtype, wide, bool((turn.bit_count() + 1) % 2))
 
