@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from functools import cache
 
 from gemmsmith.arrays.interface import CPU, Description, HostLibrary, Library, numpy_dtype
@@ -18,10 +19,12 @@ _ADAPTERS = {
 }
 
 
-@cache
-def library_of(kind: type) -> Library:
+def _find_library(kind: type) -> Library:
     for base in kind.__mro__:
         if adapter := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
             library: Library = importlib.import_module(f"{__name__}.{adapter}").library_for(kind)
             return library
     raise TypeError(f"gemmsmith multiplies NumPy, PyTorch and CuPy arrays, not {kind.__name__}")
+
+
+library_of: Callable[[type], Library] = cache(_find_library)

@@ -30,5 +30,5 @@ H200 = Device(
     shared_bytes=232_448,
     l2_bytes=60 * 2**20,
     memory_bytes_per_s=4.8e12,
-    clusters=(132, 66, 40, 32, 22, 18, 16, 16),
+    clusters=(132, 66, 39, 30, 22, 17, 15, 15),
 )

@@ -70,6 +70,7 @@ class Result:
     expression: Expression
     operands: tuple[Matrix, ...] = ()
     number_slots: tuple[int, ...] = ()
+    in_place: bool = False  # an operand is `out` itself, so each element may be computed only once
 
     def map(self, change: Callable[[Matrix], Matrix]) -> Result:
         return replace(self, out=change(self.out), operands=tuple(map(change, self.operands)))

@@ -32,8 +32,6 @@ class Signature(NamedTuple):
     reads_a_and_b: bool
 
     def checked(self) -> Call:
-        if not isinstance(self.params, Params | None):
-            raise TypeError(f"params must be a gs.Params, not {type(self.params).__name__}")
         a, b, *operands = (View.of(self.library, x) for x in self.inputs)
         out = self.out and View.of(self.library, self.out)
         call = check_call(a, b, operands, out, self.out_dtype, Expression(self.expression_text))
@@ -98,6 +96,11 @@ def _check_library(x: Any, library: Library) -> None:
         )
 
 
+def _check_params(params: object) -> None:
+    if not isinstance(params, Params | None):
+        raise TypeError(f"params must be a gs.Params, not {type(params).__name__}")
+
+
 def run(
     inputs: Sequence[Any],
     expression: Expression,
@@ -108,6 +111,8 @@ def run(
     reads_a_and_b: bool = True,
 ) -> Any:
     """`inputs` are a, b and the expression's arrays."""
+    if params is not None:
+        _check_params(params)
     library, arrays, addresses, described, out_described = inspect(inputs, out)
     runner = site.get().runner(
         library, described, out_described, out_dtype, expression.text, params, reads_a_and_b
@@ -118,5 +123,6 @@ def run(
 def signature_of(
     inputs: Sequence[Any], expression: Expression, out: Any, out_dtype: Any, params: Params | None
 ) -> Signature:
+    _check_params(params)
     library, _, _, described, out_described = inspect(inputs, out)
     return Signature(library, described, out_described, out_dtype, expression.text, params, True)

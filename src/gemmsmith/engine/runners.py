@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +13,7 @@ from gemmsmith.components.expression import evaluate
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.engine.checks import Call
-from gemmsmith.engine.schedule import Schedule
+from gemmsmith.engine.schedule import Overlap, Schedule
 from gemmsmith.lang import U8
 from gemmsmith.lang.types import convert
 
@@ -33,7 +32,8 @@ class OnKernels:
         self.problem, self.library, self.backend, self.pins = problem, library, backend, pins
         self.device, self.stream = call.a.device, library.stream
         self.allocate = library.allocator(call.out.shape, call.out.dtype, self.device)
-        self.direct = self._bind(out_overlaps=False)
+        self.bound: dict[Overlap, tuple[Launcher, list[Callable[[], tuple[Any, int]]]]] = {}
+        self.apart = self._bind("none")
         views = (call.a, call.b, *call.operands, call.out)
         *inputs, (out_start, out_stop) = (extent(x.shape, x.strides, x.dtype.itemsize) for x in views)
         # For each input, the distances from it to `out` at which their bytes meet. An epilogue's array that
@@ -46,27 +46,28 @@ class OnKernels:
             if start < stop
         ]
 
-    def _bind(self, *, out_overlaps: bool) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
-        schedule = Schedule(self.problem, self.backend.device, self.pins, out_overlaps=out_overlaps)
-        scratch = [self.library.allocator((size,), U8, self.device) for size in schedule.scratch_bytes]
-        return self.backend.bind(schedule.launches), scratch
-
-    @cached_property
-    def through_scratch(self) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
-        return self._bind(out_overlaps=True)
+    def _bind(self, overlap: Overlap) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
+        if overlap not in self.bound:
+            schedule = Schedule(self.problem, self.backend.device, self.pins, overlap)
+            scratch = [self.library.allocator((size,), U8, self.device) for size in schedule.scratch_bytes]
+            self.bound[overlap] = self.backend.bind(schedule.launches), scratch
+        return self.bound[overlap]
 
     def __call__(
         self, arrays: Sequence[Any], addresses: list[Any], numbers: Sequence[float], out: Any
     ) -> Any:
-        launch, scratch = self.direct
+        launch, scratch = self.apart
         if out is None:
             out, address = self.allocate()
             addresses.append(address)
         else:
             for slot, low, high, same_layout in self.dangers:
                 distance = addresses[-1] - addresses[slot]
-                if low < distance < high and (distance or not same_layout):
-                    launch, scratch = self.through_scratch
+                if low < distance < high:
+                    if distance or not same_layout:
+                        launch, scratch = self._bind("any")
+                        break
+                    launch, scratch = self._bind("in place")
         addresses += numbers
         if scratch:
             buffers = [allocate() for allocate in scratch]  # kept until their kernels are in the stream

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
@@ -12,13 +13,16 @@ from gemmsmith.kernels import elementwise, round_up
 from gemmsmith.kernels.batches import fits_copy_engine
 from gemmsmith.planning.planner import Choice, choose
 
+# What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
+Overlap: TypeAlias = Literal["none", "in place", "any"]
+
 _LINE_BYTES = 128  # of the L2. A box's row that straddles two costs two requests.
 
 
 class Schedule:
     """The addresses of its scratch buffers follow the call's own values."""
 
-    def __init__(self, problem: Problem, device: Device, pins: Params, *, out_overlaps: bool = False) -> None:
+    def __init__(self, problem: Problem, device: Device, pins: Params, overlap: Overlap = "none") -> None:
         result = problem.result
         self.first_scratch_slot = result.out.slot + 1 + len(result.number_slots)
         self.scratch_bytes: list[int] = []
@@ -27,8 +31,9 @@ class Schedule:
         self.choice: Choice | None = None
         if 0 in result.out.shape:
             return
-        if out_overlaps:
+        if overlap == "any":
             result = replace(result, out=self._scratch_like(result.out))
+        result = replace(result, in_place=overlap == "in place")
         if problem.k == 0:
             self._add(elementwise.launch(result), "the epilogue of zeros, since K is 0")
         else:
@@ -36,7 +41,7 @@ class Schedule:
                 Problem(self._readable(problem.a, "a"), self._readable(problem.b, "b"), result), device, pins
             )
             self._add(self.choice.launch, "the product and its epilogue")
-        if out_overlaps:
+        if overlap == "any":
             self._copy(result.out, problem.result.out, "copy the result into out, which overlaps an input")
 
     def _add(self, launch: Launch, purpose: str) -> None:

@@ -28,7 +28,6 @@ class Persistent:
     stores_by_copy_engine: bool
     slots: int  # patches that each warp can have on their way out
     blocks_per_multiprocessor: int = 1
-    defer: bool = True
 
     @property
     def patches(self) -> Patches:
@@ -38,7 +37,7 @@ class Persistent:
     @property
     def defers_store(self) -> bool:
         warps = self._warps(holding=True)
-        return self.defer and warps.registers <= warps.register_limit
+        return warps.registers <= warps.register_limit
 
     @property
     def warps(self) -> Warps:
@@ -112,7 +111,7 @@ def produce(pipeline: Pipeline, tiles: Tiles) -> None:
     for tile in loop(*tiles, unroll=1):
         corner = pipeline.corner(tile)
         with when(tile == tiles[0]):
-            pipeline.start_early(corner, 0, pipeline.steps)
+            pipeline.start_early(corner, 0)
         pipeline.produce(corner, 0, pipeline.steps)
     if pipeline.cluster > 1:  # the block must outlive its neighbours' last arrivals at its barriers
         pipeline.ring.wait_until_drained()

@@ -66,6 +66,7 @@ class Tiling:
     cluster_m: int
     cluster_n: int
     stages: int
+    experiment: str = ""
 
     @property
     def a(self) -> Side:
@@ -119,11 +120,18 @@ class Tiling:
         return math.prod(self.tiles(problem)) * problem.a.batches
 
     def arguments(self, problem: Problem, group: int, split: int = 1) -> dict[str, Argument]:
+        # The copy engine takes about three times as long to make a row of zeros as to fetch one. So a tile
+        # that would hang over the edge moves back, and stores some of its neighbour's elements again. That
+        # is harmless unless the epilogue reads them.
+        moves = not problem.result.in_place
         return {
             **self.a.arguments("a", problem.a),
             **self.b.arguments("b", problem.b.transposed()),
             **TileOrder.arguments(*self.tiles(problem), group),
             "steps": ceil_div(problem.k, BLOCK_K * split),
+            "last_row": round_up(max(0, problem.m - self.block_m), 8) if moves else 2**31 - 1,
+            "last_col": round_up(max(0, problem.n - self.block_n), 8) if moves else 2**31 - 1,
+            "early_steps": 0,
         }
 
 
@@ -134,7 +142,8 @@ class Pipeline:
         self.tiling, self.cluster = tiling, cluster
         self.maps = [args.tensor_map(name, tiling.dtype) for name in "ab"]
         self.batch_strides = [batch.strides(name) for name in "ab"]
-        self.steps = args.scalar("steps", I32)
+        self.steps, self.early_steps = args.scalar("steps", I32), args.scalar("early_steps", I32)
+        self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
         height, width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
         self.order = TileOrder(args, batch, height, width)
         self.ring = Ring(stages, tiling.stages, tiling.stage_bytes)
@@ -157,11 +166,12 @@ class Pipeline:
     def corner(self, tile: Value) -> Place:
         """Of this block's part of a tile."""
         batch, row, col = self.order.corner(tile)
-        return Place(batch, row + self.rank_m * self.tiling.block_m, col + self.rank_n * self.tiling.block_n)
+        row = lang.minimum(row + self.rank_m * self.tiling.block_m, self.last_row)
+        return Place(batch, row, lang.minimum(col + self.rank_n * self.tiling.block_n, self.last_col))
 
-    def start_early(self, corner: Place, first: Index, stop: Value) -> None:
-        """Spend the previous kernel's last moments bringing the first stages into L2."""
-        for step in loop(first, lang.minimum(stop, first + self.tiling.stages), unroll=1):
+    def start_early(self, corner: Place, first: Index) -> None:
+        """Spend the previous kernel's last moments bringing the first steps into L2."""
+        for step in loop(first, first + self.early_steps, unroll=1):
             for which, _, box in self._boxes(corner, step):
                 lang.tma_prefetch(self.maps[which], box)
         lang.wait_for_previous_kernel()
@@ -175,7 +185,13 @@ class Pipeline:
             stage, done = self.ring.next_empty()
             for which, offset, box in self._boxes(corner, step):
                 if (t.a, t.b)[which].sharers == 1:
-                    lang.tma_load(stage + offset, self.maps[which], box, done)
+                    lang.tma_load(
+                        stage + offset,
+                        self.maps[which],
+                        box,
+                        done,
+                        read_once=t.experiment == "once" and which == 0,
+                    )
                 else:
                     lang.tma_multicast(
                         stage + offset, self.maps[which], box, done, (same_rows, same_cols)[which]
@@ -202,8 +218,9 @@ class Pipeline:
         """acc = the product of the next `steps` stages, one or more. `meanwhile(step)` overlaps each."""
         t = self.tiling
         previous = Var(0)
-        # If the compiler saw a way round the loop, it would serialise the wgmmas to merge the two paths.
-        for step in loop(0, lang.maximum(steps, 1), unroll=1):
+        # The bound is `steps`, written so that the compiler sees that it is positive. If there seemed to be
+        # a way round the loop, it would serialise the wgmmas to merge the two paths.
+        for step in loop(0, (steps - 1 & 2**30 - 1) + 1, unroll=1):
             stage, drained = self.ring.next_full()
             b = t.b.descriptors(stage + t.a.stage_bytes)
             a_shared = stage + self.warp // 4 * (t.slabs * SLAB_ROWS * ROW_BYTES)

@@ -16,7 +16,6 @@ from functools import cache
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import Problem
-from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.output import Arrays, Cursor, Output
 from gemmsmith.kernels.pipeline import Pipeline, Tiling
 from gemmsmith.kernels.tile_order import Place
@@ -94,7 +93,7 @@ def gemm(kernel: SplitK, args: Arguments) -> None:
         with when(pipeline.warp == 4 * kernel.tiling.consumers):
             with when(lang.elect_one()):
                 first = part * pipeline.steps  # steps past the end of K are zeros
-                pipeline.start_early(corner, first, first + pipeline.steps)
+                pipeline.start_early(corner, first)
                 pipeline.produce(corner, first, first + pipeline.steps)
         lang.sync_warp()
         if kernel.cluster > 1:
@@ -105,7 +104,7 @@ def gemm(kernel: SplitK, args: Arguments) -> None:
 
 def meet(kernel: SplitK) -> None:
     if kernel.cluster > 1:
-        lang.cluster_arrive()
+        lang.cluster_arrive_shared()
         lang.cluster_wait()
     else:
         lang.sync_threads(1, 128 * kernel.tiling.consumers)
@@ -131,20 +130,18 @@ def add_and_store(
     top, left = (corner.col, corner.row) if kernel.turned else (corner.row, corner.col)
     ranks = [pipeline.rank % kernel.tiling.sharers + i * kernel.tiling.sharers for i in range(kernel.split)]
     threads, runs = 128 * kernel.tiling.consumers, rows * cols // RUN
-    share = ceil_div(runs, kernel.split)
-    turns = ceil_div(share, threads)
-    together = min(turns, max(1, 16 // kernel.split))  # all their loads are in flight before any store
-    stop = lang.minimum((part + 1) * share, runs)
-    for first in loop(part * share + pipeline.thread, stop, threads * together, unroll=1):
-        totals = []
-        for turn in range(together):
-            run = lang.minimum(first + turn * threads, stop - 1).to(lang.U32)
-            row, col = (run // (cols // RUN)).to(lang.I32), (run % (cols // RUN) * RUN).to(lang.I32)
+    # The blocks take turns at a warp's worth of runs. A thread loads `together` runs before it stores any.
+    first = (pipeline.warp * kernel.split + part) * 32 + pipeline.thread % 32
+    stride = threads * kernel.split
+    together = max((x for x in range(1, 16 // kernel.split + 1) if runs % (x * stride) == 0), default=1)
+    for start in loop(first, runs, stride * together, unroll=1):
+        loaded = []
+        for run in (start + i * stride for i in range(together)):
+            row, col = run // (cols // RUN), run % (cols // RUN) * RUN
             if kernel.split == 1:
                 parts = [sums.load_vector(row * pitch + col, RUN)]
             else:
                 parts = [sums.load_vector_from(rank, row * pitch + col, RUN) for rank in ranks]
-            totals.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
-        for turn, (cursor, parts) in enumerate(totals):
-            with when(first + turn * threads < stop):
-                cursor.store(cursor.finish([sum(rest, start) for start, *rest in zip(*parts, strict=True)]))
+            loaded.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
+        for cursor, parts in loaded:
+            cursor.store(cursor.finish([sum(rest, head) for head, *rest in zip(*parts, strict=True)]))

@@ -20,6 +20,7 @@ from gemmsmith.lang.program import (
     Parameter,
     Program,
     Scope,
+    Statement,
     Step,
     Symbol,
     When,
@@ -74,7 +75,10 @@ class _Printer:
         self.texts: dict[Operand, _Text] = {}
         self.unprinted: dict[Symbol, None] = {}  # values that read a variable, and wait for their one use
         statements = list(program.body.walk())
-        self.uses = Counter(x for s in statements for x in s.operands)
+        self.uses: Counter[Operand] = Counter()
+        for statement in reversed(statements):  # backwards, so that what only unused values use is unused too
+            if not self.is_unused(statement):
+                self.uses.update(statement.operands)
         # C++ reads a loop's bounds at every turn, so they are never printed in place.
         self.uses.update(x for s in statements if isinstance(s, Loop) for x in (s.stop, s.step))
         steps = [s.instruction for s in statements if isinstance(s, Step)]
@@ -82,6 +86,11 @@ class _Printer:
         functions = re.findall(r"(\w+)\(", "\n".join(self.definitions))
         self.taken = {*_KEYWORDS.split(), *functions, "shared", "f16", "bf16"}
         self.suffixes: Counter[str] = Counter()
+
+    def is_unused(self, statement: Statement) -> bool:
+        if not isinstance(statement, Step) or statement.result is None:
+            return False
+        return statement.instruction.pure and not statement.result.mutable and not self.uses[statement.result]
 
     def source(self) -> str:
         parameters = ",\n".join(f"    {self.parameter(p)}" for p in self.program.parameters)
@@ -129,20 +138,20 @@ class _Printer:
         self.flush(indent)
 
     def step(self, step: Step, indent: str) -> None:
+        if self.is_unused(step):
+            return
         result, template = step.result, step.instruction.cuda
         operands = [self.text(x) for x in step.operands]
         is_compound, bare = _shape(template)
         code = template.format(
             *(f"({x.code})" if x.is_compound and i not in bare else x.code for i, x in enumerate(operands))
         )
-        if result is not None and step.instruction.pure and not result.mutable:
-            if not self.uses[result]:
-                return
-            if result.name is None and self.uses[result] == 1 and len(code) < 100:
-                self.texts[result] = _Text(code, is_compound, any(x.reads_variable for x in operands))
-                if self.texts[result].reads_variable:
-                    self.unprinted[result] = None
-                return
+        is_plain = result is not None and step.instruction.pure and not result.mutable
+        if result and is_plain and result.name is None and self.uses[result] == 1 and len(code) < 100:
+            self.texts[result] = _Text(code, is_compound, any(x.reads_variable for x in operands))
+            if self.texts[result].reads_variable:
+                self.unprinted[result] = None
+            return
         if not step.instruction.pure:
             self.flush(indent)
         self.lines.append(indent + (f"{self.declaration(result)} = {code};" if result else f"{code};"))

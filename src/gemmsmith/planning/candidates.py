@@ -83,6 +83,11 @@ def _check(design: Design, form: Form, device: Device) -> None:
         raise ValueError(f"block_m must be 64, 128, 192 or 256, not {design.block_m}")
     if design.block_n % step or design.block_n > 256:
         raise ValueError(f"block_n must be a multiple of {step} up to 256, not {design.block_n}")
+    if design.block_m > 128 and design.block_n > 192:
+        raise ValueError(
+            f"a {design.block_m} x {design.block_n} tile needs more registers than a thread can have. "
+            "Use block_n=192 or less."
+        )
     if design.kernel == "persistent" and design.split > 1:
         raise ValueError("the persistent kernel doesn't split K. Use kernel='split_k'.")
     if design.cluster_m not in (1, 2, 4) or design.cluster_n not in (1, 2, 4):
@@ -108,11 +113,6 @@ def build(design: Design, swap: bool, stages: int | None, form: Form, device: De
         kernel = Persistent(tiling, form.staged_output, form.stores_by_copy_engine, slots=1)
     else:
         kernel = SplitK(tiling, form.summed_output, form.out_runs_down, design.split)
-    if kernel.warps.registers > kernel.warps.register_limit:
-        raise ValueError(
-            f"a {design.block_m} x {design.block_n} tile needs {kernel.warps.registers} registers a thread, "
-            f"and there are {kernel.warps.register_limit}. Use a smaller block_n."
-        )
 
     def with_stages(count: int) -> Persistent | SplitK:
         return replace(kernel, tiling=replace(tiling, stages=count))

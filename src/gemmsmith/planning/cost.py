@@ -13,5 +13,5 @@ def microseconds(kernel: Persistent | SplitK, m: int, n: int, k: int, batches: i
     split = kernel.split if isinstance(kernel, SplitK) else 1
     tiles = batches * ceil_div(m, t.block_m * t.cluster_m) * ceil_div(n, t.block_n * t.cluster_n)
     waves = ceil_div(tiles, device.clusters[kernel.cluster - 1])
-    step = max(t.block_m * t.block_n * 128 / 6.2e6, t.stage_bytes / 80e3)
+    step = max(t.block_m * t.block_n * 128 / 6.2e6, t.stage_bytes / 110e3)
     return 2 + waves * (ceil_div(k, 64 * split) * step + t.block_m * t.block_n / 3e4)
