@@ -123,9 +123,7 @@ def test_every_barrier_and_copy():
             corner = [phase, 0, 8, phase, 64][:axes]
             with when(lang.elect_one()):
                 lang.barrier_arrive_expect(barrier, 1024)
-                lang.tma_prefetch(source, corner)
                 lang.tma_load(tile, source, corner, barrier)
-                lang.tma_load(tile, source, corner, barrier, read_once=True)
                 lang.tma_multicast(tile, source, corner, barrier, 3)
                 lang.tma_multicast(tile, source, corner, barrier, phase)
             for _ in loop(0, 4):

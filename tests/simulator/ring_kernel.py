@@ -99,7 +99,7 @@ class Product:
             to = stage + self.a_bytes + (first + share) * self.swizzle
             corner = (col + share, depth) if self.b_k_major else (depth + share, col + first)
             if self.cluster == 1:
-                lang.tma_load(to, b, corner, done, read_once=True)
+                lang.tma_load(to, b, corner, done)
             else:
                 lang.tma_multicast(to, b, corner, done, 2**self.cluster - 1)
 

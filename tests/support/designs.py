@@ -54,7 +54,6 @@ class Variant:
         return [Target().output((64, 64), *kind) for kind in zip(dtypes, layouts, strict=True)]
 
     def params(self):
-        """`blocks` can't be pinned, but follows from the stages."""
         problem = _problem(*self.samples())
         form = Form.of(problem.transposed() if self.swap else problem)
         return build(self.design, self.swap, None, form, H200).params

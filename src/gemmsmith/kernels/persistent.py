@@ -94,7 +94,6 @@ def gemm(kernel: Persistent, args: Arguments) -> None:
         staging = Staging(
             kernel.patches, args, arrays, pipeline, memory + kernel.tiling.ring_bytes, kernel.slots
         )
-        lang.wait_for_previous_kernel()
         (consume_deferring if kernel.defers_store else consume)(pipeline, staging, tiles)
         staging.drain()
     with otherwise():
@@ -109,10 +108,7 @@ Tiles = tuple[Value, Value, Value]  # this block's, as a range
 
 def produce(pipeline: Pipeline, tiles: Tiles) -> None:
     for tile in loop(*tiles, unroll=1):
-        corner = pipeline.corner(tile)
-        with when(tile == tiles[0]):
-            pipeline.start_early(corner, 0)
-        pipeline.produce(corner, 0, pipeline.steps)
+        pipeline.produce(pipeline.corner(tile), 0)
     if pipeline.cluster > 1:  # the block must outlive its neighbours' last arrivals at its barriers
         pipeline.ring.wait_until_drained()
 
@@ -120,7 +116,7 @@ def produce(pipeline: Pipeline, tiles: Tiles) -> None:
 def consume(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> None:
     for tile in loop(*tiles, unroll=1):
         corner, acc = pipeline.corner(tile), pipeline.accumulators()
-        pipeline.multiply(acc, pipeline.steps)
+        pipeline.multiply(acc)
         for patch in staging.all_patches:
             staging.hold(patch, acc, corner)
             staging.send(patch, corner)
@@ -137,7 +133,7 @@ def consume_deferring(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> Non
                     staging.send(patch, corner)
 
     for tile in loop(*tiles, unroll=1):
-        pipeline.multiply(acc, pipeline.steps, meanwhile=send_a_patch)
+        pipeline.multiply(acc, meanwhile=send_a_patch)
         corner = pipeline.corner(tile)
         for patch in staging.all_patches:
             staging.hold(patch, acc, corner)

@@ -66,7 +66,6 @@ class Tiling:
     cluster_m: int
     cluster_n: int
     stages: int
-    experiment: str = ""
 
     @property
     def a(self) -> Side:
@@ -131,7 +130,6 @@ class Tiling:
             "steps": ceil_div(problem.k, BLOCK_K * split),
             "last_row": round_up(max(0, problem.m - self.block_m), 8) if moves else 2**31 - 1,
             "last_col": round_up(max(0, problem.n - self.block_n), 8) if moves else 2**31 - 1,
-            "early_steps": 0,
         }
 
 
@@ -142,7 +140,7 @@ class Pipeline:
         self.tiling, self.cluster = tiling, cluster
         self.maps = [args.tensor_map(name, tiling.dtype) for name in "ab"]
         self.batch_strides = [batch.strides(name) for name in "ab"]
-        self.steps, self.early_steps = args.scalar("steps", I32), args.scalar("early_steps", I32)
+        self.steps = args.scalar("steps", I32)
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
         height, width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
         self.order = TileOrder(args, batch, height, width)
@@ -154,6 +152,7 @@ class Pipeline:
         self.rank_n = self.rank // tiling.cluster_m % tiling.cluster_n
 
     def set_up(self) -> None:
+        """All but the end of this overlaps the previous kernel, if there is room for both."""
         with when(self.thread == 128 * self.tiling.consumers):
             for tensor_map in self.maps:
                 lang.prefetch_tensor_map(tensor_map)
@@ -162,6 +161,8 @@ class Pipeline:
         if self.tiling.sharers > 1:  # a neighbour's copy must not reach a barrier that isn't set up
             lang.cluster_arrive_relaxed()
             lang.cluster_wait()
+        lang.wait_for_previous_kernel()
+        lang.allow_next_kernel()
 
     def corner(self, tile: Value) -> Place:
         """Of this block's part of a tile."""
@@ -169,41 +170,22 @@ class Pipeline:
         row = lang.minimum(row + self.rank_m * self.tiling.block_m, self.last_row)
         return Place(batch, row, lang.minimum(col + self.rank_n * self.tiling.block_n, self.last_col))
 
-    def start_early(self, corner: Place, first: Index) -> None:
-        """Spend the previous kernel's last moments bringing the first steps into L2."""
-        for step in loop(first, first + self.early_steps, unroll=1):
-            for which, _, box in self._boxes(corner, step):
-                lang.tma_prefetch(self.maps[which], box)
-        lang.wait_for_previous_kernel()
-        lang.allow_next_kernel()
-
-    def produce(self, corner: Place, first: Index, stop: Value) -> None:
+    def produce(self, corner: Place, first: Index) -> None:
+        """Fetch `steps` steps of K, from the step `first` on."""
         t = self.tiling
         same_rows = sum(1 << j * t.cluster_m for j in range(t.cluster_n)) << self.first_sharer + self.rank_m
         same_cols = (1 << t.cluster_m) - 1 << self.rank - self.rank_m
-        for step in loop(first, stop, unroll=1):
+        parts = (t.a, self.rank_n, corner.row, same_rows), (t.b, self.rank_m, corner.col, same_cols)
+        layers = [batches.offset(corner.batch, strides) for strides in self.batch_strides]
+        for step in loop(first, first + self.steps, unroll=1):
             stage, done = self.ring.next_empty()
-            for which, offset, box in self._boxes(corner, step):
-                if (t.a, t.b)[which].sharers == 1:
-                    lang.tma_load(
-                        stage + offset,
-                        self.maps[which],
-                        box,
-                        done,
-                        read_once=t.experiment == "once" and which == 0,
-                    )
-                else:
-                    lang.tma_multicast(
-                        stage + offset, self.maps[which], box, done, (same_rows, same_cols)[which]
-                    )
-
-    def _boxes(self, corner: Place, step: Value) -> Iterator[tuple[int, Value, Sequence[Value]]]:
-        t = self.tiling
-        parts = (t.a, self.rank_n, corner.row, 0), (t.b, self.rank_m, corner.col, t.a.stage_bytes)
-        for which, (side, share, start, base) in enumerate(parts):
-            layer = batches.offset(corner.batch, self.batch_strides[which])
-            for offset, row, col in side.boxes(share, start, step * BLOCK_K):
-                yield which, offset + base, (layer, row, col)
+            for (side, share, start, sharers), source, layer in zip(parts, self.maps, layers, strict=True):
+                for offset, row, col in side.boxes(share, start, step * BLOCK_K):
+                    if side.sharers == 1:
+                        lang.tma_load(stage + offset, source, (layer, row, col), done)
+                    else:
+                        lang.tma_multicast(stage + offset, source, (layer, row, col), done, sharers)
+                stage += side.stage_bytes
 
     def accumulators(self) -> list[Registers]:
         return [Registers.filled(self.tiling.block_n // 2, 0.0, F32) for _ in range(self.tiling.slabs)]
@@ -212,15 +194,13 @@ class Pipeline:
         """Of the 16 that this warp holds of a slab, counted within the block's tile."""
         return (self.warp // 4 * self.tiling.slabs + slab) * SLAB_ROWS + self.warp % 4 * 16
 
-    def multiply(
-        self, acc: Sequence[Registers], steps: Value, meanwhile: Callable[[Value], None] | None = None
-    ) -> None:
+    def multiply(self, acc: Sequence[Registers], meanwhile: Callable[[Value], None] | None = None) -> None:
         """acc = the product of the next `steps` stages, one or more. `meanwhile(step)` overlaps each."""
         t = self.tiling
         previous = Var(0)
         # The bound is `steps`, written so that the compiler sees that it is positive. If there seemed to be
         # a way round the loop, it would serialise the wgmmas to merge the two paths.
-        for step in loop(0, (steps - 1 & 2**30 - 1) + 1, unroll=1):
+        for step in loop(0, (self.steps - 1 & 2**30 - 1) + 1, unroll=1):
             stage, drained = self.ring.next_full()
             b = t.b.descriptors(stage + t.a.stage_bytes)
             a_shared = stage + self.warp // 4 * (t.slabs * SLAB_ROWS * ROW_BYTES)

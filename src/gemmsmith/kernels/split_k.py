@@ -82,8 +82,7 @@ def gemm(kernel: SplitK, args: Arguments) -> None:
     with when(pipeline.warp < 4 * kernel.tiling.consumers):
         kernel.warps.become_consumer()
         acc = pipeline.accumulators()
-        lang.wait_for_previous_kernel()
-        pipeline.multiply(acc, pipeline.steps)
+        pipeline.multiply(acc)
         lang.sync_threads(1, 128 * kernel.tiling.consumers)  # another warp's MMAs may still read the stages
         leave_sums(kernel, pipeline, acc, memory.view(F32))
         meet(kernel)
@@ -92,9 +91,7 @@ def gemm(kernel: SplitK, args: Arguments) -> None:
         kernel.warps.become_producer()
         with when(pipeline.warp == 4 * kernel.tiling.consumers):
             with when(lang.elect_one()):
-                first = part * pipeline.steps  # steps past the end of K are zeros
-                pipeline.start_early(corner, first)
-                pipeline.produce(corner, first, first + pipeline.steps)
+                pipeline.produce(corner, part * pipeline.steps)  # steps past the end of K are zeros
         lang.sync_warp()
         if kernel.cluster > 1:
             meet(kernel)

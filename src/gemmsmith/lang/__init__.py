@@ -41,7 +41,6 @@ from gemmsmith.lang.instructions.tma import (
     tma_commit,
     tma_load,
     tma_multicast,
-    tma_prefetch,
     tma_store,
     tma_wait_read,
 )
@@ -126,7 +125,6 @@ __all__ = [
     "tma_commit",
     "tma_load",
     "tma_multicast",
-    "tma_prefetch",
     "tma_store",
     "tma_wait_read",
     "to_cuda",

@@ -62,7 +62,7 @@ def candidates(form: Form, swapped: Form, device: Device, pins: Params) -> list[
     changes = {name: value for name, value in pins.pinned().items() if name in Design._fields}
     designs = dict.fromkeys(x._replace(**changes) for x in MENU if kernel in (None, x.kernel))  # type: ignore[arg-type]
     if changes:  # a pinned tile may rule out every cluster on the menu
-        plain = {name: 1 for name in ("cluster_m", "cluster_n", "split", "blocks") if name not in changes}
+        plain = {name: 1 for name in ("cluster_m", "cluster_n", "split") if name not in changes}
         designs |= dict.fromkeys(x._replace(**plain) for x in designs)  # type: ignore[arg-type]
     found, reasons = [], []
     for design in designs:
@@ -71,10 +71,10 @@ def candidates(form: Form, swapped: Form, device: Device, pins: Params) -> list[
             try:
                 found.append(build(design, swap, pins.stages, swapped if swap else form, device))
             except ValueError as reason:
-                reasons.append((design.cluster, design.blocks, design.block_m * design.block_n, str(reason)))
+                reasons.append((design.cluster, design.block_m * design.block_n, str(reason)))
     if not found:
         raise ValueError(f"params: {min(reasons)[-1]}")
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _check(design: Design, form: Form, device: Device) -> None:
@@ -121,19 +121,22 @@ def build(design: Design, swap: bool, stages: int | None, form: Form, device: De
         return with_stages(count).data_bytes + count * BARRIER_BYTES
 
     half = device.shared_bytes_per_multiprocessor // 2 - RESERVED_SHARED_BYTES
-    room = half if design.blocks == 2 else device.shared_bytes
-    most = max((count for count in range(2, MOST_STAGES + 1) if size(count) <= room), default=2)
-    stages = stages or most
+
+    def most_stages(room: int) -> int:
+        return max((count for count in range(2, MOST_STAGES + 1) if size(count) <= room), default=2)
+
+    stages = stages or most_stages(half if design.blocks == 2 else device.shared_bytes)
     if not 2 <= stages <= MOST_STAGES:
         raise ValueError(f"stages must be from 2 to {MOST_STAGES}, not {stages}")
-    if size(stages) > room:
+    if size(stages) > device.shared_bytes:
         raise ValueError(
             f"{stages} stages of a {design.block_m} x {design.block_n} tile need {size(stages):,} bytes of "
-            f"shared memory; this GPU has {room:,}. Use stages={most}."
+            f"shared memory; this GPU has {device.shared_bytes:,}. "
+            f"Use stages={most_stages(device.shared_bytes)}."
         )
-    if design.blocks == 2 and not kernel.warps.two_blocks_fit:
-        raise ValueError("two such blocks need more registers than a multiprocessor has")
-    spare, kernel = room - size(stages), replace(with_stages(stages), blocks_per_multiprocessor=design.blocks)
+    blocks = 2 if size(stages) <= half and kernel.warps.two_blocks_fit else 1
+    spare = (half if blocks == 2 else device.shared_bytes) - size(stages)
+    kernel = replace(with_stages(stages), blocks_per_multiprocessor=blocks)
     if isinstance(kernel, Persistent):
         more = spare // (4 * tiling.consumers * PATCH_BYTES)
         kernel = replace(kernel, slots=min(1 + more, len(kernel.patches.corners)))

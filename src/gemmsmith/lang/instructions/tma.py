@@ -16,8 +16,6 @@ from gemmsmith.lang.memory import Shared, TensorMap
 from gemmsmith.lang.types import I32, U16, Array
 from gemmsmith.lang.values import Index, Value, execute, lift
 
-_EVICT_FIRST = "0x12F0000000000000"  # the cache policy that `createpolicy` gives for evict_first
-
 
 def _box(corner: Sequence[Index]) -> tuple[str, dict[str, str], list[Value]]:
     """The PTX that names a box, the kinds of its operands, and its coordinates."""
@@ -91,38 +89,16 @@ def prefetch_tensor_map(source: TensorMap) -> None:
     execute(ptx("prefetch_tensor_map", "prefetch.tensormap [$map];", no_effect, map="tensor_map"), source)
 
 
-def tma_prefetch(source: TensorMap, corner: Sequence[Index]) -> None:
-    """Start to bring a box into L2. This changes no value that any thread will see."""
-
-    def meaning(machine: Machine, tensor: MappedArray, *operands: Array) -> None:
-        for thread, at in machine.by_group(1, *operands):
-            _overlap(thread, tensor, at)
-
-    box, kinds, coordinates = _box(corner)
-    text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global {box};"
-    execute(ptx("tma_prefetch", text, meaning, **kinds), source, *coordinates)
-
-
-def tma_load(
-    to: Shared, source: TensorMap, corner: Sequence[Index], done: Shared, *, read_once: bool = False
-) -> None:
-    """Start to copy a box, with zeros past the array's edge. All its bytes count on the barrier `done`.
-
-    `read_once` tells L2 to drop these bytes before others.
-    """
+def tma_load(to: Shared, source: TensorMap, corner: Sequence[Index], done: Shared) -> None:
+    """Start to copy a box, with zeros past the array's edge. All its bytes count on the barrier `done`."""
 
     def meaning(machine: Machine, address: Array, barrier: Array, tensor: MappedArray, *at: Array) -> None:
         for thread, operands in machine.by_group(1, address, barrier, *at):
             _copy_in(thread, [machine.rank], tensor, *operands)
 
     box, kinds, coordinates = _box(corner)
-    name, text = "tma_load", f"{_load(len(corner))} [$to], {box}, [$done];"
-    if read_once:
-        name, text = (
-            "tma_load_once",
-            f"{_load(len(corner))}.L2::cache_hint [$to], {box}, [$done], {_EVICT_FIRST};",
-        )
-    instruction = ptx(name, text, meaning, to="shared", done="shared", **kinds)
+    text = f"{_load(len(corner))} [$to], {box}, [$done];"
+    instruction = ptx("tma_load", text, meaning, to="shared", done="shared", **kinds)
     execute(instruction, to.operand, done.operand, source, *coordinates)
 
 
