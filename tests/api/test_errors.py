@@ -142,7 +142,11 @@ def test_sizes_past_the_limit(target, shapes):
         "list": (lambda: gs.matmul([[1.0]], [[1.0]]), TypeError, "not list"),
         "text": (lambda: gs.matmul(*[np.array([["a"]])] * 2), TypeError, "computes with numbers"),
         "masked": (lambda: gs.matmul(np.ma.ones((2, 2)), np.ones((2, 2))), TypeError, "mask"),
-        "out_dtype": (lambda: gs.matmul(X, X, out_dtype="float17"), TypeError, "isn't a dtype"),
+        "out_dtype": (
+            lambda: gs.matmul(X, X, out_dtype="float17"),
+            TypeError,
+            "such as float16.*not float17",
+        ),
         "params_dict": (lambda: gs.matmul(X, X, params={"stages": 2}), TypeError, r"must be a gs\.Params"),
         "params_text": (lambda: gs.matmul(X, X, params="fast"), TypeError, r"must be a gs\.Params"),
         "params_type": (lambda: gs.Params(stages=2.0), TypeError, "stages must be int"),
@@ -165,7 +169,6 @@ def test_mistaken_arguments(call, error, reason):
 @cases(
     ("params", "reason"),
     {
-        "kernel": (gs.Params(kernel="fast"), "'persistent' or 'split_k', not 'fast'"),
         "block_m": (gs.Params(block_m=100), "block_m must be .* not 100"),
         "block_n": (gs.Params(block_n=20), "block_n must be a multiple of .* not 20"),
         "wide": (gs.Params(block_n=512), "up to 256, not 512"),
@@ -190,3 +193,8 @@ def test_the_stages_that_an_error_suggests_work(target):
     stages = int(re.search(r"Use stages=(\d+)", str(caught.value))[1])
     target.guarded.clear()
     target.check_product(X, X, out_dtype=F32, params=replace(params, stages=stages))
+
+
+def test_an_unknown_kernel_is_refused_at_once():
+    with pytest.raises(ValueError, match="'persistent' or 'split_k', not 'fast'"):
+        gs.Params(kernel="fast")

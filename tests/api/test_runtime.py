@@ -143,3 +143,24 @@ def test_unaligned_operands_take_one_padded_copy_each(target):
     values = np.ones((511, 511), np.float16)
     a, b = target.input(values, DENSE), target.input(values, DENSE)
     assert extra_bytes(target, a, b, PERSISTENT) <= 2 * values.nbytes * 17 / 16
+
+
+@on("cupy_gpu")
+def test_graph_capture_keeps_its_scratch_from_other_arrays(target):
+    import cupy
+
+    old, values = operands(23, 136, 328)
+    a, b, out = target.input(old, ODD_PITCH), target.input(values), target.output((23, 136))
+    size = gs.explain(a, b, out=out).scratch_bytes
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        gs.matmul(a, b, out=out)
+        graph = stream.end_capture()
+        bystanders = [cupy.full(size, 7, "uint8") for _ in range(4)]
+        graph.launch()
+        graph.launch()
+        stream.synchronize()
+    assert size > 0
+    assert all((x == 7).all() for x in bystanders)
+    target.check(out, product(old, values))

@@ -7,6 +7,9 @@ from support.layouts import AWKWARD, ODD_PITCH, ROWS, TRANSPOSES
 from support.numbers import BF16, operands
 from support.targets import cases, on
 
+import gemmsmith as gs
+from gemmsmith.backends.device import H200
+
 
 def packs(target):
     return [launch.name for launch in target.simulator.launches].count("pack")
@@ -37,3 +40,8 @@ def test_the_padding_of_a_copy_is_never_read(target):
     a, b = operands(16, 16, 40)
     target.check_product(np.full(a.shape, np.nan, BF16), b, (ODD_PITCH, ROWS), params=PERSISTENT)
     target.check_product(a[:, :33], b[:33], (ODD_PITCH, ROWS), params=PERSISTENT)
+
+
+def test_a_copy_of_short_rows_is_not_swollen_by_padding():
+    a, b = np.empty((100_000, 3), np.float16), np.empty((3, 64), np.float16)
+    assert a.nbytes <= gs.explain(a, b, device=H200).scratch_bytes < 1.01 * a.nbytes

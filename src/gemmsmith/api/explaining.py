@@ -53,6 +53,8 @@ def explain(
         if backend is None:
             return Explanation("numpy", None, "The arrays are on the CPU, outside gs.simulate.", [], "")
         device = backend.device
+    elif not isinstance(device, Device):
+        raise TypeError(f"device must be a Device, such as gemmsmith.backends.device.H200, not {device!r}")
     schedule = Schedule(problem_of(call), device, params or Params())
     if not schedule.launches:
         return Explanation("none", None, "The result is empty.", [], "")

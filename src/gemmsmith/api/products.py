@@ -88,6 +88,10 @@ def linear(
         raise ValueError(
             f"weight must be an array of shape [n, k], not {getattr(weight, 'shape', type(weight))}"
         )
+    if getattr(x, "shape", None) and x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"x has K={x.shape[-1]}, and weight, which is [n, k], has shape {tuple(weight.shape)}"
+        )
     if bias is None:
         return matmul(x, weight.T, out=out, out_dtype=out_dtype, epilogue=epilogue, params=params)
     expression, arrays, values = record(lambda acc, y: epilogue(acc + y), 1) if epilogue else _PLUS_BIAS

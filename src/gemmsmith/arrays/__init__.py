@@ -6,9 +6,9 @@ import importlib
 from collections.abc import Callable
 from functools import cache
 
-from gemmsmith.arrays.interface import CPU, Description, HostLibrary, Library, numpy_dtype
+from gemmsmith.arrays.interface import CPU, Allocator, Description, HostLibrary, Library, numpy_dtype
 
-__all__ = ["CPU", "Description", "HostLibrary", "Library", "library_of", "numpy_dtype"]
+__all__ = ["CPU", "Allocator", "Description", "HostLibrary", "Library", "library_of", "numpy_dtype"]
 
 # By the package and name of the array's class, so that a library is imported only by those who use it.
 _ADAPTERS = {

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 from cuda.bindings import driver
 
-from gemmsmith.arrays.interface import Description, Library
+from gemmsmith.arrays.interface import Allocator, Description, Library
 from gemmsmith.backends import cuda
 from gemmsmith.backends.cuda.driver import check
+from gemmsmith.backends.cuda.memory import StreamMemory
 from gemmsmith.lang.types import Array, DType
-
-
-class _Memory:
-    """Taken and given back in the stream's order, so a kernel may still be using it when it is dropped."""
-
-    def __init__(self, size: int) -> None:
-        check(driver.cuCtxSetCurrent(cuda.gpu(0).context))
-        self.size = size
-        self.address = int(check(driver.cuMemAllocAsync(max(size, 1), DeviceArray.stream)))
-        weakref.finalize(self, driver.cuMemFreeAsync, self.address, DeviceArray.stream).atexit = False
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    memory: _Memory
+    memory: StreamMemory
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -40,7 +29,10 @@ class DeviceArray:
     def empty(cls, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         itemsize = np.dtype(dtype).itemsize
         strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(_Memory(itemsize * math.prod(shape)), np.dtype(dtype), tuple(shape), strides)
+        check(driver.cuCtxSetCurrent(cuda.gpu(0).context))
+        return cls(
+            StreamMemory(itemsize * math.prod(shape), 0, cls.stream), np.dtype(dtype), tuple(shape), strides
+        )
 
     @classmethod
     def from_host(cls, values: Array) -> DeviceArray:
@@ -63,17 +55,14 @@ class DeviceArray:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
 
-class _Bare:
+class _Bare(Library):
     name = "DeviceArray"
     strides_count_bytes = True
 
     def inspect(self, x: DeviceArray) -> tuple[Any, int, Description]:
-        return x, *self.inspect_output(x)
+        return x, x.memory.address, (x.dtype, x.shape, x.strides, 0, 0)
 
-    def inspect_output(self, x: DeviceArray) -> tuple[int, Description]:
-        return x.memory.address, (x.dtype, x.shape, x.strides, 0, 0)
-
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
         def allocate() -> tuple[Any, int]:
             x = DeviceArray.empty(shape, dtype)
             return x, x.memory.address

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from gemmsmith.lang.types import Array, DType
+from gemmsmith.lang.types import U8, Array, DType
 
 CPU = -1  # as a device's index
 
 # The library's own dtype, the shape, the strides, the device's index, and the address modulo 16. A plain
 # tuple, since one is made for each array at each call.
 Description: TypeAlias = tuple[Any, tuple[int, ...], tuple[int, ...], int, int]
+
+
+Allocator: TypeAlias = Callable[[], tuple[Any, int]]  # gives what owns the memory, and its address
 
 
 class Library(Protocol):
@@ -24,10 +28,20 @@ class Library(Protocol):
         """`x`, or a copy if its memory doesn't hold its values as they are; then that array's address."""
 
     def inspect_output(self, x: Any) -> tuple[int, Description]:
-        """The same for an array that is about to be written."""
+        """The same for an array that is to be written."""
+        _, address, description = self.inspect(x)
+        return address, description
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
-        """A function that gives a new row-major array and its address, in order with the current stream."""
+    def note_write(self, x: Any) -> None:
+        """Tell the library that `x` is about to change."""
+        return
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
+        """For new row-major arrays, in order with the current stream."""
+
+    def scratch_allocator(self, size: int, device: int) -> Allocator:
+        """For bytes that are dropped as soon as the kernels that use them are in the stream."""
+        return self.allocator((size,), U8, device)
 
     def stream(self, device: int) -> int: ...
 
@@ -41,7 +55,10 @@ class HostLibrary(Library, Protocol):
 
 def numpy_dtype(dtype: Any) -> DType:
     """From a name, or a NumPy, CuPy or PyTorch dtype."""
-    try:
-        return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
-    except TypeError:
-        raise TypeError(f"{dtype!r} isn't a dtype that gemmsmith knows") from None
+    with contextlib.suppress(TypeError):
+        known: DType = np.dtype(
+            str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+        )
+        if known.kind in "biufc" or known.name.startswith(("bfloat16", "float8")):
+            return known
+    raise TypeError(f"gemmsmith computes with numbers, such as float16, bfloat16 and float32, not {dtype}")

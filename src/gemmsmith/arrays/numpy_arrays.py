@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays.interface import CPU, Description, HostLibrary
+from gemmsmith.arrays.interface import CPU, Allocator, Description, HostLibrary
 from gemmsmith.lang.types import Array, DType
 
 
-class _NumPy:
+class _NumPy(HostLibrary):
     name = "NumPy"
     strides_count_bytes = True
 
@@ -29,7 +28,7 @@ class _NumPy:
             )
         return _describe(x)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
         def allocate() -> tuple[Any, int]:
             x = np.empty(shape, dtype)
             return x, x.ctypes.data

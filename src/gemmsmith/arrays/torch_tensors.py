@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from gemmsmith.arrays.interface import CPU, Description, HostLibrary, numpy_dtype
+from gemmsmith.arrays.interface import CPU, Allocator, Description, HostLibrary, numpy_dtype
 from gemmsmith.lang.types import Array, DType
 
+_mode_count, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
-class _PyTorch:
+_NOT_PLAIN = (
+    "gemmsmith takes strided tensors that have memory of their own: not sparse, nested or freed ones, and "
+    "not inside torch.func"
+)
+
+
+class _PyTorch(HostLibrary):
     name = "PyTorch"
     strides_count_bytes = False
 
@@ -23,22 +29,26 @@ class _PyTorch:
             x = x.resolve_neg().resolve_conj()
         if not (x.is_cuda or x.is_cpu):
             raise TypeError(f"gemmsmith takes tensors on a CPU or a CUDA GPU, not on {x.device}")
+        if _mode_count() or _is_tracing():
+            _refuse_tracers()
         try:
-            address = x.data_ptr()
-            return x, address, (x.dtype, x.shape, x.stride(), x.get_device(), address & 15)
+            address, strides = x.data_ptr(), x.stride()
         except RuntimeError as reason:
-            raise TypeError(
-                "gemmsmith takes plain strided tensors: not sparse or nested ones, and not inside torch.func"
-            ) from reason
+            raise TypeError(_NOT_PLAIN) from reason
+        if address == x.storage_offset() * x.itemsize and x.numel():  # its storage is at address 0
+            raise TypeError(_NOT_PLAIN)
+        return x, address, (x.dtype, x.shape, strides, x.get_device(), address & 15)
 
     def inspect_output(self, x: Any) -> tuple[int, Description]:
         same, address, description = self.inspect(x)
         if same is not x:
             raise ValueError("out can't be a lazily negated or conjugated view")
-        torch.autograd.graph.increment_version(x)  # or a backward pass that saved it would use the new values
         return address, description
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+    def note_write(self, x: Any) -> None:
+        torch.autograd.graph.increment_version(x)  # or a backward pass that saved it would use the new values
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
         native = getattr(torch, dtype.name, None)
         if native is None:
             raise TypeError(f"PyTorch has no {dtype}")
@@ -59,6 +69,15 @@ class _PyTorch:
         carrier = {1: torch.int8, 2: torch.int16}.get(x.element_size(), x.dtype)
         view: Array = x.detach().view(carrier).numpy().view(numpy_dtype(x.dtype))
         return view
+
+
+def _refuse_tracers() -> None:
+    keys = torch._C._TorchDispatchModeKey
+    if _is_tracing() or any(torch._C._get_dispatch_mode(x) for x in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)):
+        raise NotImplementedError(
+            "torch.jit.trace, make_fx, torch.export and fake tensors can't see gemmsmith's kernels, and "
+            "would leave the product out. Use torch.compile or a CUDA graph."
+        )
 
 
 def _refuse_derivatives(x: Any) -> None:

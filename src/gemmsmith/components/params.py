@@ -26,6 +26,8 @@ class Params:
                 raise TypeError(f"params: {name} must be {kind.__name__}, not {value!r}")
             if isinstance(value, int) and kind is int and not 1 <= value < 2**15:
                 raise ValueError(f"params: {name} must be from 1 to 32,767, not {value:,}")
+        if self.kernel not in (None, "persistent", "split_k"):
+            raise ValueError(f"params: kernel must be 'persistent' or 'split_k', not {self.kernel!r}")
 
     def pinned(self) -> dict[str, str | int]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -26,8 +26,6 @@ class View(NamedTuple):
     def of(cls, library: Library, description: Description) -> View:
         native, shape, strides, device, low_bits = description
         dtype = numpy_dtype(native)
-        if dtype.kind not in "biufc" and not dtype.name.startswith(("bfloat16", "float8")):
-            raise TypeError(f"gemmsmith computes with numbers, not {dtype}")
         if library.strides_count_bytes:
             steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
             if device != CPU and any(x % dtype.itemsize for x in (low_bits, *steps)):

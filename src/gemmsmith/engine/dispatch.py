@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -111,12 +112,17 @@ def run(
     reads_a_and_b: bool = True,
 ) -> Any:
     """`inputs` are a, b and the expression's arrays."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():  # it must not follow the call to a launch
+        return torch.compiler.disable(run)(inputs, expression, numbers, out, out_dtype, params, reads_a_and_b)
     if params is not None:
         _check_params(params)
     library, arrays, addresses, described, out_described = inspect(inputs, out)
     runner = site.get().runner(
         library, described, out_described, out_dtype, expression.text, params, reads_a_and_b
     )
+    if out is not None:
+        library.note_write(out)
     return runner(arrays, addresses, numbers, out)
 
 

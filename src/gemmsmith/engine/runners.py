@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from gemmsmith.arrays import HostLibrary, Library
+from gemmsmith.arrays import Allocator, HostLibrary, Library
 from gemmsmith.backends.interface import Backend, Launcher, extent
 from gemmsmith.components.expression import evaluate
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.engine.checks import Call
 from gemmsmith.engine.schedule import Overlap, Schedule
-from gemmsmith.lang import U8
 from gemmsmith.lang.types import convert
 
 
@@ -32,7 +31,7 @@ class OnKernels:
         self.problem, self.library, self.backend, self.pins = problem, library, backend, pins
         self.device, self.stream = call.a.device, library.stream
         self.allocate = library.allocator(call.out.shape, call.out.dtype, self.device)
-        self.bound: dict[Overlap, tuple[Launcher, list[Callable[[], tuple[Any, int]]]]] = {}
+        self.bound: dict[Overlap, tuple[Launcher, list[Allocator]]] = {}
         self.apart = self._bind("none")
         views = (call.a, call.b, *call.operands, call.out)
         *inputs, (out_start, out_stop) = (extent(x.shape, x.strides, x.dtype.itemsize) for x in views)
@@ -46,10 +45,10 @@ class OnKernels:
             if start < stop
         ]
 
-    def _bind(self, overlap: Overlap) -> tuple[Launcher, list[Callable[[], tuple[Any, int]]]]:
+    def _bind(self, overlap: Overlap) -> tuple[Launcher, list[Allocator]]:
         if overlap not in self.bound:
             schedule = Schedule(self.problem, self.backend.device, self.pins, overlap)
-            scratch = [self.library.allocator((size,), U8, self.device) for size in schedule.scratch_bytes]
+            scratch = [self.library.scratch_allocator(size, self.device) for size in schedule.scratch_bytes]
             self.bound[overlap] = self.backend.bind(schedule.launches), scratch
         return self.bound[overlap]
 

@@ -16,6 +16,7 @@ from gemmsmith.planning.planner import Choice, choose
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
 
+_SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
 _LINE_BYTES = 128  # of the L2. A box's row that straddles two costs two requests.
 
 
@@ -60,6 +61,9 @@ class Schedule:
             return x
         # Copy each distinct matrix and row once. The copy engine can repeat them, but not a row's elements.
         is_turned = x.runs_down or (x.strides[-1] == 0 and x.strides[-2] != 0)
+        length, count = (x.rows, x.cols) if is_turned else (x.cols, x.rows)
+        if length < min(count, _SHORT_ROW) and 0 not in x.strides[-2:]:
+            is_turned = not is_turned
         source = x.transposed() if is_turned else x
         outer = (
             size if stride else 1 for size, stride in zip(source.shape[:-1], source.strides, strict=False)

@@ -12,7 +12,7 @@ from gemmsmith.backends.interface import Argument
 from gemmsmith.components.problem import Matrix, Problem
 from gemmsmith.kernels import batches, ceil_div, round_up
 from gemmsmith.kernels.batches import Batches
-from gemmsmith.kernels.ring import BARRIER_BYTES, Ring
+from gemmsmith.kernels.ring import Ring
 from gemmsmith.kernels.tile_order import Place, TileOrder
 from gemmsmith.lang import F32, I32, U64, Arguments, DType, Index, Registers, Shared, Value, Var, loop, when
 
@@ -100,10 +100,6 @@ class Tiling:
     @property
     def ring_bytes(self) -> int:
         return self.stages * self.stage_bytes
-
-    @property
-    def barrier_bytes(self) -> int:
-        return self.stages * BARRIER_BYTES
 
     @property
     def name(self) -> str:

@@ -27,7 +27,6 @@ F64: DType = np.dtype(np.float64)
 
 # These can be loaded, stored and converted, but arithmetic needs F32.
 NARROW_FLOATS = (F16, BF16)
-FLOATS = (*NARROW_FLOATS, F32, F64)
 
 C_NAMES = {
     BOOL: "bool",

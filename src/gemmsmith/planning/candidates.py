@@ -56,8 +56,6 @@ class Candidate(NamedTuple):
 @lru_cache(maxsize=256)
 def candidates(form: Form, swapped: Form, device: Device, pins: Params) -> list[Candidate]:
     """The menu with the pins applied, less what is then invalid. If that is all of it, the reason."""
-    if pins.kernel not in (None, "persistent", "split_k"):
-        raise ValueError(f"params: kernel must be 'persistent' or 'split_k', not {pins.kernel!r}")
     kernel = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None)
     changes = {name: value for name, value in pins.pinned().items() if name in Design._fields}
     designs = dict.fromkeys(x._replace(**changes) for x in MENU if kernel in (None, x.kernel))  # type: ignore[arg-type]

@@ -17,6 +17,8 @@ class Recording(NamedTuple):
 
 def record(function: Callable[..., Any], extra: int = 0) -> Recording:
     """Call `function(acc, *parameters)` once, with `extra` parameters that stand for the first arrays."""
+    if not callable(function):
+        raise TypeError(f"an epilogue is a function, such as `gs.relu` or a lambda, not {function!r}")
     tape = Tape(extra)
     parameters = [Traced(tape, "acc0", 0)]
     for place in range(extra):

@@ -161,6 +161,9 @@ class Traced:
     )
     __array__ = _refusal(f"an epilogue's value can't become a NumPy array or scalar. {foreign.SUPPORTED}")
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"an epilogue's value has no `.{name}`. {foreign.SUPPORTED}")
+
     # CuPy's operators call NumPy's ufuncs on an operand that has this method, so they arrive here too.
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Traced:
         return call(*foreign.from_ufunc(ufunc, method, inputs, kwargs))
