@@ -1,4 +1,4 @@
-"""Print a Program as CUDA C++.
+"""Print a Program as CUDA C++ or as HIP. The two differ only in their preludes.
 
 A value that the Python held in a variable keeps that name. One that is used once is printed in place.
 """
@@ -15,6 +15,7 @@ import numpy as np
 from gemmsmith.lang.program import (
     Assign,
     Constant,
+    KernelError,
     Loop,
     Operand,
     Parameter,
@@ -27,10 +28,9 @@ from gemmsmith.lang.program import (
 )
 from gemmsmith.lang.types import BOOL, C_NAMES, F32, I32, I64, NARROW_FLOATS, U16, U32, U64
 
-_PRELUDE = """\
+_COMMON_PRELUDE = """\
 #define DEVICE __device__ __forceinline__
 typedef unsigned short f16, bf16;
-struct __align__(64) TensorMap { char opaque[128]; };
 template <class T, int N> struct Registers {
   T data[N];
   __device__ T& operator[](int i) { return data[i]; }
@@ -40,17 +40,41 @@ template <class T, int N> struct Registers {
   }
 };
 extern __shared__ __align__(1024) char shared[];
+"""
+
+_CUDA_PRELUDE = """\
+#define WARP_SIZE 32
+struct __align__(64) TensorMap { char opaque[128]; };
 DEVICE unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared) + offset; }"""
+
+_HIP_PRELUDE = """\
+#if defined(__GFX8__) || defined(__GFX9__)
+#define WARP_SIZE 64
+#else
+#define WARP_SIZE 32
+#endif
+// HIP's second bound counts wavefronts on each of a multiprocessor's four SIMDs, not blocks.
+#undef __launch_bounds__
+#define __launch_bounds__(threads, blocks) __attribute__((amdgpu_flat_work_group_size(1, threads), \\
+    amdgpu_waves_per_eu(((threads + WARP_SIZE - 1) / WARP_SIZE * blocks + 3) / 4)))
+// HIP 6 lacks these two, and HIP 7's refuse a 32-bit mask. The whole wavefront always takes part.
+#define __shfl_sync(mask, value, lane) __shfl(value, lane)
+#define __syncwarp() (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"), \\
+    __builtin_amdgcn_wave_barrier(), __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront"))
+// HIP's own is a loop over bytes.
+#define memcpy __builtin_memcpy"""
 
 _KEYWORDS = """alignas alignof asm auto bool case catch char compl concept const default delete do double enum
 explicit export extern false float friend goto inline int long mutable namespace new operator private
 protected public register requires short signed sizeof static struct switch template this throw true typedef
 typename union unsigned using virtual void volatile xor fabs sqrt pow fmaf
 and bitand bitor break class constexpr continue decltype else for if linux noexcept not nullptr or return try
-typeid typeof unix while"""
+typeid typeof unix while defined memcpy"""
 
 _INNERMOST = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 _BARE_OPERAND = re.compile(r"(?<=[(\[,]) ?\{(\d+)\}(?=[)\],])")
+_GUARDED = re.compile(r"^ *#if.*?^ *#endif", re.MULTILINE | re.DOTALL)
+_ASSEMBLY = re.compile(r"\basm\b")
 
 
 class _Text(NamedTuple):
@@ -65,11 +89,25 @@ def entry_name(program: Program) -> str:
 
 
 def to_cuda(program: Program) -> str:
-    return _Printer(program).source()
+    return _Printer(program, _CUDA_PRELUDE).source()
+
+
+def to_hip(program: Program) -> str:
+    """One source serves wavefronts of 32 and of 64."""
+    printer = _Printer(program, _HIP_PRELUDE)
+    for step in printer.steps:
+        instruction = step.instruction
+        if _ASSEMBLY.search(_GUARDED.sub("", f"{instruction.definition}\n{instruction.cuda}")):
+            raise KernelError(
+                step.line,
+                f"`{instruction.name}` is written in PTX, which only NVIDIA GPUs run. "
+                "For an AMD GPU, write the kernel without it.",
+            )
+    return printer.source()
 
 
 class _Printer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, prelude: str) -> None:
         self.program = program
         self.lines: list[str] = []
         self.texts: dict[Operand, _Text] = {}
@@ -81,8 +119,9 @@ class _Printer:
                 self.uses.update(statement.operands)
         # C++ reads a loop's bounds at every turn, so they are never printed in place.
         self.uses.update(x for s in statements if isinstance(s, Loop) for x in (s.stop, s.step))
-        steps = [s.instruction for s in statements if isinstance(s, Step)]
-        self.definitions = [_PRELUDE, *dict.fromkeys(step.definition for step in steps if step.definition)]
+        self.steps = [s for s in statements if isinstance(s, Step)]
+        definitions = dict.fromkeys(step.instruction.definition for step in self.steps)
+        self.definitions = [_COMMON_PRELUDE + prelude, *filter(None, definitions)]
         functions = re.findall(r"(\w+)\(", "\n".join(self.definitions))
         self.taken = {*_KEYWORDS.split(), *functions, "shared", "f16", "bf16"}
         self.suffixes: Counter[str] = Counter()
@@ -101,7 +140,12 @@ class _Printer:
 
     def parameter(self, parameter: Parameter) -> str:
         c_name = C_NAMES[parameter.dtype]
-        kinds = {"scalar": c_name, "pointer": f"{c_name}*", "tensor_map": "const __grid_constant__ TensorMap"}
+        kinds = {
+            "scalar": c_name,
+            "pointer": f"{c_name}*",
+            "tensor_map": "const __grid_constant__ TensorMap",
+            "texture": f"Texture<{c_name}>",
+        }
         return f"{kinds[parameter.kind]} {self.name(parameter)}"
 
     def name(self, operand: Symbol | Parameter) -> str:
