@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gemmsmith import lang
+from gemmsmith.backends import cuda
 from gemmsmith.backends.device import H200
 from gemmsmith.backends.interface import Boxes, Launch, Number, Region
 from gemmsmith.backends.simulator import SimulationError, Simulator
@@ -23,16 +24,16 @@ def region_of(slot, array):
     return Region(slot, array.dtype, array.shape, tuple(x // array.itemsize for x in array.strides))
 
 
-def run(kernel, *, threads=32, blocks=1, cluster=1, **given):
-    """Call `kernel` with an argument for each array, Mapped array or NumPy scalar. Returns the record."""
+def _launch(kernel, threads, blocks, cluster, given):
+    """A launch with an argument for each array, Mapped array or NumPy scalar, and what is in each slot."""
     arguments, values, declarations = {}, [], {}
     for slot, (name, x) in enumerate(given.items()):
         if isinstance(x, Mapped):
             arguments[name] = Boxes(region_of(slot, x.array), x.box, x.swizzle)
-            declarations[name], value = (lang.Arguments.tensor_map, x.array.dtype), x.array.ctypes.data
+            declarations[name], value = (lang.Arguments.tensor_map, x.array.dtype), x.array
         elif isinstance(x, np.ndarray):
             arguments[name] = region_of(slot, x)
-            declarations[name], value = (lang.Arguments.pointer, x.dtype), x.ctypes.data
+            declarations[name], value = (lang.Arguments.pointer, x.dtype), x
         else:
             arguments[name] = Number(slot)
             declarations[name], value = (lang.Arguments.scalar, x.dtype), x.item()
@@ -42,10 +43,51 @@ def run(kernel, *, threads=32, blocks=1, cluster=1, **given):
         kernel(**{name: declare(args, name, dtype) for name, (declare, dtype) in declarations.items()})
 
     program = lang.trace(declared, getattr(kernel, "__name__", "kernel"), threads=threads)
-    simulator = Simulator(H200)
-    simulator.bind([Launch(program, blocks, arguments, cluster)])(values, 0)
+    return Launch(program, blocks, arguments, cluster), values
+
+
+def run(kernel, *, threads=32, blocks=1, cluster=1, device=H200, **given):
+    """Simulate `kernel` with these arguments. Returns the record."""
+    launch, values = _launch(kernel, threads, blocks, cluster, given)
+    simulator = Simulator(device)
+    simulator.bind([launch])([x.ctypes.data if isinstance(x, np.ndarray) else x for x in values], 0)
     (record,) = simulator.launches
     return record
+
+
+def run_on_gpu(kernel, *, threads=32, blocks=1, cluster=1, **given):
+    """`run` on copies of contiguous arrays, as aligned as the originals, which are then updated."""
+    torch = pytest.importorskip("torch")
+    launch, values = _launch(kernel, threads, blocks, cluster, given)
+    pairs = []
+    for slot, x in enumerate(values):
+        if isinstance(x, np.ndarray):
+            host = torch.from_numpy(x.reshape(-1).view(np.uint8))
+            copy = torch.full((x.nbytes + 1024,), 255, dtype=torch.uint8, device="cuda")
+            copy = copy[x.ctypes.data % 512 :][: x.nbytes].copy_(host)
+            pairs.append((host, copy))
+            values[slot] = copy.data_ptr()
+    cuda.gpu(0).bind([launch])(values, 0)
+    for host, copy in pairs:
+        host.copy_(copy)
+
+
+def compile_and_run(kernel, *, threads=32, blocks=1, cluster=1, **given):
+    """`run`, once NVRTC has accepted the kernel for each architecture that has its instructions."""
+    compiler = pytest.importorskip("gemmsmith.backends.cuda.compiler")
+    program = _launch(kernel, threads, blocks, cluster, given)[0].program
+    for architecture in ("sm_80", "sm_90")[program.needs > 80 :]:
+        assert "warning" not in compiler.compile_source(lang.to_cuda(program), architecture).log
+    run(kernel, threads=threads, blocks=blocks, cluster=cluster, **given)
+
+
+twins = pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(compile_and_run, id="simulator"),
+        pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu),
+    ],
+)
 
 
 def assert_fault(call, cause, *sources):

@@ -19,7 +19,15 @@ from gemmsmith.lang.instructions.clusters import (
     cluster_arrive_shared,
     cluster_wait,
 )
-from gemmsmith.lang.instructions.matrices import round_pair, store_matrices
+from gemmsmith.lang.instructions.copies import copy_async, copy_async_commit, copy_async_wait
+from gemmsmith.lang.instructions.matrices import (
+    load_matrices,
+    pack_pair,
+    round_pair,
+    store_matrices,
+    unpack_pair,
+)
+from gemmsmith.lang.instructions.mma import mma
 from gemmsmith.lang.instructions.threads import (
     allow_next_kernel,
     block_count,
@@ -102,16 +110,22 @@ __all__ = [
     "cluster_arrive_relaxed",
     "cluster_arrive_shared",
     "cluster_wait",
+    "copy_async",
+    "copy_async_commit",
+    "copy_async_wait",
     "elect_one",
     "fence_async_proxy",
     "fence_barrier_init",
     "fma",
     "lift",
+    "load_matrices",
     "loop",
     "matrix_descriptor",
     "maximum",
     "minimum",
+    "mma",
     "otherwise",
+    "pack_pair",
     "prefetch_tensor_map",
     "release_registers",
     "round_pair",
@@ -129,6 +143,7 @@ __all__ = [
     "tma_wait_read",
     "to_cuda",
     "trace",
+    "unpack_pair",
     "wait_for_previous_kernel",
     "warp_index",
     "wgmma",

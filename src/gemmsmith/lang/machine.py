@@ -13,6 +13,7 @@ from gemmsmith.lang.types import Array
 
 WARP = 32  # threads
 WARPGROUP = 128
+AMPERE, HOPPER = 80, 90  # sm_80 and sm_90
 CHUNK_BYTES = 16  # the unit of swizzles, and of everything that the copy engine and wgmma move
 
 Handle: TypeAlias = Any  # the machine's own object for a pointer or an array of registers
@@ -69,6 +70,18 @@ class Machine(Protocol):
 
     def store_shared(self, addresses: Array, data: Array) -> None: ...
 
+    # Threads' own asynchronous copies, of one chunk each.
+
+    def load_chunk(self, pointer: Handle, index: Array, byte_counts: Array) -> Array:
+        """Only a chunk's first `byte_counts` bytes are read. The rest are zeros."""
+
+    def store_shared_async(self, addresses: Array, data: Array) -> None:
+        """The bytes are in flight until the thread's `wait_for_async_stores`."""
+
+    def commit_async_stores(self) -> None: ...
+
+    def wait_for_async_stores(self, pending: int) -> None: ...
+
     # Synchronisation. A wait takes effect when the meaning returns.
 
     def sync_warp(self) -> None: ...
@@ -106,7 +119,10 @@ class Machine(Protocol):
 
     def wait_for_copies(self, pending: int) -> None: ...
 
-    # The tensor cores. The first two are for one warpgroup.
+    # The tensor cores. `mma_operand` and `mma_accumulator` are for one warpgroup.
+
+    def mma_add(self, acc: Handle, product: Array, flops: int) -> None:
+        """Add an array of [register, thread] to the registers, at once."""
 
     def mma_operand(self, chunks: Array, swizzle: int) -> Array:
         """The chunks' bytes. They are in flight until `wait_for_mmas`."""

@@ -37,20 +37,20 @@ class Global(Held):
         return self.load(index)
 
     def __setitem__(self, index: Index, value: Scalar) -> None:
-        execute(access.store_global(self.dtype, 1), self, _integer(index), lift(value, self.dtype))
+        execute(access.store_global(self.dtype, 1), self, as_index(index), lift(value, self.dtype))
 
     def load(self, index: Index, mask: Value | bool = True) -> Value:
         """One element; zero, with nothing read, where `mask` is false."""
-        return compute(access.load_global(self.dtype, 1), self.dtype, self, _integer(index), lift(mask, BOOL))
+        return compute(access.load_global(self.dtype, 1), self.dtype, self, as_index(index), lift(mask, BOOL))
 
     def load_vector(self, index: Index, count: int, mask: Value | bool = True) -> Registers:
         """`count` neighbours in one access, whose address must be a multiple of its size."""
         instruction = access.load_global(self.dtype, _vector(count, self.dtype))
-        return compute_registers(instruction, self.dtype, count, self, _integer(index), lift(mask, BOOL))
+        return compute_registers(instruction, self.dtype, count, self, as_index(index), lift(mask, BOOL))
 
     def store_vector(self, index: Index, values: Sequence[Scalar]) -> None:
         instruction = access.store_global(self.dtype, _vector(len(values), self.dtype))
-        execute(instruction, self, _integer(index), *(lift(x, self.dtype) for x in values))
+        execute(instruction, self, as_index(index), *(lift(x, self.dtype) for x in values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ def shared(count: int, dtype: DType = U8, *, align: int = 16) -> Shared:
     return Shared(start, dtype)
 
 
-def _integer(index: Index) -> Value:
+def as_index(index: Index) -> Value:
     value = lift(index)
     if value.dtype not in (I32, I64):
         raise recorder.mistake(f"an index must be int32 or int64, not {value.dtype}")

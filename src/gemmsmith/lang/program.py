@@ -66,6 +66,7 @@ class Instruction:
     pure: bool = False  # its result depends on its operands alone, and it has no other effect
     definition: str = ""  # C++ that `cuda` needs, printed once above the kernel
     together: int = 1  # it runs only in whole groups of this many threads: a warp or a warpgroup
+    needs: int = 0  # the first NVIDIA architecture that has it, such as 80; 0 if every GPU does
 
 
 @dataclass(eq=False, slots=True)
@@ -148,6 +149,15 @@ class Program:
     threads: int
     shared_bytes: int
     blocks_per_multiprocessor: int  # how many must fit at once, which caps the registers
+
+    @property
+    def steps(self) -> Iterator[Step]:
+        return (statement for statement in self.body.walk() if isinstance(statement, Step))
+
+    @property
+    def needs(self) -> int:
+        """The first NVIDIA architecture that has all its instructions; 0 if every GPU does."""
+        return max((step.instruction.needs for step in self.steps), default=0)
 
     @property
     def register_limit(self) -> int:

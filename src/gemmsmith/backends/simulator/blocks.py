@@ -19,6 +19,7 @@ import numpy as np
 
 from gemmsmith.backends.simulator.barriers import Barrier, ClusterBarrier, Meeting
 from gemmsmith.backends.simulator.clocks import Clocks
+from gemmsmith.backends.simulator.copies import AsyncCopies
 from gemmsmith.backends.simulator.lanes import Lanes, thread_name
 from gemmsmith.backends.simulator.reports import HazardError, SimulationError
 from gemmsmith.backends.simulator.shared_memory import SharedMemory
@@ -109,6 +110,10 @@ class Block:
         return SharedMemory(self.grid.program.shared_bytes, self.cluster.clocks)
 
     @cached_property
+    def copies(self) -> AsyncCopies:
+        return AsyncCopies(self.shared, self.first_agent)
+
+    @cached_property
     def registers(self) -> RegisterPool:
         return RegisterPool(self.grid.program)
 
@@ -171,6 +176,13 @@ class Block:
 
     def exit(self, lanes: Lanes, line: Line) -> None:
         self.running -= lanes.count
+        if "copies" in vars(self) and (unfinished := self.copies.unfinished(lanes)):
+            raise self.error(
+                thread_name(unfinished[0]),
+                "the thread exits with a copy in flight, still writing shared memory. "
+                "Call `copy_async_commit()` and `copy_async_wait(0)` first.",
+                unfinished[1],
+            )
         queues = [(thread, "a TMA store", "tma", "tma_wait_read", x) for thread, x in self.stores.items()]
         queues += [(n * WARPGROUP, "a wgmma", "wgmma", "wgmma_wait", x) for n, x in self.tensor_cores.items()]
         for thread, work, prefix, wait, queue in queues:

@@ -13,6 +13,7 @@ import numpy as np
 from gemmsmith.backends.simulator import operations
 from gemmsmith.backends.simulator.blocks import Code, Operation, Values
 from gemmsmith.backends.simulator.units import RegisterArray
+from gemmsmith.lang.machine import WARPGROUP
 from gemmsmith.lang.program import (
     Assign,
     Constant,
@@ -77,7 +78,8 @@ class _Compiler:
         self.free: list[int] = []
         self.deaths = _last_uses(program.body)
         self.effects = [x for x in program.body.walk() if isinstance(x, Step) and not x.instruction.pure]
-        self.accumulators = {x for step in self.effects for x in step.operands if _is_array(x)}
+        wgmmas = [step for step in self.effects if step.instruction.together == WARPGROUP]
+        self.accumulators = {x for step in wgmmas for x in step.operands if _is_array(x)}
 
     def code(self) -> Code:
         self.scope(self.program.body)

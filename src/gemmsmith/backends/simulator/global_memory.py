@@ -51,12 +51,13 @@ class Pointer:
             span += (size - 1) * stride
         return None
 
-    def locate(self, verb: str, threads: Array, index: Array, width: int) -> Array:
-        """Offsets in the window."""
+    def locate(self, verb: str, threads: Array, index: Array, width: int, used: Array | None = None) -> Array:
+        """Offsets in the window. A thread touches `width` aligned bytes, or only the first `used` of them."""
         offsets: Array = index.astype(I64) * self.itemsize + self.origin
         if least(offsets) < self.low or greatest(offsets) + width > self.high:
-            outside = (offsets < self.low) | (offsets + width > self.high)
-            raise self._hazard("out of bounds", verb, outside, threads, index, width)
+            sizes = np.full(len(offsets), width) if used is None else used
+            if some(outside := (offsets < self.low) | (offsets + sizes > self.high)):
+                raise self._hazard("out of bounds", verb, outside, threads, index, int(sizes[outside][0]))
         if some(offsets & width - 1):
             raise self._hazard("misaligned access", verb, offsets % width != 0, threads, index, width)
         if verb == "writes" and self.elements is not None:
@@ -68,6 +69,13 @@ class Pointer:
 
     def load(self, offsets: Array, width: int) -> Array:
         return self.window.reshape(-1, width).take(offsets // width, axis=0)
+
+    def load_part(self, offsets: Array, used: Array) -> Array:
+        """Chunks, with zeros after their first `used` bytes."""
+        rows = self.load(offsets, CHUNK_BYTES)
+        if least(used) < CHUNK_BYTES:
+            rows[np.arange(CHUNK_BYTES) >= used[:, None]] = 0
+        return rows
 
     def store(self, offsets: Array, data: Array, width: int) -> None:
         self.window.view(PIECES[width])[offsets // width] = data.view(PIECES[width]).ravel()

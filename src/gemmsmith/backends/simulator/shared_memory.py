@@ -67,6 +67,12 @@ class SharedMemory:
             )
             raise self._hazard(problem, threads, loser)
 
+    def hand_over(self, chunks: Array, writers: Array | int) -> None:
+        """From now on, the chunks count as written by these: a unit, or a column of threads."""
+        places = chunks // CHUNK_BYTES
+        self._set(self.writer, places, CHUNK_BYTES, writers)
+        self._set(self.written_at, places, CHUNK_BYTES, self.clocks.now)
+
     def reserve_barriers(self, threads: Array, addresses: Array) -> None:
         self._write(
             threads, self.barrier_mark, self._places(addresses, BARRIER_BYTES, threads), BARRIER_BYTES

@@ -13,8 +13,8 @@ from gemmsmith.backends.simulator.lanes import Lanes
 from gemmsmith.backends.simulator.reports import HazardError
 from gemmsmith.backends.simulator.shared_memory import bank_conflicts
 from gemmsmith.backends.simulator.units import Accumulator, Queue, RegisterArray
-from gemmsmith.backends.simulator.vectors import is_uniform, least
-from gemmsmith.lang.machine import WARPGROUP
+from gemmsmith.backends.simulator.vectors import is_uniform, least, some
+from gemmsmith.lang.machine import CHUNK_BYTES, WARPGROUP
 from gemmsmith.lang.program import Line
 from gemmsmith.lang.types import U8, Array
 
@@ -104,12 +104,14 @@ class Threads:
         width = data.nbytes // self.lanes.count
         pointer.store(self._locate(pointer, "writes", self._spread(index), width), data, width)
 
-    def _locate(self, pointer: Pointer, verb: str, index: Array, width: int) -> Array:
+    def _locate(
+        self, pointer: Pointer, verb: str, index: Array, width: int, used: Array | None = None
+    ) -> Array:
         self._check_previous_kernel()
-        offsets, counters = pointer.locate(verb, self.threads, index, width), self.block.grid.counters
+        offsets, counters = pointer.locate(verb, self.threads, index, width, used), self.block.grid.counters
         counters["global_requests"] += self.lanes.warp_count
         counters["global_sectors"] += count_sectors(self.lanes.warps, offsets)
-        counters["global_bytes"] += self.lanes.count * width
+        counters["global_bytes"] += self.lanes.count * width if used is None else int(used.sum())
         return offsets
 
     def _check_previous_kernel(self) -> None:
@@ -145,6 +147,26 @@ class Threads:
         if least(addresses) >= 0:
             counters["bank_conflicts"] += bank_conflicts(self.lanes, addresses.tobytes(), width)
         return addresses
+
+    # Threads' own asynchronous copies
+
+    def load_chunk(self, pointer: Pointer, index: Array, byte_counts: Array) -> Array:
+        rows, used = np.zeros((self.lanes.count, CHUNK_BYTES), U8), self._spread(byte_counts)
+        if some(reads := used > 0):
+            readers, used = self._part(self.lanes.where(reads)), used[reads]
+            offsets = readers._locate(pointer, "reads", self._spread(index)[reads], CHUNK_BYTES, used)
+            rows[reads] = pointer.load_part(offsets, used)
+        return rows
+
+    def store_shared_async(self, addresses: Array, data: Array) -> None:
+        self._tick()
+        self.block.copies.start(self.lanes, self._count_banks(addresses, CHUNK_BYTES), data, self.line)
+
+    def commit_async_stores(self) -> None:
+        self.block.copies.commit(self.lanes)
+
+    def wait_for_async_stores(self, pending: int) -> None:
+        self.block.copies.wait(self.lanes, pending)
 
     # Synchronisation
 
@@ -314,6 +336,13 @@ class Threads:
                 queue.wait(np.array([self.block.first_agent + thread]), pending)
 
     # The tensor cores
+
+    def mma_add(self, acc: RegisterArray, product: Array, flops: int) -> None:
+        values = self.strand.values
+        table = as_table(values[acc.slot], self.block.size)
+        table[:, self.lanes.index] += product
+        values[acc.slot] = list(table)
+        self.block.grid.counters["mma_flops"] += flops
 
     def mma_operand(self, chunks: Array, swizzle: int) -> Array:
         cores = self.block.cores(self.lanes.warpgroups[0])

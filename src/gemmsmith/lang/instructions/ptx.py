@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from gemmsmith.lang.machine import HOPPER
 from gemmsmith.lang.program import Instruction
 
 # For each kind of operand: its C++ parameter, and how inline assembly takes it.
@@ -26,11 +27,18 @@ def no_effect(*operands: Any) -> None:
 
 
 def ptx(
-    name: str, text: str, meaning: Callable[..., Any], together: int = 1, /, **operands: str
+    name: str,
+    text: str,
+    meaning: Callable[..., Any],
+    together: int = 1,
+    /,
+    *,
+    needs: int = HOPPER,
+    **operands: str,
 ) -> Instruction:
     """An instruction with no result. In `text`, `$x` stands for the operand `x`, whose kind is given."""
     call, definition = _function(name, text, tuple(operands.items()))
-    return Instruction(name, call, meaning, definition=definition, together=together)
+    return Instruction(name, call, meaning, definition=definition, together=together, needs=needs)
 
 
 @cache

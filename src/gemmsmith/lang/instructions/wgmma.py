@@ -8,15 +8,16 @@ from functools import cache, lru_cache
 import numpy as np
 
 from gemmsmith.lang.instructions.ptx import call_of, ptx
-from gemmsmith.lang.machine import CHUNK_BYTES, WARPGROUP, Handle, Machine, swizzled
+from gemmsmith.lang.machine import CHUNK_BYTES, HOPPER, WARPGROUP, Handle, Machine, swizzled
 from gemmsmith.lang.memory import Shared
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
-from gemmsmith.lang.types import BOOL, C_NAMES, F32, NARROW_FLOATS, U64, Array, DType
+from gemmsmith.lang.types import BOOL, C_NAMES, F16, F32, NARROW_FLOATS, U32, U64, Array, DType
 from gemmsmith.lang.values import Registers, Value, compute, execute, lift
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _SWIZZLES = {code: swizzle for swizzle, code in _SWIZZLE_CODES.items()}
+_CONSTRAINTS = {F32: "+f", U32: "+r"}  # for each type of accumulator
 
 
 def matrix_descriptor(start: Shared, *, leading: int, stride: int, swizzle: int) -> Value:
@@ -39,7 +40,12 @@ DEVICE unsigned long long matrix_descriptor(int start, unsigned long long fields
   return (shared_address(start) & 0x3FFFF) >> 4 | fields;
 }"""
     instruction = Instruction(
-        "matrix_descriptor", call_of("matrix_descriptor", 2), meaning, pure=True, definition=definition
+        "matrix_descriptor",
+        call_of("matrix_descriptor", 2),
+        meaning,
+        pure=True,
+        definition=definition,
+        needs=HOPPER,
     )
     return compute(instruction, U64, start.operand, lift(fields, U64))
 
@@ -65,12 +71,15 @@ def _operand(warpgroup: Machine, descriptor: int, size: int, dtype: DType, k_maj
 
 
 def _as_matrix(registers: Array) -> Array:
+    if registers.dtype == U32:
+        registers = registers.T.copy().view(F16).T
     # A register is (8 columns, 8 rows, column), and a thread is (16 rows, row, 2 columns).
     return registers.reshape(-1, 2, 2, 4, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(64, -1)
 
 
 def _as_registers(matrix: Array) -> Array:
-    return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
+    registers = matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, WARPGROUP)
+    return registers.T.copy().view(U32).T if matrix.dtype == F16 else registers
 
 
 def wgmma(
@@ -87,47 +96,61 @@ def wgmma(
 
     With `t` the thread in its warpgroup, `acc[i]` is row `t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8`
     and column `i // 4 * 8 + t % 4 * 2 + i % 2`.
+
+    An `acc` of U32 holds the same sums as F16, sums `2 * i` and `2 * i + 1` in `acc[i]`. So B has
+    `4 * len(acc)` columns, and the operands must be F16.
     """
-    if acc.dtype != F32 or len(acc) % 4 or not 4 <= len(acc) <= 128 or dtype not in NARROW_FLOATS:
+    if acc.dtype == U32:
+        if len(acc) not in range(2, 65, 2) or dtype != F16:
+            raise mistake(
+                "for F16 sums, wgmma multiplies F16 into 2 to 64 U32 registers, in steps of 2, "
+                f"not {dtype} into {len(acc)}"
+            )
+    elif acc.dtype != F32 or len(acc) not in range(4, 129, 4) or dtype not in NARROW_FLOATS:
         raise mistake("wgmma multiplies F16 or BF16 into 4 to 128 F32 registers, in steps of 4")
-    instruction = _wgmma(len(acc), dtype, a_k_major, b_k_major)
+    instruction = _wgmma(len(acc), acc.dtype, dtype, a_k_major, b_k_major)
     execute(instruction, acc, lift(a, U64), lift(b, U64), lift(accumulate, BOOL))
 
 
 @cache
-def _wgmma(count: int, dtype: DType, a_k_major: bool, b_k_major: bool) -> Instruction:
+def _wgmma(count: int, held: DType, dtype: DType, a_k_major: bool, b_k_major: bool) -> Instruction:
+    columns, sums = (4 * count, "f16") if held == U32 else (2 * count, "f32")
+
     def meaning(machine: Machine, acc: Handle, *operands: Array) -> None:
         for warpgroup, (a, b, accumulate) in machine.by_group(WARPGROUP, *operands):
-            total = warpgroup.mma_accumulator(acc, _as_matrix, flops=2 * 64 * 2 * count * 16)
+            total = warpgroup.mma_accumulator(acc, _as_matrix, flops=2 * 64 * columns * 16)
             left = _operand(warpgroup, a, 64, dtype, a_k_major)
-            right = _operand(warpgroup, b, 2 * count, dtype, b_k_major)
+            right = _operand(warpgroup, b, columns, dtype, b_k_major)
             if accumulate:
                 total += left @ right.T
             else:
                 total[...] = left @ right.T
 
-    shape, kind = f"m64n{2 * count}k16", C_NAMES[dtype]
+    shape, kind = f"m64n{columns}k16", C_NAMES[dtype]
     name = f"wgmma_{shape}_{kind}_{'k' if a_k_major else 'm'}{'k' if b_k_major else 'n'}"
     registers = ", ".join(f"%{i}" for i in range(count))
     text = (
         f"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{{registers}}}, "
+        f"wgmma.mma_async.sync.aligned.{shape}.{sums}.{kind}.{kind} {{{registers}}}, "
         f"%{count}, %{count + 1}, p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
     )
     quoted = "\n".join(f'      "{line} "' for line in textwrap.wrap(text, 100))
     definition = f"""\
 DEVICE void {name}(
-    Registers<float, {count}>& acc, unsigned long long a, unsigned long long b, bool accumulate) {{
+    Registers<{C_NAMES[held]}, {count}>& acc, unsigned long long a, unsigned long long b, bool accumulate) {{
   asm volatile(
 {quoted}
-      : {_updates(count)}
+      : {_updates(count, held)}
       : "l"(a), "l"(b), "r"((int)accumulate) : "memory");
 }}"""
-    return Instruction("wgmma", call_of(name, 4), meaning, definition=definition, together=WARPGROUP)
+    return Instruction(
+        "wgmma", call_of(name, 4), meaning, definition=definition, together=WARPGROUP, needs=HOPPER
+    )
 
 
-def _updates(count: int) -> str:
-    return "\n        ".join(textwrap.wrap(", ".join(f'"+f"(acc[{i}])' for i in range(count)), 100))
+def _updates(count: int, held: DType) -> str:
+    updates = (f'"{_CONSTRAINTS[held]}"(acc[{i}])' for i in range(count))
+    return "\n        ".join(textwrap.wrap(", ".join(updates), 100))
 
 
 def wgmma_fence() -> None:
@@ -149,17 +172,21 @@ def wgmma_wait(pending: int, *finished: Registers) -> None:
     text = f"wgmma.wait_group.sync.aligned {pending};"
     execute(ptx(f"wgmma_wait_{pending}", text, lambda machine: machine.wait_for_mmas(pending), WARPGROUP))
     for acc in finished:
-        execute(_PIN, acc)
+        if acc.dtype not in _CONSTRAINTS:
+            raise mistake(f"an accumulator is of F32 or U32 registers, not {acc.dtype}")
+        execute(_pin(acc.dtype), acc)
 
 
-_PIN = Instruction(
-    "pin_registers",
-    "pin_registers({0})",
-    lambda machine, acc: machine.collect_accumulator(acc, _as_registers),
-    together=WARPGROUP,
-    definition="""\
-template <int N> DEVICE void pin_registers(Registers<float, N>& acc) {
+@cache
+def _pin(held: DType) -> Instruction:
+    def meaning(machine: Machine, acc: Handle) -> None:
+        machine.collect_accumulator(acc, _as_registers)
+
+    definition = f"""\
+template <int N> DEVICE void pin_registers(Registers<{C_NAMES[held]}, N>& acc) {{
   #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(acc[i]) :: "memory");
-}""",
-)
+  for (int i = 0; i < N; ++i) asm volatile("" : "{_CONSTRAINTS[held]}"(acc[i]) :: "memory");
+}}"""
+    return Instruction(
+        "pin_registers", "pin_registers({0})", meaning, definition=definition, together=WARPGROUP
+    )

@@ -1,0 +1,67 @@
+"""Ampere's asynchronous copy: each thread moves 16 bytes to shared memory, past its registers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemmsmith.lang.instructions.ptx import ptx
+from gemmsmith.lang.machine import AMPERE, CHUNK_BYTES, Handle, Machine
+from gemmsmith.lang.memory import Global, Shared, as_index
+from gemmsmith.lang.program import Instruction
+from gemmsmith.lang.recorder import mistake
+from gemmsmith.lang.types import I32, Array
+from gemmsmith.lang.values import Index, execute, lift
+
+_COUNTS = f"copy_async reads 0 to {CHUNK_BYTES} bytes"
+
+
+def _copy(machine: Machine, address: Array, source: Handle, index: Array, counts: Array) -> None:
+    if (wrong := np.extract((counts < 0) | (counts > CHUNK_BYTES), counts)).size:
+        raise machine.error(f"{_COUNTS}, not {wrong[0]:,}. Clamp the count with `minimum` and `maximum`.")
+    machine.store_shared_async(address, machine.load_chunk(source, index, counts))
+
+
+_DEFINITION = """\
+DEVICE void copy_async(int to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+      :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+}
+DEVICE void copy_async(int to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+      :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
+}"""
+_WHOLE, _PADDED = (
+    Instruction("copy_async", call, _copy, definition=_DEFINITION, needs=AMPERE)
+    for call in ("copy_async({0}, {1} + {2})", "copy_async({0}, {1} + {2}, {3})")
+)
+
+
+def copy_async(to: Shared, source: Global, index: Index, byte_count: Index = CHUNK_BYTES) -> None:
+    """Start to fill 16 bytes at `to`: `byte_count` bytes from `source[index]` on, and then zeros.
+
+    Both addresses are multiples of 16 bytes. With a count of 0 nothing is read, and `index` may be anything.
+    """
+    if isinstance(byte_count, int) and not 0 <= byte_count <= CHUNK_BYTES:
+        raise mistake(f"{_COUNTS}, not {byte_count}")
+    instruction = _WHOLE if isinstance(byte_count, int) and byte_count == CHUNK_BYTES else _PADDED
+    execute(instruction, to.operand, source, as_index(index), lift(byte_count, I32))
+
+
+def copy_async_commit() -> None:
+    """Make one group of this thread's copies since the last commit. An empty group counts too."""
+    text = "cp.async.commit_group;"
+    execute(ptx("copy_async_commit", text, lambda machine: machine.commit_async_stores(), needs=AMPERE))
+
+
+def copy_async_wait(pending: int) -> None:
+    """Wait until all but this thread's last `pending` groups have landed.
+
+    Other threads may read them only after a barrier that follows this.
+    """
+
+    def meaning(machine: Machine) -> None:
+        machine.wait_for_async_stores(pending)
+
+    if pending < 0:
+        raise mistake(f"copy_async_wait leaves 0 or more groups pending, not {pending}")
+    execute(ptx(f"copy_async_wait_{pending}", f"cp.async.wait_group {pending};", meaning, needs=AMPERE))
