@@ -6,17 +6,14 @@ import contextlib
 import importlib.util
 from typing import TYPE_CHECKING
 
-from gemmsmith.backends.cuda.cache import cache_folder
+from gemmsmith.backends.cache import cache_folder
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.errors import NoGpuError
 
 if TYPE_CHECKING:
     from gemmsmith.backends.cuda.card import Gpu
 
 __all__ = ["NoGpuError", "cache_folder", "gpu", "gpus", "toolchain"]
-
-
-class NoGpuError(RuntimeError):
-    """There is no NVIDIA GPU that gemmsmith can use."""
 
 
 def _require_bindings() -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cuda import bindings
 
-from gemmsmith.backends.cuda import cache
+from gemmsmith.backends import cache
 from gemmsmith.lang import Program, to_cuda
 
 

@@ -1,0 +1,32 @@
+"""AMD GPUs. Nothing here loads ROCm until a GPU or a compile is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from importlib import metadata
+
+from gemmsmith.backends.device import Device
+from gemmsmith.backends.errors import NoGpuError
+from gemmsmith.backends.hip import runtime
+from gemmsmith.backends.hip.card import Gpu, gpu
+
+__all__ = ["Gpu", "NoGpuError", "gpu", "gpus", "serves_pytorch", "toolchain"]
+
+
+def gpus() -> list[Device]:
+    return [gpu(index).device for index in range(runtime.gpu_count())]
+
+
+def serves_pytorch() -> bool:
+    """Whether a ROCm build of PyTorch is imported. Its tensors say "cuda", and are on AMD GPUs."""
+    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+
+
+def toolchain() -> dict[str, str]:
+    """The versions of as much of it as is there."""
+    versions = {}
+    with contextlib.suppress(metadata.PackageNotFoundError, NoGpuError):
+        versions["rocm-bindings-hip"] = metadata.version("rocm-bindings-hip")
+        versions["HIP"] = runtime.version()
+    return versions
