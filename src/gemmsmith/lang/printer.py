@@ -73,6 +73,8 @@ typeid typeof unix while defined memcpy"""
 
 _INNERMOST = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 _BARE_OPERAND = re.compile(r"(?<=[(\[,]) ?\{(\d+)\}(?=[)\],])")
+# Under HIP a kernel never starts before the one ahead of it has ended, so these have nothing to do.
+_EARLY_STARTS = ("wait_for_previous_kernel", "allow_next_kernel")
 _GUARDED = re.compile(r"^ *#if.*?^ *#endif", re.MULTILINE | re.DOTALL)
 _ASSEMBLY = re.compile(r"\basm\b")
 
@@ -94,7 +96,7 @@ def to_cuda(program: Program) -> str:
 
 def to_hip(program: Program) -> str:
     """One source serves wavefronts of 32 and of 64."""
-    printer = _Printer(program, _HIP_PRELUDE)
+    printer = _Printer(program, _HIP_PRELUDE, omitted=_EARLY_STARTS)
     for step in printer.steps:
         instruction = step.instruction
         if _ASSEMBLY.search(_GUARDED.sub("", f"{instruction.definition}\n{instruction.cuda}")):
@@ -107,8 +109,8 @@ def to_hip(program: Program) -> str:
 
 
 class _Printer:
-    def __init__(self, program: Program, prelude: str) -> None:
-        self.program = program
+    def __init__(self, program: Program, prelude: str, omitted: tuple[str, ...] = ()) -> None:
+        self.program, self.omitted = program, omitted
         self.lines: list[str] = []
         self.texts: dict[Operand, _Text] = {}
         self.unprinted: dict[Symbol, None] = {}  # values that read a variable, and wait for their one use
@@ -119,7 +121,7 @@ class _Printer:
                 self.uses.update(statement.operands)
         # C++ reads a loop's bounds at every turn, so they are never printed in place.
         self.uses.update(x for s in statements if isinstance(s, Loop) for x in (s.stop, s.step))
-        self.steps = [s for s in statements if isinstance(s, Step)]
+        self.steps = [s for s in statements if isinstance(s, Step) and not self.is_unused(s)]
         definitions = dict.fromkeys(step.instruction.definition for step in self.steps)
         self.definitions = [_COMMON_PRELUDE + prelude, *filter(None, definitions)]
         functions = re.findall(r"(\w+)\(", "\n".join(self.definitions))
@@ -127,8 +129,10 @@ class _Printer:
         self.suffixes: Counter[str] = Counter()
 
     def is_unused(self, statement: Statement) -> bool:
-        if not isinstance(statement, Step) or statement.result is None:
+        if not isinstance(statement, Step):
             return False
+        if statement.result is None:
+            return statement.instruction.name in self.omitted
         return statement.instruction.pure and not statement.result.mutable and not self.uses[statement.result]
 
     def source(self) -> str:
