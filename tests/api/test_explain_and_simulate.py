@@ -120,9 +120,9 @@ def test_few_multiprocessors_share_all_the_tiles():
     assert target.simulator.launches[0].blocks == 2
 
 
-@pytest.mark.parametrize("keywords", [{"architecture": "sm_80"}, {"multiprocessors": 0}], ids=str)
+@pytest.mark.parametrize("keywords", [{"architecture": "sm_10"}, {"multiprocessors": 0}], ids=str)
 def test_simulate_refuses_a_gpu_that_it_lacks(keywords):
-    with pytest.raises(ValueError, match=r"not ('sm_80'|0)"), gs.simulate(**keywords):
+    with pytest.raises(ValueError, match=r"not ('sm_10'|0)"), gs.simulate(**keywords):
         pass
 
 

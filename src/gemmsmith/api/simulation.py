@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gemmsmith.backends.device import H200
+from gemmsmith.backends.device import MODELS
 from gemmsmith.engine.dispatch import Site, site
 
 if TYPE_CHECKING:
     from gemmsmith.backends.simulator import Simulator
-
-_DEVICES = {"sm_90": H200}
 
 
 @contextmanager
@@ -25,9 +23,9 @@ def simulate(architecture: str = "sm_90", *, multiprocessors: int | None = None)
     """
     from gemmsmith.backends.simulator import Simulator
 
-    if architecture not in _DEVICES:
-        raise ValueError(f"the simulator has {', '.join(_DEVICES)}, not {architecture!r}")
-    device = _DEVICES[architecture]
+    if architecture not in MODELS:
+        raise ValueError(f"the simulator has {', '.join(MODELS)}, not {architecture!r}")
+    device = MODELS[architecture]
     if multiprocessors is not None:
         if not isinstance(multiprocessors, int) or multiprocessors < 1:
             raise ValueError(f"multiprocessors must be a whole number from 1, not {multiprocessors!r}")

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Device:
     name: str
-    architecture: str  # such as "sm_90"
+    architecture: str  # such as "sm_90" or "gfx942"
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
     memory_bytes_per_s: float  # the datasheet's peak
     # Entry i: how many clusters of i + 1 blocks run at once, with one block on each multiprocessor.
     clusters: tuple[int, ...]
+    warp_size: int = 32  # AMD calls it the wavefront
 
     @property
     def shared_bytes_per_multiprocessor(self) -> int:
@@ -32,3 +33,14 @@ H200 = Device(
     memory_bytes_per_s=4.8e12,
     clusters=(132, 66, 39, 30, 22, 17, 15, 15),
 )
+
+# What `gs.simulate` models, and what is planned for where there is no GPU.
+MODELS = {
+    device.architecture: device
+    for device in (
+        H200,
+        Device("NVIDIA A100", "sm_80", 108, 166_912, 40 * 2**20, 2.039e12, (108,)),
+        Device("AMD Radeon RX 7900 XTX", "gfx1100", 48, 65_536, 6 * 2**20, 0.96e12, (48,)),
+        Device("AMD Instinct MI300X", "gfx942", 304, 65_536, 4 * 2**20, 5.3e12, (304,), warp_size=64),
+    )
+}

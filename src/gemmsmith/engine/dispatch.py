@@ -15,6 +15,7 @@ from gemmsmith.backends.interface import Backend
 from gemmsmith.components.expression import Expression
 from gemmsmith.components.params import Params
 from gemmsmith.engine.checks import Call, View, check_call
+from gemmsmith.engine.launches import Recipe
 from gemmsmith.engine.problems import problem_of
 from gemmsmith.engine.runners import OnKernels, OnNumPy, Runner
 
@@ -29,7 +30,7 @@ class Signature(NamedTuple):
     out: Description | None
     out_dtype: Any
     expression_text: str
-    params: Params | None
+    params: Params | Recipe | None
     reads_a_and_b: bool
 
     def checked(self) -> Call:
@@ -98,7 +99,7 @@ def _check_library(x: Any, library: Library) -> None:
 
 
 def _check_params(params: object) -> None:
-    if not isinstance(params, Params | None):
+    if not isinstance(params, Params | Recipe | None):
         raise TypeError(f"params must be a gs.Params, not {type(params).__name__}")
 
 
@@ -108,7 +109,7 @@ def run(
     numbers: Sequence[float],
     out: Any,
     out_dtype: Any,
-    params: Params | None,
+    params: Params | Recipe | None,
     reads_a_and_b: bool = True,
 ) -> Any:
     """`inputs` are a, b and the expression's arrays."""
@@ -127,7 +128,7 @@ def run(
 
 
 def signature_of(
-    inputs: Sequence[Any], expression: Expression, out: Any, out_dtype: Any, params: Params | None
+    inputs: Sequence[Any], expression: Expression, out: Any, out_dtype: Any, params: Params | Recipe | None
 ) -> Signature:
     _check_params(params)
     library, _, _, described, out_described = inspect(inputs, out)

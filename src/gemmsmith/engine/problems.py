@@ -9,8 +9,7 @@ from dataclasses import replace
 from gemmsmith.components.expression import number_dtypes
 from gemmsmith.components.problem import Matrix, Problem, Result
 from gemmsmith.engine.checks import Call, View
-from gemmsmith.lang import BF16, F16, F32
-from gemmsmith.lang.types import C_NAMES
+from gemmsmith.lang import F32
 
 # Coordinates are 32-bit, and a tile may hang over the edge.
 MOST_ROWS = 2**31 - 2**12
@@ -18,7 +17,6 @@ MOST_ROWS = 2**31 - 2**12
 
 def problem_of(call: Call) -> Problem:
     """A launch's values are the addresses of a, b, the operands and out, then the numbers."""
-    _check_types(call)
     a, b, out = call.a, call.b, call.out
     has_rows, has_cols = len(a.shape) > 1, len(b.shape) > 1
     m, n, k = a.shape[-2] if has_rows else 1, b.shape[-1] if has_cols else 1, a.shape[-1]
@@ -47,16 +45,6 @@ def problem_of(call: Call) -> Problem:
     slots = tuple(range(len(matrices), len(matrices) + numbers))
     problem = Problem(left, right, Result(result, call.expression, tuple(operands), slots))
     return _batch_into_rows(_batch_into_rows(problem).transposed()).transposed()
-
-
-def _check_types(call: Call) -> None:
-    if call.a.dtype not in (F16, BF16):
-        raise TypeError(f"on a GPU, gemmsmith multiplies float16 and bfloat16, not {call.a.dtype}")
-    if call.out.dtype not in (F16, BF16, F32):
-        raise TypeError(f"on a GPU, the result can be float16, bfloat16 or float32, not {call.out.dtype}")
-    for x in call.operands:
-        if x.dtype not in C_NAMES:
-            raise TypeError(f"on a GPU, an epilogue can't read an array of {x.dtype}")
 
 
 def _continues(x: Matrix, outer: int, inner: int) -> bool:

@@ -13,7 +13,8 @@ from gemmsmith.components.expression import evaluate
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.engine.checks import Call
-from gemmsmith.engine.schedule import Overlap, Schedule
+from gemmsmith.engine.launches import Overlap, Recipe
+from gemmsmith.engine.schedule import Schedule
 from gemmsmith.lang.types import convert
 
 
@@ -26,7 +27,7 @@ class Runner(Protocol):
 
 class OnKernels:
     def __init__(
-        self, call: Call, problem: Problem, library: Library, backend: Backend, pins: Params
+        self, call: Call, problem: Problem, library: Library, backend: Backend, pins: Params | Recipe
     ) -> None:
         self.problem, self.library, self.backend, self.pins = problem, library, backend, pins
         self.device, self.stream = call.a.device, library.stream
@@ -47,7 +48,10 @@ class OnKernels:
 
     def _bind(self, overlap: Overlap) -> tuple[Launcher, list[Allocator]]:
         if overlap not in self.bound:
-            schedule = Schedule(self.problem, self.backend.device, self.pins, overlap)
+            if isinstance(self.pins, Recipe):
+                schedule = self.pins.launches(self.problem, self.backend.device, overlap)
+            else:
+                schedule = Schedule(self.problem, self.backend.device, self.pins, overlap)
             scratch = [self.library.scratch_allocator(size, self.device) for size in schedule.scratch_bytes]
             self.bound[overlap] = self.backend.bind(schedule.launches), scratch
         return self.bound[overlap]

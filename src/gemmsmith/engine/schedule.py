@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Literal, TypeAlias
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Launch
 from gemmsmith.components.params import Params
-from gemmsmith.components.problem import VECTOR_BYTES, Matrix, Problem, Result
-from gemmsmith.kernels import elementwise, round_up
+from gemmsmith.components.problem import Matrix, Problem
+from gemmsmith.engine.launches import Launches, Overlap
+from gemmsmith.kernels import elementwise
 from gemmsmith.kernels.batches import fits_copy_engine
+from gemmsmith.lang import BF16, F16, F32
+from gemmsmith.lang.types import C_NAMES
 from gemmsmith.planning.planner import Choice, choose
 
-# What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
-Overlap: TypeAlias = Literal["none", "in place", "any"]
-
 _SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
-_LINE_BYTES = 128  # of the L2. A box's row that straddles two costs two requests.
 
 
-class Schedule:
-    """The addresses of its scratch buffers follow the call's own values."""
-
+class Schedule(Launches):
     def __init__(self, problem: Problem, device: Device, pins: Params, overlap: Overlap = "none") -> None:
+        super().__init__(problem)
+        _check_types(problem)
         result = problem.result
-        self.first_scratch_slot = result.out.slot + 1 + len(result.number_slots)
-        self.scratch_bytes: list[int] = []
-        self.launches: list[Launch] = []
-        self.steps: list[str] = []  # one for each launch, in words
         self.choice: Choice | None = None
         if 0 in result.out.shape:
             return
@@ -44,17 +37,6 @@ class Schedule:
             self._add(self.choice.launch, "the product and its epilogue")
         if overlap == "any":
             self._copy(result.out, problem.result.out, "copy the result into out, which overlaps an input")
-
-    def _add(self, launch: Launch, purpose: str) -> None:
-        program = launch.program
-        self.launches.append(launch)
-        self.steps.append(
-            f"{program.name}: {purpose} ({launch.blocks:,} blocks of {program.threads} threads, "
-            f"{program.shared_bytes:,} bytes of shared memory)"
-        )
-
-    def _copy(self, source: Matrix, target: Matrix, purpose: str) -> None:
-        self._add(elementwise.launch(Result(target, elementwise.COPY, (source,))), purpose)
 
     def _readable(self, x: Matrix, name: str) -> Matrix:
         if fits_copy_engine(x) or fits_copy_engine(x.transposed()):
@@ -77,13 +59,14 @@ class Schedule:
     def _scratch_like(self, x: Matrix) -> Matrix:
         return self._scratch_rows(x.transposed()).transposed() if x.runs_down else self._scratch_rows(x)
 
-    def _scratch_rows(self, x: Matrix) -> Matrix:
-        """A new row-major buffer of `x`'s shape, with rows that the copy engine can read."""
-        itemsize = x.dtype.itemsize
-        grain = _LINE_BYTES if x.cols * itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES
-        strides = [1, round_up(x.cols, grain // itemsize)]
-        for size in reversed(x.shape[:-1]):
-            strides.append(strides[-1] * size)
-        self.scratch_bytes.append(strides.pop() * itemsize)
-        slot = self.first_scratch_slot + len(self.scratch_bytes) - 1
-        return Matrix(slot, x.dtype, x.shape, tuple(reversed(strides)))
+
+def _check_types(problem: Problem) -> None:
+    if problem.a.dtype not in (F16, BF16):
+        raise TypeError(f"on a GPU, gemmsmith multiplies float16 and bfloat16, not {problem.a.dtype}")
+    if problem.result.out.dtype not in (F16, BF16, F32):
+        raise TypeError(
+            f"on a GPU, the result can be float16, bfloat16 or float32, not {problem.result.out.dtype}"
+        )
+    for x in problem.result.operands:
+        if x.dtype not in C_NAMES:
+            raise TypeError(f"on a GPU, an epilogue can't read an array of {x.dtype}")

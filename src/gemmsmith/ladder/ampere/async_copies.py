@@ -1,0 +1,79 @@
+"""Tiles in shared memory, by the instructions that were made for it.
+
+Bottleneck: global loads of 4 bytes a thread, repeated by every warp that needs them.
+Change: `cp.async` copies 16 bytes a thread into shared memory with no stop in registers, and `ldmatrix`
+loads four 8 x 8 matrices in the layout that `mma` wants. It reads a column of 16-byte chunks, so the rows
+are swizzled to put those in different banks.
+Price: the block waits for each tile before it multiplies.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith import lang
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import F16, Index, Registers, Shared, Value, loop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 64, 256)
+    block_n: int = choice(128, 64, 256)
+    block_k: int = choice(64, 32)
+    warp_m: int = choice(64, 32)
+    warp_n: int = choice(64, 32)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    require(p.warp_m % 16 == p.warp_n % 16 == 0, "a warp's tile must be made of 16 x 16 parts")
+    require(p.block_m % p.warp_m == p.block_n % p.warp_n == 0, "a warp's tile must divide the block's")
+    require(p.warp_m * p.warp_n <= 192 * 32, "a warp's tile needs too many registers")
+    (top, left), thread = g.corner(p), lang.thread_index()
+    lane, warp, across = thread % 32, thread // 32, p.block_n // p.warp_n
+    row, col = warp // across * p.warp_m, warp % across * p.warp_n
+    rows, cols = range(0, p.warp_m, 16), range(0, p.warp_n, 8)
+    acc = {(y, x): Registers.filled(4, 0.0) for y in rows for x in cols}
+
+    require(p.block_k in (32, 64), "block_k must be 32 or 64")
+    apart = 8 * p.threads // p.block_k  # rows that the block copies at once
+    require(
+        p.block_m % apart == p.block_n % apart == apart % 8 == 0, "the threads must divide both tiles evenly"
+    )
+    stage_size = (p.block_m + p.block_n) * p.block_k  # A's rows, then B's
+    tiles = lang.shared(stage_size, F16, align=128)
+
+    def at(row: Index, k: Index) -> Index:
+        return row * p.block_k + (k ^ row * p.block_k // 64 * 8 % p.block_k)
+
+    def fetch(stage: Shared, depth: Index) -> None:
+        y, k = thread * 8 // p.block_k, thread * 8 % p.block_k
+        for first in range(0, p.block_m + p.block_n, apart):
+            matrix, start = (g.a, top) if first < p.block_m else (g.b, left - p.block_m)
+            matrix.copy_async(stage + at(y, k) + first * p.block_k, start + y + first, depth + k)
+        lang.copy_async_commit()
+
+    def fragments(stage: Shared, k: int) -> list[Value]:
+        from_a = stage + at(row + lane % 16, lane // 16 * 8 + k)
+        from_b = stage + at(p.block_m + col + lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8 + k)
+        starts = [from_a + y * p.block_k for y in rows] + [from_b + x * p.block_k for x in cols[::2]]
+        return [pair for start in starts for pair in lang.load_matrices(start)]
+
+    for depth in loop(0, g.k, p.block_k, unroll=1):
+        fetch(tiles, depth)
+        lang.copy_async_wait(0)
+        lang.sync_block()  # a thread's wait covers only its own copies
+        for k in range(0, p.block_k, 16):
+            ready = fragments(tiles, k)
+            a, b = ready[: p.warp_m // 4], ready[p.warp_m // 4 :]
+            for y, x in acc:
+                lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)
+        lang.sync_block()  # or a fast warp's next copies land under a slow one
+
+    for (y, x), sums in acc.items():
+        for half in range(2):
+            place = top + row + y + 8 * half + lane // 4, left + col + x + lane % 4 * 2
+            g.update(*place, [sums[2 * half], sums[2 * half + 1]])

@@ -1,0 +1,107 @@
+"""Store whole rows, by way of shared memory.
+
+Bottleneck: a thread holds two neighbours of each row, so a warp's store fills half of each of 8 sectors.
+Change: each warp passes its sums through the stages that it has finished with, 16 rows at a time, and reads
+them back in runs along the rows.
+Price: a trip through shared memory. It saves a fixed time for each tile, which a long K dwarfs.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith import lang
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import F16, F32, Index, Registers, Shared, Value, Var, loop, where
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 256, 192)
+    block_n: int = choice(256, 128, 192)
+    block_k: int = choice(64, 32)
+    warp_m: int = choice(64, 32, 96)
+    warp_n: int = choice(64, 32, 96)
+    stages: int = choice(4, 3, 5, 2)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    require(p.warp_m % 16 == p.warp_n % 16 == 0, "a warp's tile must be made of 16 x 16 parts")
+    require(p.block_m % p.warp_m == p.block_n % p.warp_n == 0, "a warp's tile must divide the block's")
+    require(p.warp_m * p.warp_n <= 192 * 32, "a warp's tile needs too many registers")
+    (top, left), thread = g.corner(p), lang.thread_index()
+    lane, warp, across = thread % 32, thread // 32, p.block_n // p.warp_n
+    row, col = warp // across * p.warp_m, warp % across * p.warp_n
+    rows, cols = range(0, p.warp_m, 16), range(0, p.warp_n, 8)
+    acc = {(y, x): Registers.filled(4, 0.0) for y in rows for x in cols}
+
+    require(p.stages >= 2, "a ring needs two stages or more")
+    require(p.block_k in (32, 64), "block_k must be 32 or 64")
+    apart = 8 * p.threads // p.block_k  # rows that the block copies at once
+    require(
+        p.block_m % apart == p.block_n % apart == apart % 8 == 0, "the threads must divide both tiles evenly"
+    )
+    stage_size = (p.block_m + p.block_n) * p.block_k  # A's rows, then B's
+    tiles = lang.shared(p.stages * stage_size, F16, align=128)
+
+    def at(row: Index, k: Index) -> Index:
+        return row * p.block_k + (k ^ row * p.block_k // 64 * 8 % p.block_k)
+
+    def fetch(stage: Shared, depth: Index, part: int = 0, parts: int = 1) -> None:
+        y, k = thread * 8 // p.block_k, thread * 8 % p.block_k
+        for first in range(0, p.block_m + p.block_n, apart)[part::parts]:
+            matrix, start = (g.a, top) if first < p.block_m else (g.b, left - p.block_m)
+            matrix.copy_async(stage + at(y, k) + first * p.block_k, start + y + first, depth + k)
+        if part == parts - 1:
+            lang.copy_async_commit()
+
+    def fragments(stage: Shared, k: int) -> list[Value]:
+        from_a = stage + at(row + lane % 16, lane // 16 * 8 + k)
+        from_b = stage + at(p.block_m + col + lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8 + k)
+        starts = [from_a + y * p.block_k for y in rows] + [from_b + x * p.block_k for x in cols[::2]]
+        return [pair for start in starts for pair in lang.load_matrices(start)]
+
+    def wait_for_next_stage() -> None:
+        lang.copy_async_wait(p.stages - 2)
+        lang.sync_block()  # a thread's wait covers only its own copies. It also frees the stage just read.
+
+    for i in range(p.stages - 1):
+        fetch(tiles + i * stage_size, i * p.block_k)
+    wait_for_next_stage()
+    reading, filling, parts = Var(0), Var((p.stages - 1) * stage_size), p.block_k // 16 - 1
+    ready = [Var(pair) for pair in fragments(tiles, 0)]
+    for depth in loop(0, g.k, p.block_k, unroll=1):
+        for k in range(0, p.block_k, 16):
+            if k // 16 == parts:
+                wait_for_next_stage()
+                filling.set(reading)
+                reading.set(where(reading == (p.stages - 1) * stage_size, 0, reading + stage_size))
+            coming = fragments(tiles + reading, (k + 16) % p.block_k)
+            if k // 16 < parts:  # past the end of K these are zeros
+                fetch(tiles + filling, depth + (p.stages - 1) * p.block_k, k // 16, parts)
+            a, b = ready[: p.warp_m // 4], ready[p.warp_m // 4 :]
+            for y, x in acc:
+                lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)
+            for register, pair in zip(ready, coming, strict=True):
+                register.set(pair)
+    lang.copy_async_wait(0)  # or they land in memory that is put to another use
+
+    lang.sync_block()  # other threads' copies, and their last fragments
+    pitch = p.warp_n + 8  # which puts the rows that are stored together in different banks
+    require(
+        p.threads * pitch <= p.stages * stage_size, "the stages must have room for 16 rows of each warp's"
+    )
+    patch = tiles.view(F32) + warp * (16 * pitch)
+    for y in rows:
+        for x in cols:
+            for half in range(2):
+                sums = [acc[y, x][2 * half], acc[y, x][2 * half + 1]]
+                patch.store_vector((8 * half + lane // 4) * pitch + x + lane % 4 * 2, sums)
+        lang.sync_warp()
+        for run in (4 * (lane + first) for first in range(0, 4 * p.warp_n, 32)):
+            down, along = run // p.warp_n, run % p.warp_n
+            g.update(top + row + y + down, left + col + along, [*patch.load_vector(down * pitch + along, 4)])
+        lang.sync_warp()  # before the next rows replace these

@@ -1,0 +1,37 @@
+"""Neighbouring threads take neighbouring columns.
+
+Bottleneck: each of a warp's loads of A touches 32 sectors.
+Change: swap which of a thread's coordinates moves faster. A warp now reads one element of A, which is
+broadcast, and a run of B, which is four whole sectors.
+Price: none.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice
+from gemmsmith.lang import (
+    Var,
+    fma,
+    loop,
+    thread_index,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(32, 8, 16)
+    block_n: int = choice(32, 8, 16)
+
+    @property
+    def threads(self) -> int:
+        return self.block_m * self.block_n
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    (top, left), thread = g.corner(p), thread_index()
+    row, col = thread // p.block_n, thread % p.block_n
+    acc = Var(0.0)
+    for k in loop(0, g.k):
+        acc.set(fma(g.a[top + row, k], g.b[k, left + col], acc))
+    g.update(top + row, left + col, [acc])

@@ -1,0 +1,62 @@
+"""Each thread takes a small square of C.
+
+Bottleneck: 8 multiply-adds still need 9 loads from shared memory.
+Change: an outer product. 8 elements of A and 8 of B make 64 multiply-adds.
+Price: 64 registers of sums, so fewer threads fit to hide each other's waits. Small products have too few
+tiles to fill the GPU.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import (
+    F32,
+    Registers,
+    fma,
+    loop,
+    shared,
+    sync_block,
+    thread_index,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 64)
+    block_n: int = choice(128, 64)
+    block_k: int = choice(8, 16)
+    thread_m: int = choice(8, 4)
+    thread_n: int = choice(8, 4)
+    blocks_per_multiprocessor: int = choice(2, 1)
+
+    @property
+    def threads(self) -> int:
+        return self.block_m // self.thread_m * (self.block_n // self.thread_n)
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    (top, left), thread = g.corner(p), thread_index()
+    across = p.block_n // p.thread_n
+    row, col = thread // across * p.thread_m, thread % across * p.thread_n
+    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
+    require(a_size % p.threads == b_size % p.threads == 0, "the threads must divide both tiles evenly")
+    require(p.block_m % p.thread_m == p.block_n % p.thread_n == 0, "a thread's tile must divide the block's")
+    a_shared, b_shared = shared(a_size, F32), shared(b_size, F32)
+    acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
+    for depth in loop(0, g.k, p.block_k):
+        for i in (thread + first for first in range(0, a_size, p.threads)):
+            a_shared[i] = g.a[top + i // p.block_k, depth + i % p.block_k]
+        for i in (thread + first for first in range(0, b_size, p.threads)):
+            b_shared[i] = g.b[depth + i // p.block_n, left + i % p.block_n]
+        sync_block()  # or a thread reads an element that another hasn't stored yet
+        for k in range(p.block_k):
+            a = [a_shared[(row + i) * p.block_k + k] for i in range(p.thread_m)]
+            b = [b_shared[k * p.block_n + col + i] for i in range(p.thread_n)]
+            for y in range(p.thread_m):
+                for x in range(p.thread_n):
+                    acc[y][x] = fma(a[y], b[x], acc[y][x])
+        sync_block()  # or a fast thread overwrites the tiles under a slow one
+    for y in range(p.thread_m):
+        for x in range(p.thread_n):
+            g.update(top + row + y, left + col + x, [acc[y][x]])

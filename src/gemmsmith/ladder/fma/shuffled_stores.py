@@ -1,0 +1,78 @@
+"""A side step: threads trade results, so that their stores coalesce.
+
+Bottleneck: neighbouring threads hold columns 8 apart, so a store fills 4 bytes of each sector it touches.
+Change: groups of 8 threads transpose their rows by shuffles, and then store 8 neighbours at once.
+Price: 96 shuffles a thread. C is stored once for a whole walk along K, so this shows only where K is short.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import (
+    F32,
+    Registers,
+    Value,
+    fma,
+    loop,
+    shared,
+    shuffle,
+    sync_block,
+    thread_index,
+    where,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 64)
+    block_n: int = choice(128, 64)
+    block_k: int = choice(8, 16)
+    thread_m: int = choice(8, 4)
+    thread_n: int = choice(8, 4)
+    blocks_per_multiprocessor: int = choice(2, 1)
+
+    @property
+    def threads(self) -> int:
+        return self.block_m // self.thread_m * (self.block_n // self.thread_n)
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    (top, left), thread = g.corner(p), thread_index()
+    across = p.block_n // p.thread_n
+    row, col = thread // across * p.thread_m, thread % across * p.thread_n
+    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
+    require(a_size % p.threads == b_size % p.threads == 0, "the threads must divide both tiles evenly")
+    require(p.block_m % p.thread_m == p.block_n % p.thread_n == 0, "a thread's tile must divide the block's")
+    require(p.thread_n in (2, 4, 8, 16) and across % p.thread_n == 0, "a row must hold whole groups")
+    a_shared, b_shared = shared(a_size, F32), shared(b_size, F32)
+    acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
+    for depth in loop(0, g.k, p.block_k):
+        for i in (thread + first for first in range(0, a_size, p.threads)):
+            a_shared[i] = g.a[top + i // p.block_k, depth + i % p.block_k]
+        for i in (thread + first for first in range(0, b_size, p.threads)):
+            b_shared[i] = g.b[depth + i // p.block_n, left + i % p.block_n]
+        sync_block()  # or a thread reads an element that another hasn't stored yet
+        for k in range(p.block_k):
+            a = [a_shared[(row + i) * p.block_k + k] for i in range(p.thread_m)]
+            b = [b_shared[k * p.block_n + col + i] for i in range(p.thread_n)]
+            for y in range(p.thread_m):
+                for x in range(p.thread_n):
+                    acc[y][x] = fma(a[y], b[x], acc[y][x])
+        sync_block()  # or a fast thread overwrites the tiles under a slow one
+    for y in range(p.thread_m):
+        place = thread % p.thread_n  # in its group, which starts at the column `first`
+        first = col - place * p.thread_n
+        for x, value in enumerate(transposed([*acc[y]], thread % g.warp_size)):
+            g.update(top + row + y, left + first + x * p.thread_n + place, [value])
+
+
+def transposed(values: list[Value], lane: Value) -> list[Value]:
+    """Value x of the group's thread t becomes value t of thread x, one bit of the numbers at a time."""
+    for bit in (1 << i for i in range(len(values).bit_length() - 1)):
+        is_upper = lane & bit != 0
+        for x in (x for x in range(len(values)) if not x & bit):
+            low, high = values[x], values[x + bit]
+            received = shuffle(where(is_upper, low, high), lane ^ bit)
+            values[x], values[x + bit] = where(is_upper, received, low), where(is_upper, high, received)
+    return values

@@ -1,0 +1,124 @@
+"""A step of the ladder, and a family of them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+from gemmsmith.api.simulation import simulate
+from gemmsmith.arrays import CPU, library_of
+from gemmsmith.backends.device import Device
+from gemmsmith.components.expression import record
+from gemmsmith.components.problem import VECTOR_BYTES, Problem
+from gemmsmith.engine.dispatch import run, site
+from gemmsmith.engine.launches import Launches, Overlap, Recipe
+from gemmsmith.ladder.gemm import Form
+from gemmsmith.ladder.schedule import StepSchedule, trace
+from gemmsmith.ladder.tile import Tile
+from gemmsmith.lang import DType, Program
+
+_SCALED = record(lambda acc: 2.0 * acc).expression
+_UPDATED = record(lambda acc, c: 2.0 * acc + 2.0 * c, extra=1).expression
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    dtype: DType  # of A, B and C
+    tensor_cores: bool  # if so, B is best stored [n, k]; else [k, n]
+    needs: str  # the GPUs that `runs_on` accepts, in words
+    runs_on: Callable[[Device], bool]
+    headline_size: int
+    parents: dict[str, str | None]  # each step in order, and the one that it changes
+
+    @property
+    def steps(self) -> list[Step]:
+        return [Step(self, name) for name in self.parents]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its file has `Params`, which is a `Tile`, and `kernel(p, g)`."""
+
+    family: Family
+    name: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.family.name}.{self.name}"
+
+    @property
+    def parent(self) -> Step | None:
+        name = self.family.parents[self.name]
+        return None if name is None else Step(self.family, name)
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"gemmsmith.ladder.{self.full_name}")
+
+    def params(self, **changes: int) -> Tile:
+        """The step's defaults, with these changes."""
+        params: Tile = self.module.Params(**changes)
+        return params
+
+    def valid_params(self, device: Device) -> Iterator[Tile]:
+        """Every combination of the params' choices that makes a kernel for the device, the defaults first."""
+        self._check_device(device)
+        for params in self.module.Params.combinations():
+            with contextlib.suppress(ValueError):
+                self.program(device, params)
+                yield params
+
+    def program(self, device: Device, params: Tile | None = None, *, reads_c: bool = False) -> Program:
+        """The kernel for aligned matrices."""
+        self._check_device(device)
+        family, vector = self.family, VECTOR_BYTES // self.family.dtype.itemsize
+        form = Form(family.dtype, family.tensor_cores, (vector, vector, vector), reads_c, device.warp_size)
+        params = params or next(self.valid_params(device))
+        return trace(self.full_name, self.module.kernel, params, form, device).program
+
+    def _check_device(self, device: Device) -> None:
+        if not self.family.runs_on(device):
+            raise NotImplementedError(
+                f"the {self.family.name} steps need {self.family.needs}, "
+                f"and {device.name} is {device.architecture}"
+            )
+
+    def __call__(
+        self, a: Any, b: Any, c: Any, *, alpha: Any = 1, beta: Any = 0, params: Tile | None = None
+    ) -> Any:
+        """Set c to alpha * a @ b + beta * c, and return it. CPU arrays always go through the simulator."""
+        if not isinstance(alpha, Real) or not isinstance(beta, Real):
+            raise TypeError("alpha and beta must be real numbers")
+        if params is not None and type(params) is not self.module.Params:
+            raise TypeError(f"params must come from this step's `params`, such as {self.params()}")
+        described = [library_of(type(x)).inspect(x)[2] for x in (a, b, c)]
+        if any(len(shape) != 2 for _, shape, *_ in described):
+            raise ValueError("a ladder step takes matrices with two axes. gs.gemm takes vectors and batches.")
+        inputs, expression = ((a, b, c), _UPDATED) if beta else ((a, b), _SCALED)
+        numbers = (float(alpha), float(beta))[: len(inputs) - 1]
+        needs_simulator = described[0][3] == CPU and site.get().simulator is None
+        with simulate() if needs_simulator else contextlib.nullcontext():
+            return run(inputs, expression, numbers, c, None, _Run(self, params), reads_a_and_b=alpha != 0)
+
+
+@dataclass(frozen=True)
+class _Run(Recipe):
+    step: Step
+    params: Tile | None
+
+    def launches(self, problem: Problem, device: Device, overlap: Overlap) -> Launches:
+        step, family = self.step, self.step.family
+        for x in (problem.a, problem.result.out):
+            if x.dtype != family.dtype:
+                raise TypeError(f"the {family.name} steps take a, b and c in {family.dtype}, not {x.dtype}")
+        step._check_device(device)
+        params = self.params or next(step.valid_params(device))
+        return StepSchedule(
+            step.full_name, step.module.kernel, params, family.tensor_cores, problem, device, overlap
+        )
