@@ -96,6 +96,9 @@ def test_fma_rounds_once():
     # The exact sum is just under a tie between two float32. Rounded to float64, it is the tie.
     x, y, z = np.array([[1 + 2**-23], [2**-24 - 2**-47], [1 + 2**-23]], F32)
     assert evaluate(lang.fma, F32, x, y, z) == z
+    # The same among subnormals, whose ties are at other bits.
+    x, y, z = np.array([[2**-75 + 2**-98], [2**-75 - 2**-98], [2**-130 + 2**-149]], F32)
+    assert evaluate(lang.fma, F32, x, y, z) == z
 
 
 def test_float64_rounds_once_to_bfloat16():

@@ -20,17 +20,24 @@ class Mapped(NamedTuple):
     swizzle: int = 0
 
 
+class Textured(NamedTuple):
+    array: np.ndarray
+
+
 def region_of(slot, array):
     return Region(slot, array.dtype, array.shape, tuple(x // array.itemsize for x in array.strides))
 
 
 def _launch(kernel, threads, blocks, cluster, given):
-    """A launch with an argument for each array, Mapped array or NumPy scalar, and what is in each slot."""
+    """A launch with an argument for each array, plain or wrapped, or NumPy scalar, and what is in each slot."""
     arguments, values, declarations = {}, [], {}
     for slot, (name, x) in enumerate(given.items()):
         if isinstance(x, Mapped):
             arguments[name] = Boxes(region_of(slot, x.array), x.box, x.swizzle)
             declarations[name], value = (lang.Arguments.tensor_map, x.array.dtype), x.array
+        elif isinstance(x, Textured):
+            arguments[name] = region_of(slot, x.array)
+            declarations[name], value = (lang.Arguments.texture, x.array.dtype), x.array
         elif isinstance(x, np.ndarray):
             arguments[name] = region_of(slot, x)
             declarations[name], value = (lang.Arguments.pointer, x.dtype), x

@@ -53,7 +53,7 @@ from gemmsmith.lang.instructions.tma import (
     tma_wait_read,
 )
 from gemmsmith.lang.instructions.wgmma import matrix_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
-from gemmsmith.lang.memory import Global, Shared, TensorMap, shared
+from gemmsmith.lang.memory import Global, Shared, TensorMap, Texture, shared
 from gemmsmith.lang.printer import to_cuda
 from gemmsmith.lang.program import KernelError, Program
 from gemmsmith.lang.trace import Arguments, trace
@@ -94,6 +94,7 @@ __all__ = [
     "Scalar",
     "Shared",
     "TensorMap",
+    "Texture",
     "Value",
     "Var",
     "allow_next_kernel",

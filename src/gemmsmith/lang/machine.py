@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gemmsmith.lang.types import Array
 
-WARP = 32  # threads
+WARP = 32  # threads, on NVIDIA. As an instruction's `together`, it stands for the machine's own width.
 WARPGROUP = 128
 AMPERE, HOPPER = 80, 90  # sm_80 and sm_90
 CHUNK_BYTES = 16  # the unit of swizzles, and of everything that the copy engine and wgmma move
@@ -40,6 +40,9 @@ class Machine(Protocol):
     @property
     def threads(self) -> Array:
         """Their indices in the block, in order."""
+
+    @property
+    def warp_size(self) -> int: ...
 
     @property
     def block_index(self) -> int: ...

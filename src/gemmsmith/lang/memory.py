@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from gemmsmith.lang import recorder
-from gemmsmith.lang.instructions import access
+from gemmsmith.lang.instructions import access, textures
 from gemmsmith.lang.types import BOOL, I32, I64, U8, DType
 from gemmsmith.lang.values import (
     Held,
@@ -51,6 +51,19 @@ class Global(Held):
     def store_vector(self, index: Index, values: Sequence[Scalar]) -> None:
         instruction = access.store_global(self.dtype, _vector(len(values), self.dtype))
         execute(instruction, self, as_index(index), *(lift(x, self.dtype) for x in values))
+
+
+class Texture(Held):
+    """A kernel argument that reads global memory through the texture units. The kernel must not write it."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.load(index)
+
+    def load(self, index: Index, mask: Value | bool = True) -> Value:
+        """One element; zero, with nothing read, where `mask` is false."""
+        return compute(textures.FETCH, self.dtype, self, as_index(index), lift(mask, BOOL))
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,12 +44,15 @@ class Constant(NamedTuple):
     dtype: DType
 
 
+Kind: TypeAlias = Literal["scalar", "pointer", "tensor_map", "texture"]
+
+
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """A kernel's argument. A pointer's or a tensor map's `dtype` is that of its elements."""
+    """A kernel's argument. Unless it is a scalar, `dtype` is that of its elements."""
 
     name: str
-    kind: Literal["scalar", "pointer", "tensor_map"]
+    kind: Kind
     dtype: DType
 
 
@@ -158,6 +161,10 @@ class Program:
     def needs(self) -> int:
         """The first NVIDIA architecture that has all its instructions; 0 if every GPU does."""
         return max((step.instruction.needs for step in self.steps), default=0)
+
+    @property
+    def waits_for_previous_kernel(self) -> bool:
+        return any(step.instruction.name == "wait_for_previous_kernel" for step in self.steps)
 
     @property
     def register_limit(self) -> int:

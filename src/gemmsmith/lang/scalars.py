@@ -6,8 +6,9 @@ from functools import cache
 
 import numpy as np
 
+from gemmsmith.lang.machine import AMPERE, HOPPER
 from gemmsmith.lang.program import Instruction
-from gemmsmith.lang.types import BF16, BOOL, C_NAMES, F16, F32, F64, NARROW_FLOATS, Array, DType, convert
+from gemmsmith.lang.types import BF16, BOOL, C_NAMES, F16, F32, F64, I64, NARROW_FLOATS, Array, DType, convert
 
 COMPARISONS = {
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
@@ -84,8 +85,21 @@ def operation(name: str, dtype: DType) -> Instruction | None:
     return Instruction(name, call, ufunc, pure=True, definition=definition)
 
 
+_BELOW_A_TIE = np.int64(2**28 - 1)  # these bits are zero in a float64 that is halfway between two float32
+
+
 def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
-    # The product of two float32 is exact in float64. Rounding the sum to odd keeps the last rounding right.
+    # The product is exact in float64. Rounding the sum twice goes wrong only if the first lands on a tie.
+    total = x.astype(F64) * y + z
+    rounded: Array = total.astype(F32)
+    inexact = rounded != total
+    if np.count_nonzero(inexact) and np.count_nonzero(inexact & (total.view(I64) & _BELOW_A_TIE == 0)):
+        return _rounded_through_odd(x, y, z)
+    return rounded
+
+
+def _rounded_through_odd(x: Array, y: Array, z: Array) -> Array:
+    """An inexact sum that is rounded to odd is never a tie."""
     product, addend = np.asarray(x, F64) * y, np.asarray(z, F64)
     total = product + addend
     part = total - product
@@ -125,4 +139,5 @@ def conversion(source: DType, target: DType) -> Instruction:
         ptx = f"cvt{'' if target == F32 else '.rn'}.{ptx_target}.{ptx_source} %0, %1;"
         body = f'{C_NAMES[target]} y; asm("{ptx}" : "={writes}"(y) : "{reads}"(x)); return y;'
     definition = f"DEVICE {C_NAMES[target]} {name}({C_NAMES[source]} x) {{\n  {body}\n}}"
-    return Instruction("convert", f"{name}({{0}})", meaning, pure=True, definition=definition)
+    needs = 0 if source == BF16 else HOPPER if (source, target) == (F64, BF16) else AMPERE
+    return Instruction("convert", f"{name}({{0}})", meaning, pure=True, definition=definition, needs=needs)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
 
 from gemmsmith.lang import recorder
-from gemmsmith.lang.memory import Global, TensorMap
-from gemmsmith.lang.program import Parameter, Program
-from gemmsmith.lang.types import C_NAMES, DType
-from gemmsmith.lang.values import Value
+from gemmsmith.lang.instructions import textures
+from gemmsmith.lang.memory import Global, TensorMap, Texture
+from gemmsmith.lang.program import Kind, Parameter, Program, Scope, Step
+from gemmsmith.lang.types import C_NAMES, F32, DType
+from gemmsmith.lang.values import Value, execute
 
 
 class Arguments:
@@ -27,15 +27,25 @@ class Arguments:
     def tensor_map(self, name: str, dtype: DType) -> TensorMap:
         return TensorMap(self._declare(name, "tensor_map", dtype))
 
-    def _declare(
-        self, name: str, kind: Literal["scalar", "pointer", "tensor_map"], dtype: DType
-    ) -> Parameter:
+    def texture(self, name: str, dtype: DType) -> Texture:
+        if dtype != F32:
+            raise recorder.mistake(f"a texture holds float32, not {dtype}. Use `pointer`.")
+        return Texture(self._declare(name, "texture", dtype))
+
+    def _declare(self, name: str, kind: Kind, dtype: DType) -> Parameter:
         if name in self.parameters:
             raise recorder.mistake(f"the kernel already has an argument named {name!r}")
         if dtype not in C_NAMES:
             raise recorder.mistake(f"the kernel language has no type {dtype}")
         self.parameters[name] = Parameter(name, kind, dtype)
         return self.parameters[name]
+
+
+def _ignore_unread_textures(arguments: Arguments, body: Scope) -> None:
+    for parameter in arguments.parameters.values():
+        steps = (statement for statement in body.walk() if isinstance(statement, Step))
+        if parameter.kind == "texture" and not any(step.operands[:1] == (parameter,) for step in steps):
+            execute(textures.IGNORE, Texture(parameter))
 
 
 def trace(
@@ -48,6 +58,7 @@ def trace(
     with recorder.recording() as active:
         body = active.scope
         kernel(arguments)
+        _ignore_unread_textures(arguments, body)
         active.close(body)
     parameters = tuple(arguments.parameters.values())
     return Program(name, parameters, body, threads, active.shared_bytes, blocks_per_multiprocessor)

@@ -14,9 +14,11 @@ from gemmsmith import lang
 from gemmsmith.backends.cuda.compiler import cubin_of
 from gemmsmith.backends.cuda.driver import check, gpu_count
 from gemmsmith.backends.cuda.launching import BoundKernel, launch_config
+from gemmsmith.backends.cuda.textures import Textures
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch, Launcher
 from gemmsmith.lang import Program
+from gemmsmith.lang.machine import HOPPER
 from gemmsmith.lang.printer import entry_name
 
 
@@ -35,6 +37,7 @@ class Gpu:
         self.shared_bytes = self._fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle))  # the one that frameworks use
         self.functions: dict[Program, Any] = {}
+        self.textures = Textures(self.handle)
 
     def _fact(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -81,8 +84,12 @@ class Gpu:
         return self.functions[program]
 
     def bind(self, launches: Sequence[Launch]) -> Launcher:
+        early = int(self.architecture.removeprefix("sm_")) >= HOPPER
         with self.current():
-            kernels = [BoundKernel(self.function(launch.program), launch) for launch in launches]
+            kernels = [
+                BoundKernel(self.function(x.program), x, self.textures, can_start_early=early)
+                for x in launches
+            ]
         lock, context, current_context = threading.Lock(), int(self.context), driver.cuCtxGetCurrent
 
         def start(values: Sequence[int | float], stream: int) -> None:

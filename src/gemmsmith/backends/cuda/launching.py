@@ -11,8 +11,9 @@ import numpy as np
 from cuda.bindings import driver
 
 from gemmsmith.backends.cuda.driver import check
+from gemmsmith.backends.cuda.textures import TextureArgument, Textures
 from gemmsmith.backends.interface import Boxes, Launch, Number, Region
-from gemmsmith.lang.program import Program, Step
+from gemmsmith.lang.program import Program
 
 _MAP_BYTES = 128
 
@@ -73,7 +74,7 @@ class _TensorMap:
 
 
 class BoundKernel:
-    def __init__(self, function: Any, launch: Launch) -> None:
+    def __init__(self, function: Any, launch: Launch, textures: Textures, *, can_start_early: bool) -> None:
         program = launch.program
         self.function, self.stream = function, 0
         self.config = launch_config(
@@ -81,16 +82,20 @@ class BoundKernel:
             program.threads,
             program.shared_bytes,
             launch.cluster,
-            program_starts_early(program),
+            can_start_early and program_starts_early(program),
         )
-        self.maps: list[_TensorMap] = []
-        self.cells: list[Any] = []  # every argument that isn't a tensor map
+        self.maps: list[_TensorMap | TextureArgument] = []  # these are remade when their arrays move
+        self.cells: list[Any] = []  # every other argument
         self.changing: list[tuple[Any, int]] = []  # those that each launch sets, with their slots
         pointers = []
         for parameter in program.parameters:
             argument = launch.arguments[parameter.name]
             if isinstance(argument, Boxes):
                 self.maps.append(_TensorMap(argument))
+                pointers.append(self.maps[-1].pointer)
+                continue
+            if isinstance(argument, Region) and parameter.kind == "texture":
+                self.maps.append(TextureArgument(parameter.name, argument, textures))
                 pointers.append(self.maps[-1].pointer)
                 continue
             is_pointer = isinstance(argument, Region)
@@ -107,9 +112,9 @@ class BoundKernel:
     def start(self, values: Sequence[int | float], stream: int) -> None:
         for cell, slot in self.changing:
             cell.value = values[slot]
-        for tensor_map in self.maps:
-            if tensor_map.address != values[tensor_map.slot]:
-                tensor_map.move(values[tensor_map.slot])
+        for mapped in self.maps:
+            if mapped.address != values[mapped.slot]:
+                mapped.move(values[mapped.slot])
         if stream != self.stream:
             self.config.hStream = self.stream = stream
         result = driver.cuLaunchKernelEx(self.config, self.function, self.table_address, 0)
@@ -119,5 +124,4 @@ class BoundKernel:
 
 @cache
 def program_starts_early(program: Program) -> bool:
-    steps = (statement for statement in program.body.walk() if isinstance(statement, Step))
-    return any(step.instruction.name == "wait_for_previous_kernel" for step in steps)
+    return program.waits_for_previous_kernel

@@ -14,7 +14,7 @@ from gemmsmith.backends.simulator.blocks import Cluster, Grid
 from gemmsmith.backends.simulator.compiler import compile_program
 from gemmsmith.backends.simulator.global_memory import Pointer, mapped_array, tensor_map_problem
 from gemmsmith.backends.simulator.reports import LaunchRecord, SimulationError
-from gemmsmith.lang.machine import CHUNK_BYTES
+from gemmsmith.lang.machine import CHUNK_BYTES, HOPPER
 from gemmsmith.lang.program import Parameter
 from gemmsmith.lang.types import convert
 
@@ -22,6 +22,7 @@ _MOST_BLOCKS_IN_CLUSTER = 8
 _KINDS: dict[str, tuple[type, ...]] = {
     "scalar": (int, float, np.generic, Number),
     "pointer": (Region,),
+    "texture": (Region,),
     "tensor_map": (Boxes,),
 }
 
@@ -42,7 +43,7 @@ class Simulator:
             # A GPU never warns, and the lanes that a kernel doesn't use hold garbage.
             with np.errstate(all="ignore"):
                 for launch in bound:
-                    self.launches.append(_simulate(launch, values))
+                    self.launches.append(_simulate(launch, values, self.device))
 
         return run
 
@@ -51,7 +52,23 @@ def _refusal(launch: Launch, problem: str) -> SimulationError:
     return SimulationError(f"{launch.program.name} can't be launched: {problem}")
 
 
+def _check_architecture(launch: Launch, device: Device) -> None:
+    generation = int(device.architecture[3:]) if device.architecture.startswith("sm_") else 0
+    this = f"and the {device.name} is {device.architecture}"
+    if launch.cluster > 1 and generation < HOPPER:
+        raise _refusal(launch, f"a cluster of {launch.cluster} needs NVIDIA's sm_{HOPPER}, {this}")
+    for step in launch.program.steps:
+        name, needs = step.instruction.name, step.instruction.needs
+        if needs > generation:
+            raise SimulationError(
+                f"in {launch.program.name}, `{name}` needs NVIDIA's sm_{needs}, {this}. "
+                f"Simulate sm_{needs}, or write the kernel without it.",
+                step.line,
+            )
+
+
 def _check(launch: Launch, device: Device) -> None:
+    _check_architecture(launch, device)
     program = launch.program
     if program.shared_bytes > device.shared_bytes:
         raise _refusal(
@@ -90,10 +107,11 @@ def _argument(launch: Launch, parameter: Parameter, values: Sequence[int | float
     return convert(np.asarray(number), dtype)[()]
 
 
-def _simulate(launch: Launch, values: Sequence[int | float]) -> LaunchRecord:
+def _simulate(launch: Launch, values: Sequence[int | float], device: Device) -> LaunchRecord:
     program, code = launch.program, compile_program(launch.program)
     arguments = [_argument(launch, parameter, values) for parameter in program.parameters]
-    grid = Grid(program, code, arguments + code.values[len(arguments) :], launch.blocks, Counter())
+    slots = arguments + code.values[len(arguments) :]
+    grid = Grid(program, code, slots, launch.blocks, device.warp_size, Counter())
     for first_block in range(0, launch.blocks, launch.cluster):
         Cluster(grid, first_block, launch.cluster).run()
     return LaunchRecord(

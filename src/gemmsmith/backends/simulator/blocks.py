@@ -26,7 +26,7 @@ from gemmsmith.backends.simulator.shared_memory import SharedMemory
 from gemmsmith.backends.simulator.units import Queue, RegisterPool, TensorCores
 from gemmsmith.lang.machine import WARPGROUP
 from gemmsmith.lang.program import Line, Program
-from gemmsmith.lang.types import BOOL, I32, Array
+from gemmsmith.lang.types import I32, Array
 
 Values: TypeAlias = list[Any]
 # Gives None to go on, the position to jump to, or PAUSE once it has put the strand where it will be found.
@@ -49,6 +49,7 @@ class Grid:
     code: Code
     values: Values
     blocks: int
+    warp_size: int
     counters: Counter[str]
 
 
@@ -94,7 +95,7 @@ class Block:
         self.index = cluster.first_block + rank
         self.running = self.size = self.grid.program.threads
         self.first_agent = rank * self.size
-        self.ready = [Strand(self, Lanes.of(np.ones(self.size, BOOL)), self.grid.values.copy(), 0)]
+        self.ready = [Strand(self, Lanes.block(self.size, self.grid.warp_size), self.grid.values.copy(), 0)]
         self.waiting: list[tuple[Strand, Wait]] = []
         self.gathering: dict[int, Strand] = {}  # by position: threads that wait for the rest of their warps
         self.barriers: dict[int, Barrier] = {}  # by address
@@ -178,7 +179,7 @@ class Block:
         self.running -= lanes.count
         if "copies" in vars(self) and (unfinished := self.copies.unfinished(lanes)):
             raise self.error(
-                thread_name(unfinished[0]),
+                thread_name(unfinished[0], lanes.warp_size),
                 "the thread exits with a copy in flight, still writing shared memory. "
                 "Call `copy_async_commit()` and `copy_async_wait(0)` first.",
                 unfinished[1],
@@ -188,7 +189,7 @@ class Block:
         for thread, work, prefix, wait, queue in queues:
             if lanes.mask[thread] and queue.last_issue > queue.finished:
                 raise self.error(
-                    thread_name(thread),
+                    thread_name(thread, lanes.warp_size),
                     f"the thread exits with {work} in flight, still reading shared memory. "
                     f"Call `{prefix}_commit()` and `{wait}(0)` first.",
                     queue.clocks.lines[queue.last_issue],
@@ -213,7 +214,7 @@ class Block:
         return SimulationError(f"in {self.grid.program.name}, block {self.index}, {who}: {problem}", line)
 
     def _located(self, hazard: HazardError, lanes: Lanes, position: int) -> SimulationError:
-        who = str(lanes) if hazard.thread is None else thread_name(hazard.thread)
+        who = str(lanes) if hazard.thread is None else thread_name(hazard.thread, lanes.warp_size)
         return self.error(who, str(hazard), self.grid.code.lines[position])
 
     def stuck(self) -> list[tuple[Line, str]]:
@@ -235,7 +236,9 @@ class Cluster:
     @cached_property
     def clocks(self) -> Clocks:
         program = self.grid.program
-        return Clocks(self.first_block, len(self.blocks), program.threads, program.body.line)
+        return Clocks(
+            self.first_block, len(self.blocks), program.threads, self.grid.warp_size, program.body.line
+        )
 
     @cached_property
     def barrier(self) -> ClusterBarrier:

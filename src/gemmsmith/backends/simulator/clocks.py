@@ -25,8 +25,10 @@ _UNITS_PER_BLOCK = 256
 class Clocks:
     """Agents are numbered: the threads, then each thread again as the async proxy sees it, then the units."""
 
-    def __init__(self, first_block: int, blocks: int, block_threads: int, start: Line) -> None:
-        self.first_block, self.block_threads = first_block, block_threads
+    def __init__(
+        self, first_block: int, blocks: int, block_threads: int, warp_size: int, start: Line
+    ) -> None:
+        self.first_block, self.block_threads, self.warp_size = first_block, block_threads, warp_size
         self.threads = blocks * block_threads
         self.width = 2 * self.threads + blocks * _UNITS_PER_BLOCK
         self.lines = [start]  # of what happened at each time
@@ -56,7 +58,7 @@ class Clocks:
 
     def name(self, thread: int) -> str:
         rank, index = divmod(thread, self.block_threads)
-        return f"block {self.first_block + rank}, {thread_name(index)}"
+        return f"block {self.first_block + rank}, {thread_name(index, self.warp_size)}"
 
     def blank(self) -> Clock:
         return np.zeros(self.width, I32)

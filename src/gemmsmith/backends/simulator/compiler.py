@@ -77,15 +77,13 @@ class _Compiler:
         self.live: dict[Symbol, int] = {}
         self.free: list[int] = []
         self.deaths = _last_uses(program.body)
-        self.effects = [x for x in program.body.walk() if isinstance(x, Step) and not x.instruction.pure]
-        wgmmas = [step for step in self.effects if step.instruction.together == WARPGROUP]
+        wgmmas = [step for step in program.steps if step.instruction.together == WARPGROUP]
         self.accumulators = {x for step in wgmmas for x in step.operands if _is_array(x)}
 
     def code(self) -> Code:
         self.scope(self.program.body)
         self.emit(self.program.body.line, operations.finish(self.program.body.line))
-        waits = any(step.instruction.name == "wait_for_previous_kernel" for step in self.effects)
-        return Code(self.operations, self.lines, self.values, waits)
+        return Code(self.operations, self.lines, self.values, self.program.waits_for_previous_kernel)
 
     @property
     def position(self) -> int:

@@ -6,13 +6,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from gemmsmith.lang.machine import WARP, WARPGROUP
+from gemmsmith.lang.machine import WARPGROUP
 from gemmsmith.lang.types import BOOL, Array
 
 
 class Lanes:
-    def __init__(self, mask: Array) -> None:
-        self.mask = mask
+    def __init__(self, mask: Array, warp_size: int) -> None:
+        self.mask, self.warp_size = mask, warp_size
         self.threads = np.flatnonzero(mask)
         self.count = len(self.threads)
         self.first = int(self.threads[0])
@@ -24,20 +24,24 @@ class Lanes:
         self._in_cluster: dict[int, Array] = {}
 
     @staticmethod
-    def of(mask: Array) -> Lanes:
-        return _interned(mask.tobytes())
+    def block(threads: int, warp_size: int) -> Lanes:
+        return _interned(b"\1" * threads, warp_size)
+
+    def of(self, mask: Array) -> Lanes:
+        """Other threads of the same block."""
+        return _interned(mask.tobytes(), self.warp_size)
 
     def __or__(self, other: Lanes) -> Lanes:
-        return Lanes.of(self.mask | other.mask)
+        return self.of(self.mask | other.mask)
 
     def __sub__(self, other: Lanes) -> Lanes:
-        return Lanes.of(self.mask & ~other.mask)
+        return self.of(self.mask & ~other.mask)
 
     def where(self, chosen: Array | slice) -> Lanes:
         """Some of these threads, picked by their places in the set."""
         mask = np.zeros(len(self.mask), BOOL)
         mask[self.threads[chosen]] = True
-        return Lanes.of(mask)
+        return self.of(mask)
 
     def in_cluster(self, rank: int) -> Array:
         """The threads' indices in a cluster, given their block's rank."""
@@ -65,7 +69,7 @@ class Lanes:
     @cached_property
     def warps(self) -> Array:
         """The warp of each thread."""
-        return self.threads // WARP
+        return self.threads // self.warp_size
 
     @cached_property
     def warp_count(self) -> int:
@@ -77,13 +81,13 @@ class Lanes:
 
     def __str__(self) -> str:
         if self.count == 1:
-            return thread_name(self.first)
+            return thread_name(self.first, self.warp_size)
         warps = f"warp{'s' * (self.warp_count > 1)} {_ranges(np.unique(self.warps))}"
-        return f"{warps} (threads {_ranges(self.threads)})" if self.ragged(WARP) else warps
+        return f"{warps} (threads {_ranges(self.threads)})" if self.ragged(self.warp_size) else warps
 
 
-def thread_name(thread: int) -> str:
-    return f"warp {thread // WARP} (thread {thread})"
+def thread_name(thread: int, warp_size: int) -> str:
+    return f"warp {thread // warp_size} (thread {thread})"
 
 
 def _ranges(numbers: Array) -> str:
@@ -92,5 +96,5 @@ def _ranges(numbers: Array) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _interned(mask: bytes) -> Lanes:
-    return Lanes(np.frombuffer(mask, BOOL))
+def _interned(mask: bytes, warp_size: int) -> Lanes:
+    return Lanes(np.frombuffer(mask, BOOL), warp_size)

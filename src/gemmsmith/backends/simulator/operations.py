@@ -12,7 +12,7 @@ from gemmsmith.backends.simulator.blocks import PAUSE, Operation, Strand, Values
 from gemmsmith.backends.simulator.lanes import Lanes
 from gemmsmith.backends.simulator.reports import HazardError
 from gemmsmith.backends.simulator.threads import Threads, as_table
-from gemmsmith.lang.machine import Machine
+from gemmsmith.lang.machine import WARP, Machine
 from gemmsmith.lang.program import Line, Symbol
 from gemmsmith.lang.scalars import ELEMENT
 from gemmsmith.lang.types import Array
@@ -152,7 +152,7 @@ def branch(condition: int, otherwise: int) -> Operation:
         if not count:
             return otherwise
         if count < lanes.count:
-            strand.block.ready.append(strand.split(Lanes.of(lanes.mask & ~holds), otherwise))
+            strand.block.ready.append(strand.split(lanes.of(lanes.mask & ~holds), otherwise))
         return None
 
     return run
@@ -186,10 +186,11 @@ def join(position: int, live: Sequence[int]) -> Operation:
     return run
 
 
-def gather(position: int, live: Sequence[int], size: int) -> Operation:
+def gather(position: int, live: Sequence[int], together: int) -> Operation:
     """Lets through only whole warps or warpgroups."""
 
     def run(values: Values, strand: Strand) -> int | None:
+        size = strand.lanes.warp_size if together == WARP else together
         if not strand.lanes.ragged(size):
             return None
         gathering = strand.block.gathering

@@ -40,6 +40,10 @@ class Threads:
         return self.lanes.threads
 
     @property
+    def warp_size(self) -> int:
+        return self.lanes.warp_size
+
+    @property
     def block_index(self) -> int:
         return self.block.index
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from gemmsmith.lang.instructions.ptx import call_of
-from gemmsmith.lang.machine import Handle, Machine
+from gemmsmith.lang.machine import HOPPER, Handle, Machine
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.types import C_NAMES, U8, Array, DType
 
@@ -124,4 +124,4 @@ DEVICE {result} {name}(int from, int rank) {{
   memcpy(&values, words, sizeof values);
   return values;
 }}"""
-    return Instruction("load_cluster", call_of(name, 2), meaning, definition=definition)
+    return Instruction("load_cluster", call_of(name, 2), meaning, definition=definition, needs=HOPPER)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gemmsmith.lang.instructions.ptx import no_effect, ptx
-from gemmsmith.lang.machine import WARP, WARPGROUP, Machine
+from gemmsmith.lang.machine import AMPERE, HOPPER, WARP, WARPGROUP, Machine
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
 from gemmsmith.lang.types import BOOL, I32, Array
@@ -33,10 +35,11 @@ def shuffle(value: Value, lane: Index) -> Value:
     """`value` as another lane of the warp has it. The whole warp must call this."""
 
     def meaning(machine: Machine, values: Array, lanes: Array) -> Array:
-        sources = np.arange(len(machine.threads)) // WARP * WARP + lanes % WARP
+        size = machine.warp_size
+        sources = np.arange(len(machine.threads)) // size * size + lanes % size
         if sources.max() >= len(sources):
             raise machine.error(
-                f"shuffle reads lane {sources.max() % WARP}, which the last warp doesn't have"
+                f"shuffle reads lane {sources.max() % size}, which the last warp doesn't have"
             )
         return values[sources] if values.ndim else values
 
@@ -45,8 +48,13 @@ def shuffle(value: Value, lane: Index) -> Value:
 
 
 def warp_index() -> Value:
+    """`thread_index()` over the device's warp size, which is 32 or 64. The whole warp must call this."""
+
+    def meaning(machine: Machine) -> Array:
+        return (machine.threads // machine.warp_size).astype(I32)
+
     # The shuffle tells the compiler that the value is the same across the warp.
-    return shuffle(thread_index() // 32, 0)
+    return shuffle(compute(Instruction("warp_index", "(int)threadIdx.x / WARP_SIZE", meaning), I32), 0)
 
 
 def elect_one() -> Value:
@@ -61,7 +69,9 @@ DEVICE bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }"""
-    instruction = Instruction("elect_one", "elect_one()", meaning, definition=definition, together=WARP)
+    instruction = Instruction(
+        "elect_one", "elect_one()", meaning, definition=definition, together=WARP, needs=HOPPER
+    )
     return compute(instruction, BOOL)
 
 
@@ -69,7 +79,7 @@ def sync_warp() -> None:
     """Order the accesses of a warp's lanes. The whole warp must call this."""
 
     def meaning(machine: Machine) -> None:
-        for warp, _ in machine.by_group(WARP):
+        for warp, _ in machine.by_group(machine.warp_size):
             warp.sync_warp()
 
     execute(Instruction("sync_warp", "__syncwarp()", meaning, together=WARP))
@@ -96,7 +106,13 @@ def sync_threads(barrier: Index, threads: int) -> None:
             part.sync_threads(number, count)
 
     instruction = ptx(
-        "sync_threads", "bar.sync $barrier, $threads;", meaning, WARP, barrier="int", threads="int"
+        "sync_threads",
+        "bar.sync $barrier, $threads;",
+        meaning,
+        WARP,
+        needs=AMPERE,
+        barrier="int",
+        threads="int",
     )
     execute(instruction, lift(barrier, I32), lift(threads, I32))
 
@@ -126,12 +142,22 @@ def _set_registers(verb: str, count: int, *, grow: bool) -> None:
 def wait_for_previous_kernel() -> None:
     """A kernel that has this starts while the one before it still runs.
 
-    Until here, a thread may prefetch global memory but not read or write it.
+    Until here, a thread may prefetch global memory but not read or write it. Only Hopper and later
+    start early: elsewhere this and `allow_next_kernel` compile to nothing.
     """
-    text = "griddepcontrol.wait;"
-    execute(ptx("wait_for_previous_kernel", text, lambda machine: machine.wait_for_previous_kernel()))
+    _control_grids("wait_for_previous_kernel", "wait", lambda machine: machine.wait_for_previous_kernel())
 
 
 def allow_next_kernel() -> None:
     """Let the next kernel start, up to its own `wait_for_previous_kernel`."""
-    execute(ptx("allow_next_kernel", "griddepcontrol.launch_dependents;", no_effect))
+    _control_grids("allow_next_kernel", "launch_dependents", no_effect)
+
+
+def _control_grids(name: str, action: str, meaning: Callable[[Machine], None]) -> None:
+    definition = f"""\
+DEVICE void {name}() {{
+#if !defined(__HIP__) && __CUDA_ARCH__ >= {HOPPER}0
+  asm volatile("griddepcontrol.{action};" ::: "memory");
+#endif
+}}"""
+    execute(Instruction(name, f"{name}()", meaning, definition=definition))

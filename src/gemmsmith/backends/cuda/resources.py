@@ -1,0 +1,26 @@
+"""What a compiled kernel takes of a multiprocessor. It needs no GPU."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from gemmsmith.backends.cuda.compiler import compile_source
+from gemmsmith.lang import Program, to_cuda
+from gemmsmith.lang.printer import entry_name
+
+
+class Resources(NamedTuple):
+    registers: int  # for each thread
+    spill_bytes: int  # that each thread's code stores to local memory for want of registers
+    shared_bytes: int  # for each block
+
+
+def resources(program: Program, architecture: str) -> Resources:
+    log = compile_source(to_cuda(program), architecture).log
+    pattern = rf"properties for {entry_name(program)}\b.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+    found = re.search(pattern, log, re.DOTALL)
+    if found is None:
+        raise RuntimeError(f"NVRTC's log doesn't give the registers of {program.name}:\n{log}")
+    # A launch asks for all the shared memory, so the compiler never sees its size.
+    return Resources(int(found[2]), int(found[1]), program.shared_bytes)

@@ -1,0 +1,85 @@
+"""One-dimensional texture objects over arrays of float32."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from functools import cached_property
+from typing import Any
+
+from cuda.bindings import driver
+
+from gemmsmith.backends.cuda.driver import check
+from gemmsmith.backends.interface import Region
+
+_FORMAT, _TEXEL_BYTES = driver.CUarray_format.CU_AD_FORMAT_FLOAT, 4
+
+
+class Textures:
+    """A GPU's texture objects, one for each span of addresses that a kernel has read.
+
+    None is ever destroyed, since nothing says when the last graph that holds one is gone. An object is only
+    a descriptor: it keeps no memory alive, and serves whichever array lies in its span.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self.device, self.lock = device, threading.Lock()
+        self.objects: dict[tuple[int, int], int] = {}
+
+    @cached_property
+    def alignment(self) -> int:
+        attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT
+        return int(check(driver.cuDeviceGetAttribute(attribute, self.device)))
+
+    @cached_property
+    def most_texels(self) -> int:
+        return int(check(driver.cuDeviceGetTexture1DLinearMaxWidth(_FORMAT, 1, self.device)))
+
+    def over(self, start: int, size: int) -> int:
+        with self.lock:
+            if (start, size) not in self.objects:
+                self.objects[start, size] = _create(start, size)
+            return self.objects[start, size]
+
+
+def _create(start: int, size: int) -> int:
+    resource = driver.CUDA_RESOURCE_DESC()
+    resource.resType = driver.CUresourcetype.CU_RESOURCE_TYPE_LINEAR
+    linear = resource.res.linear
+    linear.devPtr, linear.format, linear.numChannels, linear.sizeInBytes = start, _FORMAT, 1, size
+    # The default mode would let this call end a capture in progress, though it touches no stream.
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    mode = check(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        return int(check(driver.cuTexObjectCreate(resource, driver.CUDA_TEXTURE_DESC(), None)))
+    finally:
+        exchange(mode)
+
+
+class _Fields(ctypes.Structure):
+    """The kernel's `Texture`."""
+
+    _fields_ = (("object", ctypes.c_uint64), ("origin", ctypes.c_int32))
+
+
+class TextureArgument:
+    def __init__(self, name: str, region: Region, textures: Textures) -> None:
+        self.name, self.region, self.textures = name, region, textures
+        self.slot, self.address = region.slot, 0
+        self.fields = _Fields()
+        self.pointer = ctypes.addressof(self.fields)
+
+    def move(self, address: Any) -> None:
+        low, high = self.region.extent
+        if high:
+            start = (address + low) // self.textures.alignment * self.textures.alignment
+            size = address + high - start
+            if size // _TEXEL_BYTES > self.textures.most_texels:
+                raise ValueError(
+                    f"`{self.name}` spans {size // _TEXEL_BYTES:,} elements from the aligned address before "
+                    f"it, and a texture on this GPU can have {self.textures.most_texels:,}. "
+                    "Split the array, or use a kernel that reads it through a pointer."
+                )
+            self.fields.object = self.textures.over(start, size)
+            self.fields.origin = (address - start) // _TEXEL_BYTES
+        self.address = address
