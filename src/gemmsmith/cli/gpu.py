@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from gemmsmith.backends import cuda
+from gemmsmith.backends import NoGpuError, cuda, hip
 from gemmsmith.backends.device import Device
 
 ARCHITECTURE = "sm_90"
 
 
 def usable_gpu() -> Device | str:
-    """GPU 0, or the reason why the kernels can't run on one."""
+    """GPU 0, or the reason why the library's own kernels can't run on one."""
     try:
         device = cuda.gpus()[0]
-    except cuda.NoGpuError as error:
-        return str(error).rstrip(".") + "."
+    except NoGpuError as error:
+        try:
+            device = hip.gpus()[0]
+        except NoGpuError:  # only NVIDIA's reason has a remedy that would help
+            return str(error).rstrip(".") + "."
     if device.architecture != ARCHITECTURE:
         return f"{device.name} is {device.architecture}, and the kernels need Hopper ({ARCHITECTURE})."
     return device

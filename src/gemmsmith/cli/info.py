@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib import metadata
 
 import gemmsmith as gs
-from gemmsmith.backends import cuda
+from gemmsmith.backends import NoGpuError, cuda, hip, is_amd
+from gemmsmith.backends.cache import cache_folder
 from gemmsmith.backends.device import Device
 from gemmsmith.cli.gpu import usable_gpu
 from gemmsmith.cli.options import Json
@@ -23,26 +25,38 @@ def info(as_json: Json = False) -> None:
         "Python": platform.python_version(),
         **{name: package.version for name in PACKAGES for package in metadata.distributions(name=name)},
         **cuda.toolchain(),
+        **hip.toolchain(),
     }
-    try:
-        gpus = cuda.gpus()
-    except cuda.NoGpuError:
-        gpus = []
+    (nvidia, _), (amd, why_no_amd_gpu) = _look(cuda.gpus), _look(hip.gpus)
     gpu = usable_gpu()
     why_no_gpu = gpu if isinstance(gpu, str) else None
-    cache = str(cuda.cache_folder())
+    cache = str(cache_folder())
     if as_json:
-        devices = [asdict(device) for device in gpus]
-        print_json({"versions": versions, "gpus": devices, "why_no_gpu": why_no_gpu, "cache_folder": cache})
+        devices = [asdict(device) for device in (*nvidia, *amd)]
+        reasons = {"why_no_gpu": why_no_gpu, "why_no_amd_gpu": why_no_amd_gpu}
+        print_json({"versions": versions, "gpus": devices, **reasons, "cache_folder": cache})
         return
-    facts = [*versions.items(), *((f"GPU {index}", _describe(device)) for index, device in enumerate(gpus))]
+    facts = [*versions.items()]
+    for label, gpus in (("GPU", nvidia), ("AMD GPU", amd)):
+        facts += [(f"{label} {index}", _describe(device)) for index, device in enumerate(gpus)]
     if why_no_gpu:
-        facts.append(("No usable GPU", why_no_gpu))
+        facts.append(("Only the ladder runs" if nvidia or amd else "No usable GPU", why_no_gpu))
+    if why_no_amd_gpu and "rocm-bindings-hip" in versions:
+        facts.append(("No AMD GPU", why_no_amd_gpu))
     print_facts([*facts, ("Kernel cache", cache)])
 
 
+def _look(gpus: Callable[[], list[Device]]) -> tuple[list[Device], str | None]:
+    """A vendor's GPUs, or why there are none."""
+    try:
+        return gpus(), None
+    except NoGpuError as reason:
+        return [], str(reason)
+
+
 def _describe(device: Device) -> str:
+    wavefronts = f", wavefronts of {device.warp_size}" if is_amd(device.architecture) else ""
     return (
         f"{device.name}, {device.architecture}, {device.multiprocessors} multiprocessors, "
-        f"{device.l2_bytes / 2**20:g} MiB of L2, {device.memory_bytes_per_s / 1e12:.2f} TB/s"
+        f"{device.l2_bytes / 2**20:g} MiB of L2, {device.memory_bytes_per_s / 1e12:.2f} TB/s{wavefronts}"
     )

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 from gemmsmith.arrays import CPU, Description, HostLibrary, Library, library_of
-from gemmsmith.backends import cuda
+from gemmsmith.backends import cuda, hip
 from gemmsmith.backends.interface import Backend
 from gemmsmith.components.expression import Expression
 from gemmsmith.components.params import Params
@@ -53,7 +53,9 @@ class Site:
 
 
 def backend_for(call: Call, simulator: Backend | None) -> Backend | None:
-    return simulator if call.a.device == CPU else cuda.gpu(call.a.device)
+    if call.a.device == CPU:
+        return simulator
+    return hip.gpu(call.a.device) if hip.serves_pytorch() else cuda.gpu(call.a.device)
 
 
 def _runner(simulator: Backend | None, *fields: Any) -> Runner:
