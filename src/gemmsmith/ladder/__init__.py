@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-from gemmsmith.ladder import ampere, fma
+from gemmsmith.ladder import ampere, fma, hopper
 from gemmsmith.ladder.step import Family, Step
 
 __all__ = ["FAMILIES", "STEPS", "Family", "Step"]
 
-FAMILIES = {family.name: family for family in (fma.FAMILY, ampere.FAMILY)}
+FAMILIES = {family.name: family for family in (fma.FAMILY, ampere.FAMILY, hopper.FAMILY)}
 STEPS = {step.full_name: step for family in FAMILIES.values() for step in family.steps}

@@ -1,0 +1,217 @@
+"""Two blocks fetch the operand that they share once. This is the library's own design.
+
+Bottleneck: neighbouring blocks each read the same tile of A or B from L2. At the GPU's power limit, that
+energy comes out of the clock rate.
+Change: a cluster of two blocks takes two neighbouring tiles. Each block fetches half of what both need, and
+the copy engine delivers it to both. So a stage is drained only when both blocks have released it.
+Price: the two move in step, and with an odd number of tiles along the cluster, one multiplies zeros.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmsmith import lang
+from gemmsmith.backends.device import Device
+from gemmsmith.kernels import ceil_div
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import F16, F32, U32, U64, Index, Registers, Value, Var, loop, otherwise, when
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 256)
+    block_n: int = choice(256, 128, 192, 224)
+    block_k: int = 64
+    warpgroups: int = 2  # that multiply
+    stages: int = choice(4, 5)
+    cluster_m: int = choice(1, 2)  # blocks one above the other, which share B
+    cluster_n: int = choice(2, 1)  # blocks side by side, which share A
+    group: int = choice(16, 8)  # rows of tiles in a band
+    sum_bits: int = 32  # 16 adds in fp16, in half the registers, and overflows past 65,504
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def registers(self) -> int:
+        """That a consumer thread can have, once the producers have kept 32 each."""
+        at_launch = 65536 // self.threads // 8 * 8
+        return (at_launch * (self.warpgroups + 1) - 32) // self.warpgroups // 8 * 8
+
+    def grid(self, m: int, n: int, device: Device) -> tuple[int, int]:
+        """The fewest blocks that need no extra wave. Idle multiprocessors leave their power to the rest."""
+        count = ceil_div(m, self.block_m * self.cluster_m) * ceil_div(n, self.block_n * self.cluster_n)
+        require(device.clusters[1] > 0, "a cluster of two blocks needs two multiprocessors")
+        return 2 * ceil_div(count, ceil_div(count, device.clusters[1])), 2
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    require(p.cluster_m * p.cluster_n == 2, "one of cluster_m and cluster_n must be 2, and the other 1")
+    require(p.blocks_per_multiprocessor == 1, "blocks_per_multiprocessor must be 1, to trade registers")
+    require(p.warpgroups >= 2, "warpgroups must be 2 or more, to use the producers' registers")
+    require(p.stages >= 2, "a ring needs two stages or more")
+    require(p.sum_bits in (16, 32), "sum_bits must be 16 or 32")
+    require(max(p.block_m, p.block_n) <= 256, "block_m and block_n must be at most 256, a box's longest side")
+    require(p.block_m % (64 * p.warpgroups) == 0, "block_m must be a multiple of 64 for each warpgroup")
+    require(p.block_n % 32 == p.block_k % 64 == 0, "block_n must be a multiple of 32, and block_k of 64")
+    slabs, words = range(0, p.block_m // p.warpgroups, 64), p.block_n * p.sum_bits // 64
+    needed = len(slabs) * words + 30  # the sums, and addresses and counters
+    require(needed <= p.registers, f"a thread needs {needed} registers for this tile, and has {p.registers}")
+    thread, warp = lang.thread_index(), lang.warp_index()
+    lane, row = thread % 32, warp // 4 * (64 * len(slabs))  # the warpgroup's first
+    rank, tile_m, tile_n = lang.block_index() % 2, p.block_m * p.cluster_m, p.block_n * p.cluster_n
+    rows, cols = (g.m - 1) // tile_m + 1, (g.n - 1) // tile_n + 1  # of the cluster's tiles
+    own_tiles = lang.block_index() // 2, rows * cols, lang.block_count() // 2
+    # The mask shows the compiler that there is a step. If it sees a way round the loop, it serialises wgmma.
+    steps = ((g.k - 1) // p.block_k & 2**30 - 1) + 1
+
+    a_map, b_map = g.a.tensor_map(p.block_m // p.cluster_n, 64), g.b.tensor_map(p.block_n // p.cluster_m, 64)
+    stage_size = (p.block_m + p.block_n) * p.block_k
+    tiles = lang.shared(p.stages * stage_size, F16, align=1024)  # the swizzle repeats every 1,024 bytes
+    width = math.gcd(p.block_n, 64)  # of a patch: 16 rows that one warp stores at once
+    patches = [(y, x) for y in slabs for x in range(0, p.block_n, width)]
+    c_map = g.c.tensor_map(16, width, swizzle=2 * width)
+    slots = lang.shared(4 * p.warpgroups * 2 * 16 * width, F16, align=1024)  # two for each warp
+    filled, drained = lang.shared(p.stages, U64), lang.shared(p.stages, U64)
+    with when(thread < p.stages):
+        lang.barrier_init(filled + thread, 1)
+        lang.barrier_init(drained + thread, 2 * p.warpgroups)
+        lang.fence_barrier_init()  # or the copy engine may count on a barrier that isn't set up
+    lang.sync_block()  # and so may the other threads
+    lang.cluster_arrive_relaxed()
+    lang.cluster_wait()  # and the other block
+    lang.wait_for_previous_kernel()  # which may still be writing the operands: the set-up above overlaps it
+    lang.allow_next_kernel()
+
+    def corner(tile: Value) -> tuple[Value, Value]:
+        band = tile // cols // p.group * p.group  # its first row
+        inside, height = tile - band * cols, lang.minimum(p.group, rows - band)
+        top, left = (band + inside % height) * tile_m, inside // height * tile_n
+        return top + rank % p.cluster_m * p.block_m, left + rank % p.cluster_n * p.block_n
+
+    def at(row: Index, k: int) -> Index:
+        """A swizzled row has 64 values. For each 64 of K, a stage has A's rows and then B's."""
+        return (k // 64 * (p.block_m + p.block_n) + row) * 64 + k % 64
+
+    def wait_for_room(turn: Value) -> None:
+        """Until the stage that this turn of the ring uses is drained. The first lap passes at once."""
+        lang.barrier_wait(drained + turn % p.stages, turn // p.stages % 2 ^ 1)
+
+    def release(turn: Value) -> None:
+        with when(thread % 128 < 2):
+            lang.barrier_arrive_in(thread % 128, drained + turn % p.stages)
+
+    def fetch(top: Value, left: Value, depth: Value, turn: Value) -> None:
+        stage, done = tiles + turn % p.stages * stage_size, filled + turn % p.stages
+        wait_for_room(turn)  # or the copies land under MMAs that still read the stage
+        lang.barrier_arrive_expect(done, 2 * stage_size)
+        for k in range(0, p.block_k, 64):
+            if p.cluster_n == 2:
+                part = rank * (p.block_m // 2)
+                lang.tma_multicast(stage + at(part, k), a_map, (top + part, depth + k), done, 0b11)
+                lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
+            else:
+                part = rank * (p.block_n // 2)
+                lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
+                lang.tma_multicast(
+                    stage + at(p.block_m + part, k), b_map, (left + part, depth + k), done, 0b11
+                )
+
+    def accumulators() -> dict[int, Registers]:
+        return {y: Registers.filled(words, 0, F32 if p.sum_bits == 32 else U32) for y in slabs}
+
+    def multiply(acc: dict[int, Registers], turn: Value, step: Value) -> None:
+        stage = tiles + turn % p.stages * stage_size
+        a, b = (
+            lang.matrix_descriptor(stage + at(first, 0), leading=0, stride=1024, swizzle=128)
+            for first in (row, p.block_m)
+        )
+        lang.barrier_wait(filled + turn % p.stages, turn // p.stages % 2)  # or the MMAs read stale bytes
+        lang.wgmma_fence()  # or they may overtake this thread's own use of the sums
+        for k in range(0, p.block_k, 16):
+            for y in slabs:  # a descriptor counts in 16 bytes, which is 8 values
+                lang.wgmma(acc[y], a + at(y, k) // 8, b + at(0, k) // 8, F16, accumulate=k > 0 or step > 0)
+        lang.wgmma_commit()
+
+    def pair(sums: Registers, x: int, half: int) -> list[Value]:
+        """This thread's two neighbours among the 8 columns from x, in one half of its warp's 16 rows."""
+        i = x // 4 + half
+        return [sums[2 * i], sums[2 * i + 1]] if p.sum_bits == 32 else [*lang.unpack_pair(sums[i], F16)]
+
+    def rounded(acc: dict[int, Registers], patch: int, top: Value, left: Value) -> list[Value]:
+        """This thread's part of a patch of C, as pairs of F16."""
+        down, along = top + row + warp % 4 * 16 + lane // 4, left + lane % 4 * 2
+        (y, first), pairs = patches[patch], []
+        for x in range(first, first + width, 8):
+            for half in range(2):
+                low, high = g.scaled(down + (y + 8 * half), along + x, pair(acc[y], x, half))
+                pairs.append(lang.round_pair(low, high, F16))
+        return pairs
+
+    def store(pairs: Sequence[Value], patch: int, top: Value, left: Value) -> None:
+        (y, first), slot = patches[patch], slots + (2 * warp + patch % 2) * (16 * width)
+        lang.tma_wait_read(min(patch, 1))  # or this overwrites a patch that is still on its way out
+        lang.sync_warp()  # only the lane that stored it has waited
+        for x in range(0, width, 16):
+            swizzled = (lane // 16 * 8 + x) ^ lane % 16 * width // 64 * 8 % width
+            lang.store_matrices(slot + lane % 16 * width + swizzled, pairs[x // 4 : x // 4 + 4])
+        lang.fence_async_proxy()  # or the copy engine reads stale bytes
+        lang.sync_warp()  # a fence covers only its own lane's writes
+        with when(lang.elect_one()):
+            lang.tma_store(c_map, (top + row + warp % 4 * 16 + y, left + first), slot)
+            lang.tma_commit()
+
+    def produce() -> None:
+        turn = Var(0)
+        for tile in loop(*own_tiles, unroll=1):
+            top, left = corner(tile)
+            for step in loop(0, steps, unroll=1):
+                fetch(top, left, step * p.block_k, turn)
+                turn.set(turn + 1)
+        for later in loop(turn, turn + p.stages, unroll=1):
+            wait_for_room(later)  # or this block may be gone when the other one releases its last stages
+
+    def consume() -> None:
+        acc, turn = accumulators(), Var(0)
+        room = max(0, p.registers - needed - 10) // (width // 4)  # patches that can wait in registers
+        held = [[Var(0, U32) for _ in range(width // 4)] for _ in patches[:room]]
+        held_top, held_left = Var(-1), Var(0)
+        for tile in loop(*own_tiles, unroll=1):
+            for step in loop(0, steps, unroll=1):
+                multiply(acc, turn, step)
+                lang.wgmma_wait(1)  # until here the step before is reading its stage
+                with when(step > 0):
+                    release(turn - 1)
+                turn.set(turn + 1)
+                if held:
+                    with when((held_top >= 0) & (step < len(held))):
+                        for patch, pairs in enumerate(held):
+                            with when(step == lang.minimum(patch, steps - 1)):
+                                store(pairs, patch, held_top, held_left)
+            top, left = corner(tile)
+            lang.wgmma_wait(0, *acc.values())  # until here the MMAs are writing the sums
+            release(turn - 1)
+            for patch, pairs in enumerate(held):
+                for register, value in zip(pairs, rounded(acc, patch, top, left), strict=True):
+                    register.set(value)
+            for patch in range(len(held), len(patches)):
+                store(rounded(acc, patch, top, left), patch, top, left)
+            held_top.set(top)
+            held_left.set(left)
+            if g.reads_c:  # shows the compiler that it can load C into these registers
+                for sums in acc.values():
+                    sums.fill(0)
+        for patch, pairs in enumerate(held):
+            store(pairs, patch, held_top, held_left)
+        lang.tma_wait_read(0)  # or the block ends, and its shared memory goes, under the last copies
+
+    with when(warp < 4 * p.warpgroups):
+        lang.claim_registers(p.registers)
+        consume()
+    with otherwise():
+        lang.release_registers(32)
+        with when(warp == 4 * p.warpgroups), when(lang.elect_one()):
+            produce()

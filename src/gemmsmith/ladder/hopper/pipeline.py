@@ -1,0 +1,123 @@
+"""Copy several steps ahead.
+
+Bottleneck: a block's tensor cores wait for every copy, and the second block that hides this halves the room
+for a tile.
+Change: a ring of stages, each with two mbarriers: one says that it is filled, and one that it is drained. The
+copies run ahead, and a step's MMAs are queued before the last step's have finished.
+Price: shared memory for one block, so nothing runs under a tile's first copies or its stores.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith import lang
+from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.tile import Tile, choice, require
+from gemmsmith.lang import F16, F32, U32, U64, Index, Registers, Value, loop, when
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Tile):
+    block_m: int = choice(128, 256)
+    block_n: int = choice(256, 128, 192, 224)
+    block_k: int = choice(64, 128)
+    warpgroups: int = 2  # that multiply
+    stages: int = choice(4, 3, 5)
+    sum_bits: int = 32  # 16 adds in fp16, in half the registers, and overflows past 65,504
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.warpgroups
+
+    @property
+    def registers(self) -> int:
+        """That a thread can have."""
+        return min(255, 65536 // (self.threads * self.blocks_per_multiprocessor) // 8 * 8)
+
+
+def kernel(p: Params, g: Gemm) -> None:
+    require(p.stages >= 2, "a ring needs two stages or more")
+    require(p.sum_bits in (16, 32), "sum_bits must be 16 or 32")
+    require(max(p.block_m, p.block_n) <= 256, "block_m and block_n must be at most 256, a box's longest side")
+    require(p.block_m % (64 * p.warpgroups) == 0, "block_m must be a multiple of 64 for each warpgroup")
+    require(p.block_n % 32 == p.block_k % 64 == 0, "block_n must be a multiple of 32, and block_k of 64")
+    slabs, words = range(0, p.block_m // p.warpgroups, 64), p.block_n * p.sum_bits // 64
+    needed = len(slabs) * words + 30  # the sums, and addresses and counters
+    require(needed <= p.registers, f"a thread needs {needed} registers for this tile, and has {p.registers}")
+    thread, warp = lang.thread_index(), lang.warp_index()
+    lane, row = thread % 32, warp // 4 * (64 * len(slabs))  # the warpgroup's first
+    top, left = g.corner(p)
+    # The mask shows the compiler that there is a step. If it sees a way round the loop, it serialises wgmma.
+    steps = ((g.k - 1) // p.block_k & 2**30 - 1) + 1
+
+    a_map, b_map = g.a.tensor_map(p.block_m, 64), g.b.tensor_map(p.block_n, 64)
+    stage_size = (p.block_m + p.block_n) * p.block_k
+    tiles = lang.shared(p.stages * stage_size, F16, align=1024)  # the swizzle repeats every 1,024 bytes
+    filled, drained = lang.shared(p.stages, U64), lang.shared(p.stages, U64)
+    with when(thread < p.stages):
+        lang.barrier_init(filled + thread, 1)
+        lang.barrier_init(drained + thread, p.warpgroups)
+        lang.fence_barrier_init()  # or the copy engine may count on a barrier that isn't set up
+    lang.sync_block()  # and so may the other threads
+
+    def at(row: Index, k: int) -> Index:
+        """A swizzled row has 64 values. For each 64 of K, a stage has A's rows and then B's."""
+        return (k // 64 * (p.block_m + p.block_n) + row) * 64 + k % 64
+
+    def wait_for_room(turn: Value) -> None:
+        """Until the stage that this turn of the ring uses is drained. The first lap passes at once."""
+        lang.barrier_wait(drained + turn % p.stages, turn // p.stages % 2 ^ 1)
+
+    def release(turn: Value) -> None:
+        with when(thread % 128 == 0):
+            lang.barrier_arrive(drained + turn % p.stages)
+
+    def fetch(top: Value, left: Value, depth: Value, turn: Value) -> None:
+        stage, done = tiles + turn % p.stages * stage_size, filled + turn % p.stages
+        wait_for_room(turn)  # or the copies land under MMAs that still read the stage
+        lang.barrier_arrive_expect(done, 2 * stage_size)
+        for k in range(0, p.block_k, 64):
+            lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
+            lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
+
+    def accumulators() -> dict[int, Registers]:
+        return {y: Registers.filled(words, 0, F32 if p.sum_bits == 32 else U32) for y in slabs}
+
+    def multiply(acc: dict[int, Registers], turn: Value) -> None:
+        stage = tiles + turn % p.stages * stage_size
+        a, b = (
+            lang.matrix_descriptor(stage + at(first, 0), leading=0, stride=1024, swizzle=128)
+            for first in (row, p.block_m)
+        )
+        lang.barrier_wait(filled + turn % p.stages, turn // p.stages % 2)  # or the MMAs read stale bytes
+        lang.wgmma_fence()  # or they may overtake this thread's own use of the sums
+        for k in range(0, p.block_k, 16):
+            for y in slabs:  # a descriptor counts in 16 bytes, which is 8 values
+                lang.wgmma(acc[y], a + at(y, k) // 8, b + at(0, k) // 8, F16)
+        lang.wgmma_commit()
+
+    def pair(sums: Registers, x: int, half: int) -> list[Value]:
+        """This thread's two neighbours among the 8 columns from x, in one half of its warp's 16 rows."""
+        i = x // 4 + half
+        return [sums[2 * i], sums[2 * i + 1]] if p.sum_bits == 32 else [*lang.unpack_pair(sums[i], F16)]
+
+    def store(acc: dict[int, Registers], top: Value, left: Value) -> None:
+        down, along = top + row + warp % 4 * 16 + lane // 4, left + lane % 4 * 2
+        for y in slabs:
+            for half in range(2):
+                for x in range(0, p.block_n, 8):
+                    g.update(down + (y + 8 * half), along + x, pair(acc[y], x, half))
+
+    with when(warp == 0), when(lang.elect_one()):
+        for step in loop(0, lang.minimum(steps, p.stages), unroll=1):
+            fetch(top, left, step * p.block_k, step)
+    acc = accumulators()
+    for step in loop(0, steps, unroll=1):
+        multiply(acc, step)
+        lang.wgmma_wait(1)  # until here the step before is reading its stage
+        with when(step > 0):
+            release(step - 1)
+            ahead = step - 1 + p.stages
+            with when((warp == 0) & (ahead < steps)), when(lang.elect_one()):
+                fetch(top, left, ahead * p.block_k, ahead)
+    lang.wgmma_wait(0, *acc.values())  # until here the MMAs are writing the sums
+    store(acc, top, left)
