@@ -29,7 +29,7 @@ def region_of(slot, array):
 
 
 def _launch(kernel, threads, blocks, cluster, given):
-    """A launch with an argument for each array, plain or wrapped, or NumPy scalar, and what is in each slot."""
+    """A launch with an argument for each array or NumPy scalar, and what is in each slot."""
     arguments, values, declarations = {}, [], {}
     for slot, (name, x) in enumerate(given.items()):
         if isinstance(x, Mapped):

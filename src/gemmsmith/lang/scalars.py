@@ -90,9 +90,9 @@ _BELOW_A_TIE = np.int64(2**28 - 1)  # these bits are zero in a float64 that is h
 
 def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     # The product is exact in float64. Rounding the sum twice goes wrong only if the first lands on a tie.
-    total = x.astype(F64) * y + z
+    total = x.astype(F64) * y.astype(F64) + z.astype(F64)
     rounded: Array = total.astype(F32)
-    inexact = rounded != total
+    inexact = rounded.astype(F64) != total
     if np.count_nonzero(inexact) and np.count_nonzero(inexact & (total.view(I64) & _BELOW_A_TIE == 0)):
         return _rounded_through_odd(x, y, z)
     return rounded

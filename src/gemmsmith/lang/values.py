@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -144,12 +145,19 @@ def lift(x: Scalar, dtype: DType | None = None) -> Value:
         raise mistake(f"a kernel computes with numbers and its own values, not {type(x).__name__}")
     if dtype is None:
         dtype = {bool: BOOL, float: F32}.get(type(number), I32 if -(2**31) <= number < 2**31 else I64)
+    return Value((_whole_constant if isinstance(number, int) else _constant)(number, dtype))
+
+
+def _constant(number: float, dtype: DType) -> Constant:
     if dtype.kind in "iu" and not (
         isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
     ):
         raise mistake(f"{number} is not a value of {dtype}")
     with np.errstate(over="ignore"):
-        return Value(Constant(convert(np.asarray(number), dtype)[()], dtype))
+        return Constant(convert(np.asarray(number), dtype)[()], dtype)
+
+
+_whole_constant = lru_cache(maxsize=4096)(_constant)  # not for floats, whose two zeros are one key
 
 
 def promote(*operands: Scalar) -> list[Value]:

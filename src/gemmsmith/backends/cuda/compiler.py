@@ -25,6 +25,8 @@ def compile_source(source: str, architecture: str) -> Compiled:
     from cuda.bindings import nvrtc  # slow to load, and not needed on a warm cache
 
     options = [option.encode() for option in _options(architecture)]
+    if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
+        options.append(b"--no-cache")  # a hit in the driver's own cache leaves the log empty
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"gemmsmith.cu", 0, [], [])
     try:
         (error,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

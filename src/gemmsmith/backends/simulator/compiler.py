@@ -155,7 +155,10 @@ class _Compiler:
                 self.emit_join(line)
         elif instruction is ELEMENT:
             self.touch(step.operands[0], line, replaces_all=False)
-            self.emit(line, operations.get_register(result, *slots))
+            if (at := _known_index(*step.operands)) is not None:
+                self.emit(line, operations.get_known_register(result, slots[0], at))
+            else:
+                self.emit(line, operations.get_register(result, *slots))
         else:
             self.emit(line, operations.pure(instruction.meaning, result, *slots))
 
@@ -170,6 +173,8 @@ class _Compiler:
             self.emit(line, operations.copy(target, source))
         elif assign.index is None:
             self.emit(line, operations.fill(target, assign.target.count, source))
+        elif (at := _known_index(assign.target, assign.index)) is not None:
+            self.emit(line, operations.set_known_register(target, at, source))
         else:
             self.emit(line, operations.set_register(target, self.slot(assign.index), source))
 
@@ -199,6 +204,13 @@ class _Compiler:
             skip_otherwise()
         else:
             skip()
+
+
+def _known_index(array: Operand, index: Operand) -> int | None:
+    """A constant that is inside the array needs no check when it runs."""
+    if isinstance(array, Symbol) and isinstance(index, Constant) and 0 <= index.value < (array.count or 0):
+        return int(index.value)
+    return None
 
 
 def _is_array(operand: Operand) -> bool:

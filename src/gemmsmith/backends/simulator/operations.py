@@ -124,6 +124,23 @@ def set_register(array: int, index: int, source: int) -> Operation:
     return run
 
 
+def get_known_register(result: int, array: int, at: int) -> Operation:
+    """Here `at` is no slot, but the index itself."""
+
+    def run(values: Values, strand: Strand) -> None:
+        values[result] = values[array][at]
+
+    return run
+
+
+def set_known_register(array: int, at: int, source: int) -> Operation:
+    def run(values: Values, strand: Strand) -> None:
+        registers = values[array] = values[array].copy()
+        registers[at] = values[source]
+
+    return run
+
+
 def touch(accumulator: Symbol, replaces_all: bool) -> Operation:
     """Comes before the threads' own use of an array that the tensor cores also use."""
 

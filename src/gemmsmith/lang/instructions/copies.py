@@ -50,7 +50,7 @@ def copy_async(to: Shared, source: Global, index: Index, byte_count: Index = CHU
 def copy_async_commit() -> None:
     """Make one group of this thread's copies since the last commit. An empty group counts too."""
     text = "cp.async.commit_group;"
-    execute(ptx("copy_async_commit", text, lambda machine: machine.commit_async_stores(), needs=AMPERE))
+    execute(ptx("copy_async_commit", text, lambda machine: machine.commit_async_stores(), 1, AMPERE))
 
 
 def copy_async_wait(pending: int) -> None:
@@ -64,4 +64,4 @@ def copy_async_wait(pending: int) -> None:
 
     if pending < 0:
         raise mistake(f"copy_async_wait leaves 0 or more groups pending, not {pending}")
-    execute(ptx(f"copy_async_wait_{pending}", f"cp.async.wait_group {pending};", meaning, needs=AMPERE))
+    execute(ptx(f"copy_async_wait_{pending}", f"cp.async.wait_group {pending};", meaning, 1, AMPERE))

@@ -31,9 +31,8 @@ def ptx(
     text: str,
     meaning: Callable[..., Any],
     together: int = 1,
-    /,
-    *,
     needs: int = HOPPER,
+    /,
     **operands: str,
 ) -> Instruction:
     """An instruction with no result. In `text`, `$x` stands for the operand `x`, whose kind is given."""

@@ -110,7 +110,7 @@ def sync_threads(barrier: Index, threads: int) -> None:
         "bar.sync $barrier, $threads;",
         meaning,
         WARP,
-        needs=AMPERE,
+        AMPERE,
         barrier="int",
         threads="int",
     )
