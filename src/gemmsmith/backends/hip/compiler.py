@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import ctypes
+import functools
 
 from gemmsmith.backends import cache
 from gemmsmith.backends.hip import runtime
@@ -12,10 +13,30 @@ from gemmsmith.lang.printer import to_hip
 
 
 def _options(architecture: str) -> list[str]:
-    if not re.fullmatch(r"gfx[0-9a-f]{3,4}", architecture):
-        raise ValueError(f"an AMD architecture is a name such as gfx942 or gfx1100, not {architecture!r}")
     # With no fused multiply-add but those written, a kernel gives the same bits as on NVIDIA's GPUs.
     return [f"--offload-arch={architecture}", "-ffp-contract=off", "-std=c++17", "-O3"]
+
+
+@functools.cache
+def _architectures() -> list[str]:
+    """Those of comgr, the library that compiles for hipRTC. hipRTC loads it for its first program."""
+    names, count, name = [], ctypes.c_size_t(), ctypes.c_char_p()
+    for comgr in map(ctypes.CDLL, runtime.loaded_copies("amd_comgr")):
+        comgr.amd_comgr_get_isa_count(ctypes.byref(count))
+        for index in range(count.value):
+            comgr.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
+            names.append((name.value or b"").decode().removeprefix("amdgcn-amd-amdhsa--"))
+    return names
+
+
+def _check_architecture(architecture: str) -> None:
+    """hipRTC crashes on one that it doesn't know."""
+    known = _architectures()
+    if known and architecture not in known:
+        raise ValueError(
+            f"HIP {runtime.version()} can't compile for {architecture!r}. Install a newer ROCm, or choose "
+            f"one of {', '.join(known)}."
+        )
 
 
 def compile_source(source: str, architecture: str) -> bytes:
@@ -23,6 +44,7 @@ def compile_source(source: str, architecture: str) -> bytes:
     text = bytearray(source.encode() + b"\0")  # the bindings would keep `bytes` for ever
     program = check(hiprtc.hiprtcCreateProgram(text, b"gemmsmith.hip", 0, [], []))
     try:
+        _check_architecture(architecture)
         (error,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
         if error:
             log = bytearray(check(hiprtc.hiprtcGetProgramLogSize(program)) + 1)

@@ -57,14 +57,19 @@ def _preferring_pytorchs_rocm() -> Iterator[None]:
             os.environ["ROCM_PATH"] = before
 
 
-def require_one_copy() -> None:
-    """A second runtime has a default stream of its own, on which a kernel would race with its inputs."""
+def loaded_copies(library: str) -> list[str]:
+    """The paths from which this process has loaded a library."""
     import psutil
 
-    copies = {x.path for x in psutil.Process().memory_maps() if "amdhip64" in os.path.basename(x.path)}
+    return sorted({x.path for x in psutil.Process().memory_maps() if library in os.path.basename(x.path)})
+
+
+def require_one_copy() -> None:
+    """A second runtime has a default stream of its own, on which a kernel would race with its inputs."""
+    copies = loaded_copies("amdhip64")
     if len(copies) > 1:
         raise RuntimeError(
-            f"this process has loaded more than one HIP runtime ({', '.join(sorted(copies))}), and they "
+            f"this process has loaded more than one HIP runtime ({', '.join(copies)}), and they "
             "don't share streams. Set ROCM_PATH to the ROCm that PyTorch uses."
         )
 
