@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.ladder.tile import Tile
-from gemmsmith.lang import F32, I32, I64, Arguments, DType, Index, Shared, TensorMap, Value, when, where
+from gemmsmith.lang import F32, I32, I64, Arguments, DType, Index, Shared, TensorMap, Value, Var, when, where
 
 Box = tuple[int, int, int]  # rows, columns, and the swizzle in bytes
 
@@ -44,9 +44,7 @@ class Matrix:
 
     def run(self, row: Index, col: Index, count: int) -> list[Value]:
         """Neighbours from a multiple of `count` on: one load, if the matrix's alignment allows it."""
-        if count == 1 or self.vector < count:
-            return [self[row, col + i] for i in range(count)]
-        return [*self.data.load_vector(self.index(row, col), count, self.has(row, col))]
+        return Cursor(self, row, col).run(0, count)
 
     def store(self, row: Index, col: Index, values: Sequence[Value]) -> None:
         if len(values) == 1 or self.vector < len(values):
@@ -57,13 +55,6 @@ class Matrix:
             with when(self.has(row, col)):
                 self.data.store_vector(self.index(row, col), [x.to(self.dtype) for x in values])
 
-    def copy_async(self, to: Shared, row: Index, col: Index) -> None:
-        """Start to copy 16 bytes."""
-        size: Index = 16
-        if self.vector * self.dtype.itemsize < 16:  # a row can end inside them
-            size = lang.minimum(16, lang.minimum(self.cols - col, 16) * self.dtype.itemsize)
-        lang.copy_async(to, self.data, self.index(row, col), where(self.has(row, col), size, 0))
-
     def texture(self) -> lang.Texture:
         return self.args.texture(f"{self.name}_texture", self.dtype)
 
@@ -71,6 +62,38 @@ class Matrix:
         """For the copy engine to move boxes of this size. A corner is (row, col)."""
         self.box = rows, cols, swizzle
         return self.args.tensor_map(f"{self.name}_map", self.dtype)
+
+
+class Cursor:
+    """A thread's place in a matrix. Moving it takes fewer instructions than working out each address."""
+
+    def __init__(self, matrix: Matrix, row: Index, col: Index) -> None:
+        self.matrix, self.index = matrix, Var(matrix.index(row, col))
+        self.rows_left, self.cols_left = Var(matrix.rows - row), Var(matrix.cols - col)
+
+    def move(self, down: int, across: int) -> None:
+        self.index.set(self.index + self.matrix.index(down, across))
+        self.rows_left.set(self.rows_left - down)
+        self.cols_left.set(self.cols_left - across)
+
+    def _below(self, down: int, across: int = 0) -> tuple[Value, Value]:
+        inside = (self.rows_left > down) & (self.cols_left > across)
+        return self.index + self.matrix.index(down, across), inside
+
+    def run(self, down: int, count: int) -> list[Value]:
+        """`Matrix.run`, from `down` rows below here."""
+        if count == 1 or self.matrix.vector < count:
+            return [self.matrix.data.load(*self._below(down, i)) for i in range(count)]
+        index, inside = self._below(down)
+        return [*self.matrix.data.load_vector(index, count, inside)]
+
+    def copy_async(self, to: Shared, down: int) -> None:
+        """Start to copy 16 bytes from `down` rows below here."""
+        (index, inside), itemsize = self._below(down), self.matrix.dtype.itemsize
+        size: Index = 16
+        if self.matrix.vector * itemsize < 16:  # a row can end inside them
+            size = lang.minimum(self.cols_left, 16 // itemsize) * itemsize
+        lang.copy_async(to, self.matrix.data, index, where(inside, size, 0))
 
 
 class Gemm:

@@ -10,7 +10,7 @@ Price: the block waits for each tile before it multiplies.
 from dataclasses import dataclass
 
 from gemmsmith import lang
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import F16, Index, Registers, Shared, Value, loop
 
@@ -49,12 +49,16 @@ def kernel(p: Params, g: Gemm) -> None:
     def at(row: Index, k: Index) -> Index:
         return row * p.block_k + (k ^ row * p.block_k // 64 * 8 % p.block_k)
 
-    def fetch(stage: Shared, depth: Index) -> None:
-        y, k = thread * 8 // p.block_k, thread * 8 % p.block_k
+    copy_row, copy_k = thread * 8 // p.block_k, thread * 8 % p.block_k
+    from_a, from_b = Cursor(g.a, top + copy_row, copy_k), Cursor(g.b, left + copy_row, copy_k)
+
+    def fetch(stage: Shared) -> None:
         for first in range(0, p.block_m + p.block_n, apart):
-            matrix, start = (g.a, top) if first < p.block_m else (g.b, left - p.block_m)
-            matrix.copy_async(stage + at(y, k) + first * p.block_k, start + y + first, depth + k)
+            source, down = (from_a, first) if first < p.block_m else (from_b, first - p.block_m)
+            source.copy_async(stage + at(copy_row, copy_k) + first * p.block_k, down)
         lang.copy_async_commit()
+        from_a.move(0, p.block_k)
+        from_b.move(0, p.block_k)
 
     def fragments(stage: Shared, k: int) -> list[Value]:
         from_a = stage + at(row + lane % 16, lane // 16 * 8 + k)
@@ -62,8 +66,8 @@ def kernel(p: Params, g: Gemm) -> None:
         starts = [from_a + y * p.block_k for y in rows] + [from_b + x * p.block_k for x in cols[::2]]
         return [pair for start in starts for pair in lang.load_matrices(start)]
 
-    for depth in loop(0, g.k, p.block_k, unroll=1):
-        fetch(tiles, depth)
+    for _ in loop(0, g.k, p.block_k, unroll=1):
+        fetch(tiles)
         lang.copy_async_wait(0)
         lang.sync_block()  # a thread's wait covers only its own copies
         for k in range(0, p.block_k, 16):

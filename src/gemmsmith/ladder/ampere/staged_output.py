@@ -9,7 +9,7 @@ Price: a trip through shared memory. It saves a fixed time for each tile, which 
 from dataclasses import dataclass
 
 from gemmsmith import lang
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import F16, F32, Index, Registers, Shared, Value, Var, loop, where
 
@@ -50,13 +50,17 @@ def kernel(p: Params, g: Gemm) -> None:
     def at(row: Index, k: Index) -> Index:
         return row * p.block_k + (k ^ row * p.block_k // 64 * 8 % p.block_k)
 
-    def fetch(stage: Shared, depth: Index, part: int = 0, parts: int = 1) -> None:
-        y, k = thread * 8 // p.block_k, thread * 8 % p.block_k
+    copy_row, copy_k = thread * 8 // p.block_k, thread * 8 % p.block_k
+    from_a, from_b = Cursor(g.a, top + copy_row, copy_k), Cursor(g.b, left + copy_row, copy_k)
+
+    def fetch(stage: Shared, part: int = 0, parts: int = 1) -> None:
         for first in range(0, p.block_m + p.block_n, apart)[part::parts]:
-            matrix, start = (g.a, top) if first < p.block_m else (g.b, left - p.block_m)
-            matrix.copy_async(stage + at(y, k) + first * p.block_k, start + y + first, depth + k)
+            source, down = (from_a, first) if first < p.block_m else (from_b, first - p.block_m)
+            source.copy_async(stage + at(copy_row, copy_k) + first * p.block_k, down)
         if part == parts - 1:
             lang.copy_async_commit()
+            from_a.move(0, p.block_k)
+            from_b.move(0, p.block_k)
 
     def fragments(stage: Shared, k: int) -> list[Value]:
         from_a = stage + at(row + lane % 16, lane // 16 * 8 + k)
@@ -69,11 +73,11 @@ def kernel(p: Params, g: Gemm) -> None:
         lang.sync_block()  # a thread's wait covers only its own copies. It also frees the stage just read.
 
     for i in range(p.stages - 1):
-        fetch(tiles + i * stage_size, i * p.block_k)
+        fetch(tiles + i * stage_size)
     wait_for_next_stage()
     reading, filling, parts = Var(0), Var((p.stages - 1) * stage_size), p.block_k // 16 - 1
     ready = [Var(pair) for pair in fragments(tiles, 0)]
-    for depth in loop(0, g.k, p.block_k, unroll=1):
+    for _ in loop(0, g.k, p.block_k, unroll=1):
         for k in range(0, p.block_k, 16):
             if k // 16 == parts:
                 wait_for_next_stage()
@@ -81,7 +85,7 @@ def kernel(p: Params, g: Gemm) -> None:
                 reading.set(where(reading == (p.stages - 1) * stage_size, 0, reading + stage_size))
             coming = fragments(tiles + reading, (k + 16) % p.block_k)
             if k // 16 < parts:  # past the end of K these are zeros
-                fetch(tiles + filling, depth + (p.stages - 1) * p.block_k, k // 16, parts)
+                fetch(tiles + filling, k // 16, parts)
             a, b = ready[: p.warp_m // 4], ready[p.warp_m // 4 :]
             for y, x in acc:
                 lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)

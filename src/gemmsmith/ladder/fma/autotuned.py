@@ -9,7 +9,7 @@ Price: a compile for each combination.
 
 from dataclasses import dataclass
 
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import (
     F32,
@@ -41,15 +41,18 @@ def kernel(p: Params, g: Gemm) -> None:
     (top, left), thread = g.corner(p), thread_index()
     across = p.block_n // p.thread_n
     row, col = thread // across * p.thread_m, thread % across * p.thread_n
-    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
-    require(
-        a_size % (4 * p.threads) == b_size % (4 * p.threads) == 0, "the threads must divide both tiles evenly"
-    )
+    # The threads load each tile in passes of whole rows.
+    a_row, a_col, a_pass = 4 * thread // p.block_k, 4 * thread % p.block_k, 4 * p.threads // p.block_k
+    b_row, b_col, b_pass = 4 * thread // p.block_n, 4 * thread % p.block_n, 4 * p.threads // p.block_n
     require(p.thread_m % 4 == p.thread_n % 4 == p.block_k % 4 == 0, "sizes must be whole vectors of 4")
+    require(a_pass * p.block_k == b_pass * p.block_n == 4 * p.threads, "the threads must make whole rows")
+    require(p.block_m % a_pass == p.block_k % b_pass == 0, "the passes must make whole tiles")
     require(p.block_m % p.thread_m == p.block_n % p.thread_n == 0, "a thread's tile must divide the block's")
+    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
     require(p.block_k in (8, 16, 32) and p.block_m % 32 == p.block_n % 32 == 0, "rows must span the banks")
     shift = 32 // (p.block_k // 4)  # a warp stores this many rows of A, for each 4 of K
     a_shared, b_shared = shared(a_size, F32), shared(b_size, F32)
+    from_a, from_b = Cursor(g.a, top + a_row, a_col), Cursor(g.b, b_row, left + b_col)
 
     def a_at(k: Index, m: Index) -> Index:
         return k * p.block_m + (m ^ k // 4 * shift)
@@ -58,13 +61,14 @@ def kernel(p: Params, g: Gemm) -> None:
         return k * p.block_n + (n ^ n // 32 % 2 * 4)
 
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
-    for depth in loop(0, g.k, p.block_k):
-        for i in (4 * (thread + first) for first in range(0, a_size // 4, p.threads)):
-            for j, value in enumerate(g.a.run(top + i // p.block_k, depth + i % p.block_k, 4)):
-                a_shared[a_at(i % p.block_k + j, i // p.block_k)] = value
-        for i in (4 * (thread + first) for first in range(0, b_size // 4, p.threads)):
-            values = g.b.run(depth + i // p.block_n, left + i % p.block_n, 4)
-            b_shared.store_vector(b_at(i // p.block_n, i % p.block_n), values)
+    for _ in loop(0, g.k, p.block_k):
+        for down in range(0, p.block_m, a_pass):
+            for i, value in enumerate(from_a.run(down, 4)):
+                a_shared[a_at(a_col + i, a_row + down)] = value
+        for down in range(0, p.block_k, b_pass):
+            b_shared.store_vector(b_at(b_row + down, b_col), from_b.run(down, 4))
+        from_a.move(0, p.block_k)
+        from_b.move(p.block_k, 0)
         sync_block()  # or a thread reads an element that another hasn't stored yet
         for k in range(p.block_k):
             a = [v for i in range(0, p.thread_m, 4) for v in a_shared.load_vector(a_at(k, row + i), 4)]

@@ -8,12 +8,13 @@ Price: twice the shared memory, and nearly every register.
 
 from dataclasses import dataclass
 
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import (
     F32,
     Index,
     Registers,
+    Shared,
     Value,
     Var,
     fma,
@@ -49,55 +50,62 @@ def kernel(p: Params, g: Gemm) -> None:
     # In this zigzag, four lanes read two addresses of A and two of B, so their loads can merge.
     row = warp // (p.block_n // warp_n) * warp_m + (lane // (2 * p.lanes_n) * 2 + lane % 2) * 4
     col = warp % (p.block_n // warp_n) * warp_n + lane // 2 % p.lanes_n * 4
-    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
-    require(
-        a_size % (4 * p.threads) == b_size % (4 * p.threads) == 0, "the threads must divide both tiles evenly"
-    )
+    # The threads load each tile in passes of whole rows.
+    a_row, a_col, a_pass = 4 * thread // p.block_k, 4 * thread % p.block_k, 4 * p.threads // p.block_k
+    b_row, b_col, b_pass = 4 * thread // p.block_n, 4 * thread % p.block_n, 4 * p.threads // p.block_n
     require(p.thread_m % 4 == p.thread_n % 4 == p.block_k % 4 == 0, "sizes must be whole vectors of 4")
+    require(a_pass * p.block_k == b_pass * p.block_n == 4 * p.threads, "the threads must make whole rows")
+    require(p.block_m % a_pass == p.block_k % b_pass == 0, "the passes must make whole tiles")
+    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
     require(p.block_k in (8, 16, 32) and p.block_m % 32 == p.block_n % 32 == 0, "rows must span the banks")
     shift = 32 // (p.block_k // 4)  # a warp stores this many rows of A, for each 4 of K
-    a_shared, b_shared = shared(2 * a_size, F32), shared(2 * b_size, F32)
+    side_size = a_size + 32 + b_size
+    a_shared = shared(2 * side_size, F32)
+    b_shared = a_shared + (a_size + 32)
+    from_a, from_b = Cursor(g.a, top + a_row, a_col), Cursor(g.b, b_row, left + b_col)
 
     def a_at(k: Index, m: Index) -> Index:
-        return k * p.block_m + (m ^ k // 4 * shift)
+        return k * p.block_m + m + k // 4 * shift
 
     def b_at(k: Index, n: Index) -> Index:
         return k * p.block_n + n
 
-    a_runs = [4 * (thread + first) for first in range(0, a_size // 4, p.threads)]
-    b_runs = [4 * (thread + first) for first in range(0, b_size // 4, p.threads)]
+    a_downs, b_downs = range(0, p.block_m, a_pass), range(0, p.block_k, b_pass)
+    places = a_shared + a_at(a_col, a_row), b_shared + b_at(b_row, b_col), a_shared + row, b_shared + col
+    addresses, to_other_side = [Var(place.address) for place in places], Var(4 * side_size)
+    a_in, b_in, a_out, b_out = (Shared(address, F32) for address in addresses)
 
-    def fetch(depth: Index) -> tuple[list[list[Value]], list[list[Value]]]:
-        return (
-            [g.a.run(top + i // p.block_k, depth + i % p.block_k, 4) for i in a_runs],
-            [g.b.run(depth + i // p.block_n, left + i % p.block_n, 4) for i in b_runs],
-        )
+    def fetch() -> tuple[list[list[Value]], list[list[Value]]]:
+        runs = [from_a.run(down, 4) for down in a_downs], [from_b.run(down, 4) for down in b_downs]
+        from_a.move(0, p.block_k)
+        from_b.move(p.block_k, 0)
+        return runs
 
-    def put(side: Value, from_a: list[list[Value]], from_b: list[list[Value]]) -> None:
-        for i, values in zip(a_runs, from_a, strict=True):
-            for j, value in enumerate(values):
-                a_shared[side * a_size + a_at(i % p.block_k + j, i // p.block_k)] = value
-        for i, values in zip(b_runs, from_b, strict=True):
-            b_shared.store_vector(side * b_size + b_at(i // p.block_n, i % p.block_n), values)
-        sync_block()  # it also shows that every thread has left the other side, which is filled next
+    def put_on_other_side(a_runs: list[list[Value]], b_runs: list[list[Value]]) -> None:
+        for address in addresses:
+            address.set(address + to_other_side)
+        to_other_side.set(-to_other_side)
+        for down, run in zip(a_downs, a_runs, strict=True):
+            for i, value in enumerate(run):
+                a_in[a_at(i, down)] = value
+        for down, run in zip(b_downs, b_runs, strict=True):
+            b_in.store_vector(b_at(down, 0), run)
+        sync_block()  # it also shows that every thread has left the side that is filled next
 
-    def fragments(side: Value, k: int) -> list[Value]:
-        a_tile, b_tile = a_shared + side * a_size, b_shared + side * b_size
-        a = [v for i in range(0, warp_m, 4 * lanes_m) for v in a_tile.load_vector(a_at(k, row + i), 4)]
-        b = [v for i in range(0, warp_n, 4 * p.lanes_n) for v in b_tile.load_vector(b_at(k, col + i), 4)]
+    def fragments(k: int) -> list[Value]:
+        a = [v for i in range(0, warp_m, 4 * lanes_m) for v in a_out.load_vector(a_at(k, i), 4)]
+        b = [v for i in range(0, warp_n, 4 * p.lanes_n) for v in b_out.load_vector(b_at(k, i), 4)]
         return a + b
 
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
-    side = Var(0)
-    put(side, *fetch(0))
-    ready = [Var(value) for value in fragments(side, 0)]
-    for depth in loop(0, g.k, p.block_k, unroll=1):
-        fetched = fetch(depth + p.block_k)  # zeros, after the last step
+    put_on_other_side(*fetch())
+    ready = [Var(value) for value in fragments(0)]
+    for _ in loop(0, g.k, p.block_k, unroll=1):
+        fetched = fetch()  # zeros, after the last step
         for k in range(p.block_k):
             if k == p.block_k - 1:
-                side.set(side ^ 1)
-                put(side, *fetched)
-            coming = fragments(side, (k + 1) % p.block_k)
+                put_on_other_side(*fetched)
+            coming = fragments((k + 1) % p.block_k)
             a, b = ready[: p.thread_m], ready[p.thread_m :]
             for y in range(p.thread_m):
                 for x in range(p.thread_n):

@@ -7,7 +7,7 @@ Price: two barriers for each step along K.
 
 from dataclasses import dataclass
 
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import (
     F32,
@@ -34,15 +34,22 @@ class Params(Tile):
 def kernel(p: Params, g: Gemm) -> None:
     (top, left), thread = g.corner(p), thread_index()
     row, col = thread // p.block_n, thread % p.block_n
+    # The threads load each tile in passes of whole rows.
+    a_row, a_col, a_pass = thread // p.block_k, thread % p.block_k, p.threads // p.block_k
+    b_row, b_col, b_pass = thread // p.block_n, thread % p.block_n, p.threads // p.block_n
+    require(a_pass * p.block_k == b_pass * p.block_n == p.threads, "the threads must make whole rows")
+    require(p.block_m % a_pass == p.block_k % b_pass == 0, "the passes must make whole tiles")
     a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
-    require(a_size % p.threads == b_size % p.threads == 0, "the threads must divide both tiles evenly")
     a_shared, b_shared = shared(a_size, F32), shared(b_size, F32)
+    from_a, from_b = Cursor(g.a, top + a_row, a_col), Cursor(g.b, b_row, left + b_col)
     acc = Var(0.0)
-    for depth in loop(0, g.k, p.block_k):
-        for i in (thread + first for first in range(0, a_size, p.threads)):
-            a_shared[i] = g.a[top + i // p.block_k, depth + i % p.block_k]
-        for i in (thread + first for first in range(0, b_size, p.threads)):
-            b_shared[i] = g.b[depth + i // p.block_n, left + i % p.block_n]
+    for _ in loop(0, g.k, p.block_k):
+        for down in range(0, p.block_m, a_pass):
+            (a_shared[(a_row + down) * p.block_k + a_col],) = from_a.run(down, 1)
+        for down in range(0, p.block_k, b_pass):
+            (b_shared[(b_row + down) * p.block_n + b_col],) = from_b.run(down, 1)
+        from_a.move(0, p.block_k)
+        from_b.move(p.block_k, 0)
         sync_block()  # or a thread reads an element that another hasn't stored yet
         for k in range(p.block_k):
             acc.set(fma(a_shared[row * p.block_k + k], b_shared[k * p.block_n + col], acc))

@@ -7,7 +7,7 @@ Price: 96 shuffles a thread. C is stored once for a whole walk along K, so this 
 
 from dataclasses import dataclass
 
-from gemmsmith.ladder.gemm import Gemm
+from gemmsmith.ladder.gemm import Cursor, Gemm
 from gemmsmith.ladder.tile import Tile, choice, require
 from gemmsmith.lang import (
     F32,
@@ -41,17 +41,24 @@ def kernel(p: Params, g: Gemm) -> None:
     (top, left), thread = g.corner(p), thread_index()
     across = p.block_n // p.thread_n
     row, col = thread // across * p.thread_m, thread % across * p.thread_n
-    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
-    require(a_size % p.threads == b_size % p.threads == 0, "the threads must divide both tiles evenly")
+    # The threads load each tile in passes of whole rows.
+    a_row, a_col, a_pass = thread // p.block_k, thread % p.block_k, p.threads // p.block_k
+    b_row, b_col, b_pass = thread // p.block_n, thread % p.block_n, p.threads // p.block_n
+    require(a_pass * p.block_k == b_pass * p.block_n == p.threads, "the threads must make whole rows")
+    require(p.block_m % a_pass == p.block_k % b_pass == 0, "the passes must make whole tiles")
     require(p.block_m % p.thread_m == p.block_n % p.thread_n == 0, "a thread's tile must divide the block's")
     require(p.thread_n in (2, 4, 8, 16) and across % p.thread_n == 0, "a row must hold whole groups")
+    a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
     a_shared, b_shared = shared(a_size, F32), shared(b_size, F32)
+    from_a, from_b = Cursor(g.a, top + a_row, a_col), Cursor(g.b, b_row, left + b_col)
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
-    for depth in loop(0, g.k, p.block_k):
-        for i in (thread + first for first in range(0, a_size, p.threads)):
-            a_shared[i] = g.a[top + i // p.block_k, depth + i % p.block_k]
-        for i in (thread + first for first in range(0, b_size, p.threads)):
-            b_shared[i] = g.b[depth + i // p.block_n, left + i % p.block_n]
+    for _ in loop(0, g.k, p.block_k):
+        for down in range(0, p.block_m, a_pass):
+            (a_shared[(a_row + down) * p.block_k + a_col],) = from_a.run(down, 1)
+        for down in range(0, p.block_k, b_pass):
+            (b_shared[(b_row + down) * p.block_n + b_col],) = from_b.run(down, 1)
+        from_a.move(0, p.block_k)
+        from_b.move(p.block_k, 0)
         sync_block()  # or a thread reads an element that another hasn't stored yet
         for k in range(p.block_k):
             a = [a_shared[(row + i) * p.block_k + k] for i in range(p.thread_m)]
