@@ -75,11 +75,15 @@ def kernel(p: Params, g: Gemm) -> None:
     def corner(tile: Value) -> tuple[Value, Value]:
         band = tile // cols // p.group * p.group  # its first row
         inside, height = tile - band * cols, lang.minimum(p.group, rows - band)
-        return (band + inside % height) * p.block_m, inside // height * p.block_n
+        across = inside // height
+        return (band + inside - across * height) * p.block_m, across * p.block_n
 
     def at(row: Index, k: int) -> Index:
         """A swizzled row has 64 values. For each 64 of K, a stage has A's rows and then B's."""
         return (k // 64 * (p.block_m + p.block_n) + row) * 64 + k % 64
+
+    def advance(turn: Var) -> None:
+        turn.set((turn + 1) % (2 * p.stages))  # a barrier tells only odd laps from even ones
 
     def wait_for_room(turn: Value) -> None:
         """Until the stage that this turn of the ring uses is drained. The first lap passes at once."""
@@ -121,8 +125,8 @@ def kernel(p: Params, g: Gemm) -> None:
     def store(acc: dict[int, Registers], top: Value, left: Value) -> None:
         down, along = top + row + warp % 4 * 16 + lane // 4, left + lane % 4 * 2
         for y in slabs:
-            for half in range(2):
-                for x in range(0, p.block_n, 8):
+            for x in range(0, p.block_n, 8):
+                for half in range(2):
                     g.update(down + (y + 8 * half), along + x, pair(acc[y], x, half))
 
     def produce() -> None:
@@ -131,7 +135,7 @@ def kernel(p: Params, g: Gemm) -> None:
             top, left = corner(tile)
             for step in loop(0, steps, unroll=1):
                 fetch(top, left, step * p.block_k, turn)
-                turn.set(turn + 1)
+                advance(turn)
 
     def consume() -> None:
         acc, turn = accumulators(), Var(0)
@@ -141,7 +145,7 @@ def kernel(p: Params, g: Gemm) -> None:
                 lang.wgmma_wait(1)  # until here the step before is reading its stage
                 with when(step > 0):
                     release(turn - 1)
-                turn.set(turn + 1)
+                advance(turn)
             top, left = corner(tile)
             lang.wgmma_wait(0, *acc.values())  # until here the MMAs are writing the sums
             release(turn - 1)

@@ -89,12 +89,16 @@ def kernel(p: Params, g: Gemm) -> None:
     def corner(tile: Value) -> tuple[Value, Value]:
         band = tile // cols // p.group * p.group  # its first row
         inside, height = tile - band * cols, lang.minimum(p.group, rows - band)
-        top, left = (band + inside % height) * tile_m, inside // height * tile_n
+        across = inside // height
+        top, left = (band + inside - across * height) * tile_m, across * tile_n
         return top + rank % p.cluster_m * p.block_m, left + rank % p.cluster_n * p.block_n
 
     def at(row: Index, k: int) -> Index:
         """A swizzled row has 64 values. For each 64 of K, a stage has A's rows and then B's."""
         return (k // 64 * (p.block_m + p.block_n) + row) * 64 + k % 64
+
+    def advance(turn: Var) -> None:
+        turn.set((turn + 1) % (2 * p.stages))  # a barrier tells only odd laps from even ones
 
     def wait_for_room(turn: Value) -> None:
         """Until the stage that this turn of the ring uses is drained. The first lap passes at once."""
@@ -107,17 +111,18 @@ def kernel(p: Params, g: Gemm) -> None:
     def fetch(top: Value, left: Value, depth: Value, turn: Value) -> None:
         stage, done = tiles + turn % p.stages * stage_size, filled + turn % p.stages
         wait_for_room(turn)  # or the copies land under MMAs that still read the stage
-        lang.barrier_arrive_expect(done, 2 * stage_size)
+        lang.barrier_arrive_expect(done, 2 * stage_size)  # some of which the other block fetches
+        both = 0b11  # a bit for each rank
         for k in range(0, p.block_k, 64):
             if p.cluster_n == 2:
                 part = rank * (p.block_m // 2)
-                lang.tma_multicast(stage + at(part, k), a_map, (top + part, depth + k), done, 0b11)
+                lang.tma_multicast(stage + at(part, k), a_map, (top + part, depth + k), done, both)
                 lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
             else:
                 part = rank * (p.block_n // 2)
                 lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
                 lang.tma_multicast(
-                    stage + at(p.block_m + part, k), b_map, (left + part, depth + k), done, 0b11
+                    stage + at(p.block_m + part, k), b_map, (left + part, depth + k), done, both
                 )
 
     def accumulators() -> dict[int, Registers]:
@@ -170,7 +175,7 @@ def kernel(p: Params, g: Gemm) -> None:
             top, left = corner(tile)
             for step in loop(0, steps, unroll=1):
                 fetch(top, left, step * p.block_k, turn)
-                turn.set(turn + 1)
+                advance(turn)
         for later in loop(turn, turn + p.stages, unroll=1):
             wait_for_room(later)  # or this block may be gone when the other one releases its last stages
 
@@ -185,7 +190,7 @@ def kernel(p: Params, g: Gemm) -> None:
                 lang.wgmma_wait(1)  # until here the step before is reading its stage
                 with when(step > 0):
                     release(turn - 1)
-                turn.set(turn + 1)
+                advance(turn)
                 if held:
                     with when((held_top >= 0) & (step < len(held))):
                         for patch, pairs in enumerate(held):

@@ -92,8 +92,8 @@ def kernel(p: Params, g: Gemm) -> None:
     def store(acc: dict[int, Registers], top: Value, left: Value) -> None:
         down, along = top + row + warp % 4 * 16 + lane // 4, left + lane % 4 * 2
         for y in slabs:
-            for half in range(2):
-                for x in range(0, p.block_n, 8):
+            for x in range(0, p.block_n, 8):
+                for half in range(2):
                     g.update(down + (y + 8 * half), along + x, pair(acc[y], x, half))
 
     acc = accumulators()
