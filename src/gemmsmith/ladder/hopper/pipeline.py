@@ -1,7 +1,7 @@
 """Copy several steps ahead.
 
-Bottleneck: a block's tensor cores wait for every copy, and the second block that hides this halves the room
-for a tile.
+Bottleneck: a block's MMAs wait for every copy. A second block fills that gap only if its own copy has landed,
+and takes half of the registers and shared memory.
 Change: a ring of stages, each with two mbarriers: one says that it is filled, and one that it is drained. The
 copies run ahead, and a step's MMAs are queued before the last step's have finished.
 Price: shared memory for one block, so nothing runs under a tile's first copies or its stores.
