@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gemmsmith.api.products import Epilogue, recording_of
-from gemmsmith.backends.device import Device
+from gemmsmith.arrays import CPU
+from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.components.params import Params
 from gemmsmith.engine.dispatch import backend_for, signature_of, site
 from gemmsmith.engine.problems import problem_of
-from gemmsmith.engine.schedule import Schedule
+from gemmsmith.engine.schedule import best_schedule
 from gemmsmith.lang import to_cuda
+from gemmsmith.planning.winners import gpu_label
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,12 @@ def explain(
 ) -> Explanation:
     """What `matmul` would run for these arguments. It reads none of their values and compiles nothing.
 
-    `device` plans for that GPU, wherever the arrays are.
+    `device` plans for that GPU, wherever the arrays are. For a built-in model, such as H200, it ignores
+    the tuner's winners.
     """
     expression, arrays, _ = recording_of(epilogue)
     call = signature_of((a, b, *arrays), expression, out, out_dtype, params).checked()
+    simulated = device is None and call.a.device == CPU
     if device is None:
         backend = backend_for(call, site.get().simulator)
         if backend is None:
@@ -55,7 +59,9 @@ def explain(
         device = backend.device
     elif not isinstance(device, Device):
         raise TypeError(f"device must be a Device, such as gemmsmith.backends.device.H200, not {device!r}")
-    schedule = Schedule(problem_of(call), device, params or Params())
+    is_model = not simulated and any(device is model for model in MODELS.values())
+    gpu = None if is_model else gpu_label(device, simulated=simulated)
+    schedule = best_schedule(problem_of(call), device, params or Params(), gpu=gpu)
     if not schedule.launches:
         return Explanation("none", None, "The result is empty.", [], "")
     details = schedule.steps, to_cuda(schedule.launches[-1].program), sum(schedule.scratch_bytes)

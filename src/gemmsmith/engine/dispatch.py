@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from gemmsmith.arrays import CPU, Description, HostLibrary, Library, library_of
 from gemmsmith.backends import cuda, hip
@@ -43,13 +44,29 @@ class Signature(NamedTuple):
         return replace(call, a=a._replace(shape=(*a.shape[:-1], 0)), b=b._replace(shape=b_shape))
 
 
+class _Runners(Protocol):
+    def __call__(self, *signature: Any) -> Runner: ...
+
+    def cache_clear(self) -> None: ...
+
+
 class Site:
     """Runs calls, with CPU arrays going through `simulator` if there is one."""
 
     def __init__(self, simulator: Backend | None = None) -> None:
         self.simulator = simulator
         # Not a bound method, whose cycle would keep a finished simulation's memory until the next collection.
-        self.runner: Callable[..., Runner] = lru_cache(_REMEMBERED_RUNNERS)(partial(_runner, simulator))
+        self.runner: _Runners = lru_cache(_REMEMBERED_RUNNERS)(partial(_runner, simulator))
+        _sites.add(self)
+
+
+_sites: weakref.WeakSet[Site] = weakref.WeakSet()
+
+
+def forget_runners() -> None:
+    """Make every thread's next calls choose their kernels again."""
+    for each in list(_sites):
+        each.runner.cache_clear()
 
 
 def backend_for(call: Call, simulator: Backend | None) -> Backend | None:

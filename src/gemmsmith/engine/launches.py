@@ -52,4 +52,7 @@ class Recipe(ABC):
     """Stands in a call for its params, to run kernels other than the planner's. It must be hashable."""
 
     @abstractmethod
-    def launches(self, problem: Problem, device: Device, overlap: Overlap) -> Launches: ...
+    def launches(
+        self, problem: Problem, device: Device, overlap: Overlap, gpu: str | None = None
+    ) -> Launches:
+        """`gpu` is the label under which the tuner saves this device's winners."""

@@ -7,15 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gemmsmith.arrays import Allocator, HostLibrary, Library
+from gemmsmith.arrays import CPU, Allocator, HostLibrary, Library
 from gemmsmith.backends.interface import Backend, Launcher, extent
 from gemmsmith.components.expression import evaluate
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.engine.checks import Call
 from gemmsmith.engine.launches import Overlap, Recipe
-from gemmsmith.engine.schedule import Schedule
+from gemmsmith.engine.schedule import best_schedule
 from gemmsmith.lang.types import convert
+from gemmsmith.planning.winners import gpu_label
 
 
 class Runner(Protocol):
@@ -48,10 +49,12 @@ class OnKernels:
 
     def _bind(self, overlap: Overlap) -> tuple[Launcher, list[Allocator]]:
         if overlap not in self.bound:
+            device = self.backend.device
+            gpu = gpu_label(device, simulated=self.device == CPU)
             if isinstance(self.pins, Recipe):
-                schedule = self.pins.launches(self.problem, self.backend.device, overlap)
+                schedule = self.pins.launches(self.problem, device, overlap, gpu)
             else:
-                schedule = Schedule(self.problem, self.backend.device, self.pins, overlap)
+                schedule = best_schedule(self.problem, device, self.pins, overlap, gpu)
             scratch = [self.library.scratch_allocator(size, self.device) for size in schedule.scratch_bytes]
             self.bound[overlap] = self.backend.bind(schedule.launches), scratch
         return self.bound[overlap]

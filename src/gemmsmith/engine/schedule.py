@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 from gemmsmith.backends.device import Device
@@ -12,6 +13,7 @@ from gemmsmith.kernels import elementwise
 from gemmsmith.kernels.batches import fits_copy_engine
 from gemmsmith.lang import BF16, F16, F32
 from gemmsmith.lang.types import C_NAMES
+from gemmsmith.planning import winners
 from gemmsmith.planning.planner import Choice, choose
 
 _SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
@@ -23,6 +25,7 @@ class Schedule(Launches):
         _check_types(problem)
         result = problem.result
         self.choice: Choice | None = None
+        self.product = problem  # as its kernel sees it, after any packing
         if 0 in result.out.shape:
             return
         if overlap == "any":
@@ -31,9 +34,8 @@ class Schedule(Launches):
         if problem.k == 0:
             self._add(elementwise.launch(result), "the epilogue of zeros, since K is 0")
         else:
-            self.choice = choose(
-                Problem(self._readable(problem.a, "a"), self._readable(problem.b, "b"), result), device, pins
-            )
+            self.product = Problem(self._readable(problem.a, "a"), self._readable(problem.b, "b"), result)
+            self.choice = choose(self.product, device, pins)
             self._add(self.choice.launch, "the product and its epilogue")
         if overlap == "any":
             self._copy(result.out, problem.result.out, "copy the result into out, which overlaps an input")
@@ -58,6 +60,21 @@ class Schedule(Launches):
 
     def _scratch_like(self, x: Matrix) -> Matrix:
         return self._scratch_rows(x.transposed()).transposed() if x.runs_down else self._scratch_rows(x)
+
+
+def best_schedule(
+    problem: Problem, device: Device, pins: Params, overlap: Overlap = "none", gpu: str | None = None
+) -> Schedule:
+    """With the winner that is saved under the label `gpu` if there is a valid one, else by the planner."""
+    if gpu and (winner := winners.find(winners.key_of(gpu, winners.LIBRARY, problem, pins.pinned()))):
+        with contextlib.suppress(TypeError, ValueError):
+            schedule = Schedule(problem, device, Params(**winner.params), overlap)
+            reason = f"The tuner chose this kernel, which took {winner.us:.1f} µs"
+            if winner.default_us is not None:
+                reason += f" where the planner's choice took {winner.default_us:.1f} µs"
+            schedule.choice = schedule.choice and schedule.choice._replace(reason=f"{reason}.")
+            return schedule
+    return Schedule(problem, device, pins, overlap)
 
 
 def _check_types(problem: Problem) -> None:

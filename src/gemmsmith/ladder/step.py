@@ -21,8 +21,10 @@ from gemmsmith.ladder.gemm import Form
 from gemmsmith.ladder.schedule import StepSchedule, trace
 from gemmsmith.ladder.tile import Tile
 from gemmsmith.lang import DType, Program
+from gemmsmith.lang.program import KernelError
+from gemmsmith.planning import winners
 
-_SCALED = record(lambda acc: 2.0 * acc).expression
+SCALED = record(lambda acc: 2.0 * acc).expression
 _UPDATED = record(lambda acc, c: 2.0 * acc + 2.0 * c, extra=1).expression
 
 
@@ -82,6 +84,20 @@ class Step:
         params = params or next(self.valid_params(device))
         return trace(self.full_name, self.module.kernel, params, form, device).program
 
+    def schedule(
+        self, problem: Problem, device: Device, params: Tile | None = None, overlap: Overlap = "none"
+    ) -> Launches:
+        """Raises ValueError if the params make no kernel for the device."""
+        family = self.family
+        for x in (problem.a, problem.result.out):
+            if x.dtype != family.dtype:
+                raise TypeError(f"the {family.name} steps take a, b and c in {family.dtype}, not {x.dtype}")
+        self._check_device(device)
+        params = params or next(self.valid_params(device))
+        return StepSchedule(
+            self.full_name, self.module.kernel, params, family.tensor_cores, problem, device, overlap
+        )
+
     def _check_device(self, device: Device) -> None:
         if not self.family.runs_on(device):
             raise NotImplementedError(
@@ -92,7 +108,10 @@ class Step:
     def __call__(
         self, a: Any, b: Any, c: Any, *, alpha: Any = 1, beta: Any = 0, params: Tile | None = None
     ) -> Any:
-        """Set c to alpha * a @ b + beta * c, and return it. CPU arrays always go through the simulator."""
+        """Set c to alpha * a @ b + beta * c, and return it. CPU arrays always go through the simulator.
+
+        Without `params` it uses the tuner's winner for this GPU and product, or else the step's defaults.
+        """
         if not isinstance(alpha, Real) or not isinstance(beta, Real):
             raise TypeError("alpha and beta must be real numbers")
         if params is not None and type(params) is not self.module.Params:
@@ -100,7 +119,7 @@ class Step:
         described = [library_of(type(x)).inspect(x)[2] for x in (a, b, c)]
         if any(len(shape) != 2 for _, shape, *_ in described):
             raise ValueError("a ladder step takes matrices with two axes. gs.gemm takes vectors and batches.")
-        inputs, expression = ((a, b, c), _UPDATED) if beta else ((a, b), _SCALED)
+        inputs, expression = ((a, b, c), _UPDATED) if beta else ((a, b), SCALED)
         numbers = (float(alpha), float(beta))[: len(inputs) - 1]
         needs_simulator = described[0][3] == CPU and site.get().simulator is None
         with simulate() if needs_simulator else contextlib.nullcontext():
@@ -112,13 +131,16 @@ class _Run(Recipe):
     step: Step
     params: Tile | None
 
-    def launches(self, problem: Problem, device: Device, overlap: Overlap) -> Launches:
-        step, family = self.step, self.step.family
-        for x in (problem.a, problem.result.out):
-            if x.dtype != family.dtype:
-                raise TypeError(f"the {family.name} steps take a, b and c in {family.dtype}, not {x.dtype}")
-        step._check_device(device)
-        params = self.params or next(step.valid_params(device))
-        return StepSchedule(
-            step.full_name, step.module.kernel, params, family.tensor_cores, problem, device, overlap
-        )
+    def launches(
+        self, problem: Problem, device: Device, overlap: Overlap, gpu: str | None = None
+    ) -> Launches:
+        step = self.step
+        if (
+            gpu
+            and not self.params
+            and (won := winners.find(winners.key_of(gpu, step.full_name, problem, {})))
+        ):
+            with contextlib.suppress(TypeError, ValueError, KernelError):
+                if (params := step.params(**won.params)) in step.module.Params.combinations():
+                    return step.schedule(problem, device, params, overlap)
+        return step.schedule(problem, device, self.params, overlap)

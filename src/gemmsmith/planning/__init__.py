@@ -1,1 +1,1 @@
-"""Which kernel, with which params. Everything here is a pure function of a Problem and a Device."""
+"""Which kernel, with which params: pure functions of a Problem and a Device, and the tuner's winners."""

@@ -31,11 +31,28 @@ def priced_candidates(problem: Problem, device: Device, pins: Params) -> list[Pr
         raise NotImplementedError(
             f"gemmsmith's kernels need a Hopper GPU (sm_90), and {device.name} is {device.architecture}"
         )
-    swapped, priced = problem.transposed(), []
-    for candidate in candidates(Form.of(problem), Form.of(swapped), device, pins):
-        work = cost.work_of(candidate.kernel, swapped if candidate.params.swap else problem, device)
-        priced.append(Priced(candidate, work, cost.microseconds(work)))
+    swapped = problem.transposed()
+    found = candidates(Form.of(problem), Form.of(swapped), device, pins)
+    priced = (price(x, swapped if x.params.swap else problem, device) for x in found)
     return sorted(priced, key=lambda x: x.time_us)
+
+
+def price(candidate: Candidate, problem: Problem, device: Device) -> Priced:
+    """`problem` is as the kernel sees it: transposed, if the candidate swaps."""
+    work = cost.work_of(candidate.kernel, problem, device)
+    return Priced(candidate, work, cost.microseconds(work))
+
+
+def _clusters_at_once(candidate: Candidate, device: Device) -> int:
+    return device.clusters[candidate.kernel.cluster - 1] * candidate.kernel.blocks_per_multiprocessor
+
+
+def with_group(candidate: Candidate, device: Device, pins: Params) -> Params:
+    """The tiles that run together read least when they cover a square."""
+    tiling = candidate.kernel.tiling
+    aspect = tiling.block_n * tiling.cluster_n / (tiling.block_m * tiling.cluster_m)
+    square = max(1, round((_clusters_at_once(candidate, device) * aspect) ** 0.5))
+    return replace(candidate.params, group=pins.group or square)
 
 
 def choose(problem: Problem, device: Device, pins: Params) -> Choice:
@@ -46,10 +63,6 @@ def choose(problem: Problem, device: Device, pins: Params) -> Choice:
         reason += (
             f" The best of {len(others)} others, at {second.time_us:.1f} µs, is {second.candidate.params}."
         )
-    params, kernel = best.candidate
-    tiling, clusters = kernel.tiling, device.clusters[kernel.cluster - 1] * kernel.blocks_per_multiprocessor
-    # The tiles that run together read least when they cover a square.
-    aspect = tiling.block_n * tiling.cluster_n / (tiling.block_m * tiling.cluster_m)
-    group = pins.group or max(1, round((clusters * aspect) ** 0.5))
-    launch = kernel.launch(problem.transposed() if params.swap else problem, group, clusters)
-    return Choice(replace(params, group=group), launch, reason)
+    params, clusters = with_group(best.candidate, device, pins), _clusters_at_once(best.candidate, device)
+    turned = problem.transposed() if params.swap else problem
+    return Choice(params, best.candidate.kernel.launch(turned, params.group or 1, clusters), reason)

@@ -1,0 +1,163 @@
+"""tune and forget: from the caller's arguments to searches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from numbers import Integral
+from typing import Any
+
+from gemmsmith import backends
+from gemmsmith.arrays import CPU, numpy_dtype
+from gemmsmith.components.expression import IDENTITY
+from gemmsmith.components.params import Params
+from gemmsmith.engine.checks import Call, View, check_call
+from gemmsmith.engine.dispatch import backend_for, forget_runners, signature_of
+from gemmsmith.engine.problems import problem_of
+from gemmsmith.ladder import STEPS, Step
+from gemmsmith.ladder.step import SCALED
+from gemmsmith.lang import BF16
+from gemmsmith.planning import winners
+from gemmsmith.tuning import journal
+from gemmsmith.tuning.results import AnyParams, Progress
+from gemmsmith.tuning.rig import Rig, require_pytorch_for_amd
+from gemmsmith.tuning.search import Search
+from gemmsmith.tuning.spaces import LibrarySpace, StepSpace
+
+
+def tune(
+    a: Any,
+    b: Any = None,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    dtype: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool | None = None,
+    batch: int = 1,
+    step: Step | str | None = None,
+    params: AnyParams | Mapping[str, Any] | None = None,
+    budget: int | None = None,
+    again: bool = False,
+    progress: Callable[[Progress], object] | None = None,
+) -> Any:
+    """Find the fastest params for a product on this GPU, and save them for later calls. Returns a `Tuned`.
+
+    `a`, `b` and `out` are examples, whose values are neither read nor written. Or `a` is a shape (m, n, k),
+    with `dtype`, the transposes and `batch`; a list of shapes gives a list.
+
+    `step` tunes a step of the ladder in place of the library's kernels. `params` pins fields. `budget` is
+    how many candidates to start from. `again` drops the trials that an earlier search saved.
+    """
+    step = None if step is None else step_named(step)
+    pins, expression = _pins(params, step), SCALED if step else IDENTITY
+    if budget is not None and not _is_count(budget):
+        raise ValueError(f"budget must be a whole number from 1, not {budget!r}")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function, not {type(progress).__name__}")
+    is_list = b is None and isinstance(a, list | tuple) and all(isinstance(x, list | tuple) for x in a)
+    if b is not None:
+        if dtype is not None or transpose_a or transpose_b is not None or batch != 1:
+            raise TypeError(
+                "dtype, transpose_a, transpose_b and batch go with a shape. Arrays have their own."
+            )
+        calls = [signature_of((a, b), expression, out, out_dtype, None).checked()]
+    elif out is not None:
+        raise TypeError("out goes with example arrays. With a shape, give out_dtype.")
+    else:
+        dtype = numpy_dtype((step.family.dtype if step else BF16) if dtype is None else dtype)
+        turns = transpose_a, bool(step and step.family.tensor_cores) if transpose_b is None else transpose_b
+        pairs = [_operands(shape, batch, dtype, turns) for shape in (a if is_list else [a])]
+        calls = [check_call(*pair, (), None, out_dtype, expression) for pair in pairs]
+    problems = [problem_of(call) for call in calls]
+    for call in calls:
+        if 0 in (*call.a.shape, *call.b.shape):
+            raise ValueError(
+                f"a product of {call.a.shape} and {call.b.shape} is empty: there is nothing to tune"
+            )
+        if step and (len(call.a.shape), len(call.b.shape)) != (2, 2):
+            raise ValueError("a ladder step takes matrices with two axes, and no batch")
+    results = []
+    for call, problem in zip(calls, problems, strict=True):
+        with open_rig(call) as rig:
+            given = problem, rig.backend.device, pins, budget
+            space = StepSpace(step, *given) if step else LibrarySpace(*given)
+            results.append(Search(rig, space, progress or (lambda _: None), again=again).run())
+    return results if is_list else results[0]
+
+
+def forget(which: Iterable[winners.Winner] | None = None) -> int:
+    """Delete these winners, or all, with their trials. Returns how many there were."""
+    names = ["*"] if which is None else [winners.path_of(x.key).stem for x in which]
+    before = len(winners.winners())
+    for pattern in (name + suffix for name in names for suffix in (".json", journal.SUFFIX)):
+        for path in winners.folder().glob(pattern):
+            path.unlink(missing_ok=True)
+    forget_runners()
+    return max(0, before - len(winners.winners()))
+
+
+def step_named(step: Step | str) -> Step:
+    if isinstance(step, Step):
+        return step
+    if not isinstance(step, str) or step not in STEPS:
+        raise ValueError(f"there is no step {step!r}. Choose from {', '.join(STEPS)}.")
+    return STEPS[step]
+
+
+def open_rig(call: Call) -> Rig:
+    if call.a.device == CPU:
+        raise ValueError(
+            "tuning needs a GPU, since the simulator has no clock, and these arrays are on the CPU. "
+            "Pass arrays that are on a GPU, or a shape."
+        )
+    try:
+        is_amd = backends.is_amd(backends.gpus()[0].architecture)
+    except backends.NoGpuError as reason:
+        raise backends.NoGpuError(f"tuning needs a GPU, since the simulator has no clock. {reason}") from None
+    if is_amd:
+        require_pytorch_for_amd()
+    backend = backend_for(call, None)
+    assert backend is not None
+    if backends.is_amd(backend.device.architecture):
+        from gemmsmith.tuning.torch_rig import TorchRig
+
+        return TorchRig(backend, call.a.device)
+    from gemmsmith.tuning.cuda_rig import CudaRig
+
+    return CudaRig(backend)
+
+
+def _pins(params: object, step: Step | None) -> dict[str, Any]:
+    kind = step.module.Params if step else Params
+    if type(params) is kind:
+        params = vars(params)
+    if not isinstance(params, Mapping | None):
+        whole = "this step's params" if step else "a gs.Params"
+        raise TypeError(f"params must be a dict or {whole}, not {type(params).__name__}")
+    pins, known = {x: y for x, y in (params or {}).items() if y is not None}, [x.name for x in fields(kind)]
+    for name in pins:
+        if name not in known:
+            raise ValueError(f"params: there is no {name!r}. Choose from {', '.join(known)}.")
+    return pins
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _operands(shape: Any, batch: int, dtype: Any, turns: tuple[bool, bool]) -> tuple[View, View]:
+    """On the first GPU."""
+    if not isinstance(shape, list | tuple):
+        raise TypeError(f"tune takes arrays a and b, or shapes (m, n, k), not one {type(shape).__name__}")
+    if len(shape) != 3 or not all(map(_is_count, (*shape, batch))):
+        raise ValueError(
+            f"a shape (m, n, k) and its batch are whole numbers from 1, not {shape} and {batch!r}"
+        )
+    (m, n, k), outer = map(int, shape), (int(batch),) if batch > 1 else ()
+
+    def view(rows: int, cols: int, is_turned: bool) -> View:
+        strides = (*(rows * cols for _ in outer), *((1, rows) if is_turned else (cols, 1)))
+        return View(dtype, (*outer, rows, cols), strides, 0, 16)
+
+    return view(m, k, turns[0]), view(k, n, turns[1])

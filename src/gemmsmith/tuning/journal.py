@@ -1,0 +1,44 @@
+"""A search's finished trials, a line each, from which it resumes."""
+
+from __future__ import annotations
+
+import contextlib
+
+from gemmsmith.backends import source_of
+from gemmsmith.planning import winners
+from gemmsmith.tuning.results import AnyParams, Trial
+from gemmsmith.tuning.spaces import Space
+
+SUFFIX = ".trials"
+
+
+class Journal:
+    """Lines are only ever appended, each in one write and with its own checksum, so it needs no lock."""
+
+    def __init__(self, key: winners.Key, space: Space, architecture: str, *, again: bool) -> None:
+        self.path = winners.path_of(key).with_suffix(SUFFIX)
+        # Times of a kernel whose code has changed since are worthless.
+        sources = [source_of(x.program, architecture) for x in space.schedule(space.candidates[0]).launches]
+        self.code = winners.digest([sources, space.choices])
+        self.trials: dict[AnyParams, Trial] = {}
+        lines = []
+        with contextlib.suppress(OSError):
+            if again:
+                self.path.unlink()
+            lines = self.path.read_bytes().splitlines()
+        for fields in filter(None, map(winners.unseal, lines)):
+            with contextlib.suppress(TypeError, ValueError, KeyError):
+                if fields.pop("code") == self.code:
+                    trial = Trial(space.params(fields.pop("params")), **fields)
+                    self.trials[trial.params] = trial
+
+    def add(self, trial: Trial) -> None:
+        self.trials[trial.params] = trial
+        if trial.status == "uncompiled":  # the toolchain may be to blame, so the next search tries again
+            return
+        # The line break comes first, to end a line that a killed process left unfinished.
+        line = "\n" + winners.seal({"code": self.code, **trial.as_dict()})
+        with contextlib.suppress(OSError):
+            winners.make_folder()
+            with self.path.open("ab", buffering=0) as file:
+                file.write(line.encode())

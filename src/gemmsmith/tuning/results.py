@@ -1,0 +1,53 @@
+"""What a search reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from gemmsmith.components.params import Params
+from gemmsmith.ladder.tile import Tile
+
+AnyParams: TypeAlias = Params | Tile
+# "invalid" params make no kernel for the GPU, and are left out of a result.
+Status: TypeAlias = Literal["timed", "wrong", "spills", "uncompiled", "failed", "invalid"]
+
+
+class Progress(NamedTuple):
+    stage: str  # "compiling", "timing" or "racing"
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    params: AnyParams
+    status: Status
+    reason: str = ""  # why it was dropped
+    quick_us: float | None = None  # from the first pass
+    raced_us: float | None = None  # the median in the race, for a leader or the default
+    registers: int | None = None
+    spill_bytes: int | None = None
+
+    @property
+    def us(self) -> float | None:
+        return self.raced_us or self.quick_us
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**vars(self), "params": dict(vars(self.params))}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    gpu: str
+    kernels: str  # "library", or a step's name
+    params: AnyParams  # the winner's
+    us: float
+    default_params: AnyParams
+    default_us: float | None  # None if the default was dropped
+    measured: bool  # False if all of this was saved by an earlier search
+    trials: list[Trial] = field(repr=False)  # the race's, then the other timed ones, then the dropped
+
+    def as_dict(self) -> dict[str, Any]:
+        params = {name: dict(vars(getattr(self, name))) for name in ("params", "default_params")}
+        return {**vars(self), **params, "trials": [trial.as_dict() for trial in self.trials]}

@@ -1,0 +1,97 @@
+"""What there is to search: the library's kernels, or one step of the ladder."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from gemmsmith.backends.device import Device
+from gemmsmith.components.params import Params
+from gemmsmith.components.problem import Problem
+from gemmsmith.engine.launches import Launches
+from gemmsmith.engine.schedule import Schedule
+from gemmsmith.ladder import Step
+from gemmsmith.ladder.tile import Tile
+from gemmsmith.planning import space
+from gemmsmith.planning.winners import LIBRARY
+
+BUDGET = 96  # of the library's kernels
+
+
+class Space(Protocol):
+    name: str
+    problem: Problem
+    pins: Mapping[str, Any]
+    candidates: list[Any]  # params, the default first
+    refinements: list[Callable[[Any], list[Any]]]  # each in turn gives variants of the leaders
+    choices: object  # as JSON. Saved trials are void once it changes.
+
+    def params(self, settings: Mapping[str, Any]) -> Any: ...
+
+    def schedule(self, params: Any) -> Launches:
+        """Traces the kernels. Raises ValueError if the params make none."""
+
+
+class LibrarySpace(Space):
+    def __init__(self, problem: Problem, device: Device, pins: Mapping[str, Any], budget: int | None) -> None:
+        self.name, self.problem, self.device, self.pins, self.choices = LIBRARY, problem, device, pins, None
+        product = self.schedule(self.params(pins)).product
+        self.candidates = space.promising(product, device, self.params(pins), budget or BUDGET)
+        self.refinements = []
+        if "stages" not in pins:
+            self.refinements.append(space.fewer_stages)
+        if "group" not in pins:
+            self.refinements.append(partial(space.other_groups, problem=product))
+
+    def params(self, settings: Mapping[str, Any]) -> Params:
+        return Params(**settings)
+
+    def schedule(self, params: Params) -> Schedule:
+        return Schedule(self.problem, self.device, params)
+
+
+class StepSpace(Space):
+    """The step's valid params. Tracing shows which those are, so that is left to the search."""
+
+    def __init__(
+        self, step: Step, problem: Problem, device: Device, pins: Mapping[str, Any], budget: int | None
+    ) -> None:
+        self.step, self.name, self.problem, self.device, self.pins = (
+            step,
+            step.full_name,
+            problem,
+            device,
+            pins,
+        )
+        pinned = []
+        for params in step.module.Params.combinations():
+            with contextlib.suppress(ValueError):
+                pinned.append(replace(params, **pins))
+        pinned = list(dict.fromkeys(pinned)) or [self.params(pins)]
+        default = self._first_valid(pinned)
+        others = pinned[pinned.index(default) + 1 :]
+        if budget is not None:  # no model ranks them, so a budget takes a sample, always the same one
+            others = random.Random(0).sample(others, len(others))[: budget - 1]
+        self.candidates, self.refinements = [default, *others], []
+        self.choices = sorted(map(repr, pinned))
+
+    def _first_valid(self, candidates: list[Tile]) -> Tile:
+        reasons = []
+        for params in candidates:
+            try:
+                self.schedule(params)
+            except ValueError as reason:
+                reasons.append(reason)
+            else:
+                return params
+        raise reasons[0]
+
+    def params(self, settings: Mapping[str, Any]) -> Tile:
+        return self.step.params(**settings)
+
+    def schedule(self, params: Tile) -> Launches:
+        return self.step.schedule(self.problem, self.device, params)
