@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from gemmsmith.backends.cuda.compiler import compile_source
+from gemmsmith.backends.resources import Resources
 from gemmsmith.lang import Program, to_cuda
 from gemmsmith.lang.printer import entry_name
-
-
-class Resources(NamedTuple):
-    registers: int  # for each thread
-    spill_bytes: int  # that each thread's code stores to local memory for want of registers
-    shared_bytes: int  # for each block
 
 
 def resources(program: Program, architecture: str) -> Resources:

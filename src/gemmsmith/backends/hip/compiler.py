@@ -7,9 +7,13 @@ import functools
 
 from gemmsmith.backends import cache
 from gemmsmith.backends.hip import runtime
+from gemmsmith.backends.hip.code_objects import spill_bytes
 from gemmsmith.backends.hip.runtime import check
 from gemmsmith.lang import Program
 from gemmsmith.lang.printer import to_hip
+
+# The scheduler starts loads early, even where their results then have no registers to wait in.
+_IN_WRITTEN_ORDER = ["-mllvm", "-enable-misched=0"]
 
 
 def _options(architecture: str) -> list[str]:
@@ -40,7 +44,15 @@ def _check_architecture(architecture: str) -> None:
 
 
 def compile_source(source: str, architecture: str) -> bytes:
-    options, hiprtc = [option.encode() for option in _options(architecture)], runtime.bindings().hiprtc
+    code = _compile(source, architecture, [])
+    if spill_bytes(code):
+        return min(code, _compile(source, architecture, _IN_WRITTEN_ORDER), key=spill_bytes)
+    return code
+
+
+def _compile(source: str, architecture: str, more_options: list[str]) -> bytes:
+    hiprtc = runtime.bindings().hiprtc
+    options = [option.encode() for option in (*_options(architecture), *more_options)]
     text = bytearray(source.encode() + b"\0")  # the bindings would keep `bytes` for ever
     program = check(hiprtc.hiprtcCreateProgram(text, b"gemmsmith.hip", 0, [], []))
     try:
@@ -62,7 +74,7 @@ def compile_source(source: str, architecture: str) -> bytes:
 
 def code_object_of(program: Program, architecture: str) -> bytes:
     source = to_hip(program)
-    key = "\n".join([runtime.version(), *_options(architecture), source])
+    key = "\n".join([runtime.version(), *_options(architecture), *_IN_WRITTEN_ORDER, source])
     code = cache.read(key)
     if code is None:
         code = compile_source(source, architecture)
