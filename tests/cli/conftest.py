@@ -1,9 +1,12 @@
+import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 
-from gemmsmith.backends import cuda
+from gemmsmith.backends import cuda, hip
+from gemmsmith.backends.device import H200
 from gemmsmith.cli import main
 
 
@@ -48,3 +51,62 @@ def _no_gpu_unless_marked(request, monkeypatch):
 
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(cuda, "gpus", gpus)
+        monkeypatch.setattr(hip, "gpus", gpus)
+
+
+class ModelGpu:
+    """A call that is captured adds its cost to the graph, and a replay adds that to the clock."""
+
+    def __init__(self):
+        self.clock_us, self.capturing, self.graphs, self.rests = 0, None, [], 0
+        self.replays = []
+
+    def costing(self, us, product):
+        def call(a, b, **keywords):
+            if self.capturing:
+                self.capturing.calls.append((us, a.data_ptr()))
+            return product(a, b, **keywords)
+
+        return call
+
+    def new_graph(self):
+        def replay():
+            self.replays.append(graph)
+            self.clock_us += sum(us for us, _ in graph.calls)
+
+        graph = SimpleNamespace(calls=[], replay=replay)
+        self.graphs.append(graph)
+        return graph
+
+    @contextlib.contextmanager
+    def capture(self, graph):
+        self.capturing = graph
+        yield
+        self.capturing = None
+
+    def new_event(self, enable_timing):
+        event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.us - event.us) / 1e3)
+        event.record = lambda: setattr(event, "us", self.clock_us)
+        return event
+
+    def rest(self, seconds):
+        self.rests += 1
+
+
+@pytest.fixture
+def model_gpu(command, monkeypatch):
+    """CPU tensors, with a model of CUDA's graphs and clock."""
+    torch = pytest.importorskip("torch")
+    from gemmsmith.bench import dense, timing
+
+    model = ModelGpu()
+    monkeypatch.setattr(cuda, "gpus", lambda: [replace(H200, l2_bytes=10_000)])
+    monkeypatch.setattr(dense, "DEVICE", "cpu")
+    monkeypatch.setattr(timing, "LOAD_S", 0.001)
+    monkeypatch.setattr(timing.time, "sleep", model.rest)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", model.new_graph)
+    monkeypatch.setattr(torch.cuda, "graph", model.capture)
+    monkeypatch.setattr(torch.cuda, "Event", model.new_event)
+    return model

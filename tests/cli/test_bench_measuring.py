@@ -1,81 +1,29 @@
 """`gemmsmith bench` on a GPU, and on CPU tensors with a model of CUDA's graphs and clock."""
 
-import contextlib
-import dataclasses
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends import cuda
-from gemmsmith.backends.device import H200
 
 torch = pytest.importorskip("torch")
 
-from gemmsmith.bench import dense, overheads, timing  # noqa: E402
+from gemmsmith.bench import dense, overheads  # noqa: E402
 from gemmsmith.bench.shapes import Shape  # noqa: E402
 
 SHAPES = "name,m,n,k,trans_a,trans_b,batch\nplain,32,24,40,0,1,1\nbatched,9,7,5,1,0,3\n"
 OUR_US, PEER_US = 100, 250
 
 
-class ModelGpu:
-    """A call that is captured adds its cost to the graph, and a replay adds that to the clock."""
-
-    def __init__(self):
-        self.clock_us, self.capturing, self.graphs, self.rests = 0, None, [], 0
-
-    def costing(self, us, product):
-        def call(a, b, **keywords):
-            if self.capturing:
-                self.capturing.calls.append((us, a.data_ptr()))
-            return product(a, b, **keywords)
-
-        return call
-
-    def new_graph(self):
-        def replay():
-            self.clock_us += sum(us for us, _ in graph.calls)
-
-        graph = SimpleNamespace(calls=[], replay=replay)
-        self.graphs.append(graph)
-        return graph
-
-    @contextlib.contextmanager
-    def capture(self, graph):
-        self.capturing = graph
-        yield
-        self.capturing = None
-
-    def new_event(self, enable_timing):
-        event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.us - event.us) / 1e3)
-        event.record = lambda: setattr(event, "us", self.clock_us)
-        return event
-
-    def rest(self, seconds):
-        self.rests += 1
-
-
 @pytest.fixture
-def gpu(command, monkeypatch):
-    model = ModelGpu()
-    monkeypatch.setattr(cuda, "gpus", lambda: [dataclasses.replace(H200, l2_bytes=10_000)])
-    monkeypatch.setattr(dense, "DEVICE", "cpu")
+def gpu(model_gpu, monkeypatch):
     monkeypatch.setattr(overheads, "DEVICE", "cpu")
-    monkeypatch.setattr(timing, "LOAD_S", 0.001)
-    monkeypatch.setattr(timing.time, "sleep", model.rest)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", model.new_graph)
-    monkeypatch.setattr(torch.cuda, "graph", model.capture)
-    monkeypatch.setattr(torch.cuda, "Event", model.new_event)
-    monkeypatch.setattr(gs, "matmul", model.costing(OUR_US, gs.matmul))
-    monkeypatch.setattr(torch, "matmul", model.costing(PEER_US, torch.matmul))
+    monkeypatch.setattr(gs, "matmul", model_gpu.costing(OUR_US, gs.matmul))
+    monkeypatch.setattr(torch, "matmul", model_gpu.costing(PEER_US, torch.matmul))
     Path("shapes.csv").write_text(SHAPES)
-    return model
+    return model_gpu
 
 
 def test_reports_each_shape_in_each_dtype_and_mode(gpu, command):

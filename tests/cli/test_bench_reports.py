@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from gemmsmith.bench.page import BEGIN, END
+from gemmsmith.bench.page import markers
 from gemmsmith.bench.report import Overhead, Report, Row
 from gemmsmith.bench.shapes import Shape
 
+BEGIN, END = markers("bench")
 PAGE = f"# Speed\n\nBefore.\n\n{BEGIN}\nstale\n{END}\n\nAfter.\n"
 
 

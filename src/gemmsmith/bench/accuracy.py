@@ -11,6 +11,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+# At a K of millions the bound on each element is wide enough to admit zeros. This limit isn't.
+MOST_RELATIVE_ERROR = 0.1
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -20,14 +23,26 @@ class Accuracy:
     largest_error: float  # over the finite elements, as is the next
     relative_error: float  # the norm of the error over the norm of the reference
 
+    def fault(self, most_relative_error: float = MOST_RELATIVE_ERROR) -> str | None:
+        if self.wrong:
+            return f"{self.wrong:,} of {self.checked:,} elements are outside the bound"
+        if self.relative_error > most_relative_error:
+            return f"the relative error is {self.relative_error:.2g}"
+        return None
+
 
 def tensor_core_slack(k: int) -> float:
     """What adding in fp32 may lose, as a share of |A| @ |B|: one truncation for each 16 of K."""
     return (k / 16 + 8) * 2.0**-23
 
 
+def fp16_sums_slack(k: int) -> float:
+    """The same for sums in fp16, which are rounded once for each 16 of K."""
+    return tensor_core_slack(k) + (k / 16 + 2) * 2.0**-11
+
+
 def scalar_slack(k: int, accumulator: np.dtype[Any]) -> float:
-    """The same for a CPU, which rounds once for each term, as does the reference."""
+    """The same for a CPU or plain multiply-adds, which round once for each term, as does the reference."""
     return (k + 8) * float(np.finfo(accumulator).eps)
 
 

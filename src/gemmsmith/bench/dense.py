@@ -11,14 +11,12 @@ import torch
 import gemmsmith as gs
 from gemmsmith.bench.accuracy import Accuracy, check_product, tensor_core_slack
 from gemmsmith.bench.dtypes import DTYPES
-from gemmsmith.bench.report import Row
+from gemmsmith.bench.report import Row, failure
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.timing import race
 
 DEVICE = "cuda"
 MOST_INPUT_SETS = 4096
-# At a K of millions the bound on each element is wide enough to admit zeros. This limit isn't.
-MOST_RELATIVE_ERROR = 0.1
 
 
 def random_operands(shape: Shape, dtype: str) -> tuple[Any, Any]:
@@ -43,7 +41,7 @@ def measure(shape: Shape, dtype: str, mode: str, l2_bytes: int) -> Row:
         row = replace(row, kernel=explanation.kernel, params=params)
 
         accuracy = _check(*sets[0], gs.matmul(*sets[0]), dtype)
-        if fault := _fault(accuracy):
+        if fault := accuracy.fault():
             return replace(row, problem=f"wrong result: {fault}")
         times = race(
             {
@@ -53,29 +51,25 @@ def measure(shape: Shape, dtype: str, mode: str, l2_bytes: int) -> Row:
             sustained=mode == "sustained",
         )
         ours = times["ours"]
-        if fault := _fault(_check(*sets[ours.last_set], ours.last_result, dtype)):
+        if fault := _check(*sets[ours.last_set], ours.last_result, dtype).fault():
             return replace(row, problem=f"wrong result in the timed graph: {fault}")
     except Exception as error:  # one shape that fails, or doesn't fit, mustn't lose the others' figures
-        return replace(row, problem=f"failed: {type(error).__name__}: {' '.join(str(error).split())}")
+        return replace(row, problem=failure(error))
     return replace(row, relative_error=accuracy.relative_error, us=ours.us, peer_us=times["peer"].us)
 
 
 def _check(a: Any, b: Any, result: Any, dtype: str) -> Accuracy:
+    return check_tensors(a, b, result, dtype, tensor_core_slack(a.shape[-1]))
+
+
+def check_tensors(a: Any, b: Any, result: Any, dtype: str, slack: float) -> Accuracy:
     if result.shape != (*a.shape[:-1], b.shape[-1]):
         raise ValueError(f"the result has the shape {tuple(result.shape)}")
     return check_product(
         *(x if x.ndim == 3 else x[None] for x in (a, b, result)),
         out_dtype=DTYPES[dtype],
-        slack=tensor_core_slack(a.shape[-1]),
+        slack=slack,
         xp=torch,
         widen=torch.Tensor.double,
         block_elements=2**25,
     )
-
-
-def _fault(accuracy: Accuracy) -> str | None:
-    if accuracy.wrong:
-        return f"{accuracy.wrong:,} of {accuracy.checked:,} elements are outside the bound"
-    if accuracy.relative_error > MOST_RELATIVE_ERROR:
-        return f"the relative error is {accuracy.relative_error:.2g}"
-    return None

@@ -4,4 +4,6 @@ GRAPH_US = 3000  # how long one graph should take
 MOST_REPEATS = 200  # calls in a graph, unless there are more input sets than this
 ROUNDS = 7  # replays of each graph; the median counts
 REST_S = 0.01  # before each replay, in a burst measurement
+LONG_GRAPH = 4  # times the shortest graph, or GRAPH_US. Longer ones take their turns after the others.
+COOLING_S = 0.5  # before either kind's turns, where there are both
 LOAD_S = 0.3  # before a sustained measurement

@@ -2,48 +2,74 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from gemmsmith.bench import tables
 from gemmsmith.bench.report import Report
 
-BEGIN = "<!-- gemmsmith bench: begin -->"
-END = "<!-- gemmsmith bench: end -->"
+
+class Link(str):
+    """A cell that a page shows as a link."""
+
+    target: str
+
+    def __new__(cls, text: str, target: str) -> Link:
+        link = super().__new__(cls, text)
+        link.target = target
+        return link
 
 
-def prose_of(path: Path) -> tuple[str, str]:
-    """The page's text before and after its generated part."""
+def markers(command: str) -> tuple[str, str]:
+    return f"<!-- gemmsmith {command}: begin -->", f"<!-- gemmsmith {command}: end -->"
+
+
+def prose_of(path: Path, command: str) -> tuple[str, str]:
+    """The page's text before and after the part that the command generates."""
+    begin, end = markers(command)
     try:
         text = path.read_bytes().decode()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text.") from None
-    if text.count(BEGIN) != 1 or text.count(END) != 1 or text.index(END) < text.index(BEGIN):
-        raise ValueError(f"{path} needs one line {BEGIN} and, below it, one line {END}.")
-    return text.partition(BEGIN)[0], text.partition(END)[2]
+    if text.count(begin) != 1 or text.count(end) != 1 or text.index(end) < text.index(begin):
+        raise ValueError(f"{path} needs one line {begin} and, below it, one line {end}.")
+    return text.partition(begin)[0], text.partition(end)[2]
+
+
+def page_with(path: Path, command: str, parts: Iterable[str | tables.Table], plot: Path | None = None) -> str:
+    """The page with these paragraphs and tables, and then the plot, between the command's markers."""
+    (before, after), (begin, end) = prose_of(path, command), markers(command)
+    blocks = [_escaped(part) if isinstance(part, str) else _markdown(part) for part in parts]
+    if plot:
+        blocks.append(f"![The plot]({quote(Path(os.path.relpath(plot, path.parent)).as_posix())})")
+    return before + "\n\n".join([begin, *blocks, end]) + after
 
 
 def updated_page(path: Path, reports: Sequence[Report]) -> str:
-    before, after = prose_of(path)
-    parts = [_escaped(line) for line in tables.provenance(reports)]
-    for table in (
+    parts: list[str | tables.Table] = [
+        *tables.provenance(reports),
         *tables.problem_tables(reports),
         *tables.summary_tables(reports),
         *tables.overhead_tables(reports),
         *tables.shape_tables(reports, side_by_side=True),
-    ):
-        parts += [f"### {_escaped(table.title)}", _markdown(table)]
-    return before + "\n\n".join([BEGIN, *parts, END]) + after
+    ]
+    return page_with(path, "bench", parts)
 
 
 def _markdown(table: tables.Table) -> str:
     lines = [
         [_escaped(column.title) for column in table.columns],
         ["---:" if column.numeric else "---" for column in table.columns],
-        *([_escaped(cell) for cell in row] for row in table.rows),
+        *([_cell(cell) for cell in row] for row in table.rows),
     ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return f"### {_escaped(table.title)}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _cell(text: str) -> str:
+    return f"[{_escaped(text)}]({quote(text.target)})" if isinstance(text, Link) else _escaped(text)
 
 
 def _escaped(text: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -20,10 +20,14 @@ LONGEST_LABEL = 60
 
 
 def plot(reports: Sequence[Report], file_format: str) -> bytes:
+    return render(lambda: _figure(reports), file_format)
+
+
+def render(draw: Callable[[], Figure], file_format: str) -> bytes:
     image = io.BytesIO()
     # Without parse_math=False, a name with dollar signs would be read as a formula.
     with rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 8, "svg.fonttype": "none"}):
-        _figure(reports).savefig(image, format=file_format, dpi=130)
+        draw().savefig(image, format=file_format, dpi=130)
     return image.getvalue()
 
 

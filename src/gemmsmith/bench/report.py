@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_origin, get_type_hints
@@ -65,6 +66,14 @@ class Row:
             ratio=self.peer_us / self.us,
         )
 
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | (asdict(self.speed) if self.speed else {})
+
+
+def failure(error: Exception) -> str:
+    """As a row's `problem`."""
+    return f"failed: {type(error).__name__}: {' '.join(str(error).split())}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Overhead:
@@ -94,10 +103,16 @@ def summarise(rows: Sequence[Row]) -> Summary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Origin:
+    """Where, when and with what."""
+
     card: str
     date: str
     versions: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Origin):
     rows: list[Row] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
 
@@ -108,7 +123,7 @@ class Report:
         return {
             "format": FORMAT,
             **asdict(self),
-            "rows": [asdict(row) | (asdict(row.speed) if row.speed else {}) for row in self.rows],
+            "rows": [row.as_dict() for row in self.rows],
             "summary": [
                 {"suite": suite, "dtype": dtype, "mode": mode, **asdict(summarise(rows))}
                 for (suite, dtype, mode), rows in groups.items()
@@ -117,19 +132,26 @@ class Report:
 
 
 def read_report(path: Path) -> Report:
+    with reading(path, "bench", FORMAT) as data:
+        rows = [record(Row, row | {"shape": record(Shape, row["shape"])}) for row in data["rows"]]
+        overheads = [record(Overhead, overhead) for overhead in data["overheads"]]
+        return record(Report, data | {"rows": rows, "overheads": overheads})
+
+
+@contextmanager
+def reading(path: Path, command: str, version: int) -> Iterator[Any]:
+    """Gives a report's JSON. Whatever the block finds amiss in it becomes one line."""
     try:
         data = json.loads(path.read_bytes())
-        if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']!r}, and this version reads format {FORMAT}")
-        rows = [_record(Row, row | {"shape": _record(Shape, row["shape"])}) for row in data["rows"]]
-        overheads = [_record(Overhead, overhead) for overhead in data["overheads"]]
-        return _record(Report, data | {"rows": rows, "overheads": overheads})
+        if data["format"] != version:
+            raise ValueError(f"it has format {data['format']!r}, and this version reads format {version}")
+        yield data
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is not a report from `gemmsmith bench`: {cause}") from None
+        raise ValueError(f"{path} is not a report from `gemmsmith {command}`: {cause}") from None
 
 
-def _record(kind: type[_Record], data: dict[str, Any]) -> _Record:
+def record(kind: type[_Record], data: dict[str, Any]) -> _Record:
     """Builds a dataclass from the keys that are its fields. The others are derived, and are recomputed."""
     values = {}
     for name, hint in get_type_hints(kind).items():

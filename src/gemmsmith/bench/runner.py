@@ -3,15 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import platform
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
-from importlib import metadata
 
-import torch
-
-import gemmsmith as gs
-from gemmsmith.backends import cuda
 from gemmsmith.backends.device import Device
 from gemmsmith.bench.dense import measure
 from gemmsmith.bench.overheads import measure_overheads
@@ -20,22 +13,6 @@ from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.tables import figure
 
 Progress = Callable[[str], None]
-
-
-def new_report(device: Device) -> Report:
-    cublas = {
-        name: package.version
-        for name in ("nvidia-cublas", f"nvidia-cublas-cu{str(torch.version.cuda).partition('.')[0]}")
-        for package in metadata.distributions(name=name)
-    }
-    versions = {
-        "gemmsmith": gs.__version__,
-        "Python": platform.python_version(),
-        "PyTorch": str(torch.__version__),
-        **cublas,
-        **cuda.toolchain(),
-    }
-    return Report(card=device.name, date=datetime.now(UTC).isoformat(timespec="seconds"), versions=versions)
 
 
 def add_rows(

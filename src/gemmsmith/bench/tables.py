@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gemmsmith.bench.report import MODES, Report, Row, summarise
+from gemmsmith.bench.report import MODES, Origin, Report, Row, summarise
 from gemmsmith.bench.series import Series, label_of, series_of, suites_of
 
 
@@ -34,7 +34,11 @@ def figure(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def provenance(reports: Sequence[Report]) -> list[str]:
+def verdict(problem: str | None) -> str:
+    return "WRONG" if (problem or "").startswith("wrong") else "FAILED"
+
+
+def provenance(reports: Sequence[Origin]) -> list[str]:
     lines = []
     for report in reports:
         versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
@@ -121,7 +125,7 @@ def _speed_cells(row: Row | None) -> list[str]:
     if row is None:
         return [""] * 5
     if (speed := row.speed) is None:
-        return [""] * 4 + ["WRONG" if (row.problem or "").startswith("wrong") else "FAILED"]
+        return [""] * 4 + [verdict(row.problem)]
     return [*map(figure, (speed.us, speed.peer_us, speed.tflops, speed.gb_per_s)), f"{speed.ratio:.3f}"]
 
 

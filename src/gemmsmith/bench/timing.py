@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.bench.method import GRAPH_US, LOAD_S, MOST_REPEATS, REST_S, ROUNDS
+from gemmsmith.bench.method import COOLING_S, GRAPH_US, LOAD_S, LONG_GRAPH, MOST_REPEATS, REST_S, ROUNDS
 
 Call = Callable[[], Any]
 
@@ -46,24 +46,32 @@ class _Graph:
 def race(contenders: Mapping[str, Sequence[Call]], *, sustained: bool) -> dict[str, Timed]:
     """Times each contender, which is a list of calls, one for each input set."""
     # The probes stay alive to the end: a later graph may use a workspace from a probe's memory pool.
-    probes, graphs = {}, {}
+    probes, graphs, lengths = {}, {}, {}
     for name, calls in contenders.items():
         calls[0]()  # compiles and loads outside the capture
         probe = probes[name] = _Graph(calls, max(len(calls), 2))
-        repeats = min(MOST_REPEATS, int(GRAPH_US / probe.replay_us()))
+        us = probe.replay_us()
+        repeats = min(MOST_REPEATS, int(GRAPH_US / us))
         graphs[name] = _Graph(calls, repeats) if repeats > probe.repeats else probe
+        lengths[name] = us * graphs[name].repeats
 
     load_ends = time.perf_counter() + LOAD_S
     while sustained and time.perf_counter() < load_ends:
         for graph in graphs.values():
             graph.replay_us()
 
+    # A long graph would heat the card for whichever came next.
+    limit = LONG_GRAPH * max(GRAPH_US, min(lengths.values()))
+    long = [name for name in graphs if lengths[name] > limit and not sustained]
     times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
-        for name in random.sample(list(graphs), len(graphs)):
-            if not sustained:
-                time.sleep(REST_S)
-            times[name].append(graphs[name].replay_us())
+    for heat in ([name for name in graphs if name not in long], long):
+        if long:
+            time.sleep(COOLING_S)
+        for _ in range(ROUNDS):
+            for name in random.sample(heat, len(heat)):
+                if not sustained:
+                    time.sleep(REST_S)
+                times[name].append(graphs[name].replay_us())
     return {
         name: Timed(statistics.median(times[name]), graph.last_set, graph.last_result)
         for name, graph in graphs.items()

@@ -14,8 +14,10 @@ import gemmsmith
 from gemmsmith.cli.bench import bench
 from gemmsmith.cli.explain import explain
 from gemmsmith.cli.info import info
+from gemmsmith.cli.ladder import ladder
 from gemmsmith.cli.output import note
 from gemmsmith.cli.run import run
+from gemmsmith.cli.tune import tune
 
 app = typer.Typer(
     add_completion=False,
@@ -24,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, bench, explain, info):
+for command in (run, bench, tune, ladder, explain, info):
     app.command()(command)
 
 

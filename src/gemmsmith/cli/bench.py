@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +14,13 @@ from gemmsmith.bench import page, tables
 from gemmsmith.bench.dtypes import KERNEL_DTYPES
 from gemmsmith.bench.report import MODES, Report, read_report
 from gemmsmith.bench.shapes import SHIPPED, Shape, read_shapes
-from gemmsmith.cli.files import require_writable, write_bytes
+from gemmsmith.cli.files import write_bytes
 from gemmsmith.cli.gpu import usable_gpu
-from gemmsmith.cli.options import Json, parse_dtype, split_commas
+from gemmsmith.cli.options import Docs, Json, Output, Plot, parse_dtype, split_commas
 from gemmsmith.cli.output import json_text, note, print_json, print_tables
+from gemmsmith.cli.racing import require_outputs, why_no_peer
 
 OVERHEADS = "overheads"
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -45,13 +44,9 @@ def bench(
     mode: Annotated[
         str | None, typer.Option("--mode", metavar="MODE", help="burst, sustained or both (the default).")
     ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as JSON.")
-    ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a .png, .svg or .pdf.")] = None,
-    docs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Rewrite the marked part of a Markdown page.")
-    ] = None,
+    output: Output = None,
+    plot: Plot = None,
+    docs: Docs = None,
     saved: Annotated[
         list[Path] | None,
         typer.Option(
@@ -70,12 +65,7 @@ def bench(
         raise ValueError("--from shows saved reports, and goes only with --plot, --docs and --json.")
     if list_only and (output or plot or docs):
         raise ValueError("--list measures nothing, so it doesn't go with --output, --plot or --docs.")
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise ValueError(f"--plot is {plot}. End its name with one of {', '.join(PLOT_SUFFIXES)}.")
-    if docs:
-        page.prose_of(docs)
-    for path in filter(None, (output, plot, docs)):
-        require_writable(path)
+    require_outputs("bench", output, plot, docs)
 
     if saved:
         reports = _read_reports(saved)
@@ -138,15 +128,8 @@ def _gpu_with_peer() -> Device:
     device = usable_gpu()
     if isinstance(device, str):
         raise RuntimeError(f"Measuring needs a GPU: {device} `--from FILE` shows a saved report without one.")
-    if importlib.util.find_spec("torch") is None:
-        raise RuntimeError("bench reaches cuBLAS through PyTorch, which is missing. Run `pip install torch`.")
-    import torch
-
-    if not torch.cuda.is_available():
-        raise RuntimeError(
-            f"bench reaches cuBLAS through PyTorch, and PyTorch {torch.__version__} can't use this GPU. "
-            "Install a CUDA build that suits the driver."
-        )
+    if reason := why_no_peer("cuBLAS", "CUDA"):
+        raise RuntimeError(reason)
     return device
 
 
@@ -155,8 +138,9 @@ def _measure(
 ) -> Report:
     device = _gpu_with_peer()
     from gemmsmith.bench import runner
+    from gemmsmith.bench.origin import origin_of
 
-    report = runner.new_report(device)
+    report = Report(**vars(origin_of(device)))
     note(f"Measuring on {device.name}.")
     runner.add_rows(report, device, shapes, dtypes, modes, note)
     try:

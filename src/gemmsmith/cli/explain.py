@@ -12,15 +12,11 @@ from numpy.typing import NDArray
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
-from gemmsmith.bench.dtypes import DTYPES, KERNEL_DTYPES
+from gemmsmith.bench.dtypes import DTYPES, KERNEL_DTYPES, aligned_empty
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.cli.gpu import usable_gpu
-from gemmsmith.cli.options import Json, TransposeA, TransposeB, parse_dtype, parse_shape, split_commas
+from gemmsmith.cli.options import Json, TransposeA, TransposeB, parse_dtype, parse_params, parse_shape
 from gemmsmith.cli.output import note, print_facts, print_json
-
-ALIGNMENT = 256  # bytes, as from a GPU's allocator
-
-_TRUTHS = {"true": True, "false": False}
 
 
 def explain(
@@ -46,7 +42,7 @@ def explain(
     dtype = parse_dtype("--dtype", dtype, KERNEL_DTYPES)
     out_dtype = parse_dtype("--out-dtype", out_dtype or dtype, (*KERNEL_DTYPES, "fp32"))
     product = Shape(m=m, n=n, k=k, trans_a=transpose_a, trans_b=transpose_b, batch=batch)
-    pinned = _parse_params(params) if params else None
+    pinned = gs.Params(**parse_params(params, [x.name for x in fields(gs.Params)])) if params else None
     gpu = usable_gpu()
     device = H200 if isinstance(gpu, str) else gpu
 
@@ -81,18 +77,6 @@ def _stand_in(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """A row-major array of any size with no memory behind it. `gs.explain` reads only its layout."""
     if math.prod(shape) * dtype.itemsize >= 2**63:
         raise ValueError(f"An operand of {list(shape)} is larger than any memory.")
-    buffer = np.zeros(2 * ALIGNMENT, np.uint8)
-    aligned = buffer[-buffer.ctypes.data % ALIGNMENT :][:ALIGNMENT].view(np.uint16)
+    aligned = aligned_empty((1,), np.dtype(np.uint16))
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     return np.lib.stride_tricks.as_strided(aligned, shape, strides, writeable=False).view(dtype)
-
-
-def _parse_params(texts: list[str]) -> gs.Params:
-    known = [field.name for field in fields(gs.Params)]
-    values: dict[str, Any] = {}
-    for text in split_commas(texts):
-        name, _, value = (part.strip() for part in text.partition("="))
-        if name not in known or not value:
-            raise ValueError(f"--params has {text!r}. Write NAME=VALUE, with a name from {', '.join(known)}.")
-        values[name] = int(value) if value.isdecimal() else _TRUTHS.get(value.lower(), value)
-    return gs.Params(**values)  # which checks each value's type

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +14,15 @@ from gemmsmith.bench.dtypes import DTYPES
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 TransposeA = Annotated[bool, typer.Option("--transpose-a", help="A is stored [K, M].")]
 TransposeB = Annotated[bool, typer.Option("--transpose-b", help="B is stored [N, K], like a layer's weight.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as JSON.")
+]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a .png, .svg or .pdf.")]
+Docs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Rewrite the marked part of a Markdown page.")
+]
+
+_TRUTHS = {"true": True, "false": False}
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
@@ -29,6 +39,17 @@ def parse_dtype(option: str, text: str, allowed: Collection[str] = DTYPES) -> st
         if text.strip().lower() in (name, DTYPES[name].name):
             return name
     raise ValueError(f"{option} is {text!r}. Choose from {', '.join(allowed)}.")
+
+
+def parse_params(texts: Iterable[str], known: Collection[str]) -> dict[str, Any]:
+    """Whoever takes the values checks their types."""
+    values: dict[str, Any] = {}
+    for text in split_commas(texts):
+        name, _, value = (part.strip() for part in text.partition("="))
+        if name not in known or not value:
+            raise ValueError(f"--params has {text!r}. Write NAME=VALUE, with a name from {', '.join(known)}.")
+        values[name] = int(value) if value.isdecimal() else _TRUTHS.get(value.lower(), value)
+    return values
 
 
 def split_commas(values: Iterable[str]) -> list[str]:

@@ -1,0 +1,42 @@
+"""Compiles, in parallel and into the disk cache, the kernels that a run on a GPU is about to call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gemmsmith import backends
+from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Launch, Launcher
+from gemmsmith.bench.ladder.entry import Entry
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.engine.dispatch import Site, site
+from gemmsmith.ladder.tile import Tile
+from gemmsmith.lang import Program
+
+
+class _Collector:
+    """A back end that runs nothing, so the arrays that it is given are never touched."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.programs: set[Program] = set()
+
+    def bind(self, launches: Sequence[Launch]) -> Launcher:
+        self.programs.update(launch.program for launch in launches)
+        return lambda values, stream: None
+
+
+def compile_ahead(device: Device, calls: Iterable[tuple[Entry, Shape, Tile, float]]) -> None:
+    """Each call is given by its step, shape, params and beta."""
+    collector = _Collector(device)
+    token = site.set(Site(collector))
+    try:
+        for entry, shape, params, beta in calls:
+            with entry.failing_alone():
+                entry.step(*entry.arrays(shape), beta=beta, params=params)
+    finally:
+        site.reset(token)
+    with ThreadPoolExecutor() as pool:
+        for program in collector.programs:  # one that fails will fail again, in its step's name
+            pool.submit(backends.machine_code, program, device.architecture)

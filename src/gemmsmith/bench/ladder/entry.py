@@ -1,0 +1,116 @@
+"""A step as it is entered in a run: its params, its inputs, and the errors that it is allowed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmsmith.backends.device import Device
+from gemmsmith.bench import accuracy
+from gemmsmith.bench.dtypes import aligned_empty, name_of
+from gemmsmith.bench.ladder.report import Result
+from gemmsmith.bench.report import failure
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.engine.dispatch import signature_of
+from gemmsmith.engine.problems import problem_of
+from gemmsmith.ladder.step import SCALED, Step
+from gemmsmith.ladder.tile import Tile
+from gemmsmith.planning import winners
+
+ALPHA, BETA = 1.5, -0.75
+FP16_SUMS = {"sum_bits": 16}
+FP16_SUMS_INPUTS = 0.1  # they are uniform from 0 to this
+
+
+class Entry:
+    """Raises ValueError if the pins make no kernel for the device."""
+
+    def __init__(self, step: Step, device: Device, pins: Mapping[str, int]) -> None:
+        self.step, self.device, self.pins, family = step, device, pins, step.family
+        self.has_fp16_sums = FP16_SUMS.items() <= pins.items()
+        self.label = step.full_name + " with fp16 sums" * self.has_fp16_sums
+        self.defaults = next(step.valid_params(device), step.params())
+        try:
+            self.params = self.params_at(family.headline_size)
+            self.program = step.program(device, self.params)
+        except ValueError as error:
+            raise ValueError(f"{step.full_name}: {error}") from None
+        self.result = Result(
+            family=family.name,
+            name=step.name,
+            title=(step.module.__doc__ or "").partition("\n")[0],
+            parent=family.parents[step.name],
+            dtype=name_of(family.dtype),
+            sums="fp16" if self.has_fp16_sums else "fp32",
+            headline_size=family.headline_size,
+            params=asdict(self.params),
+        )
+
+    def params_at(self, size: int) -> Tile:
+        """Pins change the defaults. With none, these are what a call at this size would take."""
+        if self.pins:
+            return replace(self.defaults, **self.pins)
+        a, b, c = self.arrays(self.shape(size, size, size))
+        problem = problem_of(signature_of((a, b), SCALED, c, None, None).checked())
+        key = winners.key_of(winners.gpu_label(self.device), self.step.full_name, problem, {})
+        saved = winner.params if (winner := winners.find(key)) else None
+        choices = type(self.defaults).combinations() if saved else ()
+        return next((params for params in choices if vars(params) == saved), self.defaults)
+
+    def shape(self, m: int, n: int, k: int) -> Shape:
+        return Shape(suite=self.step.family.name, m=m, n=n, k=k, trans_b=self.step.family.tensor_cores)
+
+    def ragged(self, tiles: int) -> Shape:
+        """Odd sizes just past that many tiles, with enough of K to come round to the first stage again."""
+        p = self.params
+        k = getattr(p, "block_k", 64) * (getattr(p, "stages", 1) + 1)
+        return self.shape(tiles * p.block_m + 3, tiles * p.block_n + 5, k + 7)
+
+    def arrays(self, shape: Shape) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """A, B and C, laid out as the family likes them, with no values yet."""
+        a, b, c = (aligned_empty(x, self.step.family.dtype) for x in (*shape.stored, (shape.m, shape.n)))
+        return a, b.T if shape.trans_b else b, c
+
+    def slack(self, k: int) -> float:
+        if not self.step.family.tensor_cores:
+            return accuracy.scalar_slack(k, self.step.family.dtype)
+        return accuracy.fp16_sums_slack(k) if self.has_fp16_sums else accuracy.tensor_core_slack(k)
+
+    def judge(self, found: accuracy.Accuracy, shape: Shape, when: str = "") -> None:
+        most = accuracy.MOST_RELATIVE_ERROR
+        if not self.step.family.tensor_cores:  # at a long K, the bound on each element would admit TF32
+            most = 4 * math.sqrt(shape.k + 8) * float(np.finfo(self.step.family.dtype).eps)
+        if (fault := found.fault(most)) and not self.result.problem:
+            self.result.problem = f"wrong result at {shape.size}{when}: {fault}"
+
+    def check(
+        self, shape: Shape, alpha: float, beta: float, call: Callable[..., NDArray[Any]] | None = None
+    ) -> float:
+        """The relative error on random arrays. `call` stands in for the step, to take them to a GPU."""
+        random = np.random.default_rng(0)
+        a, b, c = self.arrays(shape)
+        for x in (a, b, c):
+            uniform = self.has_fp16_sums
+            x[...] = random.uniform(0, FP16_SUMS_INPUTS, x.shape) if uniform else random.normal(size=x.shape)
+        # alpha * A @ B + beta * C is one product: [alpha * A, beta * I] @ [B; C].
+        left, right = np.hstack([alpha * a.astype(np.float64), beta * np.eye(shape.m)]), np.vstack([b, c])
+        got = (call or self.step)(a, b, c, alpha=alpha, beta=beta, params=self.params)
+        found = accuracy.check_product(
+            left[None], right[None], got[None], out_dtype=c.dtype, slack=self.slack(shape.k)
+        )
+        self.judge(found, shape, " with alpha and beta" if beta else "")
+        return found.relative_error
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """One step that raises mustn't lose the others' figures."""
+        try:
+            yield
+        except Exception as error:
+            self.result.problem = self.result.problem or failure(error)

@@ -1,0 +1,120 @@
+"""Checks steps on the GPU, and races them against the vendor's library, which PyTorch carries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from gemmsmith.bench import dense
+from gemmsmith.bench.ladder.compiling import compile_ahead
+from gemmsmith.bench.ladder.entry import ALPHA, BETA, FP16_SUMS_INPUTS, Entry
+from gemmsmith.bench.ladder.report import Timing
+from gemmsmith.bench.report import failure
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.timing import Call, race
+
+SMALLEST_SIZE = 512
+RAGGED_TILES = 2
+
+
+def measure(
+    entries: Sequence[Entry], sizes: Sequence[int], peer: str, progress: Callable[[str], None]
+) -> None:
+    """Fills in each entry's result. With no `sizes`, they halve from each family's headline size."""
+    races: dict[tuple[str, Shape], list[Entry]] = {}
+    for entry in entries:
+        headline = entry.result.headline_size
+        for size in sorted(
+            sizes or {max(SMALLEST_SIZE, headline >> i) for i in range(headline.bit_length())}
+        ):
+            races.setdefault((entry.result.group, entry.shape(size, size, size)), []).append(entry)
+    calls = [(x, shape, x.params_at(shape.m), 0.0) for (_, shape), group in races.items() for x in group]
+    compile_ahead(entries[0].device, calls + [(x, x.ragged(RAGGED_TILES), x.params, BETA) for x in entries])
+
+    for entry in entries:
+        with entry.failing_alone():
+            shape = entry.ragged(RAGGED_TILES)
+            entry.result.relative_error = entry.check(shape, ALPHA, BETA, partial(_on_gpu, entry))
+    for done, ((name, shape), group) in enumerate(races.items(), 1):
+        if right := [entry for entry in group if not entry.result.problem]:
+            progress(f"[{done}/{len(races)}] {name}, {shape.size}")
+            try:
+                with _peer_arithmetic(right[0].has_fp16_sums):
+                    _race(right, shape, peer)
+            except Exception as error:  # the other families' figures are worth keeping
+                for entry in right:
+                    entry.result.problem = entry.result.problem or failure(error)
+
+
+def _on_gpu(entry: Entry, *arrays: NDArray[Any], **keywords: Any) -> Any:
+    a, b, c = (torch.from_numpy(x).to(dense.DEVICE) for x in arrays)  # which keeps B's layout
+    entry.step(a, b, c, **keywords)
+    return c.cpu().numpy()
+
+
+@contextmanager
+def _peer_arithmetic(fp16_sums: bool) -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    name, value = ("allow_fp16_accumulation", True) if fp16_sums else ("allow_tf32", False)
+    before = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
+
+
+def _race(entries: Sequence[Entry], shape: Shape, peer: str) -> None:
+    """The steps of one family share the inputs. Each has a C of its own, as does the peer."""
+    first = entries[0]
+    dtype, slack = first.result.dtype, first.slack(shape.k)
+    count = dense.input_sets(shape, dtype, first.device.l2_bytes)
+    sets = [dense.random_operands(shape, dtype) for _ in range(count)]
+    if first.has_fp16_sums:
+        sets = [(a.uniform_(0, FP16_SUMS_INPUTS), b.uniform_(0, FP16_SUMS_INPUTS)) for a, b in sets]
+    outs = {
+        name: sets[0][0].new_full((shape.m, shape.n), math.nan)
+        for name in (peer, *(x.label for x in entries))
+    }
+
+    contenders: dict[str, list[Call]] = {peer: [partial(torch.matmul, a, b, out=outs[peer]) for a, b in sets]}
+    params = {entry: entry.params_at(shape.m) for entry in entries}
+    for entry in entries:
+        out = outs[entry.label]
+        calls: list[Call] = [partial(entry.step, a, b, out, params=params[entry]) for a, b in sets]
+        with entry.failing_alone():
+            calls[0]()
+            entry.judge(dense.check_tensors(*sets[0], out, dtype, slack), shape)
+        if not entry.result.problem:
+            contenders[entry.label] = calls
+
+    times = race(contenders, sustained=False)
+    found = {
+        name: dense.check_tensors(*sets[timed.last_set], outs[name], dtype, slack)
+        for name, timed in times.items()
+    }
+    for entry in entries:
+        if entry.label in times:
+            entry.judge(found[entry.label], shape, " in the timed graph")
+            timing = Timing(
+                shape=shape,
+                dtype=dtype,
+                mode="burst",
+                peer=peer,
+                kernel=entry.step.full_name,
+                params=asdict(params[entry]),
+                is_tuned=not entry.pins and params[entry] != entry.defaults,
+                input_sets=count,
+                relative_error=found[entry.label].relative_error,
+                peer_relative_error=found[peer].relative_error,
+                us=times[entry.label].us,
+                peer_us=times[peer].us,
+            )
+            entry.result.timings.append(timing)

@@ -1,0 +1,122 @@
+"""The results of one run of the ladder, and their JSON form."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gemmsmith.bench.report import Origin, Row, Speed, reading, record
+from gemmsmith.bench.shapes import Shape
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing(Row):
+    is_tuned: bool = False  # the params are a saved winner's, and differ from the defaults
+    peer_relative_error: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """The simulator's counters, as rates that don't depend on how many tiles ran."""
+
+    sectors_per_request: float | None  # None where only the copy engine touches global memory
+    sector_use: float | None  # bytes asked for, over the sectors' bytes. Above 1, threads share them.
+    bytes_per_flop: float  # whole sectors, and the copy engine's boxes
+    global_requests_per_mflop: float
+    shared_requests_per_mflop: float
+    bank_conflicts_per_mflop: float
+
+
+@dataclass(frozen=True)
+class Footprint:
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    blocks: int | None  # on a multiprocessor at once, if the architecture's limits are known
+    warps: int | None
+
+
+@dataclass(kw_only=True)
+class Result:
+    """Of one step, with one width of sums."""
+
+    family: str
+    name: str
+    title: str
+    parent: str | None
+    dtype: str
+    sums: str
+    headline_size: int
+    params: dict[str, Any]  # at the headline size
+    problem: str | None = None
+    relative_error: float | None = None  # at the ragged size
+    footprint: Footprint | None = None
+    traffic: Traffic | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def group(self) -> str:
+        return f"{self.family}, {self.dtype}" + (" with fp16 sums" if self.sums == "fp16" else "")
+
+    def timing(self, size: int) -> Timing | None:
+        """A step that is wrong anywhere has no times."""
+        return None if self.problem else next((x for x in self.timings if x.shape.m == size), None)
+
+    def speed(self, size: int) -> Speed | None:
+        timing = self.timing(size)
+        return timing.speed if timing else None
+
+    def as_dict(self) -> dict[str, Any]:
+        speed = self.speed(self.headline_size)
+        return {
+            **asdict(self),
+            "timings": [] if self.problem else [timing.as_dict() for timing in self.timings],
+            "correct": not self.problem,
+            **({"ratio": speed.ratio, "tflops": speed.tflops} if speed else {}),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Origin):
+    architecture: str
+    peer: str | None  # None in a simulation
+    steps: list[Result]
+
+    def groups(self) -> dict[str, list[Result]]:
+        groups: dict[str, list[Result]] = {}
+        for result in self.steps:
+            groups.setdefault(result.group, []).append(result)
+        return groups
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **vars(self), "steps": [result.as_dict() for result in self.steps]}
+
+    def as_list(self) -> list[dict[str, Any]]:
+        """One object for each step. Its second result, if it has one, goes inside it."""
+        steps: dict[tuple[str, str], dict[str, Any]] = {}
+        for result in self.steps:
+            found = result.as_dict()
+            if (first := steps.setdefault((result.family, result.name), found)) is not found:
+                first["fp16_sums"] = found
+        return list(steps.values())
+
+
+def sizes_of(results: list[Result]) -> list[int]:
+    return sorted({timing.shape.m for result in results for timing in result.timings})
+
+
+def read_report(path: Path) -> Report:
+    with reading(path, "ladder", FORMAT) as data:
+        return record(Report, data | {"steps": [_result(step) for step in data["steps"]]})
+
+
+def _result(step: dict[str, Any]) -> Result:
+    parts = {
+        "footprint": step["footprint"] and record(Footprint, step["footprint"]),
+        "traffic": step["traffic"] and record(Traffic, step["traffic"]),
+        "timings": [record(Timing, x | {"shape": record(Shape, x["shape"])}) for x in step["timings"]],
+    }
+    return record(Result, step | parts)
