@@ -1,10 +1,10 @@
 """`gemmsmith tune`, through the simulator with a made-up clock."""
 
 import pytest
-
-from gemmsmith import backends
 from support.rigs import Card
 from support.targets import cases
+
+from gemmsmith import backends
 
 STEP = "tune", "--step", "fma.naive"
 
@@ -28,7 +28,15 @@ def test_the_table_shows_the_best_and_the_default(card, command):
 
 def test_json_has_every_trial_of_every_shape(card, command, tmp_path):
     (tmp_path / "shapes.csv").write_text("name,m,n,k,trans_b,batch\nlayer,16,32,64,1,2\n")
-    options = "--dtype", "fp16", "--params", "stages=2,swap=false,group=1", "--budget", 2, "--json"
+    options = (
+        "--dtype",
+        "fp16",
+        "--params",
+        "stages=2,swap=false,group=1,cluster_m=1",
+        "--budget",
+        2,
+        "--json",
+    )
     reports = command("tune", "--shape", "8x16x64", "--shapes", "shapes.csv", *options).json
     assert [(x["name"], x["m"], x["transpose_b"], x["batch"]) for x in reports] == [
         ("", 8, False, 1),

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from support.numbers import F16
+from support.targets import on
 
 import gemmsmith as gs
 from gemmsmith import tuning
 from gemmsmith.backends import cuda
 from gemmsmith.ladder import STEPS
 from gemmsmith.tuning import entry
-from support.numbers import F16
-from support.targets import on
 
 pytestmark = pytest.mark.gpu
 

@@ -6,6 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.numbers import BF16, F16, F32
+from support.processes import run_python
+from support.rigs import simulate
+from support.targets import cases
 
 import gemmsmith as gs
 from gemmsmith import backends, tuning
@@ -18,10 +22,6 @@ from gemmsmith.planning import winners
 from gemmsmith.planning.menu import MENU
 from gemmsmith.tuning import samples
 from gemmsmith.tuning.spaces import LibrarySpace
-from support.numbers import BF16, F16, F32
-from support.processes import run_python
-from support.rigs import simulate
-from support.targets import cases
 
 SHAPE = 64, 48, 64
 NAIVE = STEPS["fma.naive"]
@@ -195,7 +195,7 @@ def test_a_larger_budget_adds_to_the_trials(card):
 
 
 def test_the_space_is_wider_than_the_menu_and_starts_with_the_planners_choice():
-    a, b = np.empty((1536, 1024), BF16), np.empty((1024, 1536), BF16)
+    a, b = np.empty((272, 128), BF16), np.empty((128, 8192), BF16)
     found = LibrarySpace(problem(a, b), H200, {}, 40).candidates
     assert len(set(found)) == 40
     assert found[0] == gs.explain(a, b, device=H200).params
@@ -230,10 +230,10 @@ def test_the_known_product_is_right_for_any_strides(a, b, out):
 
 def test_arrays_that_need_packing(card):
     a, b, out = LAYOUTS["odd_and_reversed"]
-    result = gs.tune(a, b, out=out, budget=2, params={"stages": 2})
+    result = gs.tune(a, b, out=out, budget=2, params={"stages": 2, "cluster_m": 1})
     assert [x.status for x in result.trials] == ["timed"] * 2
     with simulate():
-        assert "tuner" in gs.explain(a, b, out=out, params=gs.Params(stages=2)).reason
+        assert "tuner" in gs.explain(a, b, out=out, params=gs.Params(stages=2, cluster_m=1)).reason
 
 
 def test_a_list_of_shapes_gives_a_list(card):

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.numbers import BF16, F32
+from support.processes import output_of, start_python
+from support.rigs import simulate
+from support.targets import cases
 
 import gemmsmith as gs
 from gemmsmith import tuning
 from gemmsmith.backends.device import H200
 from gemmsmith.ladder import STEPS
 from gemmsmith.planning import winners
-from support.numbers import BF16, F32
-from support.processes import output_of, start_python
-from support.rigs import simulate
-from support.targets import cases
 
 VERSION_1 = Path(__file__).with_name("version_1")
 A, B = np.ones((64, 64), BF16), np.ones((64, 48), BF16)

@@ -28,6 +28,7 @@ _AXES = {
 }
 # The model errs alike on variants of one tile, so each further one counts as this much slower.
 _SAME_TILE = 1.03
+_TURNED_STORE = 1.1  # the model doesn't price a persistent kernel's store across the result's rows
 _MOST_SPLIT_WAVES = 4
 
 
@@ -40,12 +41,14 @@ def promising(problem: Problem, device: Device, pins: Params, budget: int) -> li
         for design in _designs(turned, device, pins):
             with contextlib.suppress(ValueError):
                 candidate = build(design, swap, pins.stages, form, device)
-                wide[candidate.params] = price(candidate, turned, device)
+                x = price(candidate, turned, device)
+                if design.kernel == "persistent" and form.out_runs_down:
+                    x = x._replace(time_us=x.time_us * _TURNED_STORE)
+                wide[candidate.params] = x
     seen: Counter[object] = Counter()
     ranked = []
     for x in sorted(wide.values(), key=lambda x: x.time_us):
-        p = x.candidate.params
-        tile = p.kernel, p.swap, p.block_m, p.block_n
+        tile = x.candidate.params.block_m, x.candidate.params.block_n
         ranked.append(x._replace(time_us=x.time_us * _SAME_TILE ** seen[tile]))
         seen[tile] += 1
     ranked.sort(key=lambda x: x.time_us)
@@ -69,6 +72,11 @@ def _designs(problem: Problem, device: Device, pins: Params) -> Iterator[Design]
             and (x.split == 1 or pins.split or blocks <= _MOST_SPLIT_WAVES * device.multiprocessors)
         ):
             yield x
+
+
+def other_clusters(params: Params) -> list[Params]:
+    """Some may be invalid."""
+    return [replace(params, cluster_m=m, cluster_n=n) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2))]
 
 
 def fewer_stages(params: Params) -> list[Params]:

@@ -49,7 +49,8 @@ def exact(problem: Problem) -> tuple[Array, Array, Array]:
     depth = np.arange(min(problem.k, cycle))
     buffers, rows, phases = [], [], []
     for x, period in zip((a, b), periods, strict=True):
-        pattern = np.random.default_rng(period).choice([-2.0, -1.0, 1.0, 2.0], period)
+        # With a mean near 0, sums stay small enough to be exact even in fp16, at any K.
+        pattern = np.random.default_rng(period).permutation(np.resize([-2.0, 2.0, -1.0, 1.0], period))
         buffers.append(_repeated(pattern, x))
         rows.append(pattern[(np.arange(period)[:, None] + depth * (x.strides[-1] % period)) % period])
         axes = zip(np.indices(x.shape[:-1], sparse=True), x.strides, strict=False)

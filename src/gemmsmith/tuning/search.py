@@ -21,6 +21,7 @@ from gemmsmith.tuning.rig import Rig
 from gemmsmith.tuning.spaces import Space
 from gemmsmith.tuning.track import ROUNDS, Ready, Track
 
+MOST_COMPILES = 24  # at once
 MOST_SPILL_BYTES = 256  # of a thread's local memory
 REFINED, RACED = 3, 8  # how many leaders
 RACED_WITHIN = 1.1  # of the best time in the first pass
@@ -51,8 +52,8 @@ class Search:
             tried += [variant for leader in self._leaders(tried, REFINED) for variant in refine(leader)]
             self._try(tried)
         winner = winners.find(self.key)
-        known = {repr(vars(x.params)): x.params for x in self.trials.values() if x.raced_us}
-        if self.measured or winner is None or repr(winner.params) not in known:
+        raced = [vars(x.params) for x in self.trials.values() if x.raced_us]
+        if self.measured or winner is None or winner.params not in raced:
             winner = self._race(unrefined)
         trials = [x for x in self.trials.values() if x.status != "invalid"]
         trials.sort(key=lambda x: (x.raced_us is None, x.us or math.inf))
@@ -85,7 +86,8 @@ class Search:
     def _load(self, candidates: Sequence[AnyParams]) -> list[AnyParams]:
         """Those that are fit to run. This thread traces, which holds the GIL, while others compile."""
         missing, done = [x for x in candidates if x not in self.ready], 0
-        pool, pending = ThreadPoolExecutor(os.cpu_count()), set[Future[tuple[Trial, Ready | None]]]()
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILES))
+        pending: set[Future[tuple[Trial, Ready | None]]] = set()
 
         def note(trial: Trial, ready: Ready | None) -> None:
             nonlocal done

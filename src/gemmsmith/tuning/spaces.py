@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -42,6 +43,8 @@ class LibrarySpace(Space):
         product = self.schedule(self.params(pins)).product
         self.candidates = space.promising(product, device, self.params(pins), budget or BUDGET)
         self.refinements = []
+        if not pins.keys() & {"cluster_m", "cluster_n"}:
+            self.refinements.append(space.other_clusters)
         if "stages" not in pins:
             self.refinements.append(space.fewer_stages)
         if "group" not in pins:
@@ -55,7 +58,7 @@ class LibrarySpace(Space):
 
 
 class StepSpace(Space):
-    """The step's valid params. Tracing shows which those are, so that is left to the search."""
+    """The step's valid params. Only tracing shows which those are, so the search weeds out the rest."""
 
     def __init__(
         self, step: Step, problem: Problem, device: Device, pins: Mapping[str, Any], budget: int | None
@@ -72,23 +75,22 @@ class StepSpace(Space):
             with contextlib.suppress(ValueError):
                 pinned.append(replace(params, **pins))
         pinned = list(dict.fromkeys(pinned)) or [self.params(pins)]
-        default = self._first_valid(pinned)
+        default = next(filter(self._is_valid, pinned), None)
+        if default is None:
+            self.schedule(pinned[0])  # raises the reason
         others = pinned[pinned.index(default) + 1 :]
         if budget is not None:  # no model ranks them, so a budget takes a sample, always the same one
-            others = random.Random(0).sample(others, len(others))[: budget - 1]
+            shuffled = random.Random(0).sample(others, len(others))
+            others = list(itertools.islice(filter(self._is_valid, shuffled), budget - 1))
         self.candidates, self.refinements = [default, *others], []
         self.choices = sorted(map(repr, pinned))
 
-    def _first_valid(self, candidates: list[Tile]) -> Tile:
-        reasons = []
-        for params in candidates:
-            try:
-                self.schedule(params)
-            except ValueError as reason:
-                reasons.append(reason)
-            else:
-                return params
-        raise reasons[0]
+    def _is_valid(self, params: Tile) -> bool:
+        try:
+            self.schedule(params)  # which remembers its trace
+        except ValueError:
+            return False
+        return True
 
     def params(self, settings: Mapping[str, Any]) -> Tile:
         return self.step.params(**settings)
