@@ -21,6 +21,7 @@ from gemmsmith.engine.dispatch import signature_of
 from gemmsmith.engine.problems import problem_of
 from gemmsmith.ladder.step import SCALED, Step
 from gemmsmith.ladder.tile import Tile
+from gemmsmith.lang.program import KernelError
 from gemmsmith.planning import winners
 
 ALPHA, BETA = 1.5, -0.75
@@ -39,7 +40,7 @@ class Entry:
         try:
             self.params = self.params_at(family.headline_size)
             self.program = step.program(device, self.params)
-        except ValueError as error:
+        except (ValueError, KernelError) as error:
             raise ValueError(f"{step.full_name}: {error}") from None
         self.result = Result(
             family=family.name,
