@@ -48,7 +48,7 @@ def instructions(program, architecture):
 @pytest.mark.parametrize("reads_c", [False, True])
 def test_every_fma_step_compiles_with_no_spill(name, architecture, reads_c):
     device = MODELS[architecture]
-    program = ladder.STEPS[name].program(device, reads_c=reads_c)
+    program = ladder.STEPS[name].program(device, reads_c=reads_c, ragged=reads_c)
     registers, spill_bytes, shared_bytes = backends.resources_of(program, architecture)
     assert (spill_bytes, shared_bytes) == (0, program.shared_bytes)
     assert 0 < registers <= 512

@@ -72,9 +72,9 @@ def test_multicast_with_odd_numbers_of_tiles(target, cluster_m, cluster_n):
     check(target, "multicast", 3 * 128 - 7, 3 * 256 - 8, 328, cluster_m=cluster_m, cluster_n=cluster_n)
 
 
-@cases(("name", "rows"), {"persistent": ("persistent", 2 * 128 + 512), "multicast": ("multicast", 128 + 512)})
+@cases(("name", "rows"), {"persistent": ("persistent", 256 + 2 * 256), "multicast": ("multicast", 256 + 256)})
 def test_multicast_fetches_the_shared_operand_once(name, rows):
-    a, b, c = np.ones((128, 64), F16), np.ones((512, 64), F16).T, np.empty((128, 512), F16)
+    a, b, c = np.ones((256, 64), F16), np.ones((256, 64), F16).T, np.empty((256, 256), F16)
     with gs.simulate() as simulator:
         STEPS[name](a, b, c)
     assert [launch.tma_bytes for launch in simulator.launches] == [rows * 128 + c.nbytes]
@@ -86,7 +86,7 @@ def test_the_grid_is_the_smallest_with_no_extra_wave(name):
 
 
 REFUSED = {
-    "registers": ("pipeline", {"block_m": 256, "stages": 3}, "needs 286 registers"),
+    "registers": ("pipeline", {"block_n": 256, "stages": 3}, "needs 286 registers"),
     "registers_of_three_blocks": ("tma_wgmma", {"blocks_per_multiprocessor": 3}, "has 168"),
     "shared_memory": ("async_store", {"stages": 5}, "bytes of shared memory"),
     "one_stage": ("pipeline", {"stages": 1}, "two stages"),

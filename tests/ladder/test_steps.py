@@ -42,6 +42,11 @@ def test_several_tiles_and_no_beta(target, step):
     check(target, step, (264, 272, 328) if step.family.tensor_cores else (132, 136, 36), beta=0)
 
 
+@fma_steps
+def test_whole_tiles_need_no_masks(target, step):
+    check(target, step, (128, 256, 64))
+
+
 @exhaustive
 @every_step
 def test_sizes_around_the_tiles(target, step):
@@ -169,12 +174,14 @@ def test_a_file_opens_with_its_bottleneck_change_and_price(step):
 @exhaustive
 @every_step
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_defaults_compile_with_no_spill(step, architecture):
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_defaults_compile_with_no_spill(step, architecture, ragged):
     pytest.importorskip("cuda.bindings.nvrtc")
     from gemmsmith.backends.cuda.compiler import compile_source
 
     if not step.family.runs_on(MODELS[architecture]):
         pytest.skip(f"it needs {step.family.needs}")
-    log = compile_source(gs.lang.to_cuda(step.program(MODELS[architecture])), architecture).log
+    program = step.program(MODELS[architecture], reads_c=ragged, ragged=ragged)
+    log = compile_source(gs.lang.to_cuda(program), architecture).log
     assert " 0 bytes spill stores" in log
     assert "Performance Loss" not in log

@@ -20,24 +20,23 @@ class Form(NamedTuple):
     vectors: tuple[int, int, int]  # for a, b and c: rows are made of whole, aligned runs of this many
     reads_c: bool  # beta isn't 0
     warp_size: int
+    whole_tiles: bool = False  # no access passes an edge, so none needs a mask
 
 
 class Matrix:
     """Row-major. Outside it, loads give zeros and read nothing."""
 
-    def __init__(
-        self, name: str, args: Arguments, dtype: DType, rows: Value, cols: Value, vector: int
-    ) -> None:
-        self.name, self.args, self.dtype = name, args, dtype
-        self.rows, self.cols, self.vector = rows, cols, vector
-        self.data, self.pitch = args.pointer(name, dtype), args.scalar(f"{name}_pitch", I64)
+    def __init__(self, name: str, args: Arguments, form: Form, rows: Value, cols: Value) -> None:
+        self.name, self.args, self.dtype, self.is_masked = name, args, form.dtype, not form.whole_tiles
+        self.rows, self.cols, self.vector = rows, cols, form.vectors["abc".index(name)]
+        self.data, self.pitch = args.pointer(name, form.dtype), args.scalar(f"{name}_pitch", I64)
         self.box: Box | None = None
 
     def index(self, row: Index, col: Index) -> Value:
         return self.pitch * row + col
 
     def has(self, row: Index, col: Index) -> Value:
-        return (self.rows > row) & (self.cols > col)
+        return (self.rows > row) & (self.cols > col) if self.is_masked else lang.lift(True)
 
     def __getitem__(self, at: tuple[Index, Index]) -> Value:
         return self.data.load(self.index(*at), self.has(*at))
@@ -71,13 +70,15 @@ class Cursor:
         self.matrix, self.index = matrix, Var(matrix.index(row, col))
         self.rows_left, self.cols_left = Var(matrix.rows - row), Var(matrix.cols - col)
 
-    def move(self, down: int, across: int) -> None:
+    def move(self, down: Index, across: Index) -> None:
         self.index.set(self.index + self.matrix.index(down, across))
         self.rows_left.set(self.rows_left - down)
         self.cols_left.set(self.cols_left - across)
 
     def _below(self, down: int, across: int = 0) -> tuple[Value, Value]:
-        inside = (self.rows_left > down) & (self.cols_left > across)
+        inside = (
+            (self.rows_left > down) & (self.cols_left > across) if self.matrix.is_masked else lang.lift(True)
+        )
         return self.index + self.matrix.index(down, across), inside
 
     def run(self, down: int, count: int) -> list[Value]:
@@ -106,14 +107,16 @@ class Gemm:
         self.beta = args.scalar("beta", F32) if form.reads_c else lang.lift(0.0)
         shapes = (m, k), (n, k) if form.b_is_transposed else (k, n), (m, args.scalar("c_cols", I32))
         self.a, self.b, self.c = (
-            Matrix(name, args, form.dtype, *shape, vector)
-            for name, shape, vector in zip("abc", shapes, form.vectors, strict=True)
+            Matrix(name, args, form, *shape) for name, shape in zip("abc", shapes, strict=True)
         )
 
-    def corner(self, p: Tile) -> tuple[Value, Value]:
-        """Of this block's tile of C, with the tiles in reading order."""
-        across, block = (self.n + (p.block_n - 1)) // p.block_n, lang.block_index()
-        return block // across * p.block_m, block % across * p.block_n
+    def corner(self, p: Tile, group: int = 1) -> tuple[Value, Value]:
+        """Of this block's tile of C. The blocks go across C in bands of `group` rows of tiles."""
+        rows, cols = (self.m - 1) // p.block_m + 1, (self.n - 1) // p.block_n + 1
+        band = lang.block_index() // cols // group * group  # its first row
+        inside = lang.block_index() - band * cols
+        height = lang.minimum(group, rows - band) if group > 1 else 1
+        return (band + inside % height) * p.block_m, inside // height * p.block_n
 
     def scaled(self, row: Index, col: Index, sums: Sequence[Value]) -> list[Value]:
         """The new values, in F32, of a run of C whose elements of A @ B are `sums`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -86,7 +87,11 @@ class StepSchedule(Launches):
             c = self._scratch_rows(replace(c, shape=(1, c.rows, whole), strides=(0, whole, 1)))
             if reads_c:
                 self._copy(result.out, replace(c, shape=result.out.shape), "copy c into rows that fit")
-        form = Form(a.dtype, tensor_cores, (_vector(a), _vector(b), _vector(c)), reads_c, device.warp_size)
+        # The steps on tensor cores fetch past the end of K, and count on getting zeros.
+        tile = params.block_m, params.block_n, getattr(params, "block_k", 1)
+        whole_tiles = not tensor_cores and not any(map(operator.mod, (problem.m, problem.n, problem.k), tile))
+        vectors = _vector(a), _vector(b), _vector(c)
+        form = Form(a.dtype, tensor_cores, vectors, reads_c, device.warp_size, whole_tiles)
         program, boxes = trace(name, kernel, params, form, device)
         arguments: dict[str, Argument] = {"m": problem.m, "n": problem.n, "k": problem.k, "c_cols": c.cols}
         arguments |= dict(zip(("alpha", "beta"), map(Number, result.number_slots), strict=False))

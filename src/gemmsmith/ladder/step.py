@@ -76,11 +76,14 @@ class Step:
                 self.program(device, params)
                 yield params
 
-    def program(self, device: Device, params: Tile | None = None, *, reads_c: bool = False) -> Program:
-        """The kernel for aligned matrices."""
+    def program(
+        self, device: Device, params: Tile | None = None, *, reads_c: bool = False, ragged: bool = False
+    ) -> Program:
+        """The kernel for aligned matrices, made of whole tiles unless `ragged`."""
         self._check_device(device)
         family, vector = self.family, VECTOR_BYTES // self.family.dtype.itemsize
-        form = Form(family.dtype, family.tensor_cores, (vector, vector, vector), reads_c, device.warp_size)
+        whole_tiles = not (ragged or family.tensor_cores)
+        form = Form(family.dtype, family.tensor_cores, (vector,) * 3, reads_c, device.warp_size, whole_tiles)
         params = params or next(self.valid_params(device))
         return trace(self.full_name, self.module.kernel, params, form, device).program
 

@@ -39,6 +39,11 @@ class Tile:
     def threads(self) -> int:
         raise NotImplementedError
 
+    @property
+    def most_registers(self) -> int:
+        """Of one thread, on NVIDIA's GPUs."""
+        return min(255, 65536 // (self.threads * self.blocks_per_multiprocessor))
+
     def grid(self, m: int, n: int, device: Device) -> tuple[int, int]:
         """How many blocks to launch, and how many make a cluster."""
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n), 1

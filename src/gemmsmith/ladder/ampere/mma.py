@@ -35,7 +35,8 @@ def kernel(p: Params, g: Gemm) -> None:
     lane, warp, across = thread % 32, thread // 32, p.block_n // p.warp_n
     row, col = warp // across * p.warp_m, warp % across * p.warp_n
     rows, cols = range(0, p.warp_m, 16), range(0, p.warp_n, 8)
-    acc = {(y, x): Registers.filled(4, 0.0) for y in rows for x in cols}
+    # They snake, so that each MMA shares an operand with the one before.
+    acc = {(y, x): Registers.filled(4, 0.0) for x in cols for y in rows[:: -1 if x % 16 else 1]}
 
     def pair(matrix: Matrix, first: Value, k: Value) -> Value:
         return lang.pack_pair(*matrix.run(first + lane // 4, k + lane % 4 * 2, 2))

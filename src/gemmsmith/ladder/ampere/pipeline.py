@@ -1,9 +1,10 @@
 """Copy several steps ahead.
 
 Bottleneck: the tensor cores idle while a tile is on its way, and again while its first fragments load.
-Change: a ring of stages, with the copies for later steps spread between this step's MMAs. The next
+Change: a ring of stages, so that the copies for later steps travel under this step's MMAs. The next
 fragments load under them too, even across the barrier, of which one a step is now enough.
-Price: shared memory and registers for one block, where there was room for two.
+Price: shared memory and registers for one block, where there was room for two. So its tile is larger, and
+the blocks go in bands, to find more of those tiles in L2.
 """
 
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ from gemmsmith.lang import F16, Index, Registers, Shared, Value, Var, loop, wher
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
-    block_m: int = choice(128, 256, 192)
-    block_n: int = choice(256, 128, 192)
+    block_m: int = choice(128, 160, 256)
+    block_n: int = choice(256, 128)
     block_k: int = choice(64, 32)
-    warp_m: int = choice(64, 32, 96)
-    warp_n: int = choice(64, 32, 96)
-    stages: int = choice(4, 3, 5, 2)
+    warp_m: int = choice(64, 80, 32)
+    warp_n: int = choice(64, 32)
+    stages: int = choice(3, 4, 2)
+    group: int = 16
 
     @property
     def threads(self) -> int:
@@ -32,11 +34,12 @@ def kernel(p: Params, g: Gemm) -> None:
     require(p.warp_m % 16 == p.warp_n % 16 == 0, "a warp's tile must be made of 16 x 16 parts")
     require(p.block_m % p.warp_m == p.block_n % p.warp_n == 0, "a warp's tile must divide the block's")
     require(p.warp_m * p.warp_n <= 192 * 32, "a warp's tile needs too many registers")
-    (top, left), thread = g.corner(p), lang.thread_index()
+    (top, left), thread = g.corner(p, p.group), lang.thread_index()
     lane, warp, across = thread % 32, thread // 32, p.block_n // p.warp_n
     row, col = warp // across * p.warp_m, warp % across * p.warp_n
     rows, cols = range(0, p.warp_m, 16), range(0, p.warp_n, 8)
-    acc = {(y, x): Registers.filled(4, 0.0) for y in rows for x in cols}
+    # They snake, so that each MMA shares an operand with the one before.
+    acc = {(y, x): Registers.filled(4, 0.0) for x in cols for y in rows[:: -1 if x % 16 else 1]}
 
     require(p.stages >= 2, "a ring needs two stages or more")
     require(p.block_k in (32, 64), "block_k must be 32 or 64")
@@ -53,14 +56,13 @@ def kernel(p: Params, g: Gemm) -> None:
     copy_row, copy_k = thread * 8 // p.block_k, thread * 8 % p.block_k
     from_a, from_b = Cursor(g.a, top + copy_row, copy_k), Cursor(g.b, left + copy_row, copy_k)
 
-    def fetch(stage: Shared, part: int = 0, parts: int = 1) -> None:
-        for first in range(0, p.block_m + p.block_n, apart)[part::parts]:
+    def fetch(stage: Shared) -> None:
+        for first in range(0, p.block_m + p.block_n, apart):
             source, down = (from_a, first) if first < p.block_m else (from_b, first - p.block_m)
             source.copy_async(stage + at(copy_row, copy_k) + first * p.block_k, down)
-        if part == parts - 1:
-            lang.copy_async_commit()
-            from_a.move(0, p.block_k)
-            from_b.move(0, p.block_k)
+        lang.copy_async_commit()
+        from_a.move(0, p.block_k)
+        from_b.move(0, p.block_k)
 
     def fragments(stage: Shared, k: int) -> list[Value]:
         from_a = stage + at(row + lane % 16, lane // 16 * 8 + k)
@@ -75,17 +77,17 @@ def kernel(p: Params, g: Gemm) -> None:
     for i in range(p.stages - 1):
         fetch(tiles + i * stage_size)
     wait_for_next_stage()
-    reading, filling, parts = Var(0), Var((p.stages - 1) * stage_size), p.block_k // 16 - 1
+    reading, filling = Var(0), Var((p.stages - 1) * stage_size)
     ready = [Var(pair) for pair in fragments(tiles, 0)]
     for _ in loop(0, g.k, p.block_k, unroll=1):
         for k in range(0, p.block_k, 16):
-            if k // 16 == parts:
+            if k == p.block_k - 16:
                 wait_for_next_stage()
                 filling.set(reading)
                 reading.set(where(reading == (p.stages - 1) * stage_size, 0, reading + stage_size))
             coming = fragments(tiles + reading, (k + 16) % p.block_k)
-            if k // 16 < parts:  # past the end of K these are zeros
-                fetch(tiles + filling, k // 16, parts)
+            if k == 0:
+                fetch(tiles + filling)  # past the end of K, these are zeros
             a, b = ready[: p.warp_m // 4], ready[p.warp_m // 4 :]
             for y, x in acc:
                 lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)

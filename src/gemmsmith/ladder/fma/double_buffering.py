@@ -22,12 +22,13 @@ from gemmsmith.lang import (
     shared,
     sync_block,
     thread_index,
+    where,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
-    block_m: int = choice(128, 64, 256)
+    block_m: int = choice(128, 64)
     block_n: int = choice(128, 64, 256)
     block_k: int = choice(8, 16)
     thread_m: int = choice(16, 8)
@@ -56,6 +57,7 @@ def kernel(p: Params, g: Gemm) -> None:
     require(p.thread_m % 4 == p.thread_n % 4 == p.block_k % 4 == 0, "sizes must be whole vectors of 4")
     require(a_pass * p.block_k == b_pass * p.block_n == 4 * p.threads, "the threads must make whole rows")
     require(p.block_m % a_pass == p.block_k % b_pass == 0, "the passes must make whole tiles")
+    require(p.thread_m * p.thread_n + 48 <= p.most_registers, "the sums need too many registers")
     a_size, b_size = p.block_m * p.block_k, p.block_k * p.block_n
     require(p.block_k in (8, 16, 32) and p.block_m % 32 == p.block_n % 32 == 0, "rows must span the banks")
     shift = 32 // (p.block_k // 4)  # a warp stores this many rows of A, for each 4 of K
@@ -76,10 +78,7 @@ def kernel(p: Params, g: Gemm) -> None:
     a_in, b_in, a_out, b_out = (Shared(address, F32) for address in addresses)
 
     def fetch() -> tuple[list[list[Value]], list[list[Value]]]:
-        runs = [from_a.run(down, 4) for down in a_downs], [from_b.run(down, 4) for down in b_downs]
-        from_a.move(0, p.block_k)
-        from_b.move(p.block_k, 0)
-        return runs
+        return [from_a.run(down, 4) for down in a_downs], [from_b.run(down, 4) for down in b_downs]
 
     def put_on_other_side(a_runs: list[list[Value]], b_runs: list[list[Value]]) -> None:
         for address in addresses:
@@ -100,15 +99,18 @@ def kernel(p: Params, g: Gemm) -> None:
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
     put_on_other_side(*fetch())
     ready = [Var(value) for value in fragments(0)]
-    for _ in loop(0, g.k, p.block_k, unroll=1):
-        fetched = fetch()  # zeros, after the last step
+    for depth in loop(0, g.k, p.block_k, unroll=1):
+        onward = where(depth + p.block_k < g.k, p.block_k, 0)  # the last step fetches its own tiles again
+        from_a.move(0, onward)
+        from_b.move(onward, 0)
+        fetched = fetch()
         for k in range(p.block_k):
             if k == p.block_k - 1:
                 put_on_other_side(*fetched)
             coming = fragments((k + 1) % p.block_k)
             a, b = ready[: p.thread_m], ready[p.thread_m :]
-            for y in range(p.thread_m):
-                for x in range(p.thread_n):
+            for y in range(p.thread_m):  # in a snake, each reuses an operand and reads only two registers
+                for x in range(p.thread_n)[:: 1 if y % 2 else -1]:
                     acc[y][x] = fma(a[y], b[x], acc[y][x])
             for register, value in zip(ready, coming, strict=True):
                 register.set(value)

@@ -23,7 +23,7 @@ class Params(Tile):
     block_k: int = 64
     warpgroups: int = 2  # that multiply
     stages: int = choice(4, 3, 5)
-    group: int = choice(16, 8)  # rows of tiles in a band
+    group: int = choice(8, 16)  # rows of tiles in a band
     sum_bits: int = 32  # 16 adds in fp16, in half the registers, and overflows past 65,504
 
     @property

@@ -26,9 +26,9 @@ class Params(Tile):
     block_k: int = 64
     warpgroups: int = 2  # that multiply
     stages: int = choice(4, 5)
-    cluster_m: int = choice(1, 2)  # blocks one above the other, which share B
-    cluster_n: int = choice(2, 1)  # blocks side by side, which share A
-    group: int = choice(16, 8)  # rows of tiles in a band
+    cluster_m: int = choice(2, 1)  # blocks one above the other, which share B
+    cluster_n: int = choice(1, 2)  # blocks side by side, which share A
+    group: int = choice(8, 16)  # rows of tiles in a band
     sum_bits: int = 32  # 16 adds in fp16, in half the registers, and overflows past 65,504
 
     @property

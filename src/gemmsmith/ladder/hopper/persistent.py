@@ -5,7 +5,7 @@ lands. And in reading order, the tiles that run at once span C's width, so each 
 Change: the ring runs on from one tile into the next. A finished tile waits in registers, rounded, and is
 stored under the next tile's first MMAs. Tiles are taken down a band of `group` rows, so a wave covers about a
 square, and its blocks find each other's operands in L2.
-Price: registers for the waiting tile, and a fixed share of the tiles for each block, however fast it runs.
+Price: registers for the waiting tile, which must be smaller, and a fixed share of the tiles for each block.
 """
 
 import math
@@ -27,7 +27,7 @@ class Params(Tile):
     block_k: int = 64
     warpgroups: int = 2  # that multiply
     stages: int = choice(4, 3, 5)
-    group: int = choice(16, 8)  # rows of tiles in a band
+    group: int = choice(8, 16)  # rows of tiles in a band
     sum_bits: int = 32  # 16 adds in fp16, in half the registers, and overflows past 65,504
 
     @property

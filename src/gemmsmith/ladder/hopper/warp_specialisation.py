@@ -17,8 +17,8 @@ from gemmsmith.lang import F16, F32, U32, U64, Index, Registers, Value, loop, ot
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
-    block_m: int = choice(128, 256)
-    block_n: int = choice(256, 128, 192, 224)
+    block_m: int = choice(256, 128)
+    block_n: int = choice(192, 128, 224, 256)
     block_k: int = choice(64, 128)
     warpgroups: int = 2  # that multiply
     stages: int = choice(4, 3, 5)
