@@ -98,7 +98,7 @@ def test_diff_and_source(command):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("nave", "no family or step 'nave'"),
+        ("nave", "no step 'nave'"),
         ("pipeline", "ampere.pipeline or hopper.pipeline"),
         ("hopper --simulate gfx942", "the hopper steps need an NVIDIA GPU of sm_90"),
         ("--simulate sm_1", "Choose from sm_90"),

@@ -10,6 +10,8 @@ import numpy as np
 
 from gemmsmith.lang.types import U8, Array, DType
 
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
 CPU = -1  # as a device's index
 
 # The library's own dtype, the shape, the strides, the device's index, and the address modulo 16. A plain
@@ -55,6 +57,8 @@ class HostLibrary(Library, Protocol):
 
 def numpy_dtype(dtype: Any) -> DType:
     """From a name, or a NumPy, CuPy or PyTorch dtype."""
+    if isinstance(dtype, str):
+        dtype = _SHORT_NAMES.get(dtype, dtype)
     with contextlib.suppress(TypeError):
         known: DType = np.dtype(
             str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype

@@ -11,7 +11,7 @@ from gemmsmith import backends
 from gemmsmith.backends.device import H200, MODELS, Device
 from gemmsmith.bench.ladder.entry import FP16_SUMS, Entry
 from gemmsmith.cli.options import parse_params
-from gemmsmith.ladder import FAMILIES, STEPS, Step
+from gemmsmith.ladder import FAMILIES, STEPS, Step, step_named
 
 
 def steps_named(name: str | None) -> list[Step]:
@@ -19,13 +19,7 @@ def steps_named(name: str | None) -> list[Step]:
         return list(STEPS.values())
     if name in FAMILIES:
         return FAMILIES[name].steps
-    found = [step for step in STEPS.values() if name in (step.full_name, step.name)]
-    if len(found) > 1:
-        raise ValueError(f"{name!r} could be {' or '.join(step.full_name for step in found)}.")
-    if not found:
-        known = "; ".join(f"{x.name} ({', '.join(x.parents)})" for x in FAMILIES.values())
-        raise ValueError(f"There is no family or step {name!r}. Choose from {known}.")
-    return found
+    return [step_named(name)]
 
 
 def model(option: str, architecture: str) -> Device:

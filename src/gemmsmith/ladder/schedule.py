@@ -31,16 +31,18 @@ class Traced(NamedTuple):
 def trace(name: str, kernel: Kernel, params: Tile, form: Form, device: Device) -> Traced:
     """Raises ValueError if the params make no kernel that the device can run."""
     threads, blocks = params.threads, params.blocks_per_multiprocessor
+    require(threads > 0, "a thread's or a warp's tile must fit in block_m by block_n")
     require(
-        0 < threads <= 1024 and threads % device.warp_size == 0,
+        threads <= 1024 and threads % device.warp_size == 0,
         f"a block needs whole warps of {device.warp_size} and at most 1,024 threads, not {threads}",
     )
     require(threads * blocks <= 2048, f"{blocks} blocks of {threads} threads don't fit on a multiprocessor")
     traced = _trace(name, kernel, params, form)
-    size = traced.program.shared_bytes
+    # The limit is a block's. On NVIDIA's GPUs it is also all that a multiprocessor has.
+    size = traced.program.shared_bytes * (blocks if device.architecture.startswith("sm_") else 1)
     require(
-        size * blocks <= device.shared_bytes,
-        f"these need {size * blocks:,} bytes of shared memory; {device.name} has {device.shared_bytes:,}",
+        size <= device.shared_bytes,
+        f"these need {size:,} bytes of shared memory; {device.name} has {device.shared_bytes:,}",
     )
     return traced
 

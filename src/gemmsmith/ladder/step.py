@@ -65,6 +65,9 @@ class Step:
 
     def params(self, **changes: int) -> Tile:
         """The step's defaults, with these changes."""
+        names = vars(self.module.Params())
+        if unknown := changes.keys() - names:
+            raise TypeError(f"{self.full_name} has no param {min(unknown)!r}. It has {', '.join(names)}.")
         params: Tile = self.module.Params(**changes)
         return params
 
@@ -100,6 +103,15 @@ class Step:
         return StepSchedule(
             self.full_name, self.module.kernel, params, family.tensor_cores, problem, device, overlap
         )
+
+    def winner(self, problem: Problem, device: Device, gpu: str) -> Tile | None:
+        """The tuner's, for this product on the GPU with this label, if it still makes a kernel."""
+        if won := winners.find(winners.key_of(gpu, self.full_name, problem, {})):
+            with contextlib.suppress(TypeError, ValueError, KernelError):
+                if (params := self.params(**won.params)) in self.module.Params.combinations():
+                    self.schedule(problem, device, params)
+                    return params
+        return None
 
     def _check_device(self, device: Device) -> None:
         if not self.family.runs_on(device):
@@ -137,13 +149,5 @@ class _Run(Recipe):
     def launches(
         self, problem: Problem, device: Device, overlap: Overlap, gpu: str | None = None
     ) -> Launches:
-        step = self.step
-        if (
-            gpu
-            and not self.params
-            and (won := winners.find(winners.key_of(gpu, step.full_name, problem, {})))
-        ):
-            with contextlib.suppress(TypeError, ValueError, KernelError):
-                if (params := step.params(**won.params)) in step.module.Params.combinations():
-                    return step.schedule(problem, device, params, overlap)
-        return step.schedule(problem, device, self.params, overlap)
+        params = self.params or (self.step.winner(problem, device, gpu) if gpu else None)
+        return self.step.schedule(problem, device, params, overlap)

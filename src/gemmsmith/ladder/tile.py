@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, Self
 
 from gemmsmith.backends.device import Device
@@ -31,9 +32,9 @@ class Tile:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            require(
-                type(value) is int and 1 <= value <= 4096, f"{name} must be from 1 to 4,096, not {value!r}"
-            )
+            is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+            require(is_whole and 1 <= value <= 4096, f"{name} must be from 1 to 4,096, not {value!r}")
+            object.__setattr__(self, name, int(value))
 
     @property
     def threads(self) -> int:

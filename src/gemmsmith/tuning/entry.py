@@ -7,14 +7,14 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
-from gemmsmith import backends
+from gemmsmith import backends, ladder
 from gemmsmith.arrays import CPU, numpy_dtype
 from gemmsmith.components.expression import IDENTITY
 from gemmsmith.components.params import Params
 from gemmsmith.engine.checks import Call, View, check_call
 from gemmsmith.engine.dispatch import backend_for, forget_runners, signature_of
 from gemmsmith.engine.problems import problem_of
-from gemmsmith.ladder import STEPS, Step
+from gemmsmith.ladder import Step
 from gemmsmith.ladder.step import SCALED
 from gemmsmith.lang import BF16
 from gemmsmith.planning import winners
@@ -98,11 +98,7 @@ def forget(which: Iterable[winners.Winner] | None = None) -> int:
 
 
 def step_named(step: Step | str) -> Step:
-    if isinstance(step, Step):
-        return step
-    if not isinstance(step, str) or step not in STEPS:
-        raise ValueError(f"there is no step {step!r}. Choose from {', '.join(STEPS)}.")
-    return STEPS[step]
+    return step if isinstance(step, Step) else ladder.step_named(step)
 
 
 def open_rig(call: Call) -> Rig:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.backends.device import Device
+from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.bench import accuracy
 from gemmsmith.bench.dtypes import aligned_empty, name_of
 from gemmsmith.bench.ladder.report import Result
@@ -59,10 +59,9 @@ class Entry:
             return replace(self.defaults, **self.pins)
         a, b, c = self.arrays(self.shape(size, size, size))
         problem = problem_of(signature_of((a, b), SCALED, c, None, None).checked())
-        key = winners.key_of(winners.gpu_label(self.device), self.step.full_name, problem, {})
-        saved = winner.params if (winner := winners.find(key)) else None
-        choices = type(self.defaults).combinations() if saved else ()
-        return next((params for params in choices if vars(params) == saved), self.defaults)
+        is_model = any(self.device is model for model in MODELS.values())
+        gpu = winners.gpu_label(self.device, simulated=is_model)
+        return self.step.winner(problem, self.device, gpu) or self.defaults
 
     def shape(self, m: int, n: int, k: int) -> Shape:
         return Shape(suite=self.step.family.name, m=m, n=n, k=k, trans_b=self.step.family.tensor_cores)

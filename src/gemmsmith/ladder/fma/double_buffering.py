@@ -3,7 +3,8 @@
 Bottleneck: at each step along K the whole block waits for global memory, and after each barrier for shared.
 Change: two of everything. The next tiles travel to registers and then to a second buffer, and the next
 fragments to a second set of registers, all under the multiply-adds. One barrier a step is then enough.
-Price: twice the shared memory, and nearly every register.
+Price: twice the shared memory for a given block_k, and nearly every register. With its waits hidden, a block
+needs fewer warps and no deep steps, so the defaults change to 16 x 8 sums a thread and a block_k of 8.
 """
 
 from dataclasses import dataclass

@@ -3,7 +3,7 @@
 Bottleneck: every multiply-add waits for two loads.
 Change: fetch through textures, which on old GPUs had a cache of their own.
 Price: since Volta, textures and plain loads share one cache, and the texture path serves fewer threads a
-cycle. On AMD these are plain loads.
+cycle. A texture has a largest size, past which this step refuses. On AMD these are plain loads.
 """
 
 from dataclasses import dataclass

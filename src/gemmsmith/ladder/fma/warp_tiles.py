@@ -4,7 +4,7 @@ Bottleneck: a warp lies along a thin strip of the block's tile, so it loads many
 Change: it takes a near-square, in which each thread has patches of 4 x 4 that interleave with the others'.
 A load of B is then a plain run, which needs no swizzle, and threads that read the same address share it.
 A goes back to its gaps, so that every address is a register plus a constant.
-Price: one more level of indices.
+Price: one more level of indices. Part of the gain is from a block_k of 32, which halves the barriers.
 """
 
 from dataclasses import dataclass

@@ -4,7 +4,8 @@ Bottleneck: a thread holds two neighbours of each row, so a warp's store fills h
 the tensor cores idle until the last has gone.
 Change: each warp rounds its sums, writes them to shared memory with `stmatrix`, a patch of 16 rows at a time,
 and hands the patch to the copy engine. That writes whole rows, and clips them, while the warp does the next.
-Price: shared memory for two patches a warp, and a fence between the threads' writes and the engine's reads.
+Price: shared memory for two patches a warp, which here costs a stage, and a fence between the threads'
+writes and the engine's reads.
 """
 
 import math
