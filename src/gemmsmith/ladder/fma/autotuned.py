@@ -25,12 +25,12 @@ from gemmsmith.lang import (
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
-    block_m: int = choice(128, 64, 256)
+    block_m: int = choice(64, 128, 256)
     block_n: int = choice(128, 64)
-    block_k: int = choice(16, 8, 32)
+    block_k: int = choice(32, 16, 8)
     thread_m: int = choice(8, 16)
     thread_n: int = choice(8, 4)
-    blocks_per_multiprocessor: int = choice(2, 1)
+    blocks_per_multiprocessor: int = choice(1, 2)
 
     @property
     def threads(self) -> int:

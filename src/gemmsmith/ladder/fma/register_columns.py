@@ -24,9 +24,10 @@ from gemmsmith.lang import (
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
     block_m: int = choice(64, 32, 128)
-    block_n: int = choice(64, 32, 128)
+    block_n: int = choice(32, 64, 128)
     block_k: int = choice(8, 16)
     thread_m: int = choice(8, 4, 16)
+    blocks_per_multiprocessor: int = choice(3, 2, 1)
 
     @property
     def threads(self) -> int:

@@ -25,6 +25,7 @@ class Params(Tile):
     block_m: int = choice(32, 8, 16)
     block_n: int = choice(32, 8, 16)
     block_k: int = choice(32, 16, 64)
+    blocks_per_multiprocessor: int = choice(2, 1)
 
     @property
     def threads(self) -> int:

@@ -22,6 +22,7 @@ from gemmsmith.lang import (
 class Params(Tile):
     block_m: int = choice(32, 8, 16)
     block_n: int = choice(32, 8, 16)
+    blocks_per_multiprocessor: int = choice(2, 1)
 
     @property
     def threads(self) -> int:
