@@ -18,6 +18,7 @@ class Mapped(NamedTuple):
     array: np.ndarray
     box: tuple
     swizzle: int = 0
+    tf32: bool = False
 
 
 class Textured(NamedTuple):
@@ -33,7 +34,7 @@ def _launch(kernel, threads, blocks, cluster, given):
     arguments, values, declarations = {}, [], {}
     for slot, (name, x) in enumerate(given.items()):
         if isinstance(x, Mapped):
-            arguments[name] = Boxes(region_of(slot, x.array), x.box, x.swizzle)
+            arguments[name] = Boxes(region_of(slot, x.array), x.box, x.swizzle, x.tf32)
             declarations[name], value = (lang.Arguments.tensor_map, x.array.dtype), x.array
         elif isinstance(x, Textured):
             arguments[name] = region_of(slot, x.array)

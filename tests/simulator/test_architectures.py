@@ -76,7 +76,11 @@ def test_32_threads_are_half_of_a_wide_warp():
     ("kernel", "architecture", "cause"),
     [
         (lambda: lang.copy_async_commit(), "gfx942", "`copy_async_commit` needs NVIDIA's sm_80"),
-        (lambda: lang.lift(1.0).to(F16), "gfx1100", "`convert` needs NVIDIA's sm_80"),
+        (lambda: lang.copy_async_commit(), "sm_75", "`copy_async_commit` needs NVIDIA's sm_80"),
+        (lambda: lang.mma(lang.Registers.filled(4, 0.0), [0] * 4, [0] * 2, F16), "sm_75", "`mma` needs"),
+        (lambda: lang.wgmma_fence(), "sm_100", "`wgmma_fence` needs NVIDIA's sm_90"),
+        (lambda: lang.release_registers(40), "sm_120", "`release_registers_40` needs NVIDIA's sm_90"),
+        (lambda: lang.elect_one(), "sm_89", "`elect_one` needs NVIDIA's sm_90"),
         (lambda: lang.elect_one(), "sm_80", "`elect_one` needs NVIDIA's sm_90"),
         (lambda: lang.wgmma_fence(), "sm_80", "`wgmma_fence` needs NVIDIA's sm_90"),
     ],

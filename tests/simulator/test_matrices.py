@@ -130,7 +130,7 @@ MISTAKES = {
     "not 4 by 4 of float16": lambda: lang.mma(Registers.filled(4, 0.0), [0] * 4, [0] * 4, F16),
     "not bfloat16 into 2": lambda: lang.wgmma(Registers.filled(2, 0, U32), 0, 0, BF16),
     "not float16 into 128": lambda: lang.wgmma(Registers.filled(128, 0, U32), 0, 0, F16),
-    "F32 or U32 registers, not int32": lambda: lang.wgmma_wait(0, Registers.filled(4, 0)),
+    "U32 registers, not uint16": lambda: lang.wgmma_wait(0, Registers.filled(4, 0, U16)),
     "round_pair": lambda: lang.pack_pair(lang.lift(1.0), lang.lift(1.0)),
     "not float32": lambda: lang.unpack_pair(lang.lift(1, U32), F32),
 }

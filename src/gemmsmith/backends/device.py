@@ -19,10 +19,11 @@ class Device:
 
     @property
     def shared_bytes_per_multiprocessor(self) -> int:
-        return self.shared_bytes + RESERVED_SHARED_BYTES
+        reserves = self.architecture.startswith("sm_") and self.architecture != "sm_75"
+        return self.shared_bytes + RESERVED_SHARED_BYTES * reserves
 
 
-RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+RESERVED_SHARED_BYTES = 1024  # what NVIDIA's driver keeps of each block's shared memory, from sm_80 on
 
 H200 = Device(
     name="NVIDIA H200",
@@ -39,7 +40,11 @@ MODELS = {
     device.architecture: device
     for device in (
         H200,
+        Device("Tesla T4", "sm_75", 40, 65_536, 4 * 2**20, 0.32e12, (40,)),
         Device("NVIDIA A100", "sm_80", 108, 166_912, 40 * 2**20, 2.039e12, (108,)),
+        Device("NVIDIA GeForce RTX 4090", "sm_89", 128, 101_376, 72 * 2**20, 1.008e12, (128,)),
+        Device("NVIDIA B200", "sm_100", 148, 232_448, 126 * 2**20, 7.7e12, (148,)),
+        Device("NVIDIA GeForce RTX 5090", "sm_120", 170, 101_376, 96 * 2**20, 1.792e12, (170,)),
         Device("AMD Radeon RX 7900 XTX", "gfx1100", 48, 65_536, 6 * 2**20, 0.96e12, (48,)),
         Device("AMD Instinct MI300X", "gfx942", 304, 65_536, 4 * 2**20, 5.3e12, (304,), warp_size=64),
     )

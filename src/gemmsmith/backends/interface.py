@@ -37,6 +37,7 @@ class Boxes(NamedTuple):
     region: Region
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
+    tf32: bool = False  # a load rounds float32 as `round_tf32` does
 
 
 class Number(NamedTuple):

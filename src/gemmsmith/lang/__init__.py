@@ -27,7 +27,7 @@ from gemmsmith.lang.instructions.matrices import (
     store_matrices,
     unpack_pair,
 )
-from gemmsmith.lang.instructions.mma import mma
+from gemmsmith.lang.instructions.mma import mma, mma_f64
 from gemmsmith.lang.instructions.threads import (
     allow_next_kernel,
     block_count,
@@ -57,7 +57,24 @@ from gemmsmith.lang.memory import Global, Shared, TensorMap, Texture, shared
 from gemmsmith.lang.printer import to_cuda
 from gemmsmith.lang.program import KernelError, Program
 from gemmsmith.lang.trace import Arguments, trace
-from gemmsmith.lang.types import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, U32, U64, DType
+from gemmsmith.lang.types import (
+    BF16,
+    BOOL,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    DType,
+)
 from gemmsmith.lang.values import (
     Index,
     Registers,
@@ -69,15 +86,20 @@ from gemmsmith.lang.values import (
     lift,
     maximum,
     minimum,
+    round_tf32,
     where,
 )
 
 __all__ = [
     "BF16",
     "BOOL",
+    "E4M3",
+    "E5M2",
     "F16",
     "F32",
     "F64",
+    "I8",
+    "I16",
     "I32",
     "I64",
     "U8",
@@ -125,11 +147,13 @@ __all__ = [
     "maximum",
     "minimum",
     "mma",
+    "mma_f64",
     "otherwise",
     "pack_pair",
     "prefetch_tensor_map",
     "release_registers",
     "round_pair",
+    "round_tf32",
     "shared",
     "shuffle",
     "store_matrices",

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from gemmsmith.lang.types import Array
 
 WARP = 32  # threads, on NVIDIA. As an instruction's `together`, it stands for the machine's own width.
-WARPGROUP = 128
-AMPERE, HOPPER = 80, 90  # sm_80 and sm_90
+WARPGROUP = 128  # instructions for these compile only for sm_90, not for later GPUs
+TURING, AMPERE, HOPPER = 75, 80, 90  # sm_75, sm_80 and sm_90
 CHUNK_BYTES = 16  # the unit of swizzles, and of everything that the copy engine and wgmma move
 
 Handle: TypeAlias = Any  # the machine's own object for a pointer or an array of registers
@@ -26,6 +26,7 @@ class MappedArray(NamedTuple):
     array: Array
     box: tuple[int, ...]
     swizzle: int
+    tf32: bool
 
 
 def swizzled(addresses: Array, swizzle: int) -> Array:
@@ -124,8 +125,8 @@ class Machine(Protocol):
 
     # The tensor cores. `mma_operand` and `mma_accumulator` are for one warpgroup.
 
-    def mma_add(self, acc: Handle, product: Array, flops: int) -> None:
-        """Add an array of [register, thread] to the registers, at once."""
+    def mma_update(self, acc: Handle, update: Callable[[Array], Array], flops: int) -> None:
+        """Replace the registers, at once. `update` takes and gives an array of [register, thread]."""
 
     def mma_operand(self, chunks: Array, swizzle: int) -> Array:
         """The chunks' bytes. They are in flight until `wait_for_mmas`."""

@@ -26,11 +26,12 @@ from gemmsmith.lang.program import (
     Symbol,
     When,
 )
-from gemmsmith.lang.types import BOOL, C_NAMES, F32, I32, I64, NARROW_FLOATS, U16, U32, U64
+from gemmsmith.lang.types import BOOL, C_NAMES, F32, I32, I64, NARROW_FLOATS, U32, U64
 
 _COMMON_PRELUDE = """\
 #define DEVICE __device__ __forceinline__
 typedef unsigned short f16, bf16;
+typedef unsigned char e4m3, e5m2;
 template <class T, int N> struct Registers {
   T data[N];
   __device__ T& operator[](int i) { return data[i]; }
@@ -67,7 +68,7 @@ _HIP_PRELUDE = """\
 _KEYWORDS = """alignas alignof asm auto bool case catch char compl concept const default delete do double enum
 explicit export extern false float friend goto inline int long mutable namespace new operator private
 protected public register requires short signed sizeof static struct switch template this throw true typedef
-typename union unsigned using virtual void volatile xor fabs sqrt pow fmaf
+typename union unsigned using virtual void volatile xor fabs sqrt pow fma fmaf
 and bitand bitor break class constexpr continue decltype else for if linux noexcept not nullptr or return try
 typeid typeof unix while defined memcpy"""
 
@@ -99,7 +100,8 @@ def to_hip(program: Program) -> str:
     printer = _Printer(program, _HIP_PRELUDE, omitted=_EARLY_STARTS)
     for step in printer.steps:
         instruction = step.instruction
-        if _ASSEMBLY.search(_GUARDED.sub("", f"{instruction.definition}\n{instruction.cuda}")):
+        unguarded = _GUARDED.sub("", f"{instruction.definition}\n{instruction.cuda}")
+        if instruction.needs or _ASSEMBLY.search(unguarded):
             raise KernelError(
                 step.line,
                 f"`{instruction.name}` is written in PTX, which only NVIDIA GPUs run. "
@@ -125,7 +127,7 @@ class _Printer:
         definitions = dict.fromkeys(step.instruction.definition for step in self.steps)
         self.definitions = [_COMMON_PRELUDE + prelude, *filter(None, definitions)]
         functions = re.findall(r"(\w+)\(", "\n".join(self.definitions))
-        self.taken = {*_KEYWORDS.split(), *functions, "shared", "f16", "bf16"}
+        self.taken = {*_KEYWORDS.split(), *functions, "shared", *(C_NAMES[x] for x in NARROW_FLOATS)}
         self.suffixes: Counter[str] = Counter()
 
     def is_unused(self, statement: Statement) -> bool:
@@ -258,7 +260,7 @@ def _literal(constant: Constant) -> _Text:
     if dtype == BOOL:
         return _Text("true" if value else "false")
     if dtype in NARROW_FLOATS:
-        return _Text(f"{C_NAMES[dtype]}({int(value.view(U16)):#06x})")
+        return _Text(f"{C_NAMES[dtype]}({int.from_bytes(value.tobytes(), 'little'):#06x})")
     if dtype.kind == "f" and not np.isfinite(value):
         bits = int(value.view(I32 if dtype == F32 else I64))
         return _Text(f"__int_as_float({bits})" if dtype == F32 else f"__longlong_as_double({bits}ll)")

@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from gemmsmith.lang.machine import AMPERE, HOPPER
 from gemmsmith.lang.program import Instruction
-from gemmsmith.lang.types import BF16, BOOL, C_NAMES, F16, F32, F64, I64, NARROW_FLOATS, Array, DType, convert
+from gemmsmith.lang.types import C_NAMES, F32, F64, I64, NARROW_FLOATS, U16, Array, DType
 
 COMPARISONS = {
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
@@ -75,6 +74,8 @@ def operation(name: str, dtype: DType) -> Instruction | None:
     form = _FORMS[dtype.kind].get(name)
     if form is None:
         return None
+    if (name, dtype) == ("multiply", U16):  # C++ would multiply them as int, which can overflow
+        form = f"1u * {form}"
     ufunc, c_name = getattr(np, name), C_NAMES[dtype]
     if not form.endswith(";"):
         widened_by_c = dtype.itemsize < 4
@@ -101,12 +102,31 @@ def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
 def _rounded_through_odd(x: Array, y: Array, z: Array) -> Array:
     """An inexact sum that is rounded to odd is never a tie."""
     product, addend = np.asarray(x, F64) * y, np.asarray(z, F64)
-    total = product + addend
-    part = total - product
-    lost = (product - (total - part)) + (addend - part)
+    total, lost = _sum_and_error(product, addend)
     inexact = np.isfinite(total) & (lost != 0) & (np.asarray(total).view(np.int64) & 1 == 0)
     odd: Array = np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total)
     return odd.astype(F32)
+
+
+def _sum_and_error(x: Array, y: Array) -> tuple[Array, Array]:
+    total = x + y
+    part = total - x
+    return total, (x - (total - part)) + (y - part)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two parts of 26 bits, so that products of parts are exact."""
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fused_multiply_add_f64(x: Array, y: Array, z: Array) -> Array:
+    """Exactly rounded, except within about 2**-53 of an ulp from a tie, and near the ends of the range."""
+    (x_high, x_low), (y_high, y_low), product = _halves(x), _halves(y), x * y
+    total, lost = _sum_and_error(product, z)
+    lost = lost + (x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low)
+    return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
 
 
 def _element(registers: Array, index: Array) -> Array:
@@ -115,29 +135,8 @@ def _element(registers: Array, index: Array) -> Array:
 
 
 WHERE = Instruction("where", "{0} ? {1} : {2}", np.where, pure=True)
-FMA = Instruction("fma", "fmaf({0}, {1}, {2})", _fused_multiply_add, pure=True)
+FMA = {
+    F32: Instruction("fma", "fmaf({0}, {1}, {2})", _fused_multiply_add, pure=True),
+    F64: Instruction("fma", "fma({0}, {1}, {2})", _fused_multiply_add_f64, pure=True),
+}
 ELEMENT = Instruction("element", "{0}[{1}]", _element, pure=True)
-
-_PTX_TYPES = {F16: ("f16", "h"), BF16: ("bf16", "h"), F32: ("f32", "f"), F64: ("f64", "d")}
-
-
-@cache
-def conversion(source: DType, target: DType) -> Instruction:
-    """A cast. Narrow floats widen to F32, and round to nearest even from F32 or F64."""
-
-    def meaning(x: Array) -> Array:
-        return convert(np.asarray(x), target)
-
-    if source not in NARROW_FLOATS and target not in NARROW_FLOATS:
-        cuda = "{0} != 0" if target == BOOL else f"({C_NAMES[target]}){{0}}"
-        return Instruction("convert", cuda, meaning, pure=True)
-    (ptx_source, reads), (ptx_target, writes) = _PTX_TYPES[source], _PTX_TYPES[target]
-    name = f"{ptx_source}_to_{ptx_target}"
-    if source == BF16:
-        body = "return __uint_as_float((unsigned)x << 16);"
-    else:
-        ptx = f"cvt{'' if target == F32 else '.rn'}.{ptx_target}.{ptx_source} %0, %1;"
-        body = f'{C_NAMES[target]} y; asm("{ptx}" : "={writes}"(y) : "{reads}"(x)); return y;'
-    definition = f"DEVICE {C_NAMES[target]} {name}({C_NAMES[source]} x) {{\n  {body}\n}}"
-    needs = 0 if source == BF16 else HOPPER if (source, target) == (F64, BF16) else AMPERE
-    return Instruction("convert", f"{name}({{0}})", meaning, pure=True, definition=definition, needs=needs)

@@ -22,11 +22,16 @@ I64: DType = np.dtype(np.int64)
 U64: DType = np.dtype(np.uint64)
 F16: DType = np.dtype(np.float16)
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
+HALF_FLOATS = (F16, BF16)
+BYTE_FLOATS = (E4M3, E5M2)
 # These can be loaded, stored and converted, but arithmetic needs F32.
-NARROW_FLOATS = (F16, BF16)
+NARROW_FLOATS = HALF_FLOATS + BYTE_FLOATS
+TF32_BITS = np.uint32(0xFFFFE000)  # those of a float32 that tf32 keeps
 
 C_NAMES = {
     BOOL: "bool",
@@ -40,6 +45,8 @@ C_NAMES = {
     U64: "unsigned long long",
     F16: "f16",
     BF16: "bf16",
+    E4M3: "e4m3",
+    E5M2: "e5m2",
     F32: "float",
     F64: "double",
 }
@@ -47,9 +54,16 @@ C_NAMES = {
 
 def convert(values: Array, dtype: DType) -> Array:
     """`values` as `dtype`, rounded once."""
-    if dtype == BF16 and values.dtype.itemsize >= 4 and values.dtype != F32:
+    if dtype in (BF16, *BYTE_FLOATS) and values.dtype.itemsize >= 4 and values.dtype != F32:
         # ml_dtypes goes through float32 and so rounds twice. Rounding to odd first undoes that.
         near = values.astype(F32)
         toward_zero = near.view(U32) - (abs(near) > abs(values)).astype(U32)
         values = np.asarray(toward_zero | (near != values).astype(U32)).view(F32)
     return values.astype(dtype, copy=False)
+
+
+def rounded_to_tf32(values: Array) -> Array:
+    """Float32 with 10 bits of fraction, to nearest even. A NaN is one in those bits too."""
+    bits = np.asarray(values).view(U32)
+    nearest = np.where(np.isnan(values), np.uint32(0x7FFFFFFF), bits + 0xFFF + (bits >> 13 & 1))
+    return np.asarray(nearest & TF32_BITS).view(F32)

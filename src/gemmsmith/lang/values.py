@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gemmsmith.lang import recorder, scalars
+from gemmsmith.lang import conversions, recorder, scalars
 from gemmsmith.lang.program import Assign, Constant, Instruction, Line, Operand, Step, Symbol
 from gemmsmith.lang.recorder import mistake
 from gemmsmith.lang.types import BOOL, F32, F64, I32, I64, NARROW_FLOATS, DType, convert
@@ -60,7 +60,15 @@ class Value(Held):
             return self.to(F32).to(dtype)
         if dtype in NARROW_FLOATS and self.dtype not in (F32, F64):
             return self.to(F32 if self.dtype.itemsize < 4 else F64).to(dtype)
-        return compute(scalars.conversion(self.dtype, dtype), dtype, self)
+        return compute(conversions.conversion(self.dtype, dtype), dtype, self)
+
+    def view(self, dtype: DType) -> Value:
+        """The same bits as another type of the same size. Arithmetic in an unsigned type wraps."""
+        if dtype == self.dtype:
+            return self
+        if dtype.itemsize != self.dtype.itemsize or BOOL in (dtype, self.dtype):
+            raise mistake(f"a view is between numbers of one size, not {self.dtype} and {dtype}. Use `.to`.")
+        return compute(conversions.bit_cast(self.dtype, dtype), dtype, self)
 
     def __neg__(self) -> Value:
         return apply("negative", self)
@@ -222,8 +230,14 @@ def maximum(x: Scalar, y: Scalar) -> Value:
 
 
 def fma(x: Scalar, y: Scalar, z: Scalar) -> Value:
-    """x * y + z in F32, rounded once. The compiler never fuses a product and a sum by itself."""
-    return compute(scalars.FMA, F32, lift(x, F32), lift(y, F32), lift(z, F32))
+    """x * y + z in F32 or F64, rounded once. The compiler never fuses a product and a sum by itself."""
+    dtype = F64 if any(isinstance(v, Value) and v.dtype == F64 for v in (x, y, z)) else F32
+    return compute(scalars.FMA[dtype], dtype, lift(x, dtype), lift(y, dtype), lift(z, dtype))
+
+
+def round_tf32(x: Scalar) -> Value:
+    """The nearest F32 that has 10 bits of fraction, with ties to even. NaN and infinity stay so."""
+    return compute(conversions.ROUND_TF32, F32, lift(x, F32))
 
 
 def compute(instruction: Instruction, dtype: DType, *operands: Held) -> Value:

@@ -52,11 +52,12 @@ class _TensorMap:
         self.address = address
 
     def _encode(self, address: int) -> Any:
-        region, box, swizzle = self.boxes
+        region, box, swizzle, tf32 = self.boxes
         itemsize = region.dtype.itemsize
+        element = "TFLOAT32" if tf32 else f"UINT{8 * itemsize}"
         return check(
             driver.cuTensorMapEncodeTiled(
-                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
                 len(box),
                 address,
                 [driver.cuuint64_t(size) for size in reversed(region.shape)],

@@ -14,7 +14,7 @@ from gemmsmith.backends.simulator.blocks import Cluster, Grid
 from gemmsmith.backends.simulator.compiler import compile_program
 from gemmsmith.backends.simulator.global_memory import Pointer, mapped_array, tensor_map_problem
 from gemmsmith.backends.simulator.reports import LaunchRecord, SimulationError
-from gemmsmith.lang.machine import CHUNK_BYTES, HOPPER
+from gemmsmith.lang.machine import CHUNK_BYTES, HOPPER, WARPGROUP
 from gemmsmith.lang.program import Parameter
 from gemmsmith.lang.types import convert
 
@@ -59,7 +59,7 @@ def _check_architecture(launch: Launch, device: Device) -> None:
         raise _refusal(launch, f"a cluster of {launch.cluster} needs NVIDIA's sm_{HOPPER}, {this}")
     for step in launch.program.steps:
         name, needs = step.instruction.name, step.instruction.needs
-        if needs > generation:
+        if needs > generation or (step.instruction.together == WARPGROUP and needs and needs != generation):
             raise SimulationError(
                 f"in {launch.program.name}, `{name}` needs NVIDIA's sm_{needs}, {this}. "
                 f"Simulate sm_{needs}, or write the kernel without it.",

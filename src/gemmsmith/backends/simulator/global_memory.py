@@ -12,7 +12,7 @@ from gemmsmith.backends.interface import Boxes, Region
 from gemmsmith.backends.simulator.reports import HazardError
 from gemmsmith.backends.simulator.vectors import every, greatest, least, some
 from gemmsmith.lang.machine import CHUNK_BYTES, MappedArray
-from gemmsmith.lang.types import BOOL, I64, U8, Array, DType
+from gemmsmith.lang.types import BOOL, F32, I64, U8, Array, DType
 
 # Opaque items by their bytes, which NumPy moves with no conversion.
 PIECES: dict[int, DType] = {2**n: np.dtype(f"u{2**n}" if n < 4 else f"V{2**n}") for n in range(7)}
@@ -100,8 +100,10 @@ def count_sectors(warps: Array, offsets: Array) -> int:
 
 def tensor_map_problem(boxes: Boxes) -> str | None:
     """Why the driver would refuse this tensor map."""
-    region, box, swizzle = boxes
+    region, box, swizzle, tf32 = boxes
     itemsize = region.dtype.itemsize
+    if tf32 and region.dtype != F32:
+        return f"it can round only float32 to tf32, not {region.dtype}"
     if not 1 <= len(region.shape) <= 5 or len(box) != len(region.shape):
         return f"it needs 1 to 5 axes and a box with as many, not shape {region.shape} and box {box}"
     if not all(1 <= size <= 2**32 for size in region.shape):
@@ -124,4 +126,4 @@ def tensor_map_problem(boxes: Boxes) -> str | None:
 
 def mapped_array(name: str, boxes: Boxes, address: int) -> MappedArray:
     pointer = Pointer(name, boxes.region.dtype.itemsize, boxes.region, address)
-    return MappedArray(name, pointer.strided(pointer.window), tuple(boxes.box), boxes.swizzle)
+    return MappedArray(name, pointer.strided(pointer.window), tuple(boxes.box), boxes.swizzle, boxes.tf32)

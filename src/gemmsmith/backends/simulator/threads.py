@@ -341,10 +341,10 @@ class Threads:
 
     # The tensor cores
 
-    def mma_add(self, acc: RegisterArray, product: Array, flops: int) -> None:
+    def mma_update(self, acc: RegisterArray, update: Callable[[Array], Array], flops: int) -> None:
         values = self.strand.values
         table = as_table(values[acc.slot], self.block.size)
-        table[:, self.lanes.index] += product
+        table[:, self.lanes.index] = update(table[:, self.lanes.index])
         values[acc.slot] = list(table)
         self.block.grid.counters["mma_flops"] += flops
 

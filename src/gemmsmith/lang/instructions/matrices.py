@@ -7,19 +7,20 @@ from functools import cache
 
 import numpy as np
 
+from gemmsmith.lang.conversions import converting_function, where_available
 from gemmsmith.lang.instructions.access import side_by_side
 from gemmsmith.lang.instructions.ptx import ptx
-from gemmsmith.lang.machine import AMPERE, CHUNK_BYTES, WARP, Machine
+from gemmsmith.lang.machine import AMPERE, CHUNK_BYTES, TURING, WARP, Machine
 from gemmsmith.lang.memory import Shared
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
-from gemmsmith.lang.types import C_NAMES, F32, NARROW_FLOATS, U16, U32, Array, DType
+from gemmsmith.lang.types import C_NAMES, F32, HALF_FLOATS, U16, U32, Array, DType
 from gemmsmith.lang.values import Registers, Value, compute, compute_registers, execute, lift
 
 
 def pack_pair(low: Value, high: Value) -> Value:
     """The bits of two F16 or two BF16 values, in one U32."""
-    if low.dtype not in NARROW_FLOATS:
+    if low.dtype not in HALF_FLOATS:
         raise mistake(f"a pair is of F16 or BF16, not {low.dtype}. `round_pair` takes wider values.")
     return compute(_PACK_PAIR, U32, low, lift(high, low.dtype))
 
@@ -35,7 +36,7 @@ _PACK_PAIR = Instruction("pack_pair", "(unsigned){0} | (unsigned){1} << 16", _pa
 
 def unpack_pair(word: Value, dtype: DType) -> tuple[Value, Value]:
     """The low and the high half of a U32, as F16 or BF16."""
-    if dtype not in NARROW_FLOATS:
+    if dtype not in HALF_FLOATS:
         raise mistake(f"a pair is of F16 or BF16, not {dtype}")
     low_half = _low_half(dtype)
     return compute(low_half, dtype, lift(word, U32)), compute(low_half, dtype, word >> 16)
@@ -51,6 +52,8 @@ def _low_half(dtype: DType) -> Instruction:
 
 def round_pair(low: Value, high: Value, dtype: DType) -> Value:
     """Two values rounded once to F16 or BF16, in one U32."""
+    if dtype not in HALF_FLOATS:
+        raise mistake(f"a pair is of F16 or BF16, not {dtype}")
     if low.dtype != F32:  # round it the slow way; the pair's own rounding then changes nothing
         low, high = low.to(dtype).to(F32), high.to(dtype).to(F32)
     return compute(_round_pair(dtype), U32, low, lift(high, F32))
@@ -62,15 +65,17 @@ def _round_pair(dtype: DType) -> Instruction:
         return _packed(np.asarray(low).astype(dtype), np.asarray(high).astype(dtype))
 
     name = f"round_{C_NAMES[dtype]}_pair"
-    definition = f"""\
-DEVICE unsigned {name}(float low, float high) {{
+    assembly = f"""\
   unsigned pair;
   asm("cvt.rn.{C_NAMES[dtype]}x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
+  return pair;"""
+    one_by_one = f"  return {name}_half(low) | (unsigned){name}_half(high) << 16;"
+    definition = f"""\
+{converting_function(f"{name}_half", F32, dtype)}
+DEVICE unsigned {name}(float low, float high) {{
+{where_available(AMPERE, assembly, one_by_one)}
 }}"""
-    return Instruction(
-        "round_pair", f"{name}({{0}}, {{1}})", meaning, pure=True, definition=definition, needs=AMPERE
-    )
+    return Instruction("round_pair", f"{name}({{0}}, {{1}})", meaning, pure=True, definition=definition)
 
 
 def by_warp(machine: Machine, rows: Array, *shape: int) -> Array:
@@ -107,7 +112,7 @@ DEVICE Registers<unsigned, 4> {name}(int row) {{
   return pairs;
 }}"""
     return Instruction(
-        "load_matrices", f"{name}({{0}})", meaning, definition=definition, together=WARP, needs=AMPERE
+        "load_matrices", f"{name}({{0}})", meaning, definition=definition, together=WARP, needs=TURING
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gemmsmith.lang.instructions.ptx import no_effect, ptx
-from gemmsmith.lang.machine import AMPERE, HOPPER, WARP, WARPGROUP, Machine
+from gemmsmith.lang.machine import HOPPER, TURING, WARP, WARPGROUP, Machine
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
 from gemmsmith.lang.types import BOOL, I32, Array
@@ -110,7 +110,7 @@ def sync_threads(barrier: Index, threads: int) -> None:
         "bar.sync $barrier, $threads;",
         meaning,
         WARP,
-        AMPERE,
+        TURING,
         barrier="int",
         threads="int",
     )

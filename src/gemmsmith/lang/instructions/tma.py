@@ -13,7 +13,7 @@ import numpy as np
 from gemmsmith.lang.instructions.ptx import no_effect, ptx
 from gemmsmith.lang.machine import CHUNK_BYTES, Machine, MappedArray, swizzled
 from gemmsmith.lang.memory import Shared, TensorMap
-from gemmsmith.lang.types import I32, U16, Array
+from gemmsmith.lang.types import F32, I32, U16, Array, rounded_to_tf32
 from gemmsmith.lang.values import Index, Value, execute, lift
 
 
@@ -66,10 +66,14 @@ def _copy_in(
     in_array, in_box = _overlap(thread, tensor, corner)
     box = np.zeros(tensor.box, tensor.array.dtype)
     box[in_box] = tensor.array[in_array]
+    if tensor.tf32:
+        box = rounded_to_tf32(box.view(F32))
     thread.copy_in(ranks, _place(thread, tensor, to).ravel(), tensor.swizzle, box, done)
 
 
 def _copy_out(thread: Machine, tensor: MappedArray, source: int, corner: Sequence[int]) -> None:
+    if tensor.tf32:
+        raise thread.error(f"`{tensor.name}` rounds to tf32, which is for loads. Store through a plain map.")
     if min(corner) < 0:
         raise thread.error(f"a stored box can't start at a negative coordinate, as {tuple(corner)} does")
     in_array, (*rows, columns) = _overlap(thread, tensor, corner)

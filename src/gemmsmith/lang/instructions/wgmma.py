@@ -7,17 +7,19 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from gemmsmith.lang.instructions import formats
 from gemmsmith.lang.instructions.ptx import call_of, ptx
 from gemmsmith.lang.machine import CHUNK_BYTES, HOPPER, WARPGROUP, Handle, Machine, swizzled
 from gemmsmith.lang.memory import Shared
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
-from gemmsmith.lang.types import BOOL, C_NAMES, F16, F32, NARROW_FLOATS, U32, U64, Array, DType
+from gemmsmith.lang.types import BOOL, BYTE_FLOATS, C_NAMES, F16, HALF_FLOATS, I32, U32, U64, Array, DType
 from gemmsmith.lang.values import Registers, Value, compute, execute, lift
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _SWIZZLES = {code: swizzle for swizzle, code in _SWIZZLE_CODES.items()}
-_CONSTRAINTS = {F32: "+f", U32: "+r"}  # for each type of accumulator
+_COLUMNS = range(8, 257, 8)
+_INTEGER_COLUMNS = (8, 16, 24, *range(32, 257, 16))
 
 
 def matrix_descriptor(start: Shared, *, leading: int, stride: int, swizzle: int) -> Value:
@@ -25,7 +27,8 @@ def matrix_descriptor(start: Shared, *, leading: int, stride: int, swizzle: int)
 
     `stride` is the bytes between groups of eight rows of shared memory. `leading` matters to an M- or
     N-major operand, where it is the bytes between boxes that are `swizzle` bytes wide. With no swizzle,
-    an operand is made of 8 x 8 matrices, `leading` bytes apart along K and `stride` along M or N.
+    an operand is made of blocks of 8 rows of 16 bytes, `leading` bytes apart along K and `stride` along
+    M or N.
     """
     if swizzle not in _SWIZZLE_CODES or leading % 16 or stride % 16:
         raise mistake("a descriptor takes a swizzle of 0, 32, 64 or 128 bytes, and distances in steps of 16")
@@ -66,8 +69,8 @@ def _chunks(descriptor: int, size: int, k_major: bool) -> tuple[Array, int]:
 
 def _operand(warpgroup: Machine, descriptor: int, size: int, dtype: DType, k_major: bool) -> Array:
     """An operand as [M or N, K]."""
-    values = warpgroup.mma_operand(*_chunks(descriptor, size, k_major)).view(dtype).astype(F32)
-    return values.reshape(size, 16) if k_major else values.reshape(16, size).T
+    values = formats.as_multiplied(warpgroup.mma_operand(*_chunks(descriptor, size, k_major)), dtype)
+    return values.reshape(size, -1) if k_major else values.reshape(-1, size).T
 
 
 def _as_matrix(registers: Array) -> Array:
@@ -88,51 +91,66 @@ def wgmma(
     b: Value,
     dtype: DType,
     *,
+    b_dtype: DType | None = None,
     accumulate: Value | bool = True,
     a_k_major: bool = True,
     b_k_major: bool = True,
 ) -> None:
-    """Start acc (+)= A[64, 16] @ B[16, 2 * len(acc)], given their descriptors.
+    """Start acc (+)= A[64, K] @ B[K, 2 * len(acc)], given their descriptors. K is 32 bytes.
 
     With `t` the thread in its warpgroup, `acc[i]` is row `t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8`
     and column `i // 4 * 8 + t % 4 * 2 + i % 2`.
 
+    An `acc` of F32 takes F16, BF16, F32 (which is cut to tf32), or E4M3 and E5M2, which may be mixed and
+    whose sums keep only about 14 bits. One of I32 takes I8 and U8, which may be mixed, and wraps.
+    Only F16 and BF16 may be M- or N-major.
+
     An `acc` of U32 holds the same sums as F16, sums `2 * i` and `2 * i + 1` in `acc[i]`. So B has
     `4 * len(acc)` columns, and the operands must be F16.
     """
-    if acc.dtype == U32:
-        if len(acc) not in range(2, 65, 2) or dtype != F16:
-            raise mistake(
-                "for F16 sums, wgmma multiplies F16 into 2 to 64 U32 registers, in steps of 2, "
-                f"not {dtype} into {len(acc)}"
-            )
-    elif acc.dtype != F32 or len(acc) not in range(4, 129, 4) or dtype not in NARROW_FLOATS:
-        raise mistake("wgmma multiplies F16 or BF16 into 4 to 128 F32 registers, in steps of 4")
-    instruction = _wgmma(len(acc), acc.dtype, dtype, a_k_major, b_k_major)
+    b_dtype = dtype if b_dtype is None else b_dtype
+    columns = len(acc) * (4 if acc.dtype == U32 else 2)
+    has_shape = columns in (_INTEGER_COLUMNS if acc.dtype == I32 else _COLUMNS)
+    if not has_shape or not formats.can_multiply(acc.dtype, dtype, b_dtype):
+        raise mistake(
+            "wgmma multiplies F16, BF16, F32, or E4M3 and E5M2 into 4 to 128 F32 registers, in steps of 4; "
+            "F16 into 2 to 64 U32, in steps of 2; or I8 and U8 into 4, 12, or 8 to 128 I32, in steps of 8; "
+            f"not {formats.pair_name(dtype, b_dtype)} into {len(acc)} {acc.dtype}"
+        )
+    if dtype not in HALF_FLOATS and not (a_k_major and b_k_major):
+        raise mistake(f"wgmma takes {dtype} only K-major. Transpose the operand before it is loaded.")
+    instruction = _wgmma(len(acc), columns, acc.dtype, dtype, b_dtype, a_k_major, b_k_major)
     execute(instruction, acc, lift(a, U64), lift(b, U64), lift(accumulate, BOOL))
 
 
 @cache
-def _wgmma(count: int, held: DType, dtype: DType, a_k_major: bool, b_k_major: bool) -> Instruction:
-    columns, sums = (4 * count, "f16") if held == U32 else (2 * count, "f32")
+def _wgmma(
+    count: int, columns: int, held: DType, a_dtype: DType, b_dtype: DType, a_k_major: bool, b_k_major: bool
+) -> Instruction:
+    depth = formats.K_BYTES // a_dtype.itemsize
 
     def meaning(machine: Machine, acc: Handle, *operands: Array) -> None:
         for warpgroup, (a, b, accumulate) in machine.by_group(WARPGROUP, *operands):
-            total = warpgroup.mma_accumulator(acc, _as_matrix, flops=2 * 64 * columns * 16)
-            left = _operand(warpgroup, a, 64, dtype, a_k_major)
-            right = _operand(warpgroup, b, columns, dtype, b_k_major)
-            if accumulate:
-                total += left @ right.T
+            total = warpgroup.mma_accumulator(acc, _as_matrix, flops=2 * 64 * columns * depth)
+            left = _operand(warpgroup, a, 64, a_dtype, a_k_major)
+            right = _operand(warpgroup, b, columns, b_dtype, b_k_major)
+            if not accumulate:
+                total[...] = 0
+            if a_dtype in BYTE_FLOATS:
+                total[...] = formats.add_fp8_products(total, left, right)
             else:
-                total[...] = left @ right.T
+                total += (left @ right.T).astype(I32) if held == I32 else left @ right.T
 
-    shape, kind = f"m64n{columns}k16", C_NAMES[dtype]
-    name = f"wgmma_{shape}_{kind}_{'k' if a_k_major else 'm'}{'k' if b_k_major else 'n'}"
+    shape, kinds = f"m64n{columns}k{depth}", formats.PTX_NAMES
+    majors = f"{'k' if a_k_major else 'm'}{'k' if b_k_major else 'n'}"
+    name = f"wgmma_{shape}_{formats.pair_name(a_dtype, b_dtype, kinds)}_{majors}"
     registers = ", ".join(f"%{i}" for i in range(count))
+    signs = "" if held == I32 else ", 1, 1"
+    transposes = f", {int(not a_k_major)}, {int(not b_k_major)}" if a_dtype in HALF_FLOATS else ""
     text = (
         f"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.{sums}.{kind}.{kind} {{{registers}}}, "
-        f"%{count}, %{count + 1}, p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
+        f"wgmma.mma_async.sync.aligned.{shape}.{formats.SUMS[held]}.{kinds[a_dtype]}.{kinds[b_dtype]} "
+        f"{{{registers}}}, %{count}, %{count + 1}, p{signs}{transposes}; }}"
     )
     quoted = "\n".join(f'      "{line} "' for line in textwrap.wrap(text, 100))
     definition = f"""\
@@ -149,7 +167,7 @@ DEVICE void {name}(
 
 
 def _updates(count: int, held: DType) -> str:
-    updates = (f'"{_CONSTRAINTS[held]}"(acc[{i}])' for i in range(count))
+    updates = (f'"{formats.CONSTRAINTS[held]}"(acc[{i}])' for i in range(count))
     return "\n        ".join(textwrap.wrap(", ".join(updates), 100))
 
 
@@ -172,8 +190,8 @@ def wgmma_wait(pending: int, *finished: Registers) -> None:
     text = f"wgmma.wait_group.sync.aligned {pending};"
     execute(ptx(f"wgmma_wait_{pending}", text, lambda machine: machine.wait_for_mmas(pending), WARPGROUP))
     for acc in finished:
-        if acc.dtype not in _CONSTRAINTS:
-            raise mistake(f"an accumulator is of F32 or U32 registers, not {acc.dtype}")
+        if acc.dtype not in formats.CONSTRAINTS:
+            raise mistake(f"an accumulator is of F32, I32 or U32 registers, not {acc.dtype}")
         execute(_pin(acc.dtype), acc)
 
 
@@ -185,7 +203,7 @@ def _pin(held: DType) -> Instruction:
     definition = f"""\
 template <int N> DEVICE void pin_registers(Registers<{C_NAMES[held]}, N>& acc) {{
   #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "{_CONSTRAINTS[held]}"(acc[i]) :: "memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "{formats.CONSTRAINTS[held]}"(acc[i]) :: "memory");
 }}"""
     return Instruction(
         "pin_registers", "pin_registers({0})", meaning, definition=definition, together=WARPGROUP
