@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from lang.test_number_types import portable
 
 import gemmsmith as gs
 from gemmsmith import backends, ladder, lang
@@ -148,3 +149,9 @@ def test_a_failed_compile_shows_the_compilers_log():
 def test_an_unknown_architecture_is_refused(architecture):
     with pytest.raises(ValueError, match=f"can't compile for '{architecture}'.*gfx942"):
         backends.machine_code(arithmetic(lang.fma), architecture)
+
+
+@both_architectures
+def test_every_number_type_compiles(architecture):
+    program = lang.trace(portable, "portable", threads=64)
+    assert backends.resources_of(program, architecture).spill_bytes == 0

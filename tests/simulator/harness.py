@@ -81,20 +81,29 @@ def run_on_gpu(kernel, *, threads=32, blocks=1, cluster=1, **given):
 
 
 def compile_and_run(kernel, *, threads=32, blocks=1, cluster=1, **given):
-    """`run`, once NVRTC has accepted the kernel for each architecture that has its instructions."""
+    """`run`, once NVRTC has accepted the kernel for sm_90 and for the oldest GPU that can run it."""
     compiler = pytest.importorskip("gemmsmith.backends.cuda.compiler")
     program = _launch(kernel, threads, blocks, cluster, given)[0].program
-    for architecture in ("sm_80", "sm_90")[program.needs > 80 :]:
+    for architecture in dict.fromkeys((f"sm_{max(program.needs, 75)}", "sm_90")):
         assert "warning" not in compiler.compile_source(lang.to_cuda(program), architecture).log
     run(kernel, threads=threads, blocks=blocks, cluster=cluster, **given)
 
 
-twins = pytest.mark.parametrize(
-    "run",
-    [
-        pytest.param(compile_and_run, id="simulator"),
-        pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu),
-    ],
+def run_fallbacks_on_gpu(kernel, **given):
+    """`run_on_gpu`, with each `#if` taking the branch that is meant for older GPUs."""
+    compiler = pytest.importorskip("gemmsmith.backends.cuda.compiler")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "to_cuda", lambda x: lang.to_cuda(x).replace("__CUDA_ARCH__", "750"))
+        run_on_gpu(kernel, **given)
+
+
+_TWINS = [
+    pytest.param(compile_and_run, id="simulator"),
+    pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu),
+]
+twins = pytest.mark.parametrize("run", _TWINS)
+triplets = pytest.mark.parametrize(
+    "run", [*_TWINS, pytest.param(run_fallbacks_on_gpu, id="gpu_fallbacks", marks=pytest.mark.gpu)]
 )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from simulator.harness import Mapped, assert_fault, run, twins
+from simulator.harness import Mapped, assert_fault, run, triplets, twins
 
 from gemmsmith import lang
 from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8, U32, U64, KernelError, Registers
@@ -95,7 +95,7 @@ def test_mma_in_each_type(run, a_dtype, b_dtype, sums, start):
     np.testing.assert_array_equal(warp_product(run, a, b, sums, start), expected(a, b, start))
 
 
-@twins
+@triplets
 @pytest.mark.parametrize("depth", [4, 8, 16])
 def test_mma_f64_at_each_depth(run, depth):
     a, b = numbers((16, depth), F64, 0) + 2**-40, numbers((8, depth), F64, 1)

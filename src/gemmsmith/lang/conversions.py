@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from gemmsmith.lang.machine import AMPERE, HOPPER
@@ -28,7 +27,8 @@ from gemmsmith.lang.types import (
 _PTX_TYPES = {F16: ("f16", "h"), BF16: ("bf16", "h"), F32: ("f32", "f"), F64: ("f64", "d")}
 # The first NVIDIA architecture that does each in one instruction.
 _IN_PTX = {(F16, F32): 0, (F32, F16): 0, (F64, F16): 0, (F32, BF16): AMPERE, (F64, BF16): HOPPER}
-_FIRST_NON_FINITE = {E4M3: 0x7F, E5M2: 0x7C}  # E4M3 has no infinity, and overflows to NaN
+# The bits of fraction, the exponent's bias, and the first code that isn't finite. E4M3's is its NaN.
+_BYTE_FORMATS = {E4M3: (3, 7, 0x7F), E5M2: (2, 15, 0x7C)}
 
 # A double that is rounded to odd, and then to nearest in fewer bits, is rounded once.
 _ROUNDED_TO_ODD = """\
@@ -43,11 +43,11 @@ def _widening(source: DType) -> str:
         return "  return __builtin_bit_cast(_Float16, x);"
     if source == BF16:
         return "  return __uint_as_float((unsigned)x << 16);"
-    form = ml_dtypes.finfo(source)
+    fraction, bias, limit = _BYTE_FORMATS[source]
     return f"""\
-  const unsigned size = x & 0x7Fu, bits = (x & 0x80u) << 24 | size << {23 - form.nmant};
-  if (size >= {_FIRST_NON_FINITE[source]:#x}) return __uint_as_float(bits | 0x7F800000u);
-  return __uint_as_float(bits) * 0x1p{126 + form.minexp}f;"""
+  const unsigned size = x & 0x7Fu, bits = (x & 0x80u) << 24 | size << {23 - fraction};
+  if (size >= {limit:#x}) return __uint_as_float(bits | 0x7F800000u);
+  return __uint_as_float(bits) * 0x1p{127 - bias}f;"""
 
 
 def _narrowing(x: str, target: DType) -> str:
@@ -58,15 +58,15 @@ def _narrowing(x: str, target: DType) -> str:
         return f"""\
   const unsigned bits = __float_as_uint({x});
   return {x} != {x} ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;"""
-    form, limit = ml_dtypes.finfo(target), _FIRST_NON_FINITE[target]
-    dropped = 23 - form.nmant
+    fraction, bias, limit = _BYTE_FORMATS[target]
+    dropped = 23 - fraction
     return f"""\
   const unsigned bits = __float_as_uint({x}), size = bits & 0x7FFFFFFFu;
-  const float whole = 0x1p{dropped + form.minexp}f;  // its last bit is the smallest subnormal
-  const unsigned code = size < {127 + form.minexp}u << 23
+  const float whole = 0x1p{dropped + 1 - bias}f;  // its last bit is the smallest subnormal
+  const unsigned code = size < {128 - bias}u << 23
       ? __float_as_uint(__uint_as_float(size) + whole) - __float_as_uint(whole)
       : ((size + {2 ** (dropped - 1) - 1:#x} + (size >> {dropped} & 1)) >> {dropped})
-          - {(126 + form.minexp) << form.nmant};
+          - {(127 - bias) << fraction};
   return (bits >> 24 & 0x80) | ({x} != {x} ? 0x7F : code < {limit:#x} ? code : {limit:#x});"""
 
 

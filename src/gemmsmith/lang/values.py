@@ -197,6 +197,24 @@ def apply(name: str, *operands: Scalar) -> Value:
     return compute(instruction, BOOL if name in scalars.COMPARISONS else dtype, *values)
 
 
+def apply_wrapping(name: str, *operands: Scalar) -> Value:
+    """`apply`, but a signed integer that overflows wraps, as NumPy's does."""
+    values = promote(*operands)
+    dtype = values[0].dtype
+    if dtype.kind != "i":
+        return apply(name, *values)
+    if name == "absolute":
+        return where(values[0] < 0, apply_wrapping("negative", *values), values[0])
+    if name in ("floor_divide", "remainder"):  # only the lowest value over -1 overflows
+        x, y = values
+        by_minus_one = apply_wrapping("negative", x) if name == "floor_divide" else 0
+        return where(y == -1, by_minus_one, apply(name, x, where(y == -1, 1, y)))
+    if name in ("add", "subtract", "multiply", "negative", "left_shift"):
+        unsigned = np.dtype(f"u{dtype.itemsize}")
+        return apply(name, *(x.view(unsigned) for x in values)).view(dtype)
+    return apply(name, *values)
+
+
 def _shortcut(name: str, left: Value, right: Value | None = None) -> Value | None:
     """Integer identities that keep the printed source short. The compiler does all other folding."""
     if right is None:

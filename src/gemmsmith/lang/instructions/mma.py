@@ -74,8 +74,8 @@ def _multiply(machine: Machine, acc: Handle, a: Array, b: Array) -> None:
 
     def added(sums: Array) -> Array:
         if sums.dtype == U32:
-            sums = (sums.T.copy().view(F16).astype(F32) + product.T).astype(F16, order="C")
-            return sums.view(U32).T
+            halves: Array = sums.T.copy().view(F16).astype(F32) + product.T
+            return halves.astype(F16, order="C").view(U32).T
         total: Array = sums + product.astype(sums.dtype, copy=False)
         return total
 
