@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Unpack
 
-from gemmsmith.api.products import Epilogue, recording_of
+from gemmsmith.api.products import Arithmetic, Epilogue, prepared
 from gemmsmith.arrays import CPU
+from gemmsmith.backends import source_of
 from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.components.params import Params
 from gemmsmith.engine.dispatch import backend_for, signature_of, site
 from gemmsmith.engine.problems import problem_of
 from gemmsmith.engine.schedule import best_schedule
-from gemmsmith.lang import to_cuda
 from gemmsmith.planning.winners import gpu_label
 
 
 @dataclass(frozen=True)
 class Explanation:
-    kernel: str  # "persistent", "split_k", "elementwise" where K is 0, "none" for an empty result, or "numpy"
+    kernel: str  # as in Params; "elementwise" where K is 0, "none" for an empty result, or "numpy"
     params: Params | None
     reason: str
     steps: list[str]  # one for each kernel that is launched
-    source: str  # CUDA C++ of the last of them
+    source: str  # the product's, in CUDA C++ or HIP
     scratch_bytes: int = 0
 
     def as_dict(self) -> dict[str, Any]:
@@ -43,14 +43,15 @@ def explain(
     epilogue: Epilogue | None = None,
     params: Params | None = None,
     device: Device | None = None,
+    **arithmetic: Unpack[Arithmetic],
 ) -> Explanation:
     """What `matmul` would run for these arguments. It reads none of their values and compiles nothing.
 
     `device` plans for that GPU, wherever the arrays are. For a built-in model, such as H200, it ignores
     the tuner's winners.
     """
-    expression, arrays, _ = recording_of(epilogue)
-    call = signature_of((a, b, *arrays), expression, out, out_dtype, params).checked()
+    (expression, arrays, _), options = prepared(a, b, epilogue, **arithmetic)
+    call = signature_of((a, b, *arrays), expression, out, out_dtype, params, options).checked()
     simulated = device is None and call.a.device == CPU
     if device is None:
         backend = backend_for(call, site.get().simulator)
@@ -64,8 +65,15 @@ def explain(
     schedule = best_schedule(problem_of(call), device, params or Params(), gpu=gpu)
     if not schedule.launches:
         return Explanation("none", None, "The result is empty.", [], "")
-    details = schedule.steps, to_cuda(schedule.launches[-1].program), sum(schedule.scratch_bytes)
+    details = (
+        schedule.steps,
+        source_of(
+            (schedule.choice.launch if schedule.choice else schedule.launches[-1]).program,
+            device.architecture,
+        ),
+        sum(schedule.scratch_bytes),
+    )
     if schedule.choice is None:
         return Explanation("elementwise", None, "K is 0, so there is nothing to multiply.", *details)
-    chosen, _, reason = schedule.choice
+    chosen, _, reason, _ = schedule.choice
     return Explanation(str(chosen.kernel), chosen, reason, *details)

@@ -4,20 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
+from gemmsmith.api.scaling import scaling
 from gemmsmith.components.expression import IDENTITY, Recording, record
 from gemmsmith.components.params import Params
+from gemmsmith.engine.arithmetic import Options
 from gemmsmith.engine.dispatch import run, signature_of, site
 
 Epilogue: TypeAlias = Callable[..., Any]
+
+
+class Arithmetic(TypedDict, total=False):
+    """The keywords that say how a product is summed."""
+
+    acc_dtype: Any  # float16 for float16 operands, or float64 for float32 ones
+    precision: Literal["split", "tf32"] | None  # lets float32 use tensor cores
+    scale_a: Any  # for fp8: one in all, one for each row, or one for each 128 of K
+    scale_b: Any
+
 
 _PLAIN = Recording(IDENTITY, (), ())
 _PLUS_BIAS = record(lambda acc, bias: acc + bias, extra=1)
 
 
-def recording_of(epilogue: Epilogue | None, extra: int = 0) -> Recording:
-    return _PLAIN if epilogue is None else record(epilogue, extra)
+def prepared(
+    a: Any,
+    b: Any,
+    epilogue: Epilogue | None,
+    extra: int = 0,
+    *,
+    acc_dtype: Any = None,
+    precision: str | None = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    **unknown: Any,
+) -> tuple[Recording, Options | None]:
+    """The epilogue with the scales before it. The recording's arrays end with any scales by blocks."""
+    if unknown:
+        raise TypeError(f"a product has no keyword {min(unknown)!r}")
+    if scale_a is None and scale_b is None:
+        options = None if acc_dtype is None and precision is None else Options(acc_dtype, precision)
+        return _PLAIN if epilogue is None else record(epilogue, extra), options
+    scales = scaling(a, b, scale_a, scale_b)
+    expression, arrays, numbers = record(scales.before(epilogue), extra)
+    return Recording(expression, arrays + scales.blocks, numbers), Options(
+        acc_dtype, precision, scales.block_scaled
+    )
 
 
 def matmul(
@@ -28,6 +61,7 @@ def matmul(
     out_dtype: Any = None,
     epilogue: Epilogue | None = None,
     params: Params | None = None,
+    **arithmetic: Unpack[Arithmetic],
 ) -> Any:
     """`epilogue(a @ b)` by NumPy's rules of shape, as the caller's kind of array.
 
@@ -35,10 +69,10 @@ def matmul(
     read afresh at each call. The result is rounded once: to `out`'s dtype, else to `out_dtype`, else to the
     operands'. `out` may overlap any input.
     """
-    if epilogue is None:
+    if epilogue is None and not arithmetic:
         return run((a, b), IDENTITY, (), out, out_dtype, params)
-    expression, arrays, values = record(epilogue)
-    return run((a, b, *arrays), expression, values, out, out_dtype, params)
+    (expression, arrays, values), options = prepared(a, b, epilogue, **arithmetic)
+    return run((a, b, *arrays), expression, values, out, out_dtype, params, True, options)
 
 
 def gemm(
@@ -52,6 +86,7 @@ def gemm(
     out_dtype: Any = None,
     epilogue: Epilogue | None = None,
     params: Params | None = None,
+    **arithmetic: Unpack[Arithmetic],
 ) -> Any:
     """`epilogue(alpha * a @ b + beta * c)`, where beta is 1 if not given. `out=c` updates c in place.
 
@@ -69,8 +104,8 @@ def gemm(
         return total if epilogue is None else epilogue(total)
 
     given = () if c is None else (c,)
-    expression, arrays, values = record(combine, len(given))
-    return run((a, b, *given, *arrays), expression, values, out, out_dtype, params, reads_a_and_b=alpha != 0)
+    (expression, arrays, values), options = prepared(a, b, combine, len(given), **arithmetic)
+    return run((a, b, *given, *arrays), expression, values, out, out_dtype, params, alpha != 0, options)
 
 
 def linear(
@@ -82,6 +117,7 @@ def linear(
     out_dtype: Any = None,
     epilogue: Epilogue | None = None,
     params: Params | None = None,
+    **arithmetic: Unpack[Arithmetic],
 ) -> Any:
     """`epilogue(x @ weight.T + bias)`, where `weight` is [n, k]."""
     if len(getattr(weight, "shape", ())) != 2:
@@ -92,10 +128,21 @@ def linear(
         raise ValueError(
             f"x has K={x.shape[-1]}, and weight, which is [n, k], has shape {tuple(weight.shape)}"
         )
+    if len(getattr(arithmetic.get("scale_b"), "shape", ())) == 2:  # it lies as `weight` does
+        arithmetic["scale_b"] = arithmetic["scale_b"].T
     if bias is None:
-        return matmul(x, weight.T, out=out, out_dtype=out_dtype, epilogue=epilogue, params=params)
-    expression, arrays, values = record(lambda acc, y: epilogue(acc + y), 1) if epilogue else _PLUS_BIAS
-    return run((x, weight.T, bias, *arrays), expression, values, out, out_dtype, params)
+        return matmul(
+            x, weight.T, out=out, out_dtype=out_dtype, epilogue=epilogue, params=params, **arithmetic
+        )
+
+    def plus_bias(acc: Any, given: Any) -> Any:
+        return acc + given if epilogue is None else epilogue(acc + given)
+
+    is_plain = epilogue is None and not arithmetic
+    (expression, arrays, values), options = (
+        (_PLUS_BIAS, None) if is_plain else prepared(x, weight.T, plus_bias, 1, **arithmetic)
+    )
+    return run((x, weight.T, bias, *arrays), expression, values, out, out_dtype, params, True, options)
 
 
 def plan(
@@ -106,28 +153,30 @@ def plan(
     out_dtype: Any = None,
     epilogue: Epilogue | None = None,
     params: Params | None = None,
+    **arithmetic: Unpack[Arithmetic],
 ) -> Callable[..., Any]:
     """Trace, check, choose and compile now, and return `run(a, b, *arrays, out=None)` for a hot loop.
 
     The epilogue takes `arrays` as parameters after the accumulator, and its numbers are frozen. Arrays with
     other shapes or strides than these are still right: they get a plan of their own when first seen.
+    It keeps the arrays `scale_a` and `scale_b`, and reads their values at each call.
     """
     if arrays and epilogue is None:
         raise TypeError("the arrays after a and b are for an epilogue, and none was given")
-    expression, closed_over, values = recording_of(epilogue, len(arrays))
-    if closed_over:
+    (expression, scales, values), options = prepared(a, b, epilogue, len(arrays), **arithmetic)
+    if epilogue and record(epilogue, len(arrays)).arrays:
         raise TypeError(
             "a plan's epilogue can't close over an array. Make it a parameter: "
             "`gs.plan(a, b, bias, epilogue=lambda acc, bias: acc + bias)`."
         )
     if out is not None:  # so that the result's type doesn't depend on whether `run` is given one
         out_dtype = getattr(out, "dtype", None)
-    site.get().runner(*signature_of((a, b, *arrays), expression, out, out_dtype, params))
+    site.get().runner(*signature_of((a, b, *arrays, *scales), expression, out, out_dtype, params, options))
     count = 2 + len(arrays)
 
     def planned(*inputs: Any, out: Any = None) -> Any:
         if len(inputs) != count:
             raise TypeError(f"this plan takes {count} arrays, and was given {len(inputs)}")
-        return run(inputs, expression, values, out, out_dtype, params)
+        return run(inputs + scales, expression, values, out, out_dtype, params, True, options)
 
     return planned

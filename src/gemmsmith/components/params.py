@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
+KERNELS = "persistent", "split_k", "mma", "portable"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
     """What to pin. The planner fills in every field that is None."""
 
-    kernel: str | None = None  # "persistent" or "split_k"
+    kernel: str | None = None  # one of KERNELS
     swap: bool | None = None  # compute (B.T @ A.T).T, so that `block_m` runs along N and `block_n` along M
     block_m: int | None = None  # a block's tile of the result
     block_n: int | None = None
@@ -26,8 +28,8 @@ class Params:
                 raise TypeError(f"params: {name} must be {kind.__name__}, not {value!r}")
             if isinstance(value, int) and kind is int and not 1 <= value < 2**15:
                 raise ValueError(f"params: {name} must be from 1 to 32,767, not {value:,}")
-        if self.kernel not in (None, "persistent", "split_k"):
-            raise ValueError(f"params: kernel must be 'persistent' or 'split_k', not {self.kernel!r}")
+        if self.kernel not in (None, *KERNELS):
+            raise ValueError(f"params: kernel must be one of {', '.join(KERNELS)}, not {self.kernel!r}")
 
     def pinned(self) -> dict[str, str | int]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemmsmith.backends.interface import Region
 from gemmsmith.components.expression import Expression
-from gemmsmith.lang import DType
+from gemmsmith.lang import F32, DType
 
 VECTOR_BYTES = 16  # the widest access of a thread, and the copy engine's grain
+SCALE_BLOCK = 128  # values along K that share a scale
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,20 @@ class Result:
     operands: tuple[Matrix, ...] = ()
     number_slots: tuple[int, ...] = ()
     in_place: bool = False  # an operand is `out` itself, so each element may be computed only once
+    acc_dtype: DType = F32  # as the epilogue sees it
 
     def map(self, change: Callable[[Matrix], Matrix]) -> Result:
         return replace(self, out=change(self.out), operands=tuple(map(change, self.operands)))
 
     def transposed(self) -> Result:
         return self.map(Matrix.transposed)
+
+
+class Scales(NamedTuple):
+    """Element (i, k) of A, or of B's transpose, counts `matrix[i // rows, k // SCALE_BLOCK]` times."""
+
+    matrix: Matrix  # of F32
+    rows: int  # 1 or SCALE_BLOCK
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,9 @@ class Problem:
     a: Matrix
     b: Matrix
     result: Result
+    sum_dtype: DType = F32  # the narrowest that the sums may be kept in
+    precision: str | None = None  # "split" or "tf32", for F32 operands
+    scales: tuple[Scales | None, Scales | None] = (None, None)
 
     @property
     def m(self) -> int:
@@ -100,4 +113,10 @@ class Problem:
         return self.a.cols
 
     def transposed(self) -> Problem:
-        return Problem(self.b.transposed(), self.a.transposed(), self.result.transposed())
+        a, b, result = self.b.transposed(), self.a.transposed(), self.result.transposed()
+        return replace(self, a=a, b=b, result=result, scales=self.scales[::-1])
+
+    def map_operands(self, change: Callable[[Matrix], Matrix]) -> Problem:
+        """Change a, b and their scales."""
+        a_scales, b_scales = (x._replace(matrix=change(x.matrix)) if x else None for x in self.scales)
+        return replace(self, a=change(self.a), b=change(self.b), scales=(a_scales, b_scales))

@@ -10,7 +10,9 @@ import numpy as np
 
 from gemmsmith.arrays import CPU, Description, Library, numpy_dtype
 from gemmsmith.components.expression import Expression, result_dtype
-from gemmsmith.lang import BF16, F32, I32, DType
+from gemmsmith.components.problem import SCALE_BLOCK
+from gemmsmith.engine.arithmetic import Options, rank, types
+from gemmsmith.lang import F16, F32, DType
 
 
 class View(NamedTuple):
@@ -50,31 +52,51 @@ class Call:
     out: View
     operands: tuple[View, ...]  # the epilogue's
     expression: Expression
-    acc_dtype: DType
+    acc_dtype: DType  # as the epilogue sees it
+    sum_dtype: DType
+    precision: str | None
+    scales: tuple[View | None, View | None]  # by blocks of K
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        return self.a, self.b, *self.operands, *filter(None, self.scales)
 
 
 def check_call(
-    a: View, b: View, operands: Sequence[View], out: View | None, out_dtype: Any, expression: Expression
+    a: View,
+    b: View,
+    operands: Sequence[View],
+    out: View | None,
+    out_dtype: Any,
+    expression: Expression,
+    options: Options | None = None,
 ) -> Call:
+    """`operands` are the epilogue's arrays, then the scales that `options` announces."""
+    options = options or Options()
     places = {"the CPU" if x.device == CPU else f"GPU {x.device}" for x in (a, b, *operands, out or a)}
     if len(places) > 1:
         raise ValueError(
             f"all the arrays must be on one device, and these are on {' and '.join(sorted(places))}"
         )
-    if a.dtype != b.dtype:
-        raise TypeError(f"a is {a.dtype} and b is {b.dtype}. Convert one of them to the other's dtype.")
+    sum_dtype, usual_dtype = types(a.dtype, b.dtype, options)
+    acc_dtype = F32 if sum_dtype == F16 else sum_dtype
     shape = _product_shape(a.shape, b.shape)
+    operands = list(operands)
+    b_scales, a_scales = (operands.pop() if is_given else None for is_given in options.block_scaled[::-1])
+    if a_scales:
+        _check_scales("scale_a", a_scales, a.shape[-2], a.shape[-1])
+    if b_scales:
+        _check_scales("scale_b", b_scales, b.shape[-1], a.shape[-1])
     for x in operands:
         pairs = zip(reversed(x.shape), reversed(shape), strict=False)
         if len(x.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
             raise ValueError(
                 f"a bias, c or epilogue array of shape {x.shape} doesn't broadcast to the product's, {shape}"
             )
-    acc_dtype, usual_dtype = _types(a.dtype)
     computed = result_dtype(expression, acc_dtype, tuple(x.dtype for x in operands))
     asked = None if out_dtype is None else numpy_dtype(out_dtype)
     if out is None:
-        fits = _rank(computed) <= _rank(usual_dtype)
+        fits = rank(computed) <= rank(usual_dtype)
         out = View.row_major(
             shape, asked if asked is not None else usual_dtype if fits else computed, a.device
         )
@@ -86,7 +108,9 @@ def check_call(
         )
     if computed.kind == "c" and out.dtype.kind != "c":
         raise TypeError(f"the result is {computed}, and {out.dtype} would drop its imaginary part")
-    return Call(a, b, out, tuple(operands), expression, acc_dtype)
+    return Call(
+        a, b, out, tuple(operands), expression, acc_dtype, sum_dtype, options.precision, (a_scales, b_scales)
+    )
 
 
 def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -102,17 +126,16 @@ def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _types(operands: DType) -> tuple[DType, DType]:
-    """Of the accumulator, and of the result unless the caller asks for another."""
-    if operands.kind in "iu" and operands.itemsize == 1:
-        return I32, I32
-    if _rank(operands) == _rank(F32) and operands.itemsize < 4:
-        return F32, BF16 if operands.itemsize == 1 else operands
-    return operands, operands
-
-
-def _rank(dtype: DType) -> int:
-    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
+def _check_scales(name: str, scales: View, size: int, k: int) -> None:
+    turn = 1 if name == "scale_a" else -1
+    shapes = [(rows, -(-k // SCALE_BLOCK))[::turn] for rows in (size, -(-size // SCALE_BLOCK))]
+    if scales.shape not in shapes:
+        raise ValueError(
+            f"{name} has shape {scales.shape}. With a scale for each {SCALE_BLOCK} of K, it needs "
+            f"{shapes[0]} or {shapes[1]}; with one for all of K, {(size, 1)[::turn]}."
+        )
+    if scales.dtype != F32:
+        raise TypeError(f"scales by blocks must be float32, and {name} is {scales.dtype}")
 
 
 def _overlaps_itself(x: View) -> bool:

@@ -15,6 +15,7 @@ from gemmsmith.backends import cuda, hip
 from gemmsmith.backends.interface import Backend
 from gemmsmith.components.expression import Expression
 from gemmsmith.components.params import Params
+from gemmsmith.engine.arithmetic import Options
 from gemmsmith.engine.checks import Call, View, check_call
 from gemmsmith.engine.launches import Recipe
 from gemmsmith.engine.problems import problem_of
@@ -33,11 +34,12 @@ class Signature(NamedTuple):
     expression_text: str
     params: Params | Recipe | None
     reads_a_and_b: bool
+    options: Options | None
 
     def checked(self) -> Call:
         a, b, *operands = (View.of(self.library, x) for x in self.inputs)
         out = self.out and View.of(self.library, self.out)
-        call = check_call(a, b, operands, out, self.out_dtype, Expression(self.expression_text))
+        call = check_call(a, b, operands, out, self.out_dtype, Expression(self.expression_text), self.options)
         if self.reads_a_and_b:
             return call
         b_shape = (*b.shape[:-2], 0, b.shape[-1]) if len(b.shape) > 1 else (0,)
@@ -130,16 +132,19 @@ def run(
     out_dtype: Any,
     params: Params | Recipe | None,
     reads_a_and_b: bool = True,
+    options: Options | None = None,
 ) -> Any:
     """`inputs` are a, b and the expression's arrays."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():  # it must not follow the call to a launch
-        return torch.compiler.disable(run)(inputs, expression, numbers, out, out_dtype, params, reads_a_and_b)
+        return torch.compiler.disable(run)(
+            inputs, expression, numbers, out, out_dtype, params, reads_a_and_b, options
+        )
     if params is not None:
         _check_params(params)
     library, arrays, addresses, described, out_described = inspect(inputs, out)
     runner = site.get().runner(
-        library, described, out_described, out_dtype, expression.text, params, reads_a_and_b
+        library, described, out_described, out_dtype, expression.text, params, reads_a_and_b, options
     )
     if out is not None:
         library.note_write(out)
@@ -147,8 +152,13 @@ def run(
 
 
 def signature_of(
-    inputs: Sequence[Any], expression: Expression, out: Any, out_dtype: Any, params: Params | Recipe | None
+    inputs: Sequence[Any],
+    expression: Expression,
+    out: Any,
+    out_dtype: Any,
+    params: Params | Recipe | None,
+    options: Options | None = None,
 ) -> Signature:
     _check_params(params)
     library, _, _, described, out_described = inspect(inputs, out)
-    return Signature(library, described, out_described, out_dtype, expression.text, params, True)
+    return Signature(library, described, out_described, out_dtype, expression.text, params, True, options)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import elementwise, round_up
+from gemmsmith.kernels.batches import fits_copy_engine
+from gemmsmith.lang import F32, U8, DType
 
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
 
+_SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
 _LINE_BYTES = 128  # of the L2. A box's row that straddles two costs two requests.
 
 
@@ -25,7 +29,7 @@ class Launches:
         self.launches: list[Launch] = []
         self.steps: list[str] = []  # one for each launch, in words
 
-    def _add(self, launch: Launch, purpose: str) -> None:
+    def add(self, launch: Launch, purpose: str) -> None:
         program = launch.program
         self.launches.append(launch)
         self.steps.append(
@@ -33,10 +37,34 @@ class Launches:
             f"{program.shared_bytes:,} bytes of shared memory)"
         )
 
-    def _copy(self, source: Matrix, target: Matrix, purpose: str) -> None:
-        self._add(elementwise.launch(Result(target, elementwise.COPY, (source,))), purpose)
+    def copy(self, source: Matrix, target: Matrix, purpose: str) -> None:
+        if source.dtype == target.dtype and source.dtype.itemsize == 1:  # fp8 can be stored only as bytes
+            source, target = replace(source, dtype=U8), replace(target, dtype=U8)
+        exact = source.dtype if source.dtype.kind in "iu" else F32
+        self.add(elementwise.launch(Result(target, elementwise.COPY, (source,), acc_dtype=exact)), purpose)
 
-    def _scratch_rows(self, x: Matrix) -> Matrix:
+    def readable(self, x: Matrix, name: str, *, dtype: DType | None = None, by_rows: bool = False) -> Matrix:
+        """`x` or a copy, with lines that start at multiples of 16 bytes. `by_rows` rules out columns."""
+        dtype = x.dtype if dtype is None else dtype
+        if dtype == x.dtype and (fits_copy_engine(x) or (not by_rows and fits_copy_engine(x.transposed()))):
+            return x
+        # Copy each distinct matrix and row once. The copy engine can repeat them, but not a row's elements.
+        is_turned = x.runs_down or (x.strides[-1] == 0 and x.strides[-2] != 0)
+        length, count = (x.rows, x.cols) if is_turned else (x.cols, x.rows)
+        if length < min(count, _SHORT_ROW) and 0 not in x.strides[-2:]:
+            is_turned = not is_turned
+        is_turned &= not by_rows
+        source = x.transposed() if is_turned else x
+        outer = (
+            size if stride else 1 for size, stride in zip(source.shape[:-1], source.strides, strict=False)
+        )
+        distinct = replace(source, shape=(*outer, source.cols))
+        packed = self.scratch_rows(replace(distinct, dtype=dtype))
+        self.copy(distinct, packed, f"copy {name} into a layout that the kernel can read")
+        packed = replace(packed, shape=source.shape)
+        return packed.transposed() if is_turned else packed
+
+    def scratch_rows(self, x: Matrix) -> Matrix:
         """A new row-major buffer of `x`'s shape, with rows that the copy engine can read."""
         itemsize = x.dtype.itemsize
         grain = _LINE_BYTES if x.cols * itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES

@@ -12,6 +12,7 @@ from gemmsmith.backends.interface import Backend, Launcher, extent
 from gemmsmith.components.expression import evaluate
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
+from gemmsmith.engine import on_numpy
 from gemmsmith.engine.checks import Call
 from gemmsmith.engine.launches import Overlap, Recipe
 from gemmsmith.engine.schedule import best_schedule
@@ -35,12 +36,18 @@ class OnKernels:
         self.allocate = library.allocator(call.out.shape, call.out.dtype, self.device)
         self.bound: dict[Overlap, tuple[Launcher, list[Allocator]]] = {}
         self.apart = self._bind("none")
-        views = (call.a, call.b, *call.operands, call.out)
+        views = (*call.inputs, call.out)
         *inputs, (out_start, out_stop) = (extent(x.shape, x.strides, x.dtype.itemsize) for x in views)
         # For each input, the distances from it to `out` at which their bytes meet. An epilogue's array that
         # is `out` itself is safe, since each element is read before it is written, for that element alone.
         out, operands = problem.result.out, problem.result.operands
-        same = [False, False, *((x.dtype, x.strides) == (out.dtype, out.strides) for x in operands)]
+        same = [
+            False,
+            False,
+            *((x.dtype, x.strides) == (out.dtype, out.strides) for x in operands),
+            False,
+            False,
+        ]
         self.dangers = [
             (slot, start - out_stop, stop - out_start, same[slot])
             for slot, (start, stop) in enumerate(inputs)
@@ -92,11 +99,9 @@ class OnNumPy:
     ) -> Any:
         a, b, *operands = map(self.as_numpy, arrays)
         call = self.call
+        b_scales, a_scales = (operands.pop() if x else None for x in call.scales[::-1])
         with np.errstate(all="ignore"):
-            if call.a.shape[-1]:
-                acc = np.asarray(a.astype(call.acc_dtype, copy=False) @ b.astype(call.acc_dtype, copy=False))
-            else:
-                acc = np.zeros(call.out.shape, call.acc_dtype)
+            acc = on_numpy.sums(call, a, b, (a_scales, b_scales))
             values = convert(evaluate(call.expression, acc, operands, numbers), call.out.dtype)
         if out is None:
             if isinstance(arrays[0], np.ndarray):

@@ -8,15 +8,13 @@ from dataclasses import replace
 from gemmsmith.backends.device import Device
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Matrix, Problem
+from gemmsmith.engine.arithmetic import is_fp8
+from gemmsmith.engine.families import family_for
 from gemmsmith.engine.launches import Launches, Overlap
 from gemmsmith.kernels import elementwise
-from gemmsmith.kernels.batches import fits_copy_engine
-from gemmsmith.lang import BF16, F16, F32
 from gemmsmith.lang.types import C_NAMES
 from gemmsmith.planning import winners
-from gemmsmith.planning.planner import Choice, choose
-
-_SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
+from gemmsmith.planning.planner import Choice
 
 
 class Schedule(Launches):
@@ -32,34 +30,16 @@ class Schedule(Launches):
             result = replace(result, out=self._scratch_like(result.out))
         result = replace(result, in_place=overlap == "in place")
         if problem.k == 0:
-            self._add(elementwise.launch(result), "the epilogue of zeros, since K is 0")
+            self.add(elementwise.launch(result), "the epilogue of zeros, since K is 0")
         else:
-            self.product = Problem(self._readable(problem.a, "a"), self._readable(problem.b, "b"), result)
-            self.choice = choose(self.product, device, pins)
-            self._add(self.choice.launch, "the product and its epilogue")
+            product = replace(problem, result=result)
+            self.choice = family_for(product, device, pins).add(self, product, device, pins)
+            self.product = self.choice.problem
         if overlap == "any":
-            self._copy(result.out, problem.result.out, "copy the result into out, which overlaps an input")
-
-    def _readable(self, x: Matrix, name: str) -> Matrix:
-        if fits_copy_engine(x) or fits_copy_engine(x.transposed()):
-            return x
-        # Copy each distinct matrix and row once. The copy engine can repeat them, but not a row's elements.
-        is_turned = x.runs_down or (x.strides[-1] == 0 and x.strides[-2] != 0)
-        length, count = (x.rows, x.cols) if is_turned else (x.cols, x.rows)
-        if length < min(count, _SHORT_ROW) and 0 not in x.strides[-2:]:
-            is_turned = not is_turned
-        source = x.transposed() if is_turned else x
-        outer = (
-            size if stride else 1 for size, stride in zip(source.shape[:-1], source.strides, strict=False)
-        )
-        distinct = replace(source, shape=(*outer, source.cols))
-        packed = self._scratch_rows(distinct)
-        self._copy(distinct, packed, f"copy {name}, whose address or strides aren't multiples of 16 bytes")
-        packed = replace(packed, shape=source.shape)
-        return packed.transposed() if is_turned else packed
+            self.copy(result.out, problem.result.out, "copy the result into out, which overlaps an input")
 
     def _scratch_like(self, x: Matrix) -> Matrix:
-        return self._scratch_rows(x.transposed()).transposed() if x.runs_down else self._scratch_rows(x)
+        return self.scratch_rows(x.transposed()).transposed() if x.runs_down else self.scratch_rows(x)
 
 
 def best_schedule(
@@ -78,12 +58,11 @@ def best_schedule(
 
 
 def _check_types(problem: Problem) -> None:
-    if problem.a.dtype not in (F16, BF16):
-        raise TypeError(f"on a GPU, gemmsmith multiplies float16 and bfloat16, not {problem.a.dtype}")
-    if problem.result.out.dtype not in (F16, BF16, F32):
-        raise TypeError(
-            f"on a GPU, the result can be float16, bfloat16 or float32, not {problem.result.out.dtype}"
-        )
+    for dtype in (problem.a.dtype, problem.b.dtype):
+        if dtype not in C_NAMES or dtype.kind == "b":
+            raise TypeError(f"on a GPU, gemmsmith multiplies integers, floats, e4m3fn and e5m2, not {dtype}")
+    if (dtype := problem.result.out.dtype) not in C_NAMES or is_fp8(dtype):
+        raise TypeError(f"on a GPU, the result can be of integers, or floats of 16 bits or more, not {dtype}")
     for x in problem.result.operands:
         if x.dtype not in C_NAMES:
             raise TypeError(f"on a GPU, an epilogue can't read an array of {x.dtype}")

@@ -1,21 +1,23 @@
-"""An epilogue with no product before it: `acc` is zero.
+"""An epilogue with no product before it: `acc` is zero, or the sum of the parts that another kernel left.
 
 With the epilogue `COPY` this is `pack`, which gives any array the layout that another kernel needs.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.expression import record
-from gemmsmith.components.problem import Result
+from gemmsmith.components.operators import working_dtype
+from gemmsmith.components.problem import Matrix, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.output import Arrays, Cursor, Output
 from gemmsmith.kernels.tile_order import Place
-from gemmsmith.lang import I32, Arguments, Program
+from gemmsmith.lang import I32, I64, Arguments, Program, Registers, Value
 
 COPY = record(lambda acc, source: source, extra=1).expression
 
@@ -24,7 +26,11 @@ RUN = 4  # neighbours in a row that one thread takes
 ROWS = 4  # that one thread takes
 
 
-def launch(result: Result) -> Launch:
+def launch(result: Result, parts: Matrix | None = None) -> Launch:
+    """The first axis of `parts` counts them."""
+    if parts:
+        first = replace(parts, shape=parts.shape[1:], strides=parts.strides[1:])
+        result = replace(result, operands=(*result.operands, first))
     if result.out.runs_down:
         result = result.transposed()
     out = result.out
@@ -32,17 +38,24 @@ def launch(result: Result) -> Launch:
     across, down = ceil_div(out.cols, RUN << width_bits), ceil_div(out.rows, ROWS * (THREADS >> width_bits))
     grid = Divisor.arguments("blocks_across", across) | Divisor.arguments("blocks_down", down)
     grid["width_bits"] = width_bits
+    if parts:
+        grid |= {
+            "parts": parts.shape[0],
+            "part_stride": parts.strides[0],
+            f"x{len(result.operands) - 1}": parts.region,
+        }
     output = Output.of(result, reads=RUN, writes=RUN)
-    return Launch(_program(output), out.batches * down * across, {**output.arguments(result), **grid})
+    arguments = {**output.arguments(result), **grid}
+    return Launch(_program(output, bool(parts)), out.batches * down * across, arguments)
 
 
 @cache
-def _program(output: Output) -> Program:
-    name = "pack" if output.expression == COPY else "elementwise"
-    return lang.trace(lambda args: elementwise(output, args), name, threads=THREADS)
+def _program(output: Output, adds_parts: bool) -> Program:
+    name = "add_parts" if adds_parts else "pack" if output.expression == COPY else "elementwise"
+    return lang.trace(lambda args: elementwise(output, adds_parts, args), name, threads=THREADS)
 
 
-def elementwise(output: Output, args: Arguments) -> None:
+def elementwise(output: Output, adds_parts: bool, args: Arguments) -> None:
     arrays = Arrays(output, args)
     width_bits = args.scalar("width_bits", I32)  # 2 ** width_bits threads lie side by side
     band, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
@@ -53,6 +66,18 @@ def elementwise(output: Output, args: Arguments) -> None:
     cursor = Cursor(arrays, Place(arrays.batch.indices(batch), row, col))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
-    runs = [cursor.finish([lang.lift(0.0)] * RUN, i) for i in range(ROWS)]  # every load before any store
+    sums = _sums(cursor, args) if adds_parts else [[lang.lift(0, output.acc_dtype)] * RUN] * ROWS
+    runs = [cursor.finish(run, i) for i, run in enumerate(sums)]  # every load before any store
     for i, run in enumerate(runs):
         cursor.store(run, i)
+
+
+def _sums(cursor: Cursor, args: Arguments) -> list[list[Value]]:
+    source, stride = cursor.arrays.operands[-1], args.scalar("part_stride", I64)
+    dtype = working_dtype(source.access.dtype)
+    sums = [Registers.filled(RUN, 0, dtype) for _ in range(ROWS)]
+    for part in lang.loop(0, args.scalar("parts", I32), unroll=4):
+        for down, run in enumerate(sums):
+            for i, value in enumerate(cursor.load(source, down, 0, RUN, stride * part)):
+                run[i] = run[i] + value.to(dtype)
+    return [list(run) for run in sums]

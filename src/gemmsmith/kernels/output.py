@@ -13,7 +13,7 @@ from gemmsmith.components.problem import VECTOR_BYTES, Matrix, Result
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.tile_order import Place
-from gemmsmith.lang import BOOL, F32, I32, I64, Arguments, DType, Index, Value, lift, otherwise, when
+from gemmsmith.lang import BOOL, I32, I64, Arguments, DType, Index, Value, lift, otherwise, when
 
 
 class Access(NamedTuple):
@@ -40,13 +40,14 @@ class Output:
     out: Access
     operands: tuple[Access, ...]
     batch_axes: int
+    acc_dtype: DType
 
     @classmethod
     def of(cls, result: Result, *, reads: int, writes: int) -> Output:
         """For a kernel whose threads read and write runs of that many neighbours."""
         operands = tuple(_access(x, reads, written=False) for x in result.operands)
         out = _access(result.out, writes, written=True)
-        return cls(result.expression, out, operands, len(result.out.shape) - 2)
+        return cls(result.expression, out, operands, len(result.out.shape) - 2, result.acc_dtype)
 
     @staticmethod
     def arguments(result: Result) -> dict[str, Argument]:
@@ -75,12 +76,12 @@ class Arrays:
     """An Output's arguments, inside a kernel."""
 
     def __init__(self, output: Output, args: Arguments) -> None:
-        self.expression = output.expression
+        self.expression, self.acc_dtype = output.expression, output.acc_dtype
         self.batch = Batches(args, output.batch_axes)
         self.rows, self.cols = args.scalar("rows", I32), args.scalar("cols", I32)
         self.out = _Array("out", output.out, args, self.batch)
         self.operands = [_Array(f"x{i}", x, args, self.batch) for i, x in enumerate(output.operands)]
-        dtypes = number_dtypes(output.expression, F32, tuple(x.dtype for x in output.operands))
+        dtypes = number_dtypes(output.expression, output.acc_dtype, tuple(x.dtype for x in output.operands))
         self.numbers = [args.scalar(f"number_{i}", dtype) for i, dtype in enumerate(dtypes)]
 
 
@@ -100,24 +101,32 @@ class Cursor:
         """The epilogue of a run, not yet rounded. Past the edge it is meaningless."""
         runs = [self._run(x, down, across, len(acc)) for x in self.arrays.operands]
         return [
-            replay(self.arrays.expression, value, [run[i] for run in runs], self.arrays.numbers)
+            replay(
+                self.arrays.expression,
+                value.to(self.arrays.acc_dtype),
+                [run[i] for run in runs],
+                self.arrays.numbers,
+            )
             for i, value in enumerate(acc)
         ]
 
     def _run(self, x: _Array, down: int, across: int, count: int) -> list[Value]:
-        varies_across = x.access.across != "same"
-        key = x, down * x.access.varies_down, across * varies_across  # a bias is read once for all rows
+        # A bias is read once for all rows.
+        key = x, down * x.access.varies_down, across * (x.access.across != "same")
         if key not in self.loaded:
-            row_inside = self.rows_left > down if x.access.varies_down else lift(True, BOOL)
-            run: list[Value] = []
-            for at in range(across, across + (count if varies_across else 1), vector := x.access.vector):
-                inside = row_inside & (self.cols_left > at) if varies_across else row_inside
-                index = x.index(self.starts[x], down, at)
-                run += (
-                    x.data.load_vector(index, vector, inside) if vector > 1 else [x.data.load(index, inside)]
-                )
-            self.loaded[key] = run if varies_across else run * count
+            self.loaded[key] = self.load(x, down, across, count)
         return self.loaded[key]
+
+    def load(self, x: _Array, down: int, across: int, count: int, shift: Index = 0) -> list[Value]:
+        """A run of one of the operands, or of what lies `shift` elements after it."""
+        varies_across, vector = x.access.across != "same", x.access.vector
+        row_inside = self.rows_left > down if x.access.varies_down else lift(True, BOOL)
+        run: list[Value] = []
+        for at in range(across, across + (count if varies_across else 1), vector):
+            inside = row_inside & (self.cols_left > at) if varies_across else row_inside
+            index = x.index(self.starts[x], down, at) + shift
+            run += x.data.load_vector(index, vector, inside) if vector > 1 else [x.data.load(index, inside)]
+        return run if varies_across else run * count
 
     def store(self, values: Sequence[Value], down: Index = 0, across: int = 0) -> None:
         """Round a run and write the part of it that lies inside the result."""

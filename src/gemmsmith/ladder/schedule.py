@@ -78,7 +78,7 @@ class StepSchedule(Launches):
         if 0 in result.out.shape:
             return
         if problem.k == 0:
-            self._add(elementwise.launch(result), "scale c, since alpha or K is 0")
+            self.add(elementwise.launch(result), "scale c, since alpha or K is 0")
             return
         a = self._readable(problem.a, "a")
         b = self._readable(problem.b.transposed() if tensor_cores else problem.b, "b")
@@ -86,9 +86,9 @@ class StepSchedule(Launches):
         whole = round_up(c.cols, VECTOR_BYTES // c.dtype.itemsize) if tensor_cores else c.cols
         is_copied = overlap == "any" or not self._fits(c) or whole != c.cols
         if is_copied:
-            c = self._scratch_rows(replace(c, shape=(1, c.rows, whole), strides=(0, whole, 1)))
+            c = self.scratch_rows(replace(c, shape=(1, c.rows, whole), strides=(0, whole, 1)))
             if reads_c:
-                self._copy(result.out, replace(c, shape=result.out.shape), "copy c into rows that fit")
+                self.copy(result.out, replace(c, shape=result.out.shape), "copy c into rows that fit")
         # The steps on tensor cores fetch past the end of K, and count on getting zeros.
         tile = params.block_m, params.block_n, getattr(params, "block_k", 1)
         whole_tiles = not tensor_cores and not any(map(operator.mod, (problem.m, problem.n, problem.k), tile))
@@ -103,9 +103,9 @@ class StepSchedule(Launches):
             if letter in boxes:
                 arguments[f"{letter}_map"] = Boxes(region, boxes[letter][:2], boxes[letter][2])
         blocks, cluster = params.grid(problem.m, problem.n, device)
-        self._add(Launch(program, blocks, arguments, cluster), "the product")
+        self.add(Launch(program, blocks, arguments, cluster), "the product")
         if is_copied:
-            self._copy(replace(c, shape=result.out.shape), result.out, "copy the result into c")
+            self.copy(replace(c, shape=result.out.shape), result.out, "copy the result into c")
 
     def _fits(self, x: Matrix) -> bool:
         return (
@@ -117,8 +117,8 @@ class StepSchedule(Launches):
     def _readable(self, x: Matrix, name: str) -> Matrix:
         if self._fits(x):
             return x
-        packed = self._scratch_rows(x)
-        self._copy(x, packed, f"copy {name} into rows that fit")
+        packed = self.scratch_rows(x)
+        self.copy(x, packed, f"copy {name} into rows that fit")
         return packed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,14 +24,11 @@ class Choice(NamedTuple):
     params: Params
     launch: Launch
     reason: str
+    problem: Problem  # after any packing
 
 
 def priced_candidates(problem: Problem, device: Device, pins: Params) -> list[Priced]:
     """The fastest first. The problem has no empty axis, and the copy engine can read its operands."""
-    if device.architecture != "sm_90":
-        raise NotImplementedError(
-            f"gemmsmith's kernels need a Hopper GPU (sm_90), and {device.name} is {device.architecture}"
-        )
     swapped = problem.transposed()
     found = candidates(Form.of(problem), Form.of(swapped), device, pins)
     priced = (price(x, swapped if x.params.swap else problem, device) for x in found)
@@ -55,14 +53,17 @@ def with_group(candidate: Candidate, device: Device, pins: Params) -> Params:
     return replace(candidate.params, group=pins.group or square)
 
 
-def choose(problem: Problem, device: Device, pins: Params) -> Choice:
-    best, *others = priced_candidates(problem, device, pins)
-    reason = f"The cost model expects this kernel to take {best.time_us:.1f} µs."
+def reason_for(ranked: Sequence[tuple[float, Params]]) -> str:
+    (time_us, _), *others = ranked
+    reason = f"The cost model expects this kernel to take {time_us:.1f} µs."
     if others:
-        second = others[0]
-        reason += (
-            f" The best of {len(others)} others, at {second.time_us:.1f} µs, is {second.candidate.params}."
-        )
+        reason += f" The best of {len(others)} others, at {others[0][0]:.1f} µs, is {others[0][1]}."
+    return reason
+
+
+def choose(problem: Problem, device: Device, pins: Params) -> Choice:
+    ranked = priced_candidates(problem, device, pins)
+    best, reason = ranked[0], reason_for([(x.time_us, x.candidate.params) for x in ranked])
     params, clusters = with_group(best.candidate, device, pins), _clusters_at_once(best.candidate, device)
     turned = problem.transposed() if params.swap else problem
-    return Choice(params, best.candidate.kernel.launch(turned, params.group or 1, clusters), reason)
+    return Choice(params, best.candidate.kernel.launch(turned, params.group or 1, clusters), reason, problem)

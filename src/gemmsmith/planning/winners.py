@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gemmsmith.backends.cache import cache_folder
 from gemmsmith.backends.device import Device
 from gemmsmith.components.problem import Problem
+from gemmsmith.lang import F32
 
 FORMAT = 1
 LIBRARY = "library"  # as a key's `kernels`, where a ladder step has its name
@@ -34,7 +35,14 @@ def gpu_label(device: Device, *, simulated: bool = False) -> str:
 def key_of(gpu: str, kernels: str, problem: Problem, pins: Mapping[str, Any]) -> Key:
     """It leaves out the epilogue, which changes neither the main loop nor which params are valid."""
     matrices = {"a": problem.a, "b": problem.b, "out": problem.result.out}
-    return {"gpu": gpu, "kernels": kernels, "pins": dict(pins)} | {
+    key: Key = {"gpu": gpu, "kernels": kernels, "pins": dict(pins)}
+    if kernels == LIBRARY and (problem.sum_dtype != F32 or problem.precision or any(problem.scales)):
+        key["arithmetic"] = [
+            problem.sum_dtype.name,
+            problem.precision,
+            *(x and x.rows for x in problem.scales),
+        ]
+    return key | {
         name: {"dtype": x.dtype.name, "shape": [*x.shape], "strides": [*x.strides], "alignment": x.alignment}
         for name, x in matrices.items()
     }

@@ -1,0 +1,45 @@
+"""scale_a and scale_b. Those that are the same along K join the epilogue, and the rest go to the kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+from gemmsmith.arrays import numpy_dtype
+from gemmsmith.engine.arithmetic import is_fp8
+
+
+class Scaling(NamedTuple):
+    factors: tuple[Any, ...]  # that broadcast against the product
+    blocks: tuple[Any, ...]
+    block_scaled: tuple[bool, bool]
+
+    def before(self, epilogue: Callable[..., Any] | None) -> Callable[..., Any]:
+        def scaled(acc: Any, *arrays: Any) -> Any:
+            for factor in self.factors:
+                acc = acc * factor
+            return acc if epilogue is None else epilogue(acc, *arrays)
+
+        return scaled
+
+
+def scaling(a: Any, b: Any, scale_a: Any, scale_b: Any) -> Scaling:
+    if not all(hasattr(x, "dtype") and is_fp8(numpy_dtype(x.dtype)) and len(x.shape) > 1 for x in (a, b)):
+        raise TypeError("scale_a and scale_b are for fp8 matrices. Scale another product in an epilogue.")
+    factors: list[Any] = []
+    blocks: list[Any] = []
+    block_scaled = []
+    for name, scale, size in (("scale_a", scale_a, a.shape[-2]), ("scale_b", scale_b, b.shape[-1])):
+        if not (scale is None or isinstance(scale, Real) or hasattr(scale, "shape")):
+            raise TypeError(f"{name} must be a number or an array, not {type(scale).__name__}")
+        shape = tuple(getattr(scale, "shape", ()))
+        if len(shape) == 1 and shape[0] not in (1, size):
+            raise ValueError(f"{name} has {shape[0]} values. As a vector it needs 1 or {size}.")
+        if len(shape) == 1 and name == "scale_a":
+            scale = scale[:, None]
+        outer, along_k = (shape[-2:] if name == "scale_a" else shape[:-3:-1]) if len(shape) > 1 else (1, 1)
+        block_scaled.append(along_k != 1 or outer not in (1, size))
+        if scale is not None:
+            (blocks if block_scaled[-1] else factors).append(scale)
+    return Scaling(tuple(factors), tuple(blocks), (block_scaled[0], block_scaled[1]))

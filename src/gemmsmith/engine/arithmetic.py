@@ -1,0 +1,49 @@
+"""Which types a product is summed in and returned in, and the keywords that change that."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gemmsmith.arrays import numpy_dtype
+from gemmsmith.lang import BF16, F16, F32, F64, I32, DType
+
+
+class Options(NamedTuple):
+    """As the caller gave them."""
+
+    acc_dtype: Any = None
+    precision: Any = None
+    block_scaled: tuple[bool, bool] = (False, False)  # for a and b. Their scales are the last inputs.
+
+
+def is_fp8(dtype: DType) -> bool:
+    return dtype.name.startswith("float8")
+
+
+def _is_byte(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 1
+
+
+def rank(dtype: DType) -> int:
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
+
+
+def types(a: DType, b: DType, options: Options) -> tuple[DType, DType]:
+    """Of the sums, and of the result unless the caller asks for another."""
+    if a != b and not (is_fp8(a) and is_fp8(b)) and not (_is_byte(a) and _is_byte(b)):
+        raise TypeError(f"a is {a} and b is {b}. Convert one of them to the other's dtype.")
+    if options.precision not in (None, "split", "tf32"):
+        raise ValueError(f"precision must be None, 'split' or 'tf32', not {options.precision!r}")
+    if options.precision and a != F32:
+        raise TypeError(f"precision={options.precision!r} is for float32 operands, and these are {a}")
+    if _is_byte(a):
+        sums, result = I32, I32
+    elif rank(a) == rank(F32) and a.itemsize < 4:
+        sums, result = F32, BF16 if is_fp8(a) else a
+    else:
+        sums, result = a, a
+    asked = sums if options.acc_dtype is None else numpy_dtype(options.acc_dtype)
+    allowed = [sums] if options.precision else [sums, *{F16: [F16], F32: [F64]}.get(a, [])]
+    if asked not in allowed:
+        raise TypeError(f"this product of {a} can be summed in {' or '.join(map(str, allowed))}, not {asked}")
+    return asked, result

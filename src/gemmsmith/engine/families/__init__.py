@@ -1,0 +1,35 @@
+"""The families of kernels. Each says which problems it takes, and adds the launches for one."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from gemmsmith.backends.device import Device
+from gemmsmith.components.params import Params
+from gemmsmith.components.problem import Problem
+from gemmsmith.engine.families import hopper, portable
+from gemmsmith.engine.launches import Launches
+from gemmsmith.planning.planner import Choice
+
+
+class Family(Protocol):
+    KERNELS: tuple[str, ...]  # its values of `Params.kernel`
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        """Why it can't take the problem, as in "needs a Hopper GPU"."""
+
+    def add(self, launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
+        """Any packing, and the product. No axis of the problem is empty."""
+
+
+_FASTEST_FIRST: tuple[Family, ...] = (hopper, portable)
+
+
+def family_for(problem: Problem, device: Device, pins: Params) -> Family:
+    for family in _FASTEST_FIRST:
+        refusal = family.refusal(problem, device)
+        if pins.kernel in family.KERNELS and refusal:
+            raise ValueError(f"params: the {pins.kernel} kernel {refusal}")
+        if pins.kernel in (None, *family.KERNELS) and not refusal:
+            return family
+    raise ValueError(f"params: there is no kernel {pins.kernel!r}")
