@@ -7,7 +7,7 @@ from typing import Protocol
 from gemmsmith.backends.device import Device
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
-from gemmsmith.engine.families import hopper, portable
+from gemmsmith.engine.families import hopper, mma, portable
 from gemmsmith.engine.launches import Launches
 from gemmsmith.planning.planner import Choice
 
@@ -22,7 +22,7 @@ class Family(Protocol):
         """Any packing, and the product. No axis of the problem is empty."""
 
 
-_FASTEST_FIRST: tuple[Family, ...] = (hopper, portable)
+_FASTEST_FIRST: tuple[Family, ...] = (hopper, mma, portable)
 
 
 def family_for(problem: Problem, device: Device, pins: Params) -> Family:

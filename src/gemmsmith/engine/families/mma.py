@@ -1,0 +1,95 @@
+"""The kernel that uses `mma.sync`, on the tensor cores of sm_80 and later."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
+from gemmsmith.components.params import Params
+from gemmsmith.components.problem import Problem
+from gemmsmith.engine.arithmetic import is_fp8
+from gemmsmith.engine.families import tiled
+from gemmsmith.engine.launches import Launches
+from gemmsmith.kernels.mma import Mma, Tile
+from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
+from gemmsmith.planning.planner import Choice
+
+KERNELS: tuple[str, ...] = ("mma",)
+
+_SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32)
+_TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
+# F64's sums, and the rounding of F32 to tf32, take registers that a warp of 64 x 64 doesn't leave.
+_WIDE_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 64, 32), *_SMALL_TILES
+
+# Estimates of one multiprocessor's operations in a microsecond, which serve only to rank tiles and splits.
+_F16_RATES, _OTHER_F16_RATE = {"sm_80": 3.6e6, "sm_90": 5.4e6, "sm_100": 5.4e6}, 1.7e6
+_F64_RATES = {"sm_80": 1.8e5, "sm_90": 5.0e5, "sm_100": 2.5e5}  # the GPUs whose tensor cores speed it up
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    architecture, dtype = device.architecture, _multiplied_as(problem, problem.a.dtype)
+    if not architecture.startswith("sm_") or int(architecture.removeprefix("sm_")) < 80:
+        return f"needs an NVIDIA GPU of sm_80 or later, and {device.name} is {architecture}"
+    if any(problem.scales):
+        return "doesn't take scales by blocks"
+    if dtype == F32 and problem.precision != "tf32":
+        return "multiplies float32 only with precision='tf32' or acc_dtype=float64"
+    if dtype not in (F16, BF16, F32, F64, I8, U8):
+        return f"doesn't multiply {dtype}"
+    if dtype == F64 and architecture not in _F64_RATES:
+        return f"sums in float64 only on {', '.join(_F64_RATES)}, and {device.name} is {architecture}"
+    return None
+
+
+def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
+    operands = []
+    for name, x in (("a", problem.a), ("b", problem.b.transposed())):
+        dtype = _multiplied_as(problem, x.dtype)
+        # ldmatrix transposes only 16-bit values, and F64 is loaded an element at a time.
+        operands.append(launches.readable(x, name, dtype=dtype, by_rows=dtype.itemsize in (1, 4)))
+    packed = replace(problem, a=operands[0], b=operands[1].transposed())
+    return tiled.add("mma", menu, launches, packed, device, pins)
+
+
+def _multiplied_as(problem: Problem, dtype: DType) -> DType:
+    return F64 if problem.sum_dtype == F64 else F16 if is_fp8(dtype) else dtype
+
+
+def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
+    tiles = _WIDE_TILES if problem.a.dtype.itemsize > 2 else _TILES
+    pinned = [x for x in tiles if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]
+    if not pinned:
+        sizes = ", ".join(f"{x.block_m} x {x.block_n}" for x in tiles)
+        raise ValueError(f"params: for this product, the mma kernel's block_m x block_n is one of {sizes}")
+    if pins.stages == 1:
+        raise ValueError("params: the mma kernel needs 2 stages or more, not 1")
+    kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages))]
+    if not kernels:
+        raise ValueError(
+            f"params: {pins.stages} stages of the mma kernel's tile don't fit the "
+            f"{device.shared_bytes:,} bytes of shared memory of {device.name}"
+        )
+    return kernels
+
+
+def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) -> Mma | None:
+    """Eight warps on a multiprocessor come first, then long steps of K, and then the number of stages."""
+    dtype, lines = problem.a.dtype, tile.block_m + tile.block_n
+    step_bytes = [128] if dtype == F64 or tile.block_m < 32 else [128, 64]
+    for blocks in range(256 // tile.threads, 0, -1):
+        room = device.shared_bytes_per_multiprocessor // blocks - RESERVED_SHARED_BYTES
+        for step in step_bytes:
+            most = room // (lines * step)
+            if most >= (stages or 3):
+                # A warp with many MMAs to a step has time enough for its copies to land.
+                enough = 3 if tile.warp_m * tile.warp_n * step >= 64 * 64 * 128 else 4
+                count, rate = stages or min(most, enough), _operations_per_us(tile, dtype, device)
+                return Mma(tile, problem.sum_dtype, step // dtype.itemsize, count, blocks, rate)
+    return None
+
+
+def _operations_per_us(tile: Tile, dtype: DType, device: Device) -> float:
+    loads = 1 / tile.block_m + 1 / tile.block_n  # for each multiply-add
+    if dtype == F64:
+        return _F64_RATES[device.architecture] / (1 + 6 * loads)
+    return _F16_RATES.get(device.architecture, _OTHER_F16_RATE) * 2 / dtype.itemsize / (1 + 32 * loads)
