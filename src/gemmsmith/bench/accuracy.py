@@ -11,6 +11,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gemmsmith.bench.dtypes import DTYPES, FP8
+
 # At a K of millions the bound on each element is wide enough to admit zeros. This limit isn't.
 MOST_RELATIVE_ERROR = 0.1
 
@@ -46,6 +48,21 @@ def scalar_slack(k: int, accumulator: np.dtype[Any]) -> float:
     return (k + 8) * float(np.finfo(accumulator).eps)
 
 
+def bounds(
+    dtype: str, k: int, precision: str | None = None, *, fp16_sums: bool = False
+) -> tuple[float, float]:
+    """For a product on a GPU: the slack, and the most relative error that normal random operands give."""
+    if dtype in ("fp32", "fp64"):
+        eps = float(np.finfo(DTYPES[dtype]).eps)
+        rounding = 2.0**-11 if precision == "tf32" else 0.0  # of each operand
+        return scalar_slack(k, DTYPES[dtype]) + rounding * (2 + rounding), (k**0.5 + 2) * eps + rounding
+    if dtype in FP8:  # Hopper's sums keep about 14 bits within each 128 of K
+        return tensor_core_slack(k) + 2.0**-10, 2.0**-8
+    if fp16_sums:
+        return fp16_sums_slack(k), min(MOST_RELATIVE_ERROR, (k / 16 + 2) ** 0.5 * 2.0**-11)
+    return (0.0, 0.0) if DTYPES[dtype].kind in "iu" else (tensor_core_slack(k), MOST_RELATIVE_ERROR)
+
+
 def check_product(
     a: Any,
     b: Any,
@@ -61,6 +78,8 @@ def check_product(
 
     The arrays are [batch, rows, columns], from the module `xp`, and `widen` makes float64 of them.
     """
+    if np.dtype(out_dtype).kind in "iu":  # below 2**53, half an ulp of float64 admits no other integer
+        out_dtype = DTYPES["fp64"]
     limits = ml_dtypes.finfo(out_dtype)  # type: ignore[no-untyped-call, unused-ignore]
     smallest, largest, eps = float(limits.smallest_normal), float(limits.max), float(limits.eps)
     wrong, overflows, worst, error_norm, reference_norm = 0, 0, 0.0, 0.0, 0.0

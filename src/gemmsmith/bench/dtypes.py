@@ -7,18 +7,30 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmsmith.engine.arithmetic import Options, types
+
 DTYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "fp16": np.dtype(np.float16),
     "fp32": np.dtype(np.float32),
     "fp64": np.dtype(np.float64),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    **{name: np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")},
 }
-KERNEL_DTYPES = ("bf16", "fp16")  # what the GPU kernels take as operands
+FP8 = ("e4m3", "e5m2")
+OUT_DTYPES = tuple(name for name in DTYPES if name not in FP8)
+KERNEL_DTYPES = ("bf16", "fp16")  # what the suites of shapes are raced in
 ALIGNMENT = 256  # bytes, as from a GPU's allocator
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
     return next((name for name, known in DTYPES.items() if known == dtype), dtype.name)
+
+
+def result_of(dtype: str) -> str:
+    """The type of a product, unless another is asked for."""
+    return name_of(types(DTYPES[dtype], DTYPES[dtype], Options())[1])
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

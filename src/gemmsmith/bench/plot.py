@@ -48,9 +48,8 @@ def _figure(reports: Sequence[Report]) -> Figure:
         style = {"marker": "o", "markersize": 4.5, "linestyle": "", "color": colour, "alpha": 0.8}
         style["markerfacecolor"] = colour if one.mode == "burst" else "none"
         speeds = {line_of[shape]: speed for shape, row in one.rows.items() if (speed := row.speed)}
-        ratios.plot(
-            [s.ratio for s in speeds.values()], list(speeds), label=f"{one.label} {one.mode}", **style
-        )
+        raced = {y: speed.ratio for y, speed in speeds.items() if speed.ratio}
+        ratios.plot(list(raced.values()), list(raced), label=f"{one.label} {one.mode}", **style)
         rates.plot([s.tflops for s in speeds.values()], list(speeds), **style)
         for y in {line_of[shape] for shape in one.rows} - set(speeds):
             ratios.text(
@@ -60,12 +59,11 @@ def _figure(reports: Sequence[Report]) -> Figure:
     ratios.set_xscale("log", base=2)
     low, high = ratios.get_xlim()
     ratios.set_xlim(min(low, 0.7), max(high, 1.55))
-    ratios.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.25, 1.5)))
+    ratios.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.25, 1.5) if high < 16 * low else (1,)))
     ratios.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
     ratios.xaxis.set_minor_formatter(NullFormatter())
     ratios.axvline(1, color="black", linewidth=0.8)
-    peers = " or ".join(sorted({row.peer for one in series for row in one.rows.values()}))
-    ratios.set_xlabel(printable(f"Time of {peers} over gemmsmith's (above 1 is a win)"))
+    ratios.set_xlabel("Time of cuBLAS over gemmsmith's (above 1 is a win)")
     rates.set_xlabel("gemmsmith's TFLOP/s")
     rates.set_xlim(left=0)
 

@@ -11,23 +11,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_origin, get_type_hints
 
-from gemmsmith.bench.dtypes import DTYPES
+from gemmsmith.bench.dtypes import DTYPES, result_of
 from gemmsmith.bench.shapes import Shape
 
 FORMAT = 1
 MODES = ("burst", "sustained")
 
+_OF_KINDS = {"kind": "", "peer_relative_error": None}  # keys that other rows leave out
 _Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
 class Speed:
     us: float
-    peer_us: float
+    peer_us: float | None  # None where the peer has no such product
     tflops: float
-    peer_tflops: float
+    peer_tflops: float | None
     gb_per_s: float  # A, B and the result, each counted once
-    ratio: float  # the peer's time over ours, so above 1 is a win
+    ratio: float | None  # the peer's time over ours, so above 1 is a win
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +38,14 @@ class Row:
     shape: Shape
     dtype: str
     mode: str
+    kind: str = ""  # the name of a suite that brings its own type and keywords
     peer: str = "cuBLAS"
     kernel: str = ""
     params: dict[str, Any] = field(default_factory=dict)
     input_sets: int
     problem: str | None = None
     relative_error: float | None = None
+    peer_relative_error: float | None = None
     us: float | None = None
     peer_us: float | None = None
 
@@ -54,20 +57,22 @@ class Row:
 
     @property
     def speed(self) -> Speed | None:
-        if self.problem or self.us is None or self.peer_us is None:
+        if self.problem or self.us is None or (self.peer_us is None and not self.kind):
             return None
-        moved = (self.shape.input_elements + self.shape.output_elements) * DTYPES[self.dtype].itemsize
+        moved = self.shape.input_elements * DTYPES[self.dtype].itemsize
+        moved += self.shape.output_elements * DTYPES[result_of(self.dtype)].itemsize
         return Speed(
             us=self.us,
             peer_us=self.peer_us,
             tflops=self.shape.flops / self.us / 1e6,
-            peer_tflops=self.shape.flops / self.peer_us / 1e6,
+            peer_tflops=self.peer_us and self.shape.flops / self.peer_us / 1e6,
             gb_per_s=moved / self.us / 1e3,
-            ratio=self.peer_us / self.us,
+            ratio=self.peer_us and self.peer_us / self.us,
         )
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self) | (asdict(self.speed) if self.speed else {})
+        fields = {name: value for name, value in asdict(self).items() if self.kind or name not in _OF_KINDS}
+        return fields | (asdict(self.speed) if self.speed else {})
 
 
 def failure(error: Exception) -> str:
@@ -96,9 +101,9 @@ class Summary:
 
 
 def summarise(rows: Sequence[Row]) -> Summary:
-    ratios = [(speed.ratio, row.shape.label) for row in rows if (speed := row.speed)]
-    if len(ratios) < len(rows):
-        return Summary(len(rows), len(rows) - len(ratios))
+    ratios = [(speed.ratio, row.shape.label) for row in rows if (speed := row.speed) and speed.ratio]
+    if (failed := sum(not row.speed for row in rows)) or not ratios:
+        return Summary(len(rows), failed)
     return Summary(len(rows), 0, statistics.geometric_mean(ratio for ratio, _ in ratios), *min(ratios))
 
 
@@ -133,7 +138,7 @@ class Report(Origin):
 
 def read_report(path: Path) -> Report:
     with reading(path, "bench", FORMAT) as data:
-        rows = [record(Row, row | {"shape": record(Shape, row["shape"])}) for row in data["rows"]]
+        rows = [record(Row, _OF_KINDS | row | {"shape": record(Shape, row["shape"])}) for row in data["rows"]]
         overheads = [record(Overhead, overhead) for overhead in data["overheads"]]
         return record(Report, data | {"rows": rows, "overheads": overheads})
 

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from gemmsmith.backends.device import Device
-from gemmsmith.bench.dense import measure
+from gemmsmith.bench.dense import compile_ahead, measure
+from gemmsmith.bench.kinds import KINDS
 from gemmsmith.bench.overheads import measure_overheads
 from gemmsmith.bench.report import Report
 from gemmsmith.bench.shapes import Shape
@@ -20,16 +21,23 @@ def add_rows(
     device: Device,
     shapes: Sequence[Shape],
     dtypes: Sequence[str],
+    typed: Sequence[Shape],
     modes: Sequence[str],
     progress: Progress,
 ) -> None:
+    """`shapes` are raced in each of `dtypes`. Those in `typed` have the kind that their suite names."""
+    compile_ahead(typed)
+    products = [(shape, dtype, "") for dtype in dtypes for shape in shapes]
+    products += [(shape, KINDS[shape.suite].dtype, shape.suite) for shape in typed]
     # Each mode has a pass of its own, so that no burst figure follows a sustained load.
-    work = list(itertools.product(modes, dtypes, shapes))
-    for done, (mode, dtype, shape) in enumerate(work, 1):
-        row = measure(shape, dtype, mode, device.l2_bytes)
+    work = list(itertools.product(modes, products))
+    for done, (mode, (shape, dtype, kind)) in enumerate(work, 1):
+        row = measure(shape, dtype, mode, device.l2_bytes, kind)
         report.rows.append(row)
-        outcome = f"{figure(row.speed.us)} us, ratio {row.speed.ratio:.3f}" if row.speed else row.problem
-        progress(f"[{done}/{len(work)}] {shape.label} {dtype} {mode}: {outcome}")
+        outcome = row.problem
+        if speed := row.speed:
+            outcome = f"{figure(speed.us)} us, " + (f"ratio {speed.ratio:.3f}" if speed.ratio else "no peer")
+        progress(f"[{done}/{len(work)}] {shape.label} {kind or dtype} {mode}: {outcome}")
 
 
 def add_overheads(report: Report, dtypes: Sequence[str], progress: Progress) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gemmsmith.bench.kinds import GROUP
 from gemmsmith.bench.report import MODES, Report, Row
 from gemmsmith.bench.shapes import Shape
 
@@ -13,6 +14,7 @@ from gemmsmith.bench.shapes import Shape
 class Series:
     label: str
     mode: str
+    of_kinds: bool  # its suites each have a type of their own
     rows: dict[Shape, Row] = field(default_factory=dict)
 
     def suite(self, name: str) -> list[Row]:
@@ -26,11 +28,12 @@ def label_of(dtype: str, report: Report, reports: Sequence[Report]) -> str:
 
 def series_of(reports: Sequence[Report]) -> list[Series]:
     """Where two reports have the same row, the later one in the list counts."""
-    found: dict[tuple[int, str], Series] = {}
+    found: dict[tuple[int, bool, str], Series] = {}
     for report in reports:
         for row in report.rows:
-            label = label_of(row.dtype, report, reports)
-            found.setdefault((MODES.index(row.mode), label), Series(label, row.mode)).rows[row.shape] = row
+            label, of_kinds = label_of(GROUP if row.kind else row.dtype, report, reports), bool(row.kind)
+            key = MODES.index(row.mode), of_kinds, label
+            found.setdefault(key, Series(label, row.mode, of_kinds)).rows[row.shape] = row
     return [found[key] for key in sorted(found)]
 
 

@@ -80,6 +80,20 @@ def shape_tables(reports: Sequence[Report], *, side_by_side: bool) -> Iterator[T
                 yield Table(title, columns, rows)
 
 
+def kind_tables(reports: Sequence[Report]) -> Iterator[Table]:
+    """The number types together: one table for each card and mode."""
+    numbers = "us", "peer us", "TFLOP/s", "GB/s", "ratio", "error", "peer error"
+    columns = [Column("Suite"), Column("MxNxK", wraps=False), Column("Kernel")]
+    columns += [*(Column(title, numeric=True) for title in numbers), Column("Peer")]
+    for one in series_of(reports):
+        if one.of_kinds:
+            rows = [
+                [row.kind, shape.size, _kernel(row), *_speed_cells(row), *_error_cells(row), row.peer]
+                for shape, row in one.rows.items()
+            ]
+            yield Table(f"{one.label}, {one.mode}", columns, rows)
+
+
 def overhead_tables(reports: Sequence[Report]) -> Iterator[Table]:
     titles, cells = {}, {}
     for report in reports:
@@ -107,7 +121,7 @@ def problem_tables(reports: Sequence[Report]) -> Iterator[Table]:
 def _by_mode(reports: Sequence[Report]) -> Iterator[tuple[str, list[Series]]]:
     series = series_of(reports)
     for mode in MODES:
-        if chosen := [one for one in series if one.mode == mode]:
+        if chosen := [one for one in series if one.mode == mode and not one.of_kinds]:
             yield mode, chosen
 
 
@@ -126,7 +140,14 @@ def _speed_cells(row: Row | None) -> list[str]:
         return [""] * 5
     if (speed := row.speed) is None:
         return [""] * 4 + [verdict(row.problem)]
-    return [*map(figure, (speed.us, speed.peer_us, speed.tflops, speed.gb_per_s)), f"{speed.ratio:.3f}"]
+    figures = [figure(x) if x else "" for x in (speed.us, speed.peer_us, speed.tflops, speed.gb_per_s)]
+    return [*figures, f"{speed.ratio:.3f}" if speed.ratio else ""]
+
+
+def _error_cells(row: Row) -> list[str]:
+    return [
+        "" if x is None else f"{x:.1e}" if x else "0" for x in (row.relative_error, row.peer_relative_error)
+    ]
 
 
 def _kernel(row: Row) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gemmsmith.backends.device import Device
-from gemmsmith.bench import page, tables
+from gemmsmith.bench import kinds, page, tables
 from gemmsmith.bench.dtypes import KERNEL_DTYPES
 from gemmsmith.bench.report import MODES, Report, read_report
 from gemmsmith.bench.shapes import SHIPPED, Shape, read_shapes
@@ -29,6 +29,7 @@ def bench(
         typer.Option(
             metavar="NAMES",
             help="square, models, decode, unaligned, narrow, deepbench; all (those six, the default); "
+            f"{', '.join(kinds.KINDS)}; types (those nine); "
             "overheads. With --shapes, that file's suites. Repeat it, or use commas.",
         ),
     ] = None,
@@ -39,7 +40,8 @@ def bench(
         ),
     ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(metavar="TYPES", help="bf16 (the default), fp16, or bf16,fp16.")
+        list[str] | None,
+        typer.Option(metavar="TYPES", help="bf16 (the default), fp16, or bf16,fp16. Not for `types`."),
     ] = None,
     mode: Annotated[
         str | None, typer.Option("--mode", metavar="MODE", help="burst, sustained or both (the default).")
@@ -60,7 +62,7 @@ def bench(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Race gemmsmith against cuBLAS. Measuring needs a Hopper GPU, and PyTorch with CUDA."""
+    """Race gemmsmith against cuBLAS. Measuring needs an NVIDIA GPU, and PyTorch with CUDA."""
     if saved and (suite or shapes or dtype or mode or output or list_only):
         raise ValueError("--from shows saved reports, and goes only with --plot, --docs and --json.")
     if list_only and (output or plot or docs):
@@ -71,15 +73,17 @@ def bench(
         reports = _read_reports(saved)
         _show(reports, [report.as_dict() for report in reports] if as_json else None, plot, docs)
     else:
-        chosen, overheads = _choose(shapes, suite or ["all"])
+        chosen, typed, overheads = choose_shapes(shapes, suite or ["all"])
         dtypes = [parse_dtype("--dtype", text, KERNEL_DTYPES) for text in split_commas(dtype or ["bf16"])]
+        if dtype and typed and not (chosen or overheads):
+            raise ValueError("These suites each have a type of their own. Leave out --dtype.")
         modes = _modes(mode or "both")
         if list_only:
-            _list(chosen, as_json)
+            _list(chosen + typed, as_json)
             return
-        if plot and not chosen:
+        if plot and not (chosen or typed):
             raise ValueError("--plot draws shapes, and --suite chooses none.")
-        reports = [_measure(chosen, overheads, list(dict.fromkeys(dtypes)), modes, output)]
+        reports = [_measure(chosen, typed, overheads, list(dict.fromkeys(dtypes)), modes, output)]
         _show(reports, reports[0].as_dict() if as_json else None, plot, docs)
 
     for table in tables.problem_tables(reports):
@@ -88,15 +92,22 @@ def bench(
         )
 
 
-def _choose(path: Path | None, suites: Sequence[str]) -> tuple[list[Shape], bool]:
-    """The shapes of the named suites, and whether to measure overheads."""
+def choose_shapes(path: Path | None, suites: Sequence[str]) -> tuple[list[Shape], list[Shape], bool]:
+    """The shapes of the named suites, those of the named kinds, and whether to measure overheads."""
     shapes = list(dict.fromkeys(read_shapes(path or SHIPPED)))
     known = [*dict.fromkeys(shape.suite for shape in shapes), "all", OVERHEADS]
+    known += [] if path else [*kinds.KINDS, kinds.GROUP]
     names = [name for text in suites for name in ([text] if text in known else split_commas([text]))]
     for name in names:
         if name not in known:
             raise ValueError(f"There is no suite {name!r}. Choose from {', '.join(known)}.")
-    return [shape for shape in shapes if "all" in names or shape.suite in names], OVERHEADS in names
+    typed = [
+        x
+        for name in kinds.KINDS
+        if not path and {name, kinds.GROUP} & {*names}
+        for x in kinds.shapes_of(name)
+    ]
+    return [shape for shape in shapes if "all" in names or shape.suite in names], typed, OVERHEADS in names
 
 
 def _modes(text: str) -> Sequence[str]:
@@ -134,7 +145,12 @@ def _gpu_with_peer() -> Device:
 
 
 def _measure(
-    shapes: Sequence[Shape], overheads: bool, dtypes: Sequence[str], modes: Sequence[str], output: Path | None
+    shapes: Sequence[Shape],
+    typed: Sequence[Shape],
+    overheads: bool,
+    dtypes: Sequence[str],
+    modes: Sequence[str],
+    output: Path | None,
 ) -> Report:
     device = _gpu_with_peer()
     from gemmsmith.bench import runner
@@ -142,7 +158,7 @@ def _measure(
 
     report = Report(**vars(origin_of(device)))
     note(f"Measuring on {device.name}.")
-    runner.add_rows(report, device, shapes, dtypes, modes, note)
+    runner.add_rows(report, device, shapes, dtypes, typed, modes, note)
     try:
         if overheads:
             runner.add_overheads(report, dtypes, note)
@@ -165,6 +181,7 @@ def _show(reports: Sequence[Report], as_json: object | None, plot: Path | None, 
     print_tables(
         itertools.chain(
             tables.shape_tables(reports, side_by_side=False),
+            tables.kind_tables(reports),
             tables.overhead_tables(reports),
             tables.summary_tables(reports),
             tables.problem_tables(reports),
