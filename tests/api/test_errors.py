@@ -54,14 +54,14 @@ def test_mixed_dtypes(target):
         gs.matmul(target.input(X), target.input(X.astype(F16)), out=out)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int32", "bool"])
+@pytest.mark.parametrize("dtype", ["complex64", "bool"])
 def test_operands_that_no_kernel_multiplies(target, dtype):
     x = target.input(X.astype(dtype))
-    with refused(target, TypeError, f"float16 and bfloat16, not {dtype}") as out:
+    with refused(target, TypeError, f"e4m3fn and e5m2, not {dtype}", X.astype("complex64")) as out:
         gs.matmul(x, x, out=out)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int32"])
+@pytest.mark.parametrize("dtype", ["complex64"])
 def test_results_that_no_kernel_writes(target, dtype):
     with refused(target, TypeError, f"not {dtype}", X.astype(dtype)) as out:
         gs.matmul(target.input(X), target.input(X), out=out)
@@ -196,5 +196,5 @@ def test_the_stages_that_an_error_suggests_work(target):
 
 
 def test_an_unknown_kernel_is_refused_at_once():
-    with pytest.raises(ValueError, match="'persistent' or 'split_k', not 'fast'"):
+    with pytest.raises(ValueError, match="persistent, split_k, mma, portable, not 'fast'"):
         gs.Params(kernel="fast")

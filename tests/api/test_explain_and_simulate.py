@@ -53,9 +53,9 @@ def test_explain_names_the_paths_with_no_product_kernel():
     assert gs.explain(A[:, :0], B[:0], device=H200).kernel == "elementwise"
 
 
-def test_a_gpu_that_is_not_hopper_is_refused():
-    with pytest.raises(NotImplementedError, match=r"Hopper.*sm_80"):
-        gs.explain(A, B, device=replace(H200, architecture="sm_80"))
+def test_hoppers_kernels_are_refused_on_another_gpu():
+    with pytest.raises(ValueError, match=r"Hopper.*sm_80"):
+        gs.explain(A, B, device=replace(H200, architecture="sm_80"), params=gs.Params(kernel="persistent"))
 
 
 @cases("layouts", TRANSPOSES)

@@ -155,3 +155,19 @@ def test_an_unknown_architecture_is_refused(architecture):
 def test_every_number_type_compiles(architecture):
     program = lang.trace(portable, "portable", threads=64)
     assert backends.resources_of(program, architecture).spill_bytes == 0
+
+
+@both_architectures
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "int8", "int64"]
+)
+def test_the_librarys_kernels_compile_with_no_spill(dtype, architecture, monkeypatch):
+    launches = []
+    monkeypatch.setattr(Simulator, "bind", lambda self, given: launches.extend(given) or (lambda *_: None))
+    x = np.empty((2048, 2048), dtype)
+    with gs.simulate(architecture):
+        gs.matmul(x, x.T, params=gs.Params(split=1))
+        gs.linear(x[:16], x, x[0], params=gs.Params(split=4))
+    assert [launch.program.name.split("_")[0] for launch in launches] == ["portable", "portable", "add"]
+    for launch in launches:
+        assert backends.resources_of(launch.program, architecture).spill_bytes == 0

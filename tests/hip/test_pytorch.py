@@ -53,7 +53,9 @@ def test_scratch_memory_comes_from_pytorch(fake, monkeypatch):
     assert product.arguments["a"] in copy.arguments.values()
 
 
-def test_the_librarys_own_products_are_refused(fake):
-    with pytest.raises(NotImplementedError, match=r"need a Hopper GPU.*7900 XTX is gfx1100"):
-        gs.matmul(matrix(8, 8, torch.float16), matrix(8, 8, torch.float16))
-    assert fake.started == []
+def test_the_librarys_products_run_on_the_tensors_gpu_and_stream(fake):
+    a, b, c = (matrix(8, 8, torch.float16) for _ in range(3))
+    gs.matmul(a, b, out=c)
+    (started,) = fake.started
+    assert (started.device, started.stream) == (1, STREAM + 1)
+    assert started.arguments.items() >= {"a": a.data_ptr(), "b": b.data_ptr(), "out": c.data_ptr()}.items()

@@ -240,5 +240,7 @@ def gemm(
     cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row, corner.col + col))
     for y in range(height):
         for x, across in enumerate(acrosses):
-            down, sums = downs[y // run] + y % run, [acc[y][x * run + i] for i in range(run)]
+            # A vector store takes neighbouring registers. Adding zero keeps that demand from the sums' own,
+            # which the compiler can then place in the banks that suit the main loop.
+            down, sums = downs[y // run] + y % run, [acc[y][x * run + i] + 0 for i in range(run)]
             cursor.store(cursor.finish(sums, down, across), down, across)

@@ -25,11 +25,11 @@ _ARITHMETIC = ("add", "subtract", "multiply", "divide", "floor_divide", "remaind
 
 OPERATIONS = {
     **{
-        name: Operation(getattr(np, name).nin, getattr(np, name), partial(lang.apply, name))
+        name: Operation(getattr(np, name).nin, getattr(np, name), partial(lang.apply_wrapping, name))
         for name in (*_ARITHMETIC, *COMPARISONS, *BITWISE, "absolute", "maximum", "minimum", "sqrt")
     },
     "positive": Operation(1, np.positive, lambda x: x),
-    "square": Operation(1, np.square, lambda x: x * x),
+    "square": Operation(1, np.square, lambda x: lang.apply_wrapping("multiply", x, x)),
     "relu": Operation(1, lambda x: np.maximum(x, 0), lambda x: lang.maximum(x, 0)),
     "where": Operation(3, np.where, lang.where),
 }
