@@ -34,6 +34,21 @@ def test_the_params_that_explain_prints_can_be_pinned(command):
     assert line in command("explain", "--shape", "16x4096x4096", "--params", line.split()[1]).out
 
 
+@pytest.mark.parametrize(
+    ("arguments", "kernel"),
+    [
+        ("--arch sm_75", "portable"),
+        ("--arch sm_80 --dtype int8", "mma"),
+        ("--arch sm_80 --dtype fp32", "portable"),
+        ("--arch sm_80 --dtype fp32 --precision tf32", "mma"),
+        ("--arch gfx942 --dtype fp64", "portable"),
+    ],
+)
+def test_explain_plans_for_any_gpu_and_type(command, arguments, kernel):
+    outcome = command("explain", "--shape", "16x64x64", *arguments.split(), "--json")
+    assert (outcome.json["kernel"], outcome.err) == (kernel, "")
+
+
 def test_explain_keeps_pinned_params(command):
     params = command("explain", "--params", "block_n=128,stages=3", "--json").json["params"]
     assert (params["block_n"], params["stages"]) == (128, 3)
@@ -46,7 +61,8 @@ def test_explain_keeps_pinned_params(command):
         ("--params stages=many", "stages must be int"),
         ("--params block_m=128,block_n=256,stages=9", "stages"),
         ("--batch 0", "at least 1"),
-        ("--dtype fp32", "Choose from bf16, fp16"),
+        ("--dtype fp4", "Choose from bf16, fp16"),
+        ("--arch sm_12", "Choose from sm_90"),
         ("--shape 99999999999x1x99999999999", "larger than any memory"),
     ],
 )

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 import sys
@@ -10,8 +9,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from safetensors.numpy import load_file, save_file
 
 import gemmsmith as gs
-from gemmsmith.backends import cuda
-from gemmsmith.backends.device import H200
+from gemmsmith.backends import hip
+from gemmsmith.backends.device import MODELS
 from gemmsmith.cli import checking
 
 
@@ -38,10 +37,10 @@ def test_with_no_gpu_it_simulates_and_claims_no_speed(command):
     assert "FLOP" not in outcome.out
 
 
-def test_a_gpu_that_is_not_hopper_counts_as_none(command, monkeypatch):
-    monkeypatch.setattr(cuda, "gpus", lambda: [dataclasses.replace(H200, name="A100", architecture="sm_80")])
+def test_an_amd_gpu_counts_as_none(command, monkeypatch):
+    monkeypatch.setattr(hip, "gpus", lambda: [MODELS["gfx942"]])
     outcome = command("run", "--shape", "9x20x33", "--json")
-    assert "A100 is sm_80" in outcome.err
+    assert "need an NVIDIA GPU" in outcome.err
     assert (outcome.json["ran_on"], outcome.json["gpu_us"], outcome.json["tflops"]) == (
         "simulator",
         None,
@@ -103,13 +102,48 @@ def test_bf16_safetensors_need_no_pytorch(tmp_path):
 
 @pytest.mark.parametrize(
     ("a_dtype", "b_dtype", "expected"),
-    [("f4", "f4", "f4"), ("f8", "f8", "f8"), ("f2", "f4", "f4"), ("i4", "i8", "f8"), ("?", "i2", "f8")],
+    [
+        ("f4", "f4", "f4"),
+        ("f8", "f8", "f8"),
+        ("f2", "f4", "f4"),
+        ("i4", "i8", "f8"),
+        ("i8", "i8", "i8"),
+        ("?", "i2", "f8"),
+    ],
 )
 def test_wider_files_are_not_rounded_unasked(command, a_dtype, b_dtype, expected):
     a, b = integers(5, 7, dtype=a_dtype), integers(7, 3, dtype=b_dtype) + 4097
     outcome = command("run", *save_pair(a, b), "-o", "c.npy")
-    assert "add --dtype bf16" in outcome.err
+    assert "in the simulator" in outcome.err
     np.testing.assert_array_equal(np.load("c.npy"), exact(a, b).astype(expected), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [(float8_e4m3fn, bfloat16), (np.int8, np.int32), (np.uint8, np.int32)]
+)
+def test_files_of_bytes_give_a_wider_result(command, dtype, result):
+    a, b = integers(8, 16, dtype=dtype), integers(16, 4, dtype=dtype)
+    save_file({"a": a, "b": b}, "x.safetensors")
+    assert command("run", "x.safetensors:a", "x.safetensors:b", "-o", "c.safetensors").status == 0
+    np.testing.assert_array_equal(
+        load_file("c.safetensors")["result"], exact(a, b).astype(result), strict=True
+    )
+
+
+def test_integers_wrap_when_asked_to_and_are_checked_exactly(command, monkeypatch):
+    a = integers(4, 4, dtype=np.int64) * 2**40 + 1
+    files = save_pair(a, a)
+    assert "may wrap in int64" in command("run", *files).error
+    assert command("run", *files, "--dtype", "int64", "-o", "c.npy").status == 0
+    np.testing.assert_array_equal(np.load("c.npy"), a @ a, strict=True)
+    monkeypatch.setattr(gs, "matmul", lambda a, b, out_dtype: a @ b + 1)
+    assert "FAILED in 16" in command("run", *files, "--dtype", "int64").out
+
+
+def test_precision_reaches_the_kernel(command):
+    arguments = "run", "--shape", "8x8x32", "--dtype", "fp32", "--json", "--precision"
+    tf32, split = (command(*arguments, name).json["relative_error"] for name in ("tf32", "split"))
+    assert split < 1e-6 < 1e-4 < tf32 < 1e-3
 
 
 def test_dtype_rounds_the_files_and_out_dtype_widens_the_result(command):
@@ -191,13 +225,17 @@ class TouchesWhenUnpickled:
         ("a.npy cut.safetensors", "cut.safetensors is not a whole"),
         ("a.npy many.safetensors", "many.safetensors:NAME from: fp8 [6, 2], weight [6, 2]"),
         ("a.npy many.safetensors:wait", "no tensor 'wait'"),
-        ("a.npy many.safetensors:fp8", "holds F8_E4M3"),
-        ("large.npy large.npy", "may pass 2**53"),
+        ("large.npy unsigned.npy", "may pass 2**53"),
+        ("large.npy large.npy --dtype int16", "values that int16 can't hold"),
+        ("large.npy large.npy --dtype e4m3", "too large for e4m3"),
+        ("--precision tf32", "Add --dtype fp32"),
+        ("--dtype fp32 --precision high", "Choose from split, tf32"),
+        ("--dtype int8 --out-dtype fp16", "can't be returned as fp16"),
         ("large.npy large.npy --dtype fp16", "too large for fp16"),
         ("--shape 4x4", "Write MxNxK"),
         ("--shape 4x0x4", "at least 1"),
         ("--shape 9000000x9000000x9000000", "GB of memory"),
-        ("--dtype int8", "Choose from bf16"),
+        ("--dtype int4", "Choose from bf16"),
         ("--out-dtype fp64", "use --dtype fp64"),
         ("-o c.npy", ".npy has no bf16"),
         ("-o c.txt", "must end with .npy or .safetensors"),
@@ -212,6 +250,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, arguments, message)
     np.save("bf16.npy", integers(6, 2, dtype=bfloat16))
     np.save("empty.npy", integers(6, 0))
     np.save("large.npy", np.full((2, 2), 2**30))
+    np.save("unsigned.npy", np.full((2, 2), 2**30, np.uint32))
     save_file({"weight": integers(6, 2), "fp8": integers(6, 2, dtype=float8_e4m3fn)}, "many.safetensors")
     Path("cut.npy").write_bytes(Path("a.npy").read_bytes()[:-1])
     Path("cut.safetensors").write_bytes(Path("many.safetensors").read_bytes()[:-1])

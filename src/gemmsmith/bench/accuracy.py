@@ -53,11 +53,12 @@ def bounds(
 ) -> tuple[float, float]:
     """For a product on a GPU: the slack, and the most relative error that normal random operands give."""
     if dtype in ("fp32", "fp64"):
-        eps = float(np.finfo(DTYPES[dtype]).eps)
-        rounding = 2.0**-11 if precision == "tf32" else 0.0  # of each operand
-        return scalar_slack(k, DTYPES[dtype]) + rounding * (2 + rounding), (k**0.5 + 2) * eps + rounding
+        slack, relative = scalar_slack(k, DTYPES[dtype]), (k**0.5 + 2) * float(np.finfo(DTYPES[dtype]).eps)
+        if precision == "tf32":
+            return slack + 2.0**-10, relative + 2.0**-11
+        return slack / 2 if dtype == "fp32" else slack, relative  # against fp32, the reference is exact
     if dtype in FP8:  # Hopper's sums keep about 14 bits within each 128 of K
-        return tensor_core_slack(k) + 2.0**-10, 2.0**-8
+        return scalar_slack(k, DTYPES["fp32"]) + 2.0**-6, 2.0**-8
     if fp16_sums:
         return fp16_sums_slack(k), min(MOST_RELATIVE_ERROR, (k / 16 + 2) ** 0.5 * 2.0**-11)
     return (0.0, 0.0) if DTYPES[dtype].kind in "iu" else (tensor_core_slack(k), MOST_RELATIVE_ERROR)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -43,7 +43,8 @@ def compile_ahead(shapes: Sequence[Shape]) -> None:
     def plan(shape: Shape) -> None:
         kind = KINDS[shape.suite]
         scales = random_scales(shape, kind.dtype, DEVICE, by_blocks=kind.block_scaled)
-        gs.plan(*random_operands(shape, kind.dtype), **kind.keywords, **scales)
+        a, b = random_operands(shape, kind.dtype)
+        gs.plan(a, b, **kind.keywords, **scales)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILES)) as pool:
         for shape in shapes:
@@ -64,12 +65,16 @@ def measure(shape: Shape, dtype: str, mode: str, l2_bytes: int, kind_name: str =
     try:
         sets = [random_operands(shape, dtype) for _ in range(count)]
         scales = random_scales(shape, dtype, DEVICE, by_blocks=kind.block_scaled)
-        explanation = gs.explain(*sets[0], **kind.keywords, **scales)
+        a, b = sets[0]
+        explanation = gs.explain(a, b, **kind.keywords, **scales)
         params = asdict(explanation.params) if explanation.params else {}
         row = replace(row, kernel=explanation.kernel, params=params)
 
         peer_scales = random_scales(shape, dtype, DEVICE)
-        calls = {"ours": partial(gs.matmul, **kind.keywords, **scales), "peer": peer_of(dtype, peer_scales)}
+        calls: dict[str, Callable[..., Any]] = {
+            "ours": partial(gs.matmul, **kind.keywords, **scales),
+            "peer": peer_of(dtype, peer_scales),
+        }
         accuracy = check(sets[0], calls["ours"](*sets[0]), scales)
         if fault := accuracy.fault(most):
             return replace(row, problem=f"wrong result: {fault}")

@@ -49,7 +49,7 @@ def scaled(a: Any, b: Any, scales: dict[str, Any]) -> tuple[Any, Any]:
 def peer_of(dtype: str, scales: dict[str, Any]) -> Callable[[Any, Any], Any]:
     if dtype in FP8:
         return partial(torch._scaled_mm, **scales, out_dtype=torch.bfloat16, use_fast_accum=False)
-    return torch._int_mm if dtype == "int8" else torch.matmul
+    return partial(torch._int_mm if dtype == "int8" else torch.matmul)
 
 
 @contextlib.contextmanager

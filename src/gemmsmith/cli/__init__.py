@@ -12,6 +12,7 @@ import typer
 
 import gemmsmith
 from gemmsmith.cli.bench import bench
+from gemmsmith.cli.compile import compile_kernels
 from gemmsmith.cli.explain import explain
 from gemmsmith.cli.info import info
 from gemmsmith.cli.ladder import ladder
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 for command in (run, bench, tune, ladder, explain, info):
     app.command()(command)
+app.command("compile")(compile_kernels)
 
 
 def _print_version(wanted: bool) -> None:

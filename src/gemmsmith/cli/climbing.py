@@ -16,9 +16,10 @@ from gemmsmith.bench.ladder.report import Report, read_report
 from gemmsmith.bench.origin import origin_of
 from gemmsmith.bench.tables import printable, provenance
 from gemmsmith.cli.files import write_bytes
+from gemmsmith.cli.gpu import model
 from gemmsmith.cli.output import json_text, note, print_json, print_tables
 from gemmsmith.cli.racing import why_no_peer
-from gemmsmith.cli.steps import model, steps_named
+from gemmsmith.cli.steps import steps_named
 
 _LEGEND = """\
 Each step was checked at a ragged size with alpha and beta, and counted on whole tiles at K = {k}.

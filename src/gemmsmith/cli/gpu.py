@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from gemmsmith.backends import NoGpuError, cuda, hip
-from gemmsmith.backends.device import Device
+from gemmsmith.backends.device import MODELS, Device
 
-ARCHITECTURE = "sm_90"
+ARCHITECTURE = "sm_90"  # what `run` simulates
+ARCHITECTURES = ", ".join(MODELS)
 
 
 def usable_gpu() -> Device | str:
-    """GPU 0, or the reason why the library's own kernels can't run on one."""
+    """NVIDIA's GPU 0, or the reason why `run` and `bench` have none."""
     try:
-        device = cuda.gpus()[0]
+        return cuda.gpus()[0]
     except NoGpuError as error:
         try:
-            device = hip.gpus()[0]
+            return f"{hip.gpus()[0].name} is AMD's, and `run` and `bench` need an NVIDIA GPU."
         except NoGpuError:  # only NVIDIA's reason has a remedy that would help
             return str(error).rstrip(".") + "."
-    if device.architecture != ARCHITECTURE:
-        return f"{device.name} is {device.architecture}, and the kernels need Hopper ({ARCHITECTURE})."
-    return device
+
+
+def model(option: str, architecture: str) -> Device:
+    if architecture not in MODELS:
+        raise ValueError(f"{option} is {architecture!r}. Choose from {ARCHITECTURES}.")
+    return MODELS[architecture]

@@ -40,7 +40,7 @@ def info(as_json: Json = False) -> None:
     for label, gpus in (("GPU", nvidia), ("AMD GPU", amd)):
         facts += [(f"{label} {index}", _describe(device)) for index, device in enumerate(gpus)]
     if why_no_gpu:
-        facts.append(("Only the ladder runs" if nvidia or amd else "No usable GPU", why_no_gpu))
+        facts.append(("No NVIDIA GPU" if amd else "No usable GPU", why_no_gpu))
     if why_no_amd_gpu and "rocm-bindings-hip" in versions:
         facts.append(("No AMD GPU", why_no_amd_gpu))
     print_facts([*facts, ("Kernel cache", cache)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,9 +22,11 @@ from gemmsmith.cli.files import replacing, require_writable
 RESULT_NAME = "result"  # of the tensor in a .safetensors OUT
 MOST_NAMES_LISTED = 200
 
-_READABLE = "It must hold integers, or floats of 16, 32 or 64 bits."
+_READABLE = "It must hold integers, or floats of 8 (e4m3 or e5m2), 16, 32 or 64 bits."
 _SAFETENSORS_DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": DTYPES["bf16"],
+    "F8_E4M3": DTYPES["e4m3"],
+    "F8_E5M2": DTYPES["e5m2"],
     "BOOL": np.dtype(bool),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -87,16 +91,31 @@ def _open_safetensors(path: Path, name: str) -> Stored:
     if header.get_dtype() not in _SAFETENSORS_DTYPES:
         raise ValueError(f"{path}:{name} holds {header.get_dtype()}. {_READABLE}")
     dtype = _SAFETENSORS_DTYPES[header.get_dtype()]
-    return Stored(f"{path}:{name}", tuple(header.get_shape()), dtype, lambda: file.get_tensor(name))
+    shape = tuple(header.get_shape())
+
+    def read() -> Any:
+        if not header.get_dtype().startswith("F8"):
+            return file.get_tensor(name)
+        with path.open("rb") as raw:  # safetensors has checked the header, but gives NumPy no fp8
+            start, _ = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))[name]["data_offsets"]
+            return np.fromfile(raw, np.uint8, math.prod(shape), offset=start).view(dtype).reshape(shape)
+
+    return Stored(f"{path}:{name}", shape, dtype, read)
 
 
 def random_matrix(shape: tuple[int, ...], dtype: str, seed: int) -> Stored:
-    def read() -> NDArray[Any]:
-        return (
-            np.random.default_rng(seed).standard_normal(shape, np.float32).astype(DTYPES[dtype], copy=False)
-        )
+    is_integer = DTYPES[dtype].kind in "iu"
 
-    return Stored("random normal", shape, DTYPES[dtype], read)
+    def read() -> NDArray[Any]:
+        random = np.random.default_rng(seed)
+        values = (
+            random.integers(-128, 128, shape, np.int8)
+            if is_integer
+            else random.standard_normal(shape, np.float32)
+        )
+        return values.astype(DTYPES[dtype], copy=False)
+
+    return Stored("random bytes" if is_integer else "random normal", shape, DTYPES[dtype], read)
 
 
 def require_savable(path: Path, dtype: str) -> None:

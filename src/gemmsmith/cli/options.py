@@ -14,6 +14,15 @@ from gemmsmith.bench.dtypes import DTYPES
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 TransposeA = Annotated[bool, typer.Option("--transpose-a", help="A is stored [K, M].")]
 TransposeB = Annotated[bool, typer.Option("--transpose-b", help="B is stored [N, K], like a layer's weight.")]
+OutDtype = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TYPE", help="Of the result. Default: the operands'; bf16 for fp8, int32 for bytes."
+    ),
+]
+Precision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="split or tf32: lets fp32 use tensor cores.")
+]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as JSON.")
 ]
@@ -22,6 +31,7 @@ Docs = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Rewrite the marked part of a Markdown page.")
 ]
 
+TYPE_NAMES = ", ".join(DTYPES)
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -39,6 +49,15 @@ def parse_dtype(option: str, text: str, allowed: Collection[str] = DTYPES) -> st
         if text.strip().lower() in (name, DTYPES[name].name):
             return name
     raise ValueError(f"{option} is {text!r}. Choose from {', '.join(allowed)}.")
+
+
+def parse_precision(text: str | None, dtype: str) -> dict[str, Any]:
+    """As keywords for a product."""
+    if text not in (None, "split", "tf32"):
+        raise ValueError(f"--precision is {text!r}. Choose from split, tf32.")
+    if text and dtype != "fp32":
+        raise ValueError(f"--precision is for fp32, and these operands are {dtype}. Add --dtype fp32.")
+    return {"precision": text} if text else {}
 
 
 def parse_params(texts: Iterable[str], known: Collection[str]) -> dict[str, Any]:

@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 from gemmsmith.bench.tables import Table, printable
+
+_PROGRESS_S = 2.0  # between lines
 
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def reporter(label: str) -> Callable[[tuple[str, int, int]], None]:
+    """Notes a stage's progress now and then, and its end."""
+    shown = -math.inf
+
+    def report(progress: tuple[str, int, int]) -> None:
+        nonlocal shown
+        stage, done, total = progress
+        if done == total or time.monotonic() > shown + _PROGRESS_S:
+            note(f"{label}: {stage}, {done} of {total}")
+            shown = time.monotonic()
+
+    return report
 
 
 def json_text(value: object) -> str:

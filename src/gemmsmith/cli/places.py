@@ -12,7 +12,7 @@ import psutil
 from numpy.typing import NDArray
 
 import gemmsmith as gs
-from gemmsmith.bench.dtypes import DTYPES, KERNEL_DTYPES
+from gemmsmith.bench.dtypes import DTYPES
 from gemmsmith.cli.gpu import ARCHITECTURE
 from gemmsmith.cli.product import Product
 
@@ -21,6 +21,8 @@ Place = Literal["gpu", "simulator", "numpy"]
 # The simulator works on whole tiles, so a size counts as the next multiple of SIMULATED_TILE.
 SIMULATED_TILE = 128
 SIMULATED_SIDE = 1536  # it takes products with as much work as this cube, in up to about a minute
+SLOW_TYPES = ("fp32", "fp64", "int16", "int32", "int64")  # whose kernels may multiply element by element
+SLOW_SIDE = 384
 QUICK_TILES = 128  # a few seconds
 
 
@@ -35,24 +37,21 @@ class Outcome:
 
 def choose_place(product: Product, has_gpu: bool) -> tuple[Place, str]:
     """The place, and a sentence that says why, unless it is the GPU."""
-    if product.dtype not in KERNEL_DTYPES:
-        return "numpy", (
-            f"The kernels take bf16 and fp16, so NumPy multiplies these on the CPU, in {product.dtype}. "
-            "To round them and use the kernels, add --dtype bf16 or --dtype fp16."
-        )
     if has_gpu:
         return "gpu", ""
     tiles = product.batch * math.prod(
         -(-size // SIMULATED_TILE) for size in (product.m, product.n, product.k)
     )
-    if tiles > (SIMULATED_SIDE // SIMULATED_TILE) ** 3:
-        limit = "x".join([str(SIMULATED_SIDE)] * 3)
+    is_narrow = product.dtype not in SLOW_TYPES
+    side = SIMULATED_SIDE if is_narrow else SLOW_SIDE
+    if tiles > (side // SIMULATED_TILE) ** 3:
+        limit = "x".join([str(side)] * 3)
         return (
             "numpy",
             f"{product.size} is past the simulator's limit (the work of {limit}), so NumPy runs it.",
         )
-    wait = " At this size, that may take up to a minute." if tiles > QUICK_TILES else ""
-    return "simulator", f"Running the Hopper kernel in the simulator.{wait}"
+    wait = " At this size, that may take up to a minute." if tiles > (QUICK_TILES if is_narrow else 2) else ""
+    return "simulator", f"Running a Hopper GPU's kernel in the simulator.{wait}"
 
 
 def require_memory(product: Product, place: Place) -> None:
@@ -77,23 +76,25 @@ def _require(product: Product, needed: int, free: int, kind: str) -> None:
         )
 
 
-def multiply(place: Place, a: NDArray[Any], b: NDArray[Any], out_dtype: np.dtype[Any]) -> Outcome:
+def multiply(
+    place: Place, a: NDArray[Any], b: NDArray[Any], out_dtype: np.dtype[Any], **arithmetic: Any
+) -> Outcome:
     if place == "gpu":
         from gemmsmith.arrays.device_array import DeviceArray
         from gemmsmith.cli.on_gpu import time_call
 
         left, right = DeviceArray.from_host(a), DeviceArray.from_host(b)
-        explanation = gs.explain(left, right, out_dtype=out_dtype)
-        out = gs.matmul(left, right, out_dtype=out_dtype)
-        us = time_call(lambda: gs.matmul(left, right, out=out))
+        explanation = gs.explain(left, right, out_dtype=out_dtype, **arithmetic)
+        out = gs.matmul(left, right, out_dtype=out_dtype, **arithmetic)
+        us = time_call(lambda: gs.matmul(left, right, out=out, **arithmetic))
         return Outcome(out.to_host(), explanation.kernel, explanation.steps, gpu_us=us)
     start = time.perf_counter()
     with np.errstate(all="ignore"):  # the check accounts for overflow and NaN
         if place == "numpy":
-            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype))
+            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype, **arithmetic))
             return Outcome(result, cpu_s=time.perf_counter() - start)
         with gs.simulate(ARCHITECTURE):
-            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype))
+            result = np.asarray(gs.matmul(a, b, out_dtype=out_dtype, **arithmetic))
             seconds = time.perf_counter() - start
-            explanation = gs.explain(a, b, out_dtype=out_dtype)
+            explanation = gs.explain(a, b, out_dtype=out_dtype, **arithmetic)
     return Outcome(result, explanation.kernel, explanation.steps, cpu_s=seconds)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.bench.dtypes import DTYPES, name_of
+from gemmsmith.bench.dtypes import DTYPES, name_of, result_of
 from gemmsmith.cli.matrices import Stored
 
 EXACT_IN_FP64 = 2**53
@@ -37,7 +37,11 @@ class Operand:
         values = self.stored.read()
         with np.errstate(over="ignore", invalid="ignore"):
             converted = values.astype(DTYPES[dtype], copy=False)
-            if converted is not values and (np.isinf(converted) & np.isfinite(values)).any():
+            if converted is not values and converted.dtype.kind in "iu" and (converted != values).any():
+                raise ValueError(
+                    f"{self.stored.name} has values that {dtype} can't hold. Choose another --dtype."
+                )
+            if converted is not values and (~np.isfinite(converted) & np.isfinite(values)).any():
                 raise ValueError(
                     f"{self.stored.name} has values too large for {dtype}. Choose a wider --dtype."
                 )
@@ -58,6 +62,10 @@ class Product:
     @property
     def batch(self) -> int:
         return math.prod(self.batch_shape)
+
+    @property
+    def is_integer(self) -> bool:
+        return DTYPES[self.dtype].kind in "iu"
 
     @property
     def flops(self) -> int:
@@ -103,16 +111,30 @@ def product_of(a: Operand, b: Operand, dtype: str | None, out_dtype: str | None)
     except ValueError:
         raise ValueError(f"A is {list(a.shape)} and B is {list(b.shape)}: the batches don't match.") from None
     dtype = dtype or _lossless_dtype(a, b)
+    if out_dtype and (DTYPES[out_dtype].kind in "iu") != (DTYPES[dtype].kind in "iu"):
+        raise ValueError(
+            f"A product of {dtype} can't be returned as {out_dtype}. Convert the operands with --dtype."
+        )
     if out_dtype == "fp64" and dtype != "fp64":
         raise ValueError(f"{dtype} products are added in fp32. For an fp64 result, use --dtype fp64.")
-    return Product(a, b, batch_shape, m, n, k, dtype, out_dtype or dtype)
+    return Product(a, b, batch_shape, m, n, k, dtype, out_dtype or result_of(dtype))
 
 
 def require_exact_integers(product: Product, a: NDArray[Any], b: NDArray[Any]) -> None:
-    """Integers are multiplied as fp64 unasked only where that gives the exact answer."""
+    """Integers are multiplied unasked only where that gives the exact answer."""
     if product.a.is_integer and product.b.is_integer:
         largest_a, largest_b = (max(float(x.max()), -float(x.min())) for x in (a, b))
-        if largest_a * largest_b * product.k >= EXACT_IN_FP64:
+        largest = largest_a * largest_b * product.k
+        if product.is_integer:
+            narrowest = min(
+                result_of(product.dtype), product.out_dtype, key=lambda x: np.iinfo(DTYPES[x]).max
+            )
+            if largest >= np.iinfo(DTYPES[narrowest]).max + 1:
+                raise ValueError(
+                    f"These integers' sums may wrap in {narrowest}. "
+                    f"Use --dtype {product.dtype} to allow it, or choose a wider type."
+                )
+        elif largest >= EXACT_IN_FP64:
             raise ValueError(
                 "These integers' sums may pass 2**53, where fp64 rounds. Use --dtype fp64 to allow it."
             )
@@ -120,9 +142,9 @@ def require_exact_integers(product: Product, a: NDArray[Any], b: NDArray[Any]) -
 
 def _lossless_dtype(a: Operand, b: Operand) -> str:
     names = {name_of(operand.stored.dtype) for operand in (a, b)}
-    if a.is_integer or b.is_integer or "fp64" in names:
-        return "fp64"
-    return names.pop() if len(names) == 1 else "fp32"
+    if len(names) == 1 and names <= DTYPES.keys():
+        return names.pop()
+    return "fp64" if a.is_integer or b.is_integer or "fp64" in names else "fp32"
 
 
 def _transpose_hint(a: Operand, b: Operand) -> str:

@@ -8,19 +8,30 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmsmith.bench.dtypes import DTYPES, name_of
+from gemmsmith.bench.dtypes import DTYPES, OUT_DTYPES, name_of
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.tables import figure
 from gemmsmith.cli.checking import check
 from gemmsmith.cli.gpu import ARCHITECTURE, usable_gpu
 from gemmsmith.cli.matrices import Stored, open_matrix, random_matrix, require_savable, save_matrix
-from gemmsmith.cli.options import Json, TransposeA, TransposeB, parse_dtype, parse_shape
+from gemmsmith.cli.options import (
+    TYPE_NAMES,
+    Json,
+    OutDtype,
+    Precision,
+    TransposeA,
+    TransposeB,
+    parse_dtype,
+    parse_precision,
+    parse_shape,
+)
 from gemmsmith.cli.output import note, print_facts, print_json
-from gemmsmith.cli.places import choose_place, multiply, require_memory
+from gemmsmith.cli.places import SLOW_TYPES, choose_place, multiply, require_memory
 from gemmsmith.cli.product import Operand, Product, product_of, require_exact_integers
 
 GPU_SHAPE = "4096x4096x4096"
 SIMULATED_SHAPE = "256x512x256"
+SLOW_SHAPE = "128x128x128"
 
 
 def run(
@@ -37,35 +48,36 @@ def run(
     shape: Annotated[
         str | None,
         typer.Option(
-            metavar="MxNxK", help=f"Of random matrices: {GPU_SHAPE} on a GPU, else {SIMULATED_SHAPE}."
+            metavar="MxNxK", help=f"Of random matrices: {GPU_SHAPE} on a GPU, else at most {SIMULATED_SHAPE}."
         ),
     ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
             metavar="TYPE",
-            help="bf16 or fp16; fp32 and fp64 run on the CPU. Default: the files' own type, or bf16.",
+            help=f"{TYPE_NAMES}. Default: the files' own type, or bf16.",
         ),
     ] = None,
-    out_dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Of the result. Default: the operands'.")
-    ] = None,
+    out_dtype: OutDtype = None,
+    precision: Precision = None,
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     as_json: Json = False,
 ) -> None:
     """Multiply two matrices, check the result against float64, and time it."""
     dtype = None if dtype is None else parse_dtype("--dtype", dtype)
-    out_dtype = None if out_dtype is None else parse_dtype("--out-dtype", out_dtype)
+    out_dtype = None if out_dtype is None else parse_dtype("--out-dtype", out_dtype, OUT_DTYPES)
     gpu = usable_gpu()
     has_gpu = not isinstance(gpu, str)
     if a is None:
-        m, n, k = parse_shape(shape if shape is not None else GPU_SHAPE if has_gpu else SIMULATED_SHAPE)
+        usual = GPU_SHAPE if has_gpu else SLOW_SHAPE if dtype in SLOW_TYPES else SIMULATED_SHAPE
+        m, n, k = parse_shape(usual if shape is None else shape)
         sizes = Shape(m=m, n=n, k=k, trans_a=transpose_a, trans_b=transpose_b).stored
         stored = [random_matrix(size, dtype or "bf16", seed) for seed, size in enumerate(sizes)]
     else:
         stored = _open_files(a, b, shape)
     product = product_of(Operand(stored[0], transpose_a), Operand(stored[1], transpose_b), dtype, out_dtype)
+    arithmetic = parse_precision(precision, product.dtype)
     if output:
         require_savable(output, product.out_dtype)
     place, why = choose_place(product, has_gpu)
@@ -78,8 +90,8 @@ def run(
         note(f"No usable GPU: {gpu}")
     if why:
         note(why)
-    outcome = multiply(place, left, right, DTYPES[product.out_dtype])
-    accuracy = check(product, left, right, outcome.result, on_tensor_cores=place != "numpy")
+    outcome = multiply(place, left, right, DTYPES[product.out_dtype], **arithmetic)
+    accuracy = check(product, left, right, outcome.result, kernel=outcome.kernel, precision=precision)
     if output and not accuracy.wrong:
         save_matrix(output, outcome.result)
 
@@ -88,6 +100,7 @@ def run(
         "a": str(product.a),
         "b": str(product.b),
         **{name: getattr(product, name) for name in ("m", "n", "k", "batch", "dtype", "out_dtype")},
+        "precision": precision,
         "ran_on": place,
         "gpu": gpu.name if place == "gpu" and not isinstance(gpu, str) else None,
         "kernel": outcome.kernel,
@@ -136,7 +149,7 @@ def _facts(product: Product, report: dict[str, Any]) -> list[tuple[str, str]]:
         ("Product", f"{product.size} (MxNxK), {operands}, {product.out_dtype} result"),
         ("Ran on", places[report["ran_on"]]),
         *(("Kernel", step) for step in report["steps"] or ["none: the NumPy path"]),
-        ("Check", f"{verdict}: {elements}, against float64"),
+        ("Check", f"{verdict}: {elements}, against {'exact integers' if product.is_integer else 'float64'}"),
         ("Error", f"{report['relative_error']:.2e} relative, {report['largest_error']:.2e} at most"),
     ]
     if report["passed"]:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from gemmsmith import backends
-from gemmsmith.backends.device import H200, MODELS, Device
+from gemmsmith.backends.device import H200, Device
 from gemmsmith.bench.ladder.entry import FP16_SUMS, Entry
+from gemmsmith.cli.gpu import model
 from gemmsmith.cli.options import parse_params
 from gemmsmith.ladder import FAMILIES, STEPS, Step, step_named
 
@@ -20,12 +21,6 @@ def steps_named(name: str | None) -> list[Step]:
     if name in FAMILIES:
         return FAMILIES[name].steps
     return [step_named(name)]
-
-
-def model(option: str, architecture: str) -> Device:
-    if architecture not in MODELS:
-        raise ValueError(f"{option} is {architecture!r}. Choose from {', '.join(MODELS)}.")
-    return MODELS[architecture]
 
 
 def enter(name: str | None, device: Device, params: Sequence[str], fp16_sums: bool = False) -> list[Entry]:

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmsmith.bench.dtypes import DTYPES
+from gemmsmith.bench.dtypes import DTYPES, OUT_DTYPES
 from gemmsmith.bench.shapes import Shape, read_shapes
 from gemmsmith.bench.tables import Column, Table, figure
-from gemmsmith.cli.options import Json, TransposeA, parse_dtype, parse_shape, split_commas
-from gemmsmith.cli.output import note, print_json, print_tables
+from gemmsmith.cli.options import (
+    TYPE_NAMES,
+    Json,
+    OutDtype,
+    Precision,
+    TransposeA,
+    parse_dtype,
+    parse_precision,
+    parse_shape,
+    split_commas,
+)
+from gemmsmith.cli.output import note, print_json, print_tables, reporter
 
 if TYPE_CHECKING:
-    from gemmsmith.tuning import Progress, Tuned, Winner
+    from gemmsmith.tuning import Tuned, Winner
 
 _TRUTHS = {"true": True, "false": False}
-_PROGRESS_S = 2.0  # between lines
 
 
 def tune(
@@ -35,11 +43,10 @@ def tune(
         Path | None, typer.Option(metavar="CSV", help="m, n, k and any of name, trans_a, trans_b, batch.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="bf16 (the default) or fp16. A step has its own.")
+        str | None, typer.Option(metavar="TYPE", help=f"{TYPE_NAMES}. Default: bf16, or a step's own.")
     ] = None,
-    out_dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="bf16, fp16 or fp32. Default: the operands'.")
-    ] = None,
+    out_dtype: OutDtype = None,
+    precision: Precision = None,
     transpose_a: TransposeA = False,
     transpose_b: Annotated[
         bool | None,
@@ -77,7 +84,16 @@ def tune(
     sizes = [parse_shape(text) for text in shape or []]
     is_laid_out = transpose_a or transpose_b is not None or batch != 1
     if list_only or forget:
-        if (list_only and forget) or is_laid_out or dtype or out_dtype or params or budget or again:
+        if (
+            (list_only and forget)
+            or is_laid_out
+            or dtype
+            or out_dtype
+            or precision
+            or params
+            or budget
+            or again
+        ):
             raise ValueError("--list or --forget goes only with --step, --shape, --shapes and --json.")
         sizes += [(x.m, x.n, x.k) for x in (read_shapes(shapes) if shapes else [])]
         chosen = [x for x in tuning.winners() if step in (None, x.key["kernels"])]
@@ -100,15 +116,18 @@ def tune(
     products = [Shape(m=m, n=n, k=k, trans_a=transpose_a, trans_b=trans_b, batch=batch) for m, n, k in sizes]
     products += [replace(x, suite=Shape.suite) for x in (read_shapes(shapes) if shapes else [])]
     keywords: dict[str, Any] = {"step": step, "params": _parse_pins(params or []), "budget": budget}
-    for name, text in (("dtype", dtype), ("out_dtype", out_dtype)):
-        if text is not None:
-            keywords[name] = DTYPES[
-                parse_dtype(f"--{name.replace('_', '-')}", text, ("bf16", "fp16", "fp32"))
-            ]
+    if dtype is not None:
+        dtype = parse_dtype("--dtype", dtype)
+        keywords["dtype"] = DTYPES[dtype]
+    if out_dtype is not None:
+        keywords["out_dtype"] = DTYPES[parse_dtype("--out-dtype", out_dtype, OUT_DTYPES)]
+    if step and precision:
+        raise ValueError("--precision is for the library's kernels, and doesn't go with --step.")
+    keywords |= parse_precision(precision, dtype or "bf16")
     reports, wrong = [], 0
     for x in dict.fromkeys(products):
         layout: dict[str, Any] = {"transpose_a": x.trans_a, "transpose_b": x.trans_b, "batch": x.batch}
-        result = tuning.tune((x.m, x.n, x.k), **layout, **keywords, again=again, progress=_reporter(x))
+        result = tuning.tune((x.m, x.n, x.k), **layout, **keywords, again=again, progress=reporter(x.label))
         wrong += sum(trial.status == "wrong" for trial in result.trials)
         reports.append({"name": x.name, "m": x.m, "n": x.n, "k": x.k, **layout, **result.as_dict()})
         if not as_json:
@@ -129,18 +148,6 @@ def _parse_pins(texts: list[str]) -> dict[str, Any]:
             raise ValueError(f"--params has {text!r}. Write NAME=VALUE, such as block_m=128.")
         pins[name] = int(value) if value.isdecimal() else _TRUTHS.get(value.lower(), value)
     return pins
-
-
-def _reporter(shape: Shape) -> Callable[[Progress], None]:
-    shown = -math.inf
-
-    def report(progress: Progress) -> None:
-        nonlocal shown
-        if progress.done == progress.total or time.monotonic() > shown + _PROGRESS_S:
-            note(f"{shape.label}: {progress.stage}, {progress.done} of {progress.total}")
-            shown = time.monotonic()
-
-    return report
 
 
 def _written(params: Mapping[str, Any]) -> str:
@@ -176,6 +183,11 @@ def _sizes(winner: Winner) -> tuple[int, int, int]:
     return winner.key["a"]["shape"][-2], winner.key["b"]["shape"][-1], winner.key["a"]["shape"][-1]
 
 
+def _arithmetic(winner: Winner) -> str:
+    sums, precision = winner.key.get("arithmetic", (None, None))[:2]
+    return f", {precision}" if precision else f", summed in {sums}" if sums else ""
+
+
 def _list(winners: Sequence[Winner]) -> None:
     rows = []
     for x in winners:
@@ -186,7 +198,7 @@ def _list(winners: Sequence[Winner]) -> None:
             x.key["gpu"],
             x.key["kernels"],
             size,
-            f"{a['dtype']} to {out['dtype']}",
+            f"{a['dtype']} to {out['dtype']}" + _arithmetic(x),
             _written(x.key["pins"]),
         ]
         rows.append([*what, figure(x.us), figure(x.default_us) if x.default_us else "", _written(x.params)])

@@ -11,6 +11,7 @@ from gemmsmith import backends, ladder
 from gemmsmith.arrays import CPU, numpy_dtype
 from gemmsmith.components.expression import IDENTITY
 from gemmsmith.components.params import Params
+from gemmsmith.engine.arithmetic import Options, rank
 from gemmsmith.engine.checks import Call, View, check_call
 from gemmsmith.engine.dispatch import backend_for, forget_runners, signature_of
 from gemmsmith.engine.problems import problem_of
@@ -32,6 +33,8 @@ def tune(
     out: Any = None,
     out_dtype: Any = None,
     dtype: Any = None,
+    acc_dtype: Any = None,
+    precision: str | None = None,
     transpose_a: bool = False,
     transpose_b: bool | None = None,
     batch: int = 1,
@@ -51,6 +54,9 @@ def tune(
     """
     step = None if step is None else step_named(step)
     pins, expression = _pins(params, step), SCALED if step else IDENTITY
+    options = Options(acc_dtype, precision)
+    if step and (acc_dtype is not None or precision is not None):
+        raise TypeError("acc_dtype and precision are for the library's kernels. A step has its own.")
     if budget is not None and not _is_count(budget):
         raise ValueError(f"budget must be a whole number from 1, not {budget!r}")
     if progress is not None and not callable(progress):
@@ -61,19 +67,24 @@ def tune(
             raise TypeError(
                 "dtype, transpose_a, transpose_b and batch go with a shape. Arrays have their own."
             )
-        calls = [signature_of((a, b), expression, out, out_dtype, None).checked()]
+        calls = [signature_of((a, b), expression, out, out_dtype, None, options).checked()]
     elif out is not None:
         raise TypeError("out goes with example arrays. With a shape, give out_dtype.")
     else:
         dtype = numpy_dtype((step.family.dtype if step else BF16) if dtype is None else dtype)
         turns = transpose_a, bool(step and step.family.tensor_cores) if transpose_b is None else transpose_b
-        pairs = [_operands(shape, batch, dtype, turns) for shape in (a if is_list else [a])]
-        calls = [check_call(*pair, (), None, out_dtype, expression) for pair in pairs]
+        pairs = [operand_views(shape, batch, dtype, turns) for shape in (a if is_list else [a])]
+        calls = [check_call(*pair, (), None, out_dtype, expression, options) for pair in pairs]
     problems = [problem_of(call) for call in calls]
     for call in calls:
         if 0 in (*call.a.shape, *call.b.shape):
             raise ValueError(
                 f"a product of {call.a.shape} and {call.b.shape} is empty: there is nothing to tune"
+            )
+        if not step and (rank(call.a.dtype) != rank(call.out.dtype) or call.a.dtype.kind in "bc"):
+            raise TypeError(
+                f"the tuner checks products of floats into floats, and of integers into integers, "
+                f"not of {call.a.dtype} into {call.out.dtype}"
             )
         if step and (len(call.a.shape), len(call.b.shape)) != (2, 2):
             raise ValueError("a ladder step takes matrices with two axes, and no batch")
@@ -142,7 +153,7 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _operands(shape: Any, batch: int, dtype: Any, turns: tuple[bool, bool]) -> tuple[View, View]:
+def operand_views(shape: Any, batch: int, dtype: Any, turns: tuple[bool, bool]) -> tuple[View, View]:
     """On the first GPU."""
     if not isinstance(shape, list | tuple):
         raise TypeError(f"tune takes arrays a and b, or shapes (m, n, k), not one {type(shape).__name__}")

@@ -33,11 +33,12 @@ def _repeated(pattern: Array, x: Matrix) -> Array:
 def normal(x: Matrix) -> Array:
     """A buffer for timing. Zeros and small integers draw less power, and run faster."""
     count = min(placement(x)[1], 1_000_003)
-    return _repeated(np.random.default_rng(x.slot).standard_normal(count, np.float32), x)
+    values = np.random.default_rng(x.slot).standard_normal(count, np.float32)
+    return _repeated((40 * values).astype(np.int64) if x.dtype.kind in "iu" else values, x)
 
 
 def exact(problem: Problem) -> tuple[Array, Array, Array]:
-    """Buffers for a and b, and what out's must then hold, with NaN wherever out has no element.
+    """Buffers for a and b, and what out's must then hold, with all bits set wherever out has no element.
 
     Each input repeats a random pattern of prime length. So A has few different rows and B few different
     columns, and one small product gives every element of a result of any size.
@@ -47,19 +48,24 @@ def exact(problem: Problem) -> tuple[Array, Array, Array]:
     periods = sorted(_PRIMES, key=lambda prime: any(stride % prime == 0 for stride in strides))[:2]
     cycle = periods[0] * periods[1]  # along K, after which the terms repeat
     depth = np.arange(min(problem.k, cycle))
+    is_integer = out.dtype.kind in "iu"
+    # Integers are even, so that no sum of theirs looks like an element that was never written.
+    values = np.array([-4, 4, -2, 2]) if is_integer else np.array([-2.0, 2.0, -1.0, 1.0])
     buffers, rows, phases = [], [], []
     for x, period in zip((a, b), periods, strict=True):
         # With a mean near 0, sums stay small enough to be exact even in fp16, at any K.
-        pattern = np.random.default_rng(period).permutation(np.resize([-2.0, 2.0, -1.0, 1.0], period))
+        pattern = np.random.default_rng(period).permutation(
+            np.resize(values.astype(x.dtype).astype(values.dtype), period)
+        )
         buffers.append(_repeated(pattern, x))
         rows.append(pattern[(np.arange(period)[:, None] + depth * (x.strides[-1] % period)) % period])
         axes = zip(np.indices(x.shape[:-1], sparse=True), x.strides, strict=False)
         phases.append((placement(x)[0] + sum(index * (stride % period) for index, stride in axes)) % period)
     times = (problem.k - 1 - depth) // cycle + 1
     with np.errstate(over="ignore"):
-        table = ((rows[0] * times) @ rows[1].T).astype(np.float32).astype(out.dtype)
+        table = ((rows[0] * times) @ rows[1].T).astype(problem.result.acc_dtype).astype(out.dtype)
     (start, length), size = placement(out), out.dtype.itemsize
-    expected = np.full(length, np.nan, out.dtype)
+    expected = np.full(length * size, 0xFF, np.uint8).view(out.dtype)
     view = np.ndarray(out.shape, out.dtype, expected, start * size, [x * size for x in out.strides])
     view[...] = table[np.expand_dims(phases[0], -1), np.expand_dims(phases[1], -2)]
     return buffers[0], buffers[1], expected
@@ -76,13 +82,15 @@ def comparison(dtype: DType, length: int) -> Launch:
 
 @cache
 def _compare(dtype: DType) -> Program:
+    wide = dtype if dtype.itemsize >= 4 else I32 if dtype.kind in "iu" else F32
+
     def kernel(args: lang.Arguments) -> None:
         buffers = args.pointer("got", dtype), args.pointer("expected", dtype)
         counts, length = args.pointer("counts", I32), args.scalar("length", I64)
         thread, wrong = lang.block_index() * _THREADS + lang.thread_index(), lang.Var(0)
         for turn in lang.loop(0, args.scalar("rounds", I32), 1):
             i = turn.to(I64) * (lang.block_count() * _THREADS) + thread
-            x, y = (buffer.load(i, i < length).to(F32) for buffer in buffers)
+            x, y = (buffer.load(i, i < length).to(wide) for buffer in buffers)
             wrong.set(wrong + lang.where((x == y) | ((x != x) & (y != y)), 0, 1))
         counts[thread] = wrong
 

@@ -13,11 +13,13 @@ from typing import Any, Protocol
 from gemmsmith.backends.device import Device
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
+from gemmsmith.engine.families import family_for, hopper
 from gemmsmith.engine.launches import Launches
 from gemmsmith.engine.schedule import Schedule
 from gemmsmith.ladder import Step
 from gemmsmith.ladder.tile import Tile
-from gemmsmith.planning import space
+from gemmsmith.planning import space, tiled
+from gemmsmith.planning.planner import priced_candidates
 from gemmsmith.planning.winners import LIBRARY
 
 BUDGET = 96  # of the library's kernels
@@ -37,14 +39,31 @@ class Space(Protocol):
         """Traces the kernels. Raises ValueError if the params make none."""
 
 
+def planned(default: Schedule, device: Device, pins: Params) -> list[Params]:
+    """All that the planner weighed within the family that it chose, the fastest first."""
+    assert default.choice is not None
+    name, product = str(default.choice.params.kernel), default.product
+    if name in hopper.KERNELS:
+        return [x.candidate.params for x in priced_candidates(product, device, pins)]
+    family: Any = family_for(product, device, Params(kernel=name))
+    return [x.params for x in tiled.priced(name, family.menu, product, device, pins)]
+
+
 class LibrarySpace(Space):
     def __init__(self, problem: Problem, device: Device, pins: Mapping[str, Any], budget: int | None) -> None:
         self.name, self.problem, self.device, self.pins, self.choices = LIBRARY, problem, device, pins, None
-        product = self.schedule(self.params(pins)).product
-        self.candidates = space.promising(product, device, self.params(pins), budget or BUDGET)
-        self.refinements = []
-        if not pins.keys() & {"cluster_m", "cluster_n"}:
-            self.refinements.append(space.other_clusters)
+        pinned, budget, self.refinements = self.params(pins), budget or BUDGET, []
+        default = self.schedule(pinned)
+        assert default.choice is not None
+        product, chosen = default.product, default.choice.params
+        if chosen.kernel in hopper.KERNELS:
+            self.candidates = space.promising(product, device, pinned, budget)
+            if not pins.keys() & {"cluster_m", "cluster_n"}:
+                self.refinements.append(space.other_clusters)
+        else:
+            self.candidates = [
+                replace(x, group=chosen.group) for x in planned(default, device, pinned)[:budget]
+            ]
         if "stages" not in pins:
             self.refinements.append(space.fewer_stages)
         if "group" not in pins:

@@ -22,7 +22,7 @@ def _figure(report: Report) -> Figure:
         peer: dict[int, float] = {}
         for rung, result in enumerate(results):
             speeds = {size: speed for size in sizes if (speed := result.speed(size))}
-            peer |= {size: speed.peer_tflops for size, speed in speeds.items()}
+            peer |= {size: speed.peer_tflops for size, speed in speeds.items() if speed.peer_tflops}
             axes.plot(
                 list(speeds),
                 [speed.tflops for speed in speeds.values()],

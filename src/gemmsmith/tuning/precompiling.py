@@ -1,0 +1,56 @@
+"""Every kernel that the planner can choose for a product, compiled into the disk cache with no GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from gemmsmith import backends, lang
+from gemmsmith.backends.device import Device
+from gemmsmith.components.expression import IDENTITY, record
+from gemmsmith.components.params import Params
+from gemmsmith.engine.arithmetic import Options
+from gemmsmith.engine.checks import View, check_call
+from gemmsmith.engine.problems import problem_of
+from gemmsmith.engine.schedule import Schedule
+from gemmsmith.tuning.results import Progress
+from gemmsmith.tuning.search import MOST_COMPILES
+from gemmsmith.tuning.spaces import planned
+
+# Kernels take their sizes as arguments, and know only whether a side is one row, ragged or whole tiles.
+STANDING_SIZES = tuple((m, n, 4096) for m in (1, 17, 256) for n in (16, 256))
+
+_PLUS_BIAS = record(lambda acc, bias: acc + bias, extra=1).expression
+
+
+def programs_for(
+    a: View, b: View, out_dtype: Any, precision: str | None, device: Device
+) -> Iterator[lang.Program]:
+    """Plain and with a bias. Cards of one architecture choose differently, so it takes every candidate."""
+    plain = check_call(a, b, (), None, out_dtype, IDENTITY, Options(precision=precision))
+    bias = View.row_major(b.shape[-1:], plain.out.dtype, a.device)
+    for call in (plain, check_call(a, b, [bias], None, out_dtype, _PLUS_BIAS, Options(precision=precision))):
+        problem = problem_of(call)
+        for params in planned(Schedule(problem, device, Params()), device, Params()):
+            yield from (x.program for x in Schedule(problem, device, params).launches)
+
+
+def fill_cache(
+    programs: Iterable[lang.Program], architecture: str, progress: Callable[[Progress], object]
+) -> int:
+    """Returns how many different kernels there are."""
+    distinct = {backends.source_of(x, architecture): x for x in dict.fromkeys(programs)}
+    needed = list(distinct.values())
+    if architecture == "sm_90":  # opening such a card loads this one, to count the clusters that fit
+        needed.append(lang.trace(lambda args: lang.sync_block(), "probe", threads=128))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILES))
+    try:
+        compiles = [pool.submit(backends.machine_code, x, architecture) for x in needed]
+        for done, finished in enumerate(as_completed(compiles), start=1):
+            finished.result()
+            progress(Progress("compiling", done, len(needed)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return len(needed)

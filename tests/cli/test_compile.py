@@ -1,0 +1,89 @@
+import contextlib
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith import backends
+from gemmsmith.backends.device import MODELS
+from gemmsmith.engine import schedule
+from gemmsmith.engine.families import mma
+
+pytest.importorskip("cuda.bindings.driver")
+
+from gemmsmith.backends.cuda import card, compiler
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """The sources that reach NVRTC, with an empty cache."""
+    sources = []
+
+    def compile_source(source, architecture):
+        sources.append(source)
+        return compiler.Compiled(b"machine code", "")
+
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "compile_source", compile_source)
+    return sources
+
+
+def test_calls_on_any_card_of_the_architecture_compile_nothing(command, compiled, monkeypatch):
+    monkeypatch.setattr(mma, "_TILES", [mma.Tile(32, 128, 32, 32)])  # tracing them all takes a while
+    outcome = command("compile", "--arch", "sm_80", "--dtype", "fp16", "--transpose-b", "--json")
+    count = outcome.json["kernels"]
+    assert count == len(compiled) > 0
+    assert f"compiling, {count} of {count}" in outcome.err
+
+    add = schedule.Schedule.add
+
+    def add_and_compile(self, launch, purpose):
+        add(self, launch, purpose)
+        backends.machine_code(launch.program, "sm_80")
+
+    monkeypatch.setattr(schedule.Schedule, "add", add_and_compile)
+    for m, n, k, multiprocessors in [
+        (1, 4096, 4096, 108),
+        (17, 48, 14336, 56),
+        (3000, 1008, 80, 124),
+        (4096, 128, 16, 108),
+    ]:
+        x, w, bias = (np.empty(size, np.float16) for size in ((m, k), (n, k), n))
+        device = replace(MODELS["sm_80"], multiprocessors=multiprocessors)
+        gs.explain(x, w.T, device=device)
+        gs.explain(x, w.T, device=device, epilogue=lambda acc, bias=bias: acc + bias)
+    assert len(compiled) == count
+
+
+def test_opening_a_hopper_card_compiles_nothing(compiled, monkeypatch):
+    from gemmsmith.tuning.precompiling import fill_cache
+
+    assert fill_cache([], "sm_90", lambda _: None) == 1
+    gpu = SimpleNamespace(architecture="sm_90", current=contextlib.nullcontext, shared_bytes=1024)
+    gpu.function = lambda program: compiler.cubin_of(program, "sm_90")
+    monkeypatch.setattr(card.driver, "cuOccupancyMaxActiveClusters", lambda *_: (card.driver.CUresult(0), 1))
+    assert card.Gpu._larger_clusters(gpu)
+    assert len(compiled) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--arch sm_12", "Choose from sm_90"),
+        ("--arch sm_80 --precision split", "is for fp32"),
+        ("--arch sm_80 --out-dtype e4m3", "Choose from bf16"),
+        ("--arch sm_80 --suite types", "suites of shapes"),
+        ("--arch sm_80 --suite decode --transpose-a", "go with --shape"),
+        ("--arch sm_80 --shape 4x4", "Write MxNxK"),
+    ],
+)
+def test_refusals_write_nothing(command, compiled, tmp_path, arguments, message):
+    assert message in command("compile", *arguments.split()).error
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_cache_that_cannot_be_written_is_an_error(command, compiled, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    assert "cache: File exists" in command("compile", "--arch", "sm_80").error
