@@ -77,7 +77,7 @@ def test_ragged_products_are_exact(target, kind, tile, transposes):
 @pytest.mark.parametrize("transposes", ["nt", "tn"])
 @pytest.mark.parametrize("kind", ["bf16", "f64"])
 def test_whole_tiles_are_exact(target, kind, transposes):
-    check(target, kind, 128, 64, 768 // TYPES[kind][0].itemsize, pinned(), transposes)
+    check(target, kind, 128, 256, 768 // TYPES[kind][0].itemsize, pinned(tiles_of(kind)[0]), transposes)
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5])

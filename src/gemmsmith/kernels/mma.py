@@ -52,6 +52,7 @@ class Mma:
     tile: Tile
     sum_dtype: DType  # F16, F32, F64 or I32
     block_k: int  # 64 or 128 bytes, and 128 for F64
+    mma_k: int  # the depth of one MMA: 32 bytes, or for F64, 32 or 64
     stages: int
     blocks_per_multiprocessor: int
     operations_per_us: float = field(compare=False)
@@ -102,8 +103,10 @@ class _Sums:
         words: list[Value] = list(fragments)
         if self.a_dtype == F32:  # the tensor cores would truncate
             words = [lang.round_tf32(x.view(F32)).view(U32) for x in words]
+        warp_m = self.kernel.tile.warp_m
+        count = 8 * len(words) // (warp_m + self.kernel.tile.warp_n)  # for each 8 rows or columns
         for (y, x), part in self.parts.items():
-            a, b = words[y // 4 :][:4], words[(self.kernel.tile.warp_m + x) // 4 :][:2]
+            a, b = words[y // 8 * count :][: 2 * count], words[(warp_m + x) // 8 * count :][:count]
             if self.a_dtype == F64:
                 lang.mma_f64(part, a, b)
             else:
@@ -151,7 +154,7 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, args: Arguments) -> None
         Copier(name, x, tile.threads, args, block) for name, x in (("a", a_layout), ("b", b_layout))
     )
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
-    slices = range(0, block_k, 8 if a.dtype == F64 else 32 // a.dtype.itemsize)  # one MMA deep
+    slices = range(0, block_k, kernel.mma_k)
 
     def fetch(stage: Index, ahead: Index = 0, depth: Value | None = None) -> None:
         a_in.copy(ring + stage, ahead, depth)
@@ -164,7 +167,7 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, args: Arguments) -> None
         b_in.advance(block_k)
 
     def fragments(stage: Index, k: int) -> list[Value]:
-        return a_out.load(ring + stage, k) + b_out.load(ring + stage + a_bytes, k)
+        return a_out.load(ring + stage, k, kernel.mma_k) + b_out.load(ring + stage + a_bytes, k, kernel.mma_k)
 
     def wait(pending: int) -> None:
         lang.copy_async_wait(pending)  # or the next stage is read before it lands

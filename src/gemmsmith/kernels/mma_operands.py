@@ -48,7 +48,8 @@ class Layout:
     def moved(self, stage: Shared, byte: Value, lines: int, cols: int) -> Shared:
         """`lines` is a multiple of the swizzle's period, and `cols` shares no bit with `byte`'s column."""
         periods, rest = divmod(cols * self.itemsize, _BANK_BYTES)
-        address = stage.address + (byte ^ rest if rest else byte)
+        # With the stage inside the xor, the compiler can't keep a register for each value of `rest`.
+        address = (byte + stage.address) ^ rest if rest else byte + stage.address
         return Shared(address + (lines * self.pitch + periods * _BANK_BYTES), self.side.dtype)
 
 
@@ -107,12 +108,13 @@ class Fragments:
             line, col = lane // 16 * 8 + lane % 8, lane // 8 % 2 * (VECTOR_BYTES // layout.itemsize)
         self.byte = layout.byte(first + line, col) if along_k else layout.byte(line, first + col)
 
-    def load(self, stage: Shared, k: int) -> list[Value]:
-        """Four values for each 16 rows: one fragment of A, or two of B."""
+    def load(self, stage: Shared, k: int, depth: int) -> list[Value]:
+        """What an MMA of that depth takes from each 16 rows: one fragment of A, or two of B."""
         tops = range(0, self.rows, 16)
         if self.layout.side.dtype == F64:
-            quarters = [(i % 2, i // 2) if self.is_a else (i // 2, i % 2) for i in range(4)]
-            return [self._at(stage, top + 8 * y, k + 4 * x)[0] for top in tops for y, x in quarters]
+            places = [(y, x) for x in range(0, depth, 4) for y in (0, 8)]
+            places = places if self.is_a else sorted(places)
+            return [self._at(stage, top + y, k + x)[0] for top in tops for y, x in places]
         turned = not self.layout.side.runs_along_k
         return [x for top in tops for x in lang.load_matrices(self._at(stage, top, k), transposed=turned)]
 

@@ -84,8 +84,19 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                 # A warp with many MMAs to a step has time enough for its copies to land.
                 enough = 3 if tile.warp_m * tile.warp_n * step >= 64 * 64 * 128 else 4
                 count, rate = stages or min(most, enough), _operations_per_us(tile, dtype, device)
-                return Mma(tile, problem.sum_dtype, step // dtype.itemsize, count, blocks, rate)
+                depths = step // dtype.itemsize, _mma_k(tile, problem, device)
+                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate)
     return None
+
+
+def _mma_k(tile: Tile, problem: Problem, device: Device) -> int:
+    """Only Hopper has a deeper MMA for F64, whose fragments take twice the registers."""
+    if problem.a.dtype != F64 or device.architecture != "sm_90":
+        return 32 // problem.a.dtype.itemsize
+    # The largest warps can spare them only with few copies, no masks, and at most one operand transposed.
+    is_whole = problem.m % tile.block_m == problem.n % tile.block_n == 0
+    is_turned = problem.a.runs_down and problem.b.runs_down
+    return 8 if tile.warp_m < 64 or (tile.threads == 256 and is_whole and not is_turned) else 4
 
 
 def _operations_per_us(tile: Tile, dtype: DType, device: Device) -> float:
