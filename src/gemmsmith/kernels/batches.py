@@ -62,8 +62,10 @@ def fits_copy_engine(x: Matrix) -> bool:
     )
 
 
-def tensor_map_arguments(name: str, x: Matrix, box: tuple[int, int]) -> dict[str, Argument]:
+def tensor_map_arguments(
+    name: str, x: Matrix, box: tuple[int, int], *, tf32: bool = False
+) -> dict[str, Argument]:
     """A tensor map of three axes, swizzled by the box's width, and the strides along its first axis."""
     layers = _layers(x)
-    boxes = Boxes(layers, (1, *box), swizzle=box[1] * x.dtype.itemsize)
+    boxes = Boxes(layers, (1, *box), swizzle=box[1] * x.dtype.itemsize, tf32=tf32)
     return {name: boxes, **stride_arguments(name, x, layers.strides[0] or 1)}

@@ -1,7 +1,8 @@
 """The kernel for large products. Each block stays on its multiprocessor and takes tile after tile.
 
 The producer runs ahead into the next tile while the consumers finish this one. Where registers allow,
-the consumers hold a finished tile, rounded, and store it under the next tile's first MMAs.
+the consumers hold a finished tile, rounded, and store it under the next tile's first MMAs. Where they
+allow only part of that, the consumers store the rest at once.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import Problem
 from gemmsmith.kernels.output import Arrays, Output
 from gemmsmith.kernels.pipeline import Pipeline, Tiling
+from gemmsmith.kernels.promotion import pipeline_for
 from gemmsmith.kernels.staging import PATCH_BYTES, Patches, Staging
 from gemmsmith.kernels.warps import Warps
 from gemmsmith.lang import I32, Arguments, Program, Value, Var, loop, otherwise, when
@@ -35,18 +37,25 @@ class Persistent:
         return Patches(self.output.out.dtype, t.block_n, t.slabs, self.stores_by_copy_engine)
 
     @property
+    def first_held(self) -> int:
+        """The patches from this one on wait in registers."""
+        count = len(self.patches.corners)
+        choices = [0] if self.tiling.types.is_plain else range(count)
+        return next((first for first in choices if self._warps(first).fit), count)
+
+    @property
     def defers_store(self) -> bool:
-        warps = self._warps(holding=True)
-        return warps.registers <= warps.register_limit
+        return self.first_held < len(self.patches.corners)
 
     @property
     def warps(self) -> Warps:
-        return self._warps(self.defers_store)
+        return self._warps(self.first_held)
 
-    def _warps(self, holding: bool) -> Warps:
-        acc = self.tiling.accumulators
-        held = acc * self.output.out.dtype.itemsize // 4 if holding else 0
-        return Warps(self.tiling.consumers, acc + held + _SPARE_REGISTERS)
+    def _warps(self, first_held: int) -> Warps:
+        p = self.patches
+        columns = sum(min(p.width, p.block_n - col) for _, col in p.corners[first_held:])
+        held = columns * p.dtype.itemsize // 8
+        return self.tiling.warps(held + _SPARE_REGISTERS)
 
     @property
     def cluster(self) -> int:
@@ -82,7 +91,7 @@ def _program(kernel: Persistent) -> Program:
 def gemm(kernel: Persistent, args: Arguments) -> None:
     memory = lang.shared(kernel.data_bytes, align=1024)
     arrays = Arrays(kernel.output, args)
-    pipeline = Pipeline(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
+    pipeline = pipeline_for(kernel.tiling)(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
     tiles = (
         lang.block_index() // kernel.cluster,
         args.scalar("tiles", I32),
@@ -94,7 +103,10 @@ def gemm(kernel: Persistent, args: Arguments) -> None:
         staging = Staging(
             kernel.patches, args, arrays, pipeline, memory + kernel.tiling.ring_bytes, kernel.slots
         )
-        (consume_deferring if kernel.defers_store else consume)(pipeline, staging, tiles)
+        if kernel.defers_store:
+            consume_deferring(pipeline, staging, tiles, kernel.first_held)
+        else:
+            consume(pipeline, staging, tiles)
         staging.drain()
     with otherwise():
         kernel.warps.become_producer()
@@ -116,31 +128,34 @@ def produce(pipeline: Pipeline, tiles: Tiles) -> None:
 def consume(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> None:
     for tile in loop(*tiles, unroll=1):
         corner, acc = pipeline.corner(tile), pipeline.accumulators()
-        pipeline.multiply(acc)
+        pipeline.multiply(acc, tile)
         for patch in staging.all_patches:
             staging.hold(patch, acc, corner)
             staging.send(patch, corner)
 
 
-def consume_deferring(pipeline: Pipeline, staging: Staging, tiles: Tiles) -> None:
+def consume_deferring(pipeline: Pipeline, staging: Staging, tiles: Tiles, first_held: int) -> None:
     held_tile, acc = Var(-1), pipeline.accumulators()
+    held_patches = staging.all_patches[first_held:]
 
     def send_a_patch(step: Value) -> None:
         with when((held_tile >= 0) & (step < len(staging.all_patches))):
             corner = pipeline.corner(held_tile)
-            for patch in staging.all_patches:
+            for patch in held_patches:
                 with when(step == lang.minimum(patch, pipeline.steps - 1)):
                     staging.send(patch, corner)
 
     for tile in loop(*tiles, unroll=1):
-        pipeline.multiply(acc, meanwhile=send_a_patch)
+        pipeline.multiply(acc, tile, meanwhile=send_a_patch)
         corner = pipeline.corner(tile)
         for patch in staging.all_patches:
             staging.hold(patch, acc, corner)
+            if patch < first_held:
+                staging.send(patch, corner)
         held_tile.set(tile)
         if staging.arrays.operands:  # shows the compiler that it can load them into these registers
             for sums in acc:
-                sums.fill(0.0)
+                sums.fill(0)
     corner = pipeline.corner(held_tile)
-    for patch in staging.all_patches:
+    for patch in held_patches:
         staging.send(patch, corner)

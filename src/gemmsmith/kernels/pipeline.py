@@ -9,23 +9,26 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
-from gemmsmith.components.problem import Matrix, Problem
-from gemmsmith.kernels import batches, ceil_div, round_up
+from gemmsmith.components.problem import SCALE_BLOCK, Matrix, Problem
+from gemmsmith.kernels import batches, block_scales, ceil_div, round_up
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.ring import Ring
 from gemmsmith.kernels.tile_order import Place, TileOrder
-from gemmsmith.lang import F32, I32, U64, Arguments, DType, Index, Registers, Shared, Value, Var, loop, when
+from gemmsmith.kernels.warps import Warps
+from gemmsmith.kernels.wgmma_types import ROW_BYTES, Types
+from gemmsmith.lang import F32, I32, U64, Arguments, Index, Registers, Shared, Value, Var, loop, when
 
-BLOCK_K = 64  # a step of K, which is one swizzled row of 16-bit values
-ROW_BYTES = 128
 SLAB_ROWS = 64  # of one wgmma
+_MMAS = 4  # that a slab takes for a stage
+
+Meanwhile = Callable[[Value], None]  # work that overlaps a step, given its number
 
 
 class Side(NamedTuple):
     """One operand's part of a stage: `size` rows of A or columns of B, by one step of K."""
 
     size: int
-    k_major: bool
+    k_major: bool  # only 16-bit values may be otherwise
     sharers: int  # blocks that need the same part. Each fetches a share of it for all.
 
     @property
@@ -34,7 +37,7 @@ class Side(NamedTuple):
 
     @property
     def box_rows(self) -> int:
-        return (self.size if self.k_major else BLOCK_K) // self.sharers
+        return (self.size if self.k_major else 64) // self.sharers
 
     def boxes(self, share: Value, start: Value, depth: Value) -> Iterator[tuple[Value, Value, Value]]:
         """The byte offset in the stage, the row and the column of each box of this block's share."""
@@ -46,19 +49,23 @@ class Side(NamedTuple):
                 yield (skipped + first) * ROW_BYTES, depth + skipped, start + first
 
     def descriptors(self, start: Shared) -> list[Value]:
-        """One for each 16 of K."""
+        """One for each 32 bytes of K."""
         first = lang.matrix_descriptor(start, leading=64 * ROW_BYTES, stride=8 * ROW_BYTES, swizzle=128)
         step_bytes = 32 if self.k_major else 16 * ROW_BYTES
-        return [first + lang.lift(i * step_bytes // 16, U64) for i in range(BLOCK_K // 16)]
+        return [first + lang.lift(i * step_bytes // 16, U64) for i in range(_MMAS)]
 
     def arguments(self, name: str, x: Matrix) -> dict[str, Argument]:
         """`x` has K as its last axis."""
-        return batches.tensor_map_arguments(name, x if self.k_major else x.transposed(), (self.box_rows, 64))
+        box = self.box_rows, ROW_BYTES // x.dtype.itemsize
+        # wgmma would cut float32 short, so the copy engine rounds it.
+        return batches.tensor_map_arguments(
+            name, x if self.k_major else x.transposed(), box, tf32=x.dtype == F32
+        )
 
 
 @dataclass(frozen=True)
 class Tiling:
-    dtype: DType
+    types: Types
     a_k_major: bool
     b_k_major: bool
     block_m: int
@@ -91,7 +98,17 @@ class Tiling:
     @property
     def accumulators(self) -> int:
         """Of one thread."""
-        return self.slabs * self.block_n // 2
+        return self.slabs * self.types.registers(self.block_n)
+
+    @property
+    def registers(self) -> int:
+        """That a thread's main loop needs for numbers."""
+        step = self.types.registers(self.block_n) if self.types.promotes else 0
+        return self.accumulators + step + block_scales.registers(self.types, self.slabs, self.block_n)
+
+    def warps(self, more_registers: int) -> Warps:
+        warps = Warps(self.consumers, self.registers + more_registers)
+        return warps._replace(producer_registers=24) if self.types.promotes and not warps.fit else warps
 
     @property
     def stage_bytes(self) -> int:
@@ -104,7 +121,7 @@ class Tiling:
     @property
     def name(self) -> str:
         majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
-        return f"{self.dtype.name}_{majors}_{self.block_m}x{self.block_n}"
+        return f"{self.types.name}_{majors}_{self.block_m}x{self.block_n}"
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Rows and columns of tiles in one matrix, where a tile is what the sharers cover together."""
@@ -114,18 +131,24 @@ class Tiling:
     def tile_count(self, problem: Problem) -> int:
         return math.prod(self.tiles(problem)) * problem.a.batches
 
+    def steps(self, problem: Problem, split: int = 1) -> int:
+        """Of each part of K."""
+        return ceil_div(problem.k, self.types.depth * self.types.planes * split)
+
     def arguments(self, problem: Problem, group: int, split: int = 1) -> dict[str, Argument]:
         # The copy engine takes about three times as long to make a row of zeros as to fetch one. So a tile
         # that would hang over the edge moves back, and stores some of its neighbour's elements again. That
         # is harmless unless the epilogue reads them.
         moves = not problem.result.in_place
+        moves_left = moves and self.types.scale_rows[1] != SCALE_BLOCK  # a tile's columns have one scale
         return {
             **self.a.arguments("a", problem.a),
             **self.b.arguments("b", problem.b.transposed()),
             **TileOrder.arguments(*self.tiles(problem), group),
-            "steps": ceil_div(problem.k, BLOCK_K * split),
+            **block_scales.arguments(problem),
+            "steps": self.steps(problem, split),
             "last_row": round_up(max(0, problem.m - self.block_m), 8) if moves else 2**31 - 1,
-            "last_col": round_up(max(0, problem.n - self.block_n), 8) if moves else 2**31 - 1,
+            "last_col": round_up(max(0, problem.n - self.block_n), 8) if moves_left else 2**31 - 1,
         }
 
 
@@ -134,7 +157,7 @@ class Pipeline:
 
     def __init__(self, tiling: Tiling, args: Arguments, batch: Batches, stages: Shared, cluster: int) -> None:
         self.tiling, self.cluster = tiling, cluster
-        self.maps = [args.tensor_map(name, tiling.dtype) for name in "ab"]
+        self.maps = [args.tensor_map("a", tiling.types.a), args.tensor_map("b", tiling.types.b)]
         self.batch_strides = [batch.strides(name) for name in "ab"]
         self.steps = args.scalar("steps", I32)
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
@@ -173,10 +196,10 @@ class Pipeline:
         same_cols = (1 << t.cluster_m) - 1 << self.rank - self.rank_m
         parts = (t.a, self.rank_n, corner.row, same_rows), (t.b, self.rank_m, corner.col, same_cols)
         layers = [batches.offset(corner.batch, strides) for strides in self.batch_strides]
-        for step in loop(first, first + self.steps, unroll=1):
+        for step in loop(first * t.types.planes, (first + self.steps) * t.types.planes, unroll=1):
             stage, done = self.ring.next_empty()
             for (side, share, start, sharers), source, layer in zip(parts, self.maps, layers, strict=True):
-                for offset, row, col in side.boxes(share, start, step * BLOCK_K):
+                for offset, row, col in side.boxes(share, start, step * t.types.depth):
                     if side.sharers == 1:
                         lang.tma_load(stage + offset, source, (layer, row, col), done)
                     else:
@@ -184,41 +207,55 @@ class Pipeline:
                 stage += side.stage_bytes
 
     def accumulators(self) -> list[Registers]:
-        return [Registers.filled(self.tiling.block_n // 2, 0.0, F32) for _ in range(self.tiling.slabs)]
+        return [self.tiling.types.accumulator(self.tiling.block_n) for _ in range(self.tiling.slabs)]
 
     def first_row(self, slab: int) -> Value:
         """Of the 16 that this warp holds of a slab, counted within the block's tile."""
         return (self.warp // 4 * self.tiling.slabs + slab) * SLAB_ROWS + self.warp % 4 * 16
 
-    def multiply(self, acc: Sequence[Registers], meanwhile: Callable[[Value], None] | None = None) -> None:
-        """acc = the product of the next `steps` stages, one or more. `meanwhile(step)` overlaps each."""
-        t = self.tiling
-        previous = Var(0)
+    def each_step(self) -> Iterator[Value]:
         # The bound is `steps`, written so that the compiler sees that it is positive. If there seemed to be
         # a way round the loop, it would serialise the wgmmas to merge the two paths.
-        for step in loop(0, (self.steps - 1 & 2**30 - 1) + 1, unroll=1):
+        return loop(0, (self.steps - 1 & 2**30 - 1) + 1, unroll=1)
+
+    def a_descriptors(self, stage: Shared, slab: int) -> list[Value]:
+        mine = stage + self.warp // 4 * (self.tiling.slabs * SLAB_ROWS * ROW_BYTES)
+        return self.tiling.a.descriptors(mine + slab * SLAB_ROWS * ROW_BYTES)
+
+    def b_descriptors(self, stage: Shared) -> list[Value]:
+        return self.tiling.b.descriptors(stage + self.tiling.a.stage_bytes)
+
+    def wgmma(self, acc: Registers, a: Value, b: Value, *, accumulate: Value | bool) -> None:
+        t = self.tiling
+        lang.wgmma(
+            acc, a, b, t.types.a,
+            b_dtype=t.types.b, accumulate=accumulate, a_k_major=t.a_k_major, b_k_major=t.b_k_major,
+        )  # fmt: skip
+
+    def multiply(
+        self, acc: Sequence[Registers], tile: Value, first: Index = 0, meanwhile: Meanwhile | None = None
+    ) -> None:
+        """acc = the product of the next `steps` steps, one or more. They are `tile`'s, from `first` on."""
+        slabs = range(self.tiling.slabs)
+        previous = Var(0)
+        for step in self.each_step():
             stage, drained = self.ring.next_full()
-            b = t.b.descriptors(stage + t.a.stage_bytes)
-            a_shared = stage + self.warp // 4 * (t.slabs * SLAB_ROWS * ROW_BYTES)
-            a = [t.a.descriptors(a_shared + slab * SLAB_ROWS * ROW_BYTES) for slab in range(t.slabs)]
+            b, a = self.b_descriptors(stage), [self.a_descriptors(stage, slab) for slab in slabs]
             lang.wgmma_fence()
-            for i in range(BLOCK_K // 16):
-                for slab in range(t.slabs):
-                    lang.wgmma(
-                        acc[slab], a[slab][i], b[i], t.dtype,
-                        accumulate=True if i else step > 0, a_k_major=t.a_k_major, b_k_major=t.b_k_major,
-                    )  # fmt: skip
+            for i in range(_MMAS):
+                for slab in slabs:
+                    self.wgmma(acc[slab], a[slab][i], b[i], accumulate=True if i else step > 0)
             lang.wgmma_commit()
             lang.wgmma_wait(1)  # keep this step in flight; the one before has left its stage
             with when(step > 0):
-                self._release(Shared(previous, U64))
+                self.release(Shared(previous, U64))
             previous.set(drained.address)
             if meanwhile:
                 meanwhile(step)
         lang.wgmma_wait(0, *acc)
-        self._release(Shared(previous, U64))
+        self.release(Shared(previous, U64))
 
-    def _release(self, drained: Shared) -> None:
+    def release(self, drained: Shared) -> None:
         """Tell every block whose copies land in this stage that it may refill it."""
         sharer = self.thread % 128
         with when(sharer < self.tiling.sharers):

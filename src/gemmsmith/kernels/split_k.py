@@ -11,19 +11,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import Problem
 from gemmsmith.kernels.output import Arrays, Cursor, Output
 from gemmsmith.kernels.pipeline import Pipeline, Tiling
+from gemmsmith.kernels.promotion import pipeline_for
 from gemmsmith.kernels.tile_order import Place
 from gemmsmith.kernels.warps import Warps
 from gemmsmith.lang import F32, Arguments, Program, Registers, Shared, Value, loop, otherwise, when
 
 RUN = 4  # neighbours that a thread adds up and stores at once
 _SPARE_REGISTERS = 32
+_add = partial(lang.apply_wrapping, "add")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class SplitK:
 
     @property
     def warps(self) -> Warps:
-        return Warps(self.tiling.consumers, self.tiling.accumulators + _SPARE_REGISTERS)
+        return self.tiling.warps(_SPARE_REGISTERS)
 
     @property
     def cluster(self) -> int:
@@ -75,18 +77,19 @@ def _program(kernel: SplitK) -> Program:
 def gemm(kernel: SplitK, args: Arguments) -> None:
     memory = lang.shared(kernel.data_bytes, align=1024)
     arrays = Arrays(kernel.output, args)
-    pipeline = Pipeline(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
-    corner = pipeline.corner(lang.block_index() // kernel.cluster)
+    pipeline = pipeline_for(kernel.tiling)(kernel.tiling, args, arrays.batch, memory, kernel.cluster)
+    tile, sums = lang.block_index() // kernel.cluster, memory.view(kernel.tiling.types.unpacked)
+    corner = pipeline.corner(tile)
     part = pipeline.rank // kernel.tiling.sharers
     pipeline.set_up()
     with when(pipeline.warp < 4 * kernel.tiling.consumers):
         kernel.warps.become_consumer()
         acc = pipeline.accumulators()
-        pipeline.multiply(acc)
+        pipeline.multiply(acc, tile, part * pipeline.steps)
         lang.sync_threads(1, 128 * kernel.tiling.consumers)  # another warp's MMAs may still read the stages
-        leave_sums(kernel, pipeline, acc, memory.view(F32))
+        leave_sums(kernel, pipeline, acc, sums)
         meet(kernel)
-        add_and_store(kernel, pipeline, arrays, memory.view(F32), corner, part)
+        add_and_store(kernel, pipeline, arrays, sums, corner, part)
     with otherwise():
         kernel.warps.become_producer()
         with when(pipeline.warp == 4 * kernel.tiling.consumers):
@@ -112,12 +115,13 @@ def leave_sums(kernel: SplitK, pipeline: Pipeline, acc: Sequence[Registers], sum
     down, across = (1, pitch) if kernel.turned else (pitch, 1)
     for slab, values in enumerate(acc):
         mine = sums + ((pipeline.first_row(slab) + lane // 4) * down + lane % 4 * 2 * across)
-        for i in range(0, len(values), 2):
+        for i in range(0, kernel.tiling.block_n // 2, 2):
+            pair = kernel.tiling.types.pair(values, i)
             at = i // 2 % 2 * 8 * down + i // 4 * 8 * across
             if kernel.turned:
-                mine[at], mine[at + across] = values[i], values[i + 1]
+                mine[at], mine[at + across] = pair
             else:
-                mine.store_vector(at, [values[i], values[i + 1]])
+                mine.store_vector(at, pair)
 
 
 def add_and_store(
@@ -141,4 +145,4 @@ def add_and_store(
                 parts = [sums.load_vector_from(rank, row * pitch + col, RUN) for rank in ranks]
             loaded.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
         for cursor, parts in loaded:
-            cursor.store(cursor.finish([sum(rest, head) for head, *rest in zip(*parts, strict=True)]))
+            cursor.store(cursor.finish([reduce(_add, terms) for terms in zip(*parts, strict=True)]))

@@ -17,7 +17,7 @@ from gemmsmith.kernels import batches
 from gemmsmith.kernels.output import Arrays, Cursor
 from gemmsmith.kernels.pipeline import Pipeline
 from gemmsmith.kernels.tile_order import Place
-from gemmsmith.lang import F32, U32, Arguments, DType, Registers, Shared, Value, loop, when
+from gemmsmith.lang import U32, Arguments, DType, Registers, Shared, Value, loop, when
 
 PATCH_ROWS = 16  # what a warp holds of a slab
 PATCH_ROW_BYTES = 128
@@ -72,9 +72,11 @@ class Staging:
         self.lane = pipeline.thread % 32
         self.memory = memory + pipeline.warp * (slots * PATCH_BYTES)
         self.all_patches = range(len(patches.corners))
-        self.narrow = patches.dtype != F32
+        self.narrow = patches.dtype.itemsize == 2
         self.held = [
-            Registers.filled(patches.block_n * patches.dtype.itemsize // 8, 0, U32 if self.narrow else F32)
+            Registers.filled(
+                patches.block_n * patches.dtype.itemsize // 8, 0, U32 if self.narrow else patches.dtype
+            )
             for _ in range(patches.slabs)
         ]
         if patches.by_copy_engine:
@@ -86,12 +88,12 @@ class Staging:
         sums, held = acc[slab], self.held[slab]
         row = corner.row + self.pipeline.first_row(slab) + self.lane // 4
         cursor = Cursor(self.arrays, Place(corner.batch, row, corner.col + self.lane % 4 * 2))
-        for i in range(first // 2, min(len(sums), (first + self.patches.width) // 2), 2):
-            low, high = cursor.finish([sums[i], sums[i + 1]], i // 2 % 2 * 8, i // 4 * 8)
+        for i in range(first // 2, min(self.patches.block_n, first + self.patches.width) // 2, 2):
+            low, high = cursor.finish(self.pipeline.tiling.types.pair(sums, i), i // 2 % 2 * 8, i // 4 * 8)
             if self.narrow:
                 held[i // 2] = lang.round_pair(low, high, self.patches.dtype)
             else:
-                held[i], held[i + 1] = low.to(F32), high.to(F32)
+                held[i], held[i + 1] = low.to(held.dtype), high.to(held.dtype)
 
     def send(self, patch: int, corner: Place) -> None:
         p, slot = self.patches, patch % self.slots

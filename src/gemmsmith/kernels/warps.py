@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 
-_PRODUCER_REGISTERS = 32
-
 
 def _even_share(warps: int) -> int:
     """Each quarter of a multiprocessor has 512 registers a lane for its warps, given out in eights."""
@@ -17,11 +15,16 @@ def _even_share(warps: int) -> int:
 class Warps(NamedTuple):
     consumers: int  # warpgroups
     registers: int  # that each consumer thread needs
+    producer_registers: int = 32  # the fewest that it is left with
 
     @property
     def register_limit(self) -> int:
         """What a consumer thread can have once the producers have given up theirs."""
-        return min(248, (self._pool - _PRODUCER_REGISTERS) // self.consumers // 8 * 8)
+        return min(248, (self._pool - self.producer_registers) // self.consumers // 8 * 8)
+
+    @property
+    def fit(self) -> bool:
+        return self.registers <= self.register_limit
 
     @property
     def threads(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.components.params import Params
-from gemmsmith.components.problem import Problem
+from gemmsmith.components.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels import split_k
 from gemmsmith.kernels.batches import fits_copy_engine
 from gemmsmith.kernels.output import Output
@@ -17,16 +17,18 @@ from gemmsmith.kernels.pipeline import Tiling
 from gemmsmith.kernels.ring import BARRIER_BYTES
 from gemmsmith.kernels.split_k import SplitK
 from gemmsmith.kernels.staging import PATCH_BYTES, copy_engine_can_store
-from gemmsmith.lang import DType
-from gemmsmith.planning.menu import MENU, Design
+from gemmsmith.kernels.wgmma_types import Types
+from gemmsmith.lang import I32
+from gemmsmith.planning.menu import Design, menu_for
 
 MOST_STAGES = 16
+_LEAST_SPARE_REGISTERS = 24  # beside a main loop's numbers
 
 
 class Form(NamedTuple):
     """All that a compiled kernel knows about a problem."""
 
-    dtype: DType
+    types: Types
     a_k_major: bool
     b_k_major: bool
     staged_output: Output
@@ -38,7 +40,7 @@ class Form(NamedTuple):
     def of(cls, problem: Problem) -> Form:
         result, down = problem.result, problem.result.out.runs_down
         return cls(
-            problem.a.dtype,
+            Types.of(problem),
             fits_copy_engine(problem.a),
             fits_copy_engine(problem.b.transposed()),
             Output.of(result, reads=2, writes=8),
@@ -58,7 +60,8 @@ def candidates(form: Form, swapped: Form, device: Device, pins: Params) -> list[
     """The menu with the pins applied, less what is then invalid. If that is all of it, the reason."""
     kernel = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None)
     changes = {name: value for name, value in pins.pinned().items() if name in Design._fields}
-    designs = dict.fromkeys(x._replace(**changes) for x in MENU if kernel in (None, x.kernel))  # type: ignore[arg-type]
+    menu = [x for x in menu_for(form.types) if kernel in (None, x.kernel)]
+    designs = dict.fromkeys(x._replace(**changes) for x in menu)  # type: ignore[arg-type]
     if changes:  # a pinned tile may rule out every cluster on the menu
         plain = {name: 1 for name in ("cluster_m", "cluster_n", "split") if name not in changes}
         designs |= dict.fromkeys(x._replace(**plain) for x in designs)  # type: ignore[arg-type]
@@ -102,10 +105,29 @@ def _check(design: Design, form: Form, device: Device) -> None:
         )
 
 
+def _check_types(tiling: Tiling) -> None:
+    types, block_n = tiling.types, tiling.block_n
+    if types.sums == I32 and block_n > 24 and block_n % 16:
+        raise ValueError(f"for integers, block_n must be 8, 24 or a multiple of 16, not {block_n}")
+    if types.scale_rows[1] == SCALE_BLOCK and SCALE_BLOCK % block_n:
+        raise ValueError(
+            f"block_n must divide the {SCALE_BLOCK} columns that share a scale, and is {block_n}"
+        )
+    if types.planes > 1 and tiling.slabs > 1:
+        raise ValueError(f"with precision='split', block_m must be 64, 128 or 192, not {tiling.block_m}")
+    if types.promotes and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:
+        raise ValueError(
+            f"for this product, a {tiling.block_m} x {block_n} tile needs more registers than a thread can "
+            "have. Use a smaller block_n."
+        )
+
+
 def build(design: Design, swap: bool, stages: int | None, form: Form, device: Device) -> Candidate:
     _check(design, form, device)
     shape = design.block_m, design.block_n, design.cluster_m, design.cluster_n
-    tiling = Tiling(form.dtype, form.a_k_major, form.b_k_major, *shape, stages=0)
+    tiling = Tiling(form.types, form.a_k_major, form.b_k_major, *shape, stages=0)
+    _check_types(tiling)
+    fewest = max(2, form.types.planes)
     kernel: Persistent | SplitK
     if design.kernel == "persistent":
         kernel = Persistent(tiling, form.staged_output, form.stores_by_copy_engine, slots=1)
@@ -121,11 +143,11 @@ def build(design: Design, swap: bool, stages: int | None, form: Form, device: De
     half = device.shared_bytes_per_multiprocessor // 2 - RESERVED_SHARED_BYTES
 
     def most_stages(room: int) -> int:
-        return max((count for count in range(2, MOST_STAGES + 1) if size(count) <= room), default=2)
+        return max((count for count in range(fewest, MOST_STAGES + 1) if size(count) <= room), default=fewest)
 
     stages = stages or most_stages(half if design.blocks == 2 else device.shared_bytes)
-    if not 2 <= stages <= MOST_STAGES:
-        raise ValueError(f"stages must be from 2 to {MOST_STAGES}, not {stages}")
+    if not fewest <= stages <= MOST_STAGES:
+        raise ValueError(f"stages must be from {fewest} to {MOST_STAGES}, not {stages}")
     if size(stages) > device.shared_bytes:
         raise ValueError(
             f"{stages} stages of a {design.block_m} x {design.block_n} tile need {size(stages):,} bytes of "

@@ -9,12 +9,13 @@ from gemmsmith.backends.device import Device
 from gemmsmith.components.problem import Matrix, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.persistent import Persistent
-from gemmsmith.kernels.pipeline import BLOCK_K, ROW_BYTES, Side
+from gemmsmith.kernels.pipeline import Side
 from gemmsmith.kernels.split_k import SplitK
+from gemmsmith.kernels.wgmma_types import ROW_BYTES
 
 
 class Work(NamedTuple):
-    """Rows are those of a stage, 128 bytes each."""
+    """Rows are those of a stage, 128 bytes each. With planes, each of their products counts as a step."""
 
     # Of one step of K in one block
     area: float  # of the tile
@@ -84,10 +85,10 @@ def work_of(kernel: Persistent | SplitK, problem: Problem, device: Device) -> Wo
     t, resident = kernel.tiling, kernel.blocks_per_multiprocessor
     split = kernel.split if isinstance(kernel, SplitK) else 1
     clusters, room = t.tile_count(problem), device.clusters[kernel.cluster - 1]
-    tiles, steps = ceil_div(clusters, room), ceil_div(problem.k, BLOCK_K * split)
+    tiles, steps = ceil_div(clusters, room), t.steps(problem, split) * t.types.products
     rounds = ceil_div(tiles, resident)
     loads = map(sum, zip(_loads(t.a, problem.a), _loads(t.b, problem.b.transposed()), strict=True))
-    fetched, straddling, zeros, clipped = loads
+    fetched, straddling, zeros, clipped = (x * t.types.planes / t.types.products for x in loads)
     hides_stores = resident > 1 or (isinstance(kernel, Persistent) and kernel.defers_store)
     a_bytes, b_bytes = problem.a.distinct_bytes, problem.b.distinct_bytes
     other_bytes = sum(x.distinct_bytes for x in (problem.result.out, *problem.result.operands))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gemmsmith.kernels.wgmma_types import Types
+
 
 class Design(NamedTuple):
     kernel: str
@@ -19,6 +21,7 @@ class Design(NamedTuple):
         return self.cluster_m * self.cluster_n * self.split
 
 
+# For fp16 and bf16, summed in float32
 MENU = (
     # Large products. The odd sizes are there to fill the last wave.
     Design("persistent", 128, 256, cluster_m=2),
@@ -56,3 +59,37 @@ MENU = (
     *(Design("split_k", 64, 16, split=split, blocks=2) for split in (1, 2, 4)),
     *(Design("split_k", 128, n, blocks=2) for n in (8, 16, 32)),
 )
+
+_SMALL_RESULTS = (
+    Design("persistent", 128, 128, cluster_m=2),
+    Design("persistent", 128, 128),
+    Design("persistent", 128, 64, cluster_m=2),
+    Design("split_k", 128, 128, split=2),
+    *(Design("split_k", 64, n, split=split, blocks=2) for n in (16, 32) for split in (1, 2, 4)),
+    Design("split_k", 64, 16, split=8, blocks=2),
+)
+_TWO_BLOCKS = (Design("persistent", 64, 64, blocks=2), Design("split_k", 64, 64, split=2, blocks=2))
+# For tf32, 8-bit integers, and fp16 summed in fp16
+_DIRECT = (
+    Design("persistent", 128, 256, cluster_m=2),
+    Design("persistent", 128, 192),
+    Design("persistent", 64, 128),
+    *_TWO_BLOCKS,
+    *_SMALL_RESULTS,
+)
+# These need a second set of sums, and more than one warpgroup on a multiprocessor to take turns.
+_FP8 = (
+    Design("persistent", 256, 128, cluster_n=2),
+    Design("persistent", 128, 192, cluster_m=2),
+    *_TWO_BLOCKS,
+    *_SMALL_RESULTS,
+)
+_PLANES = (Design("persistent", 128, 192, cluster_m=2), *_TWO_BLOCKS, *_SMALL_RESULTS)
+
+
+def menu_for(types: Types) -> tuple[Design, ...]:
+    if types.is_plain:
+        return MENU
+    if types.promotes:
+        return _PLANES if types.planes > 1 else _FP8
+    return _DIRECT

@@ -12,7 +12,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.pipeline import BLOCK_K
+from gemmsmith.kernels.wgmma_types import Types
 from gemmsmith.planning.candidates import Form, build
 from gemmsmith.planning.menu import Design
 from gemmsmith.planning.planner import price, priced_candidates, with_group
@@ -57,7 +57,7 @@ def promising(problem: Problem, device: Device, pins: Params, budget: int) -> li
 
 def _designs(problem: Problem, device: Device, pins: Params) -> Iterator[Design]:
     """Less those with blocks that would have nothing to do, or more splitting than can pay."""
-    pinned = pins.pinned()
+    pinned, types = pins.pinned(), Types.of(problem)
     for values in itertools.product(*([pinned[x]] if x in pinned else _AXES[x] for x in Design._fields)):
         x = Design._make(values)
         down, across = ceil_div(problem.m, x.block_m), ceil_div(problem.n, x.block_n)
@@ -68,7 +68,7 @@ def _designs(problem: Problem, device: Device, pins: Params) -> Iterator[Design]
             and x.cluster_m <= down
             and x.cluster_n <= across
             and x.cluster_m * x.cluster_n <= 4
-            and x.split <= ceil_div(problem.k, BLOCK_K)
+            and x.split <= ceil_div(problem.k, types.depth * types.planes)
             and (x.split == 1 or pins.split or blocks <= _MOST_SPLIT_WAVES * device.multiprocessors)
         ):
             yield x

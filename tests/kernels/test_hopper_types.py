@@ -1,0 +1,239 @@
+"""The Hopper kernels on 8-bit numbers, tf32, split float32, and float16 sums."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support.layouts import AWKWARD, Layout
+from support.numbers import BF16, F16, F32, assert_equal, integers, normal
+from support.targets import Target, cases
+
+import gemmsmith as gs
+from gemmsmith.backends.device import H200
+from gemmsmith.kernels.wgmma_types import Types
+from gemmsmith.lang import E4M3, E5M2, I8, I32, U8
+from gemmsmith.planning.menu import Design, menu_for
+
+ROWS, COLUMNS = Layout(grain=16, gap=16), Layout(column_major=True, grain=16, gap=16)
+PERSISTENT, SPLIT_K = Design("persistent", 64, 64), Design("split_k", 64, 16, split=2)
+both_kernels = cases("design", {"persistent": PERSISTENT, "split_k": SPLIT_K})
+
+
+class Kind(NamedTuple):
+    types: Types
+    out: np.dtype
+    precision: str | None = None
+
+    @property
+    def dtypes(self):
+        return (F32, F32) if self.precision else self.types[:2]
+
+    @property
+    def keywords(self):
+        return {"precision": self.precision, "acc_dtype": F16 if self.types.sums == F16 else None}
+
+
+def scaled(a_rows, b_rows):
+    return Kind(Types(E4M3, E4M3, scale_rows=(a_rows, b_rows)), BF16)
+
+
+KINDS = {
+    "int8": Kind(Types(I8, I8, I32), I32),
+    "uint8_int8": Kind(Types(U8, I8, I32), F32),
+    "tf32": Kind(Types(F32, F32), F32, "tf32"),
+    "e4m3": Kind(Types(E4M3, E4M3), BF16),
+    "e5m2_e4m3": Kind(Types(E5M2, E4M3), F32),
+    "scaled": scaled(1, 128),
+    "scaled_by_rows": scaled(1, 1),
+    "split": Kind(Types(BF16, BF16, planes=3), F32, "split"),
+    "short_sums": Kind(Types(F16, F16, F16), F16),
+}
+VARIATIONS = ("uint8_int8", "e5m2_e4m3", "scaled_by_rows")  # of the kinds before them
+
+
+def pins(design, swap=False):
+    return gs.Params(**{name: x for name, x in design._asdict().items() if name != "blocks"}, swap=swap)
+
+
+def scales_for(size, k, rows, seed):
+    """Powers of two, and what they multiply each element by."""
+    shape = -(-size // rows), -(-k // 128)
+    scales = (2.0 ** integers(shape, F32, seed)).astype(F32)
+    return scales, scales.repeat(rows, 0).repeat(128, 1)[:size, :k]
+
+
+def prepare(target, kind, shape, layouts=(ROWS, COLUMNS), out_layout=ROWS, batch=()):
+    """The arguments of a product of small integers, and its result."""
+    (m, n, k), keywords = shape, kind.keywords
+    a, b = integers((*batch, m, k), F32, 1), integers((k, n), F32, 2)
+    a = abs(a) * 100 if kind.types.a == U8 else a
+    inputs = [target.input(x.astype(t), y) for x, t, y in zip((a, b), kind.dtypes, layouts, strict=True)]
+    if rows := kind.types.scale_rows[0]:
+        scales, spread = scales_for(m, k, rows, 3)
+        a, keywords["scale_a"] = a * spread, target.input(scales, layouts[0])
+    if rows := kind.types.scale_rows[1]:
+        scales, spread = scales_for(n, k, rows, 4)
+        b, keywords["scale_b"] = b * spread.T, target.input(scales.T, AWKWARD["steps"])
+    keywords["out"] = target.updated(np.full((*batch, m, n), 77, kind.out), out_layout)
+    return inputs, keywords, a @ b
+
+
+def check(target, kind, shape, params, *layouts, **more):
+    inputs, keywords, expected = prepare(target, kind, shape, *layouts, **more)
+    target.check(gs.matmul(*inputs, params=params, **keywords), expected)
+    target.guarded.pop()
+
+
+def is_valid(kind, design, swap):
+    of_cols = kind.types.scale_rows[0 if swap else 1]
+    is_large = design.block_n >= 128
+    return not (of_cols == 1 and is_large) and not (of_cols == 128 and 128 % design.block_n)
+
+
+def designs(first_tier):
+    for name, kind in KINDS.items():
+        valid = [x for x in menu_for(kind.types) if is_valid(kind, x, x.kernel == "split_k")]
+        for turn, design in enumerate(valid[::4] if name in VARIATIONS else valid):
+            marks = [] if turn == 0 and name in first_tier else [pytest.mark.exhaustive]
+            yield pytest.param(kind, design, id=f"{name}-{'_'.join(map(str, design))}", marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "design"), list(designs(first_tier=("int8", "scaled", "split"))))
+def test_each_design_is_exact(target, kind, design):
+    target.simulate(multiprocessors=design.cluster)  # so that each block takes several tiles
+    swap, depth = design.kernel == "split_k", kind.types.depth
+    height, width = design.block_m * design.cluster_m, design.block_n * design.cluster_n
+    sizes = [(height + 9, width - 8 * (not swap), (design.split + 1) * depth - 3)]
+    if target.on_gpu:
+        sizes += [(19 * height - 7, 17 * width - 8, k) for k in (depth + 8, 35 * depth - 3)]
+    for rows, cols, k in sizes:
+        check(target, kind, (cols, rows, k) if swap else (rows, cols, k), pins(design, swap))
+
+
+@both_kernels
+@cases("kind", KINDS)
+def test_ragged_batches_in_other_layouts(target, kind, design):
+    target.simulate(multiprocessors=2)
+    check(target, kind, (36, 68, 139), pins(design), (COLUMNS, ROWS), AWKWARD["odd_pitch"], batch=(2,))
+
+
+@cases("layout", AWKWARD)
+@cases("kind", {name: KINDS[name] for name in ("int8", "tf32", "split")})
+def test_operands_that_need_packing(target, kind, layout):
+    check(target, kind, (20, 9, 37), pins(SPLIT_K), (layout, layout))
+
+
+@cases("kind", {name: KINDS[name] for name in ("int8", "tf32")})
+def test_a_transposed_operand_is_packed_through_shared_memory(target, kind):
+    inputs, keywords, expected = prepare(target, kind, (8, 144, 133), (ROWS, ROWS))
+    assert gs.explain(*inputs, **keywords).steps[0].startswith("pack_transposed")
+    target.check(gs.matmul(*inputs, **keywords), expected)
+
+
+@cases("swap", {"straight": False, "swapped": True})
+@cases("rows", {"a": (1, 0), "b": (0, 128), "blocks": (128, 128), "a_blocks": (128, 1)})
+def test_scales_follow_tiles_at_the_edges(target, rows, swap):
+    check(target, scaled(*rows), (140, 150, 130), pins(Design("persistent", 128, 64), swap))
+
+
+def test_block_scales_follow_a_split_k(target):
+    ones, steps = np.ones((256, 512), E4M3), np.tile(F32.type([1, 2, 4, 8]), (256, 1))
+    scales = {"scale_a": target.input(steps), "scale_b": target.input(steps[:2].T)}
+    params = pins(Design("split_k", 128, 128, split=2))
+    out = gs.matmul(target.input(ones), target.input(ones.T), out_dtype=F32, params=params, **scales)
+    target.check(out, np.full((256, 256), 10880))
+
+
+def multiply(target, a, b, design, **keywords):
+    return target.result(gs.matmul(target.input(a), target.input(b), params=pins(design), **keywords))
+
+
+@both_kernels
+def test_small_fp8_products_count_beside_a_large_one(target, design):
+    a, b = np.ones((8, 4096), E4M3), np.ones((4096, 8), E4M3)
+    a[:, :128], a[:, 0], b[0] = 0, 448, 448
+    assert_equal(multiply(target, a, b, design, out_dtype=F32), np.full((8, 8), 448**2 + 4096 - 128))
+
+
+@both_kernels
+def test_an_epilogue_sees_the_whole_integer_sum(target, design):
+    a, b = np.full((8, 600), 255, U8), np.full((600, 8), 251, U8)
+    a[:, 0] = 254
+    got = multiply(target, a, b, design, out_dtype=F16, epilogue=lambda acc: acc - 600 * 255 * 251)
+    assert_equal(got, np.full((8, 8), -251))
+
+
+def test_tf32_rounds_to_nearest(target):
+    b = np.full((8, 8), 1 + 2.0**-11 + 2.0**-20, F32)
+    got = multiply(target, np.eye(8, dtype=F32), b, SPLIT_K, precision="tf32")
+    assert_equal(got, np.full((8, 8), 1 + 2.0**-10))
+
+
+def test_float16_sums_are_float16(target):
+    a = np.zeros((8, 128), F16)
+    a[:, 0], a[:, 64] = 2048, 0.5
+    got = multiply(target, a, np.ones((128, 8), F16), PERSISTENT, acc_dtype=F16, out_dtype=F32)
+    assert_equal(got, np.full((8, 8), 2048))
+
+
+@both_kernels
+def test_split_keeps_every_bit_of_an_operand(target, design):
+    b = normal((46, 46), F32) * np.logspace(-27, 37, 46, dtype=F32)
+    b[0, :2] = np.finfo(F32).max, np.finfo(F32).min
+    assert_equal(multiply(target, np.eye(46, dtype=F32), b, design, precision="split"), b)
+    assert_equal(multiply(target, b, np.eye(46, dtype=F32), design, precision="split"), b)
+
+
+@cases("change", {"normal": lambda x: x, "positive": abs, "wide": lambda x: x**9})
+def test_split_errs_no_more_than_float32(target, change):
+    a, b = change(normal((16, 2048), F32, 1)), change(normal((2048, 16), F32, 2))
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    in_order = np.cumsum(a[:, :, None] * b, axis=1, dtype=F32)[:, -1]
+    got = multiply(target, a, b, SPLIT_K, precision="split")
+    assert np.linalg.norm(got - exact) <= np.linalg.norm(in_order - exact)
+
+
+@cases("precision", {"split": "split", "tf32": "tf32"})
+def test_nan_and_infinity_come_out_as_in_numpy(target, precision):
+    tiny = 1e-45 if precision == "split" else 2.0**-120
+    x = F32.type([np.inf, -np.inf, np.nan, 0, 1, -1.001, tiny, -3])
+    got = multiply(target, x[:, None], x[None], SPLIT_K, precision=precision)
+    with np.errstate(invalid="ignore"):
+        expected = np.outer(x, x)
+    assert_equal(*(np.where(np.isfinite(y), 0, y) for y in (got, expected)))
+
+
+@cases(
+    ("name", "design", "message"),
+    {
+        "integer_columns": ("int8", Design("split_k", 64, 40), "8, 24 or a multiple of 16"),
+        "registers": ("e4m3", Design("persistent", 128, 256), "more registers"),
+        "scale_blocks": ("scaled", Design("persistent", 128, 96), "must divide"),
+        "slabs": ("split", Design("persistent", 256, 64), "64, 128 or 192"),
+    },
+)
+def test_a_tile_that_a_type_rules_out_is_refused(name, design, message):
+    inputs, keywords, _ = prepare(Target(), KINDS[name], (256, 256, 256))
+    with pytest.raises(ValueError, match=message):
+        gs.explain(*inputs, params=pins(design), device=H200, **keywords)
+
+
+@cases("kind", KINDS)
+def test_the_planner_splits_k_for_a_few_rows(kind):
+    a, b = np.empty((16, 4096), kind.dtypes[0]), np.empty((4096, 4096), kind.dtypes[1]).T
+    params = gs.explain(a, b, device=H200, **kind.keywords).params
+    assert (params.kernel, params.swap) == ("split_k", True)
+    assert params.split > 1
+
+
+@pytest.mark.parametrize(("kind", "design"), list(designs(first_tier=("scaled",))))
+def test_each_design_compiles_cleanly(kind, design):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from gemmsmith.backends.cuda.compiler import compile_source
+
+    inputs, keywords, _ = prepare(Target(), kind, (256, 256, 256))
+    params = pins(design, swap=design.kernel == "split_k")
+    log = compile_source(gs.explain(*inputs, params=params, device=H200, **keywords).source, "sm_90").log
+    assert "bytes spill stores" in log, "the log would show no spill"
+    assert not re.findall(r"\b[1-9]\d* bytes (?:spill|stack frame)|Performance Loss|serializ|ignored", log)
