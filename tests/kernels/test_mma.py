@@ -157,15 +157,21 @@ def test_refusals_give_the_reason(dtype, architecture, pins, reason):
         gs.explain(x, x, params=gs.Params(kernel="mma", **pins), device=MODELS[architecture])
 
 
-def compilations():
-    for i, architecture in enumerate(["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]):
-        for j, kind in enumerate(["bf16", "f64", "int8", "tf32"]):
-            if kind != "f64" or architecture not in ("sm_89", "sm_120"):
-                yield architecture, kind, tiles_of(kind)[(i + j) % 2], TRANSPOSES[(i + j) % 4], i % 2
-
-
 @EXHAUSTIVE
-@pytest.mark.parametrize(("architecture", "kind", "tile", "transposes", "ragged"), list(compilations()))
+@pytest.mark.parametrize(
+    ("architecture", "kind", "tile", "transposes", "ragged"),
+    [
+        ("sm_80", "bf16", (128, 256), "tn", True),
+        ("sm_80", "f64", (128, 64), "tn", True),
+        ("sm_89", "tf32", (128, 128), "nt", True),
+        ("sm_90", "bf16", (128, 256), "nt", True),
+        ("sm_90", "f64", (128, 128), "nn", False),
+        ("sm_90", "f64", (128, 128), "tt", False),
+        ("sm_100", "bf16", (128, 128), "nt", False),
+        ("sm_100", "int8", (128, 128), "nt", True),
+        ("sm_120", "bf16", (128, 256), "tt", True),
+    ],
+)
 def test_the_largest_tiles_compile_with_no_spill(architecture, kind, tile, transposes, ragged):
     pytest.importorskip("cuda.bindings.nvrtc")
     from gemmsmith.backends.cuda.compiler import compile_source

@@ -76,6 +76,8 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
     """Eight warps on a multiprocessor come first, then long steps of K, and then the number of stages."""
     dtype, lines = problem.a.dtype, tile.block_m + tile.block_n
     step_bytes = [128] if dtype == F64 or tile.block_m < 32 else [128, 64]
+    if tile == Tile(128, 128, 64, 64) and not _divides(tile, problem):
+        step_bytes = [64]  # the masks of a longer step's copies would spill
     for blocks in range(256 // tile.threads, 0, -1):
         room = device.shared_bytes_per_multiprocessor // blocks - RESERVED_SHARED_BYTES
         for step in step_bytes:
@@ -89,14 +91,17 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
     return None
 
 
+def _divides(tile: Tile, problem: Problem) -> bool:
+    return problem.m % tile.block_m == problem.n % tile.block_n == 0
+
+
 def _mma_k(tile: Tile, problem: Problem, device: Device) -> int:
     """Only Hopper has a deeper MMA for F64, whose fragments take twice the registers."""
     if problem.a.dtype != F64 or device.architecture != "sm_90":
         return 32 // problem.a.dtype.itemsize
     # The largest warps can spare them only with few copies, no masks, and at most one operand transposed.
-    is_whole = problem.m % tile.block_m == problem.n % tile.block_n == 0
     is_turned = problem.a.runs_down and problem.b.runs_down
-    return 8 if tile.warp_m < 64 or (tile.threads == 256 and is_whole and not is_turned) else 4
+    return 8 if tile.warp_m < 64 or (tile.threads == 256 and _divides(tile, problem) and not is_turned) else 4
 
 
 def _operations_per_us(tile: Tile, dtype: DType, device: Device) -> float:
