@@ -59,7 +59,7 @@ def test_list_and_forget(card, command):
 @pytest.mark.filterwarnings("always")
 def test_a_wrong_candidate_fails_the_command(card, command):
     card.alter = lambda launch: None if launch.program.threads == 64 else launch
-    outcome = command(*STEP, "--shape", "8x8x4", "--params", "block_m=8")
+    outcome = command(*STEP, "--shape", "8x8x4", "--params", "block_m=8,blocks_per_multiprocessor=2")
     assert outcome.status == 1
     assert "WRONG: block_m=8,block_n=8" in outcome.out
     assert "gave a wrong result: 1" in outcome.err

@@ -159,7 +159,7 @@ def test_what_fails_to_compile_or_spills_is_dropped_untimed(card):
             raise RuntimeError("the compiler refused")
 
     card.compile, card.spill_bytes = compile, lambda program: 4000
-    result = tune_naive(params={"block_m": 8})
+    result = tune_naive(params={"block_m": 8, "blocks_per_multiprocessor": 2})
     assert statuses(result) == {(8, 8): "uncompiled", (8, 16): "spills"}
     assert {x.reason for x in result.trials} == {"", "the compiler refused", "each thread spills 4,000 bytes"}
     assert {x.program.threads for x in card.checked} == {result.default_params.threads}
@@ -248,7 +248,7 @@ MISTAKES = {
     "one_array": ((_zeros(4, 4),), {}, "arrays a and b, or shapes"),
     "empty": ((_zeros(4, 0), _zeros(0, 4)), {}, "nothing to tune"),
     "dtype_with_arrays": ((_zeros(4, 4), _zeros(4, 4)), {"dtype": F16}, "go with a shape"),
-    "dtype": ((SHAPE,), {"dtype": "float64"}, "float16 and bfloat16"),
+    "dtype": ((SHAPE,), {"dtype": "complex64"}, "not of complex64"),
     "step": ((SHAPE,), {"step": "fma.fastest"}, "no step 'fma.fastest'"),
     "steps_dtype": ((SHAPE,), {"step": NAIVE, "dtype": F16}, "in float32"),
     "steps_batch": ((SHAPE,), {"step": NAIVE, "batch": 2}, "no batch"),

@@ -17,8 +17,9 @@ from gemmsmith.bench.shapes import Shape
 FORMAT = 1
 MODES = ("burst", "sustained")
 
-_OF_KINDS = {"kind": "", "peer_relative_error": None}  # keys that other rows leave out
+_OPTIONAL = {"kind": "", "peer_relative_error": None}  # keys that a saved row may lack
 _Record = TypeVar("_Record")
+_Row = TypeVar("_Row", bound="Row")
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,7 @@ class Row:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in asdict(self).items() if self.kind or name not in _OF_KINDS}
-        return fields | (asdict(self.speed) if self.speed else {})
+        return asdict(self) | (asdict(self.speed) if self.speed else {})
 
 
 def failure(error: Exception) -> str:
@@ -138,7 +138,7 @@ class Report(Origin):
 
 def read_report(path: Path) -> Report:
     with reading(path, "bench", FORMAT) as data:
-        rows = [record(Row, _OF_KINDS | row | {"shape": record(Shape, row["shape"])}) for row in data["rows"]]
+        rows = [row_record(Row, row) for row in data["rows"]]
         overheads = [record(Overhead, overhead) for overhead in data["overheads"]]
         return record(Report, data | {"rows": rows, "overheads": overheads})
 
@@ -154,6 +154,10 @@ def reading(path: Path, command: str, version: int) -> Iterator[Any]:
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a report from `gemmsmith {command}`: {cause}") from None
+
+
+def row_record(kind: type[_Row], data: dict[str, Any]) -> _Row:
+    return record(kind, _OPTIONAL | data | {"shape": record(Shape, data["shape"])})
 
 
 def record(kind: type[_Record], data: dict[str, Any]) -> _Record:

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.bench.report import Origin, Row, Speed, reading, record
-from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.report import Origin, Row, Speed, reading, record, row_record
 
 FORMAT = 1
 
@@ -15,7 +14,6 @@ FORMAT = 1
 @dataclass(frozen=True, kw_only=True)
 class Timing(Row):
     is_tuned: bool = False  # the params are a saved winner's, and differ from the defaults
-    peer_relative_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +115,6 @@ def _result(step: dict[str, Any]) -> Result:
     parts = {
         "footprint": step["footprint"] and record(Footprint, step["footprint"]),
         "traffic": step["traffic"] and record(Traffic, step["traffic"]),
-        "timings": [record(Timing, x | {"shape": record(Shape, x["shape"])}) for x in step["timings"]],
+        "timings": [row_record(Timing, x) for x in step["timings"]],
     }
     return record(Result, step | parts)
