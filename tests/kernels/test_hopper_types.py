@@ -11,8 +11,10 @@ from support.targets import Target, cases
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
+from gemmsmith.components.problem import Matrix
+from gemmsmith.kernels import planes, transpose
 from gemmsmith.kernels.wgmma_types import Types
-from gemmsmith.lang import E4M3, E5M2, I8, I32, U8
+from gemmsmith.lang import E4M3, E5M2, I8, I32, U8, to_cuda
 from gemmsmith.planning.menu import Design, menu_for
 
 ROWS, COLUMNS = Layout(grain=16, gap=16), Layout(column_major=True, grain=16, gap=16)
@@ -94,6 +96,9 @@ def is_valid(kind, design, swap):
 def designs(first_tier):
     for name, kind in KINDS.items():
         valid = [x for x in menu_for(kind.types) if is_valid(kind, x, x.kernel == "split_k")]
+        valid = list(
+            {x._replace(split=min(x.split, 2)): x for x in valid}.values()
+        )  # each tile's widest split
         for turn, design in enumerate(valid[::4] if name in VARIATIONS else valid):
             marks = [] if turn == 0 and name in first_tier else [pytest.mark.exhaustive]
             yield pytest.param(kind, design, id=f"{name}-{'_'.join(map(str, design))}", marks=marks)
@@ -227,13 +232,37 @@ def test_the_planner_splits_k_for_a_few_rows(kind):
     assert params.split > 1
 
 
-@pytest.mark.parametrize(("kind", "design"), list(designs(first_tier=("scaled",))))
-def test_each_design_compiles_cleanly(kind, design):
+def complaints(source):
     pytest.importorskip("cuda.bindings.nvrtc")
     from gemmsmith.backends.cuda.compiler import compile_source
 
+    log = compile_source(source, "sm_90").log
+    assert "bytes spill stores" in log, "the log would show no spill"
+    return re.findall(r"\b[1-9]\d* bytes (?:spill|stack frame)|Performance Loss|serializ|ignored", log)
+
+
+@pytest.mark.parametrize(("kind", "design"), list(designs(first_tier=("scaled",))))
+def test_each_design_compiles_cleanly(kind, design):
     inputs, keywords, _ = prepare(Target(), kind, (256, 256, 256))
     params = pins(design, swap=design.kernel == "split_k")
-    log = compile_source(gs.explain(*inputs, params=params, device=H200, **keywords).source, "sm_90").log
-    assert "bytes spill stores" in log, "the log would show no spill"
-    assert not re.findall(r"\b[1-9]\d* bytes (?:spill|stack frame)|Performance Loss|serializ|ignored", log)
+    assert not complaints(gs.explain(*inputs, params=params, device=H200, **keywords).source)
+
+
+@pytest.mark.exhaustive
+@cases("name", {name: name for name in ("int8", "tf32", "e4m3")})
+def test_a_wide_tile_compiles_cleanly_with_a_residual(name):
+    inputs, keywords, _ = prepare(Target(), KINDS[name], (256, 256, 256))
+    bias, residual = np.ones(256, F32), np.ones((256, 256), KINDS[name].out)
+    keywords |= {"params": pins(Design("persistent", 128, 192)), "device": H200}
+    explained = gs.explain(*inputs, epilogue=lambda acc: gs.relu(acc + bias) + residual, **keywords)
+    assert not complaints(explained.source)
+
+
+@pytest.mark.exhaustive
+def test_the_packing_kernels_compile_cleanly():
+    def matrix(dtype, strides=(0, 256, 1)):
+        return Matrix(0, dtype, (1, 256, 256), strides)
+
+    launches = [planes.launch(matrix(F32), matrix(BF16), k_major=x) for x in (False, True)]
+    launches += [transpose.launch(matrix(x, (0, 1, 256)), matrix(x)) for x in (I8, F32)]
+    assert [complaints(to_cuda(x.program)) for x in launches] == [[]] * 4

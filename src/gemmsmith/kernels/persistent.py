@@ -21,6 +21,7 @@ from gemmsmith.kernels.warps import Warps
 from gemmsmith.lang import I32, Arguments, Program, Value, Var, loop, otherwise, when
 
 _SPARE_REGISTERS = 40  # for addresses, counters and the epilogue
+_OPERAND_REGISTERS = 8  # more, where an epilogue reads arrays and rounding frees no registers
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Persistent:
         p = self.patches
         columns = sum(min(p.width, p.block_n - col) for _, col in p.corners[first_held:])
         held = columns * p.dtype.itemsize // 8
-        return self.tiling.warps(held + _SPARE_REGISTERS)
+        is_crowded = not self.tiling.types.is_plain and p.dtype.itemsize == 4 and self.output.operands
+        return self.tiling.warps(held + _SPARE_REGISTERS + (_OPERAND_REGISTERS if is_crowded else 0))
 
     @property
     def cluster(self) -> int:
