@@ -31,7 +31,7 @@ def compiled(monkeypatch, tmp_path):
 
 
 def test_calls_on_any_card_of_the_architecture_compile_nothing(command, compiled, monkeypatch):
-    monkeypatch.setattr(mma, "_TILES", [mma.Tile(32, 128, 32, 32)])  # tracing them all takes a while
+    monkeypatch.setattr(mma, "_TILES", [mma.Tile(32, 32, 16, 32)])  # tracing them all takes a while
     outcome = command("compile", "--arch", "sm_80", "--dtype", "fp16", "--transpose-b", "--json")
     count = outcome.json["kernels"]
     assert count == len(compiled) > 0
