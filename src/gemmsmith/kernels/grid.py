@@ -38,6 +38,10 @@ class TiledKernel(Protocol):
     def operations_per_us(self) -> float:
         """Of one multiprocessor that is full of these blocks, roughly."""
 
+    @property
+    def lone_slowdown(self) -> float:
+        """How much slower than that a block is when it has the multiprocessor to itself."""
+
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         """Each block takes `span` of K. That is all of it, or else a multiple of `block_k`."""
 

@@ -70,6 +70,10 @@ class Mma:
         """Of the sums, as they pass through shared memory."""
         return F32 if self.sum_dtype == F16 else self.sum_dtype
 
+    @property
+    def lone_slowdown(self) -> float:
+        return 1.0
+
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         a, b = Side.of(problem.a, self.block_m), Side.of(problem.b.transposed(), self.block_n)
         run = VECTOR_BYTES // self.stored_dtype.itemsize

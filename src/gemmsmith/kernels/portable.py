@@ -68,6 +68,10 @@ class Portable:
         # Loads from shared memory take the slots of multiply-adds, and small tiles need more of them.
         return 4.5e5 * 4 / self.dtype.itemsize / (1 + 10 / self.block_m + 10 / self.block_n)
 
+    @property
+    def lone_slowdown(self) -> float:
+        return 1.45  # a warp that is alone with its scheduler has none to fill its waits
+
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         operands = problem.a, problem.b.transposed()
         sides = [_Side.of(x, scales, self.run) for x, scales in zip(operands, problem.scales, strict=True)]
@@ -184,16 +188,13 @@ def gemm(
     a, b = (
         _Loader(name, side, kernel, to_tf32, args, block) for name, side in (("a", a_side), ("b", b_side))
     )
-    # Each 32 threads make a zigzag of 4 by 8, whatever the width of the GPU's warps.
-    lane, squad, squads_m = (
-        lang.thread_index() % 32,
-        lang.thread_index() // 32,
-        2 if kernel.block_m > 16 else 1,
-    )
+    # Each 32 threads make a zigzag over a squad's tile, whatever the width of the GPU's warps.
+    lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
+    squads_m, lanes_n = (2, 4) if kernel.block_m == 128 else (2, 8) if kernel.block_m > 16 else (1, 8)
     squad_m, squad_n = kernel.block_m // squads_m, kernel.block_n * squads_m // 4
-    row = squad // (4 // squads_m) * squad_m + (lane // 16 * 2 + lane % 2) * run
-    col = squad % (4 // squads_m) * squad_n + lane // 2 % 8 * run
-    downs, acrosses = range(0, squad_m, 4 * run), range(0, squad_n, 8 * run)
+    row = squad // (4 // squads_m) * squad_m + (lane // (2 * lanes_n) * 2 + lane % 2) * run
+    col = squad % (4 // squads_m) * squad_n + lane // 2 % lanes_n * run
+    downs, acrosses = range(0, squad_m, 32 // lanes_n * run), range(0, squad_n, lanes_n * run)
 
     side_elements = a.elements + b.elements
     a_shared = lang.shared(2 * side_elements, dtype)
@@ -211,8 +212,9 @@ def gemm(
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
 
     def fragments(k: Index) -> list[Value]:
+        from_b = [x for i in acrosses for x in b_out.load_vector(b.at(k, i), run)]
         from_a = [x for i in downs for x in a_out.load_vector(a.at(k, i), run)]
-        return from_a + [x for i in acrosses for x in b_out.load_vector(b.at(k, i), run)]
+        return from_a + from_b
 
     height, width = len(downs) * run, len(acrosses) * run
     acc = [Registers.filled(width, kernel.operator.zero, dtype) for _ in range(height)]
@@ -220,8 +222,8 @@ def gemm(
     ready = [Var(x) for x in fragments(0)]
 
     def multiply(values: list[Var] | list[Value]) -> None:
-        for y in range(height):  # in a snake, each reuses an operand and reads only two registers
-            for x in range(width)[:: 1 if y % 2 else -1]:
+        for x in range(width):  # in a snake, each reuses an operand and reads only two registers
+            for y in range(height)[:: 1 if x % 2 else -1]:
                 acc[y][x] = kernel.operator.accumulate(acc[y][x], values[y], values[height + x])
 
     for _ in loop(0, (block.stop - block.first - 1) // kernel.block_k, unroll=1):

@@ -69,7 +69,9 @@ def _microseconds(kernel: TiledKernel, problem: Problem, parts: int, span: int, 
     blocks = parts * problem.a.batches * ceil_div(problem.m, m) * ceil_div(problem.n, n)
     tiles, steps = ceil_div(blocks, device.multiprocessors), ceil_div(span, kernel.block_k)
     rounds = ceil_div(tiles, kernel.blocks_per_multiprocessor)
-    multiplying = tiles * steps * 2 * m * n * kernel.block_k / kernel.operations_per_us
+    multiplying = (
+        max(tiles, kernel.lone_slowdown) * steps * 2 * m * n * kernel.block_k / kernel.operations_per_us
+    )
     waiting = rounds * steps * _STEP_LATENCY_US / (kernel.stages - 1)
     reading = (problem.a.distinct_bytes + problem.b.distinct_bytes) * byte_us
     out = problem.result.out

@@ -4,7 +4,7 @@ Bottleneck: at each step along K the whole block waits for global memory, and af
 Change: two of everything. The next tiles travel to registers and then to a second buffer, and the next
 fragments to a second set of registers, all under the multiply-adds. One barrier a step is then enough.
 Price: twice the shared memory for a given block_k, and nearly every register. With its waits hidden, a block
-needs fewer warps and no deep steps, so the defaults change to 16 x 8 sums a thread and a block_k of 8.
+needs fewer warps and no deep steps, so the defaults change to 8 x 16 sums a thread and a block_k of 8.
 """
 
 from dataclasses import dataclass
@@ -32,9 +32,9 @@ class Params(Tile):
     block_m: int = choice(128, 64)
     block_n: int = choice(128, 64, 256)
     block_k: int = choice(8, 16)
-    thread_m: int = choice(16, 8)
-    thread_n: int = choice(8, 16)
-    lanes_n: int = choice(8, 4)
+    thread_m: int = choice(8, 16)
+    thread_n: int = choice(16, 8)
+    lanes_n: int = choice(4, 8)
     blocks_per_multiprocessor: int = choice(2, 1)
 
     @property
@@ -93,8 +93,8 @@ def kernel(p: Params, g: Gemm) -> None:
         sync_block()  # it also shows that every thread has left the side that is filled next
 
     def fragments(k: int) -> list[Value]:
-        a = [v for i in range(0, warp_m, 4 * lanes_m) for v in a_out.load_vector(a_at(k, i), 4)]
         b = [v for i in range(0, warp_n, 4 * p.lanes_n) for v in b_out.load_vector(b_at(k, i), 4)]
+        a = [v for i in range(0, warp_m, 4 * lanes_m) for v in a_out.load_vector(a_at(k, i), 4)]
         return a + b
 
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
@@ -110,8 +110,8 @@ def kernel(p: Params, g: Gemm) -> None:
                 put_on_other_side(*fetched)
             coming = fragments((k + 1) % p.block_k)
             a, b = ready[: p.thread_m], ready[p.thread_m :]
-            for y in range(p.thread_m):  # in a snake, each reuses an operand and reads only two registers
-                for x in range(p.thread_n)[:: 1 if y % 2 else -1]:
+            for x in range(p.thread_n):  # in a snake, each reuses an operand and reads only two registers
+                for y in range(p.thread_m)[:: 1 if x % 2 else -1]:
                     acc[y][x] = fma(a[y], b[x], acc[y][x])
             for register, value in zip(ready, coming, strict=True):
                 register.set(value)
