@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from support.layouts import COLUMNS, DENSE, ROWS
+from support.layouts import COLUMNS, DENSE, ROWS, strided
 from support.numbers import BF16, F16, F32, integers
 from support.targets import Target, cases, on
 
@@ -84,6 +84,15 @@ def test_the_bound_rejects_zeros_and_a_dropped_step(row):
 @on("simulator", "torch_cpu", "torch_gpu", "cupy_gpu")
 def test_by_default(target, row):
     row.check(target, (37, 72, 208))
+
+
+@every_row
+def test_a_k_of_one_and_a_k_that_repeats(target, row):
+    row.check(target, (9, 12, 1))
+    a, b = (integers(shape, dtype) for shape, dtype in [((9, 1), row.dtypes[0]), ((1, 12), row.dtypes[-1])])
+    a, b = np.repeat(a, 5, 1), np.repeat(b, 5, 0)
+    got = gs.matmul(target.input(a, strided(1, 0)), target.input(b, strided(0, 1)), **row.keywords)
+    target.check(got, a.astype(np.float64) @ b.astype(np.float64))
 
 
 @every_row
@@ -188,6 +197,11 @@ def test_scales_in_linear_and_plan():
     run = gs.plan(x, weight.T, bias, epilogue=lambda acc, bias: acc - bias, scale_b=scales.T, out_dtype=F32)
     scales *= 2
     assert (run(x, weight.T, bias) == 767).all()
+
+
+def test_a_zero_alpha_ignores_the_scales_too():
+    c = np.ones((4, 8), F32)
+    assert (gs.gemm(*ones(E4M3), c, alpha=0, scale_a=np.full(4, np.nan, F32)) == 1).all()
 
 
 def ones(dtype):

@@ -103,6 +103,8 @@ def gemm(
             total = total + (1 if beta is None else beta) * given[0]
         return total if epilogue is None else epilogue(total)
 
+    if alpha == 0:  # a's and b's scales are ignored with them
+        arithmetic |= {"scale_a": None, "scale_b": None}
     given = () if c is None else (c,)
     (expression, arrays, values), options = prepared(a, b, combine, len(given), **arithmetic)
     return run((a, b, *given, *arrays), expression, values, out, out_dtype, params, alpha != 0, options)

@@ -64,7 +64,12 @@ def pack(output: Output, k_major: bool, args: Arguments) -> None:
     lang.wait_for_previous_kernel()  # or this reads what that has yet to write
     lang.allow_next_kernel()
     runs = [cursor.load(arrays.operands[0], i, 0, RUN) for i in rows]  # every load before any store
+    (source,) = output.operands
+    repeats_along_k = source.across == "same" if k_major else not source.varies_down
     for i, run in zip(rows, runs, strict=True):
+        if repeats_along_k:  # a load of a repeated value doesn't stop at the edge
+            ends = [cursor.cols_left > j if k_major else cursor.rows_left > i for j in range(RUN)]
+            run = [where(before_end, x, 0.0) for before_end, x in zip(ends, run, strict=True)]
         inside = cursor.rows_left > i if k_major else cursor.cols_left > 0
         with when(inside):
             for plane, values in enumerate(zip(*map(parts, run), strict=True)):
