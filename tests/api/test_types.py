@@ -160,6 +160,25 @@ def test_an_epilogue_sees_the_whole_of_an_integer_sum(target, split):
     target.check(gs.matmul(a, a.T, epilogue=lambda acc: acc * 1000, params=params), wrapped, np.int32)
 
 
+@on("simulator", "numpy", "torch_gpu")
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize("operands", [F16, F32, np.float64])
+def test_floats_saturate_into_integers(target, operands, dtype):
+    x = target.input(np.ones((8, 8), operands))
+    scales = target.input(F32.type([0.24, -0.24, 1e30, -1e30, np.nan, np.inf, 2.0**60, 0]))
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    expected = np.array([[1, max(-1, least), most, least, 0, most, most, 0]] * 8, dtype)
+    target.check(gs.matmul(x, x, out_dtype=dtype, epilogue=lambda acc: acc * scales), expected, dtype)
+
+
+@on("simulator", "numpy", "torch_gpu")
+def test_integers_too_wide_for_the_sums_are_kept_or_refused(target):
+    x, c = target.input(np.ones((8, 8), np.int8)), target.input(np.full((8, 8), 2**40))
+    target.check(gs.gemm(x, x, c), np.full((8, 8), 2**40 + 8), np.int64)
+    with pytest.raises(OverflowError, match=r"out of bounds for int32|too large"):
+        gs.gemm(x, x, alpha=2**40 + 1)
+
+
 SCALES = {  # the shapes of scale_a and scale_b, at 130 x 136 x 300
     "tensor": ((), (1, 1)),
     "vectors": ((130,), (136,)),

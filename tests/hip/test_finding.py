@@ -56,7 +56,7 @@ def test_info_shows_the_cards_and_the_toolchain(fake, real_bindings, capsys):
     assert "AMD GPU 0 AMD Instinct MI300X, gfx942, 304 multiprocessors" in text
     assert "wavefronts of 64" in text
     assert "HIP 6.3.42134" in text
-    assert "AMD Instinct MI300X is gfx942, and the kernels need Hopper" in text
+    assert "AMD Instinct MI300X is AMD's, and `run` and `bench` need an NVIDIA GPU" in text
     info(as_json=True)
     assert [x["warp_size"] for x in json.loads(capsys.readouterr().out)["gpus"]] == [64, 32]
 

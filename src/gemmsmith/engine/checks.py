@@ -96,6 +96,8 @@ def check_call(
     computed = result_dtype(expression, acc_dtype, tuple(x.dtype for x in operands))
     asked = None if out_dtype is None else numpy_dtype(out_dtype)
     if out is None:
+        if usual_dtype.kind in "iu":  # or a wider c or bias would wrap
+            usual_dtype = np.result_type(usual_dtype, *(x.dtype for x in operands if x.dtype.kind in "iu"))
         fits = rank(computed) <= rank(usual_dtype)
         out = View.row_major(
             shape, asked if asked is not None else usual_dtype if fits else computed, a.device

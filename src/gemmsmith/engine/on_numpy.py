@@ -8,8 +8,7 @@ import numpy as np
 
 from gemmsmith.components.problem import SCALE_BLOCK
 from gemmsmith.engine.checks import Call
-from gemmsmith.lang import F32, U32
-from gemmsmith.lang.types import Array
+from gemmsmith.lang.types import Array, rounded_to_tf32
 
 
 def sums(call: Call, a: Array, b: Array, scales: Sequence[Array | None]) -> Array:
@@ -17,7 +16,7 @@ def sums(call: Call, a: Array, b: Array, scales: Sequence[Array | None]) -> Arra
         return np.zeros(call.out.shape, call.acc_dtype)
     a, b = (x.astype(call.acc_dtype, copy=False) for x in (a, b))
     if call.precision == "tf32":
-        a, b = _to_tf32(a), _to_tf32(b)
+        a, b = rounded_to_tf32(a), rounded_to_tf32(b)
     a_scales, b_scales = scales
     if a_scales is not None:
         a = a * _spread(a_scales, a.shape[-2:])
@@ -30,9 +29,3 @@ def _spread(scales: Array, shape: tuple[int, ...]) -> Array:
     """A scale for each element of a matrix whose last axis is K."""
     rows, k = map(np.arange, shape)
     return scales[np.ix_(rows if len(scales) == len(rows) else rows // SCALE_BLOCK, k // SCALE_BLOCK)]
-
-
-def _to_tf32(x: Array) -> Array:
-    bits = x.view(U32)
-    rounded = (bits + np.uint32(0xFFF) + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)
-    return np.where(np.isfinite(x), rounded.view(F32), x)

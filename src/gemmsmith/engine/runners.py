@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.arrays import CPU, Allocator, HostLibrary, Library
 from gemmsmith.backends.interface import Backend, Launcher, extent
-from gemmsmith.components.expression import evaluate
+from gemmsmith.components.expression import evaluate, number_dtypes
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
 from gemmsmith.engine import on_numpy
@@ -36,6 +36,8 @@ class OnKernels:
         self.allocate = library.allocator(call.out.shape, call.out.dtype, self.device)
         self.bound: dict[Overlap, tuple[Launcher, list[Allocator]]] = {}
         self.apart = self._bind("none")
+        dtypes = number_dtypes(call.expression, call.acc_dtype, tuple(x.dtype for x in call.operands))
+        self.integer_limits = [(i, np.iinfo(dtype)) for i, dtype in enumerate(dtypes) if dtype.kind in "iu"]
         views = (*call.inputs, call.out)
         *inputs, (out_start, out_stop) = (extent(x.shape, x.strides, x.dtype.itemsize) for x in views)
         # For each input, the distances from it to `out` at which their bytes meet. An epilogue's array that
@@ -69,6 +71,9 @@ class OnKernels:
     def __call__(
         self, arrays: Sequence[Any], addresses: list[Any], numbers: Sequence[float], out: Any
     ) -> Any:
+        for i, limits in self.integer_limits:  # a kernel's argument would silently keep only the low bits
+            if not limits.min <= numbers[i] <= limits.max:
+                raise OverflowError(f"Python integer {numbers[i]} out of bounds for {limits.dtype}")
         launch, scratch = self.apart
         if out is None:
             out, address = self.allocate()

@@ -53,7 +53,12 @@ C_NAMES = {
 
 
 def convert(values: Array, dtype: DType) -> Array:
-    """`values` as `dtype`, rounded once."""
+    """`values` as `dtype`, rounded once. A float becomes an integer toward zero, saturating; NaN is 0."""
+    if dtype.kind in "iu" and values.dtype.kind in "fV":
+        wide, least, most = values.astype(F64), np.iinfo(dtype).min, np.iinfo(dtype).max
+        is_large = wide >= float(most + 1)
+        inside = np.where(is_large | np.isnan(wide), 0, np.maximum(wide, float(least)))
+        return np.where(is_large, dtype.type(most), inside.astype(dtype))
     if dtype in (BF16, *BYTE_FLOATS) and values.dtype.itemsize >= 4 and values.dtype != F32:
         # ml_dtypes goes through float32 and so rounds twice. Rounding to odd first undoes that.
         near = values.astype(F32)

@@ -53,14 +53,20 @@ class Value(Held):
         raise mistake("this value is known only on the GPU. Use `loop` for `range`, or index `Registers`.")
 
     def to(self, dtype: DType) -> Value:
-        """This value as another type, rounded to nearest even."""
+        """This value as another type. Floats round to nearest even, and become integers as in `convert`."""
         if dtype == self.dtype:
             return self
         if self.dtype in NARROW_FLOATS and dtype != F32:
             return self.to(F32).to(dtype)
         if dtype in NARROW_FLOATS and self.dtype not in (F32, F64):
             return self.to(F32 if self.dtype.itemsize < 4 else F64).to(dtype)
-        return compute(conversions.conversion(self.dtype, dtype), dtype, self)
+        conversion = conversions.conversion(self.dtype, dtype)
+        if self.dtype.kind == "f" and dtype.kind in "iu":  # C++ leaves a cast that doesn't fit undefined
+            least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+            inside, is_large = (self > float(least)) & (self < float(most + 1)), self >= float(most + 1)
+            outside = where(is_large, lift(most, dtype), where(self < 0, lift(least, dtype), lift(0, dtype)))
+            return where(inside, compute(conversion, dtype, where(inside, self, 0.0)), outside)
+        return compute(conversion, dtype, self)
 
     def view(self, dtype: DType) -> Value:
         """The same bits as another type of the same size. Arithmetic in an unsigned type wraps."""

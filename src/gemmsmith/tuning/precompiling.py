@@ -19,8 +19,8 @@ from gemmsmith.tuning.results import Progress
 from gemmsmith.tuning.search import MOST_COMPILES
 from gemmsmith.tuning.spaces import planned
 
-# Kernels take their sizes as arguments, and know only whether a side is one row, ragged or whole tiles.
-STANDING_SIZES = tuple((m, n, 4096) for m in (1, 17, 256) for n in (16, 256))
+# Kernels take sizes as arguments, and know only whether a side is one row, short, ragged or whole tiles.
+STANDING_SIZES = tuple((m, n, k) for m in (1, 17, 65, 256) for n in (16, 80, 256) for k in (16, 4096))
 
 _PLUS_BIAS = record(lambda acc, bias: acc + bias, extra=1).expression
 
