@@ -59,7 +59,7 @@ def _figure(reports: Sequence[Report]) -> Figure:
     ratios.set_xscale("log", base=2)
     low, high = ratios.get_xlim()
     ratios.set_xlim(min(low, 0.7), max(high, 1.55))
-    ratios.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.25, 1.5) if high < 32 * low else (1,)))
+    ratios.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.25, 1.5) if high < 6 * low else (1, 1.5)))
     ratios.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
     ratios.xaxis.set_minor_formatter(NullFormatter())
     ratios.axvline(1, color="black", linewidth=0.8)

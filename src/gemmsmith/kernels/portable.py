@@ -188,13 +188,13 @@ def gemm(
     a, b = (
         _Loader(name, side, kernel, to_tf32, args, block) for name, side in (("a", a_side), ("b", b_side))
     )
-    # Each 32 threads make a zigzag over a squad's tile, whatever the width of the GPU's warps.
+    # Each 32 threads make a zigzag of 4 by 8 over a squad's tile, whatever the width of the GPU's warps.
     lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
-    squads_m, lanes_n = (2, 4) if kernel.block_m == 128 else (2, 8) if kernel.block_m > 16 else (1, 8)
+    squads_m = 2 if kernel.block_m > 16 else 1
     squad_m, squad_n = kernel.block_m // squads_m, kernel.block_n * squads_m // 4
-    row = squad // (4 // squads_m) * squad_m + (lane // (2 * lanes_n) * 2 + lane % 2) * run
-    col = squad % (4 // squads_m) * squad_n + lane // 2 % lanes_n * run
-    downs, acrosses = range(0, squad_m, 32 // lanes_n * run), range(0, squad_n, lanes_n * run)
+    row = squad // (4 // squads_m) * squad_m + (lane // 16 * 2 + lane % 2) * run
+    col = squad % (4 // squads_m) * squad_n + lane // 2 % 8 * run
+    downs, acrosses = range(0, squad_m, 4 * run), range(0, squad_n, 8 * run)
 
     side_elements = a.elements + b.elements
     a_shared = lang.shared(2 * side_elements, dtype)
@@ -212,8 +212,8 @@ def gemm(
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
 
     def fragments(k: Index) -> list[Value]:
-        from_b = [x for i in acrosses for x in b_out.load_vector(b.at(k, i), run)]
         from_a = [x for i in downs for x in a_out.load_vector(a.at(k, i), run)]
+        from_b = [x for i in acrosses for x in b_out.load_vector(b.at(k, i), run)]
         return from_a + from_b
 
     height, width = len(downs) * run, len(acrosses) * run
@@ -222,8 +222,8 @@ def gemm(
     ready = [Var(x) for x in fragments(0)]
 
     def multiply(values: list[Var] | list[Value]) -> None:
-        for x in range(width):  # in a snake, each reuses an operand and reads only two registers
-            for y in range(height)[:: 1 if x % 2 else -1]:
+        for y in range(height):  # in a snake, each reuses an operand and reads only two registers
+            for x in range(width)[:: -1 if y % 2 else 1]:
                 acc[y][x] = kernel.operator.accumulate(acc[y][x], values[y], values[height + x])
 
     for _ in loop(0, (block.stop - block.first - 1) // kernel.block_k, unroll=1):
