@@ -9,6 +9,7 @@ from gemmsmith.components.problem import Problem
 from gemmsmith.engine.families import tiled
 from gemmsmith.engine.launches import Launches
 from gemmsmith.kernels.portable import TILES, Portable
+from gemmsmith.lang import U64
 from gemmsmith.planning.planner import Choice
 
 KERNELS: tuple[str, ...] = ("portable",)
@@ -25,9 +26,11 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
 def menu(problem: Problem, device: Device, pins: Params) -> list[Portable]:
     if pins.stages not in (None, 2):
         raise ValueError(f"params: the portable kernel has 2 stages, not {pins.stages}")
-    # Widening, scaling and AMD's compiler all take registers that the largest tile doesn't leave.
+    # Widening, scaling, 64-bit integers and AMD's compiler take registers that the largest tile lacks.
     dtype = working_dtype(problem.sum_dtype)
-    is_plain = problem.a.dtype.itemsize == dtype.itemsize and device.architecture.startswith("sm_")
+    is_plain = (
+        problem.a.dtype.itemsize == dtype.itemsize and dtype != U64 and device.architecture.startswith("sm_")
+    )
     kernels = [Portable(dtype, *tile) for tile in TILES]
     kernels = [x for x in kernels if x.sum_registers <= (128 if is_plain else 64)]
     pinned = [x for x in kernels if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]
