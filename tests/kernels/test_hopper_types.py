@@ -142,6 +142,11 @@ def test_scales_follow_tiles_at_the_edges(target, rows, swap):
     check(target, scaled(*rows), (140, 150, 130), pins(Design("persistent", 128, 64), swap))
 
 
+@cases("kind", KINDS)
+def test_trimmed_tiles(target, kind):
+    check(target, kind, (150, 20, 300), pins(Design("split_k", 56, 16, split=2)))
+
+
 def test_block_scales_follow_a_split_k(target):
     ones, steps = np.ones((256, 512), E4M3), np.tile(F32.type([1, 2, 4, 8]), (256, 1))
     scales = {"scale_a": target.input(steps), "scale_b": target.input(steps[:2].T)}

@@ -30,6 +30,9 @@ OFF_MENU = {
     "split_k_by_2_cluster_2x2": replace(UNSWAPPED, cluster_m=2, cluster_n=2),
     "split_k_by_1_cluster_1x4": replace(SPLIT_K, split=1, cluster_n=4),
     "split_k_2_stages": replace(UNSWAPPED, stages=2),
+    "split_k_8x16_by_1": replace(SPLIT_K, block_m=8, split=1),
+    "split_k_104x32_by_2": replace(UNSWAPPED, block_m=104),
+    "split_k_216x16_cluster_2x2": replace(SPLIT_K, block_m=216, split=1, cluster_m=2, cluster_n=2),
 }
 
 

@@ -17,9 +17,8 @@ from gemmsmith.components.fragments import Fragment
 from gemmsmith.components.operators import PLUS_TIMES, Operator, working_dtype
 from gemmsmith.components.problem import Matrix, Result
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.output import Arrays, Cursor, Output, Runs
-from gemmsmith.kernels.tile_order import Place
+from gemmsmith.kernels.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.lang import I32, I64, Arguments, Program, Registers, Value
 
 COPY = record(lambda acc, source: source, extra=1).expression
@@ -74,8 +73,7 @@ def spread(out: Matrix, width: int, run: int, rows: int = ROWS) -> tuple[int, di
     """How many blocks cover `out`, with threads side by side for `width` columns, and their arguments."""
     width_bits = (min(ceil_div(width, run), THREADS) - 1).bit_length()
     across, down = ceil_div(out.cols, run << width_bits), ceil_div(out.rows, rows * (THREADS >> width_bits))
-    grid = Divisor.arguments("blocks_across", across) | Divisor.arguments("blocks_down", down)
-    return out.batches * down * across, grid | {"width_bits": width_bits}
+    return out.batches * down * across, row_by_row(down, across) | {"width_bits": width_bits}
 
 
 def _run(result: Result) -> int:
@@ -99,8 +97,7 @@ def thread_cursor(output: Output, run: int, args: Arguments, rows: int = ROWS) -
     """At the first of this thread's elements."""
     arrays = Arrays(output, args)
     width_bits = args.scalar("width_bits", I32)  # 2 ** width_bits threads lie side by side
-    band, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
-    batch, down = Divisor.declare(args, "blocks_down").divide(band)
+    batch, down, across = place_row_by_row(args)
     thread = lang.thread_index()
     row = (down * (THREADS >> width_bits) + (thread >> width_bits)) * rows
     col = ((across << width_bits) + (thread & (1 << width_bits) - 1)) * run

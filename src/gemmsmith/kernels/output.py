@@ -5,6 +5,7 @@ A transform is read and applied in the same way, under names with a prefix.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -18,7 +19,7 @@ from gemmsmith.kernels import access, batches
 from gemmsmith.kernels.access import Access, Strided
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.tile_order import Place
-from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, otherwise, when
+from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, minimum, otherwise, when
 
 Runs: TypeAlias = list[list[Value]]  # the same neighbours in a row, of each accumulator or each output
 
@@ -88,6 +89,13 @@ class Arrays:
         dtypes = number_dtypes(output.expression, output.acc_dtype, tuple(x.dtype for x in output.operands))
         self.numbers = [args.scalar(f"{prefix}number_{i}", dtype) for i, dtype in enumerate(dtypes)]
         self.tile_arrays = output.tile.declare(args) if output.tile else []
+
+    def before(self, *, row: Value | None = None, col: Value | None = None) -> Arrays:
+        """As if the result ended there."""
+        less = copy.copy(self)
+        less.rows = self.rows if row is None else minimum(self.rows, row)
+        less.cols = self.cols if col is None else minimum(self.cols, col)
+        return less
 
     @property
     def out(self) -> Strided:

@@ -29,7 +29,8 @@ class Pipeline:
         self.batch_strides = [batch.strides(name) for name in tiling.operand_names]
         self.steps = args.scalar("steps", I32)
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
-        height, width = tiling.block_m * tiling.cluster_m, tiling.columns * tiling.cluster_n
+        self.rows: Index = args.scalar("tile_rows", I32) if tiling.trimmed else tiling.block_m
+        height, width = self.rows * tiling.cluster_m, tiling.columns * tiling.cluster_n
         self.order = TileOrder(args, batch, height, width)
         self.ring = Ring(stages, tiling.stages, tiling.stage_bytes)
         self.thread, self.warp = lang.thread_index(), lang.warp_index()
@@ -58,7 +59,7 @@ class Pipeline:
     def corner(self, tile: Value) -> Place:
         """Of this block's part of a tile."""
         batch, row, col = self.order.corner(tile)
-        row = lang.minimum(row + self.rank_m * self.tiling.block_m, self.last_row)
+        row = lang.minimum(row + self.rank_m * self.rows, self.last_row)
         return Place(batch, row, lang.minimum(col + self.rank_n * self.tiling.columns, self.last_col))
 
     def origin(self, corner: Place) -> tuple[list[Value], Index]:

@@ -12,10 +12,9 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import Matrix, Result
 from gemmsmith.kernels import batches, ceil_div, round_up
-from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.elementwise import COPY
 from gemmsmith.kernels.output import Arrays, Cursor, Output
-from gemmsmith.kernels.tile_order import Place
+from gemmsmith.kernels.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.kernels.wgmma_types import PLANES
 from gemmsmith.lang import BF16, F32, U32, Arguments, Program, Value, when, where
 
@@ -37,8 +36,7 @@ def launch(source: Matrix, target: Matrix, *, k_major: bool) -> Launch:
     across, down = ceil_div(source.cols, SIDE), ceil_div(source.rows, SIDE)
     arguments = {
         **Output.arguments(result),
-        **Divisor.arguments("blocks_across", across),
-        **Divisor.arguments("blocks_down", down),
+        **row_by_row(down, across),
         "rows": source.rows,
         "cols": source.cols,
     }
@@ -53,8 +51,7 @@ def _program(output: Output, k_major: bool) -> Program:
 
 def pack(output: Output, k_major: bool, args: Arguments) -> None:
     arrays, thread = Arrays(output, args), lang.thread_index()
-    band, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
-    number, down = Divisor.declare(args, "blocks_down").divide(band)
+    number, down, across = place_row_by_row(args)
     batch, out = arrays.batch.indices(number), arrays.out
     row, col = down * SIDE + thread // _LANES, across * SIDE + thread % _LANES * RUN
     cursor, rows = Cursor(arrays, Place(batch, row, col)), range(0, SIDE, _THREADS // _LANES)

@@ -39,14 +39,14 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
     is_small = sum(x.distinct_bytes for x in operands) <= _MOST_PREFETCHED_BYTES
     found: dict[str, Argument] = {"prefetched_steps": _MOST_PREFETCHED_STEPS * is_small}
     (down, across), rights = tiling.tiles(problem), tiling.rights
-    readers = (across, problem.n), *[(down, problem.m)] * rights
-    for name, side, x, (tiles, other) in zip(
-        tiling.operand_names, _sides(tiling), operands, readers, strict=True
+    uses = (across, problem.n, tiling.rows), *[(down, problem.m, tiling.columns)] * rights
+    for name, side, x, (readers, other, used) in zip(
+        tiling.operand_names, _sides(tiling), operands, uses, strict=True
     ):
         is_broadcast = x.distinct_matrices().batches < x.batches // parts
-        found[f"{name}_streams"] = int(tiles <= _FEW_READERS and x.rows >= other and not is_broadcast)
+        found[f"{name}_streams"] = int(readers <= _FEW_READERS and x.rows >= other and not is_broadcast)
         if isinstance(side, Side) and _shrinks(side):
-            rows = box_rows(side, x.rows)
+            rows = box_rows(side, min(x.rows, used))
             found |= side.arguments(name, x, rows) | {f"{name}_box_rows": rows}
             if isinstance(boxes := found[name], Boxes) and not is_small and min(down, across) > _FEW_READERS:
                 found[name] = boxes._replace(fetched_bytes=2 * ROW_BYTES)  # the next step's too

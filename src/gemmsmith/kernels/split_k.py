@@ -5,12 +5,15 @@ takes a share of the tile, and adds all the blocks' sums for it in the order of 
 
 With the operands swapped, the long side of the result fills wgmma's 64 rows and the short side takes as
 few as 8 columns. The sums are turned back on their way through shared memory.
+
+A tile may use fewer rows than its MMAs have. Memory is read fastest when every multiprocessor has the same
+share, and a product that waits for memory can spare the MMAs' time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
 from gemmsmith import lang
@@ -67,7 +70,8 @@ class SplitK:
             **producer.arguments(self.tiling, problem, parts),
             **self.output.arguments(result),
         }
-        return Launch(_program(self), self.tiling.tile_count(problem) * self.cluster, arguments, self.cluster)
+        program = _program(replace(self, tiling=replace(self.tiling, trimmed=self.tiling.block_m)))
+        return Launch(program, self.tiling.tile_count(problem) * self.cluster, arguments, self.cluster)
 
 
 @cache
@@ -137,6 +141,8 @@ def add_and_store(
 ) -> None:
     rows, cols, pitch = kernel.sums_shape
     top, left = (corner.col, corner.row) if kernel.turned else (corner.row, corner.col)
+    end = corner.row + pipeline.rows
+    arrays = arrays.before(col=end) if kernel.turned else arrays.before(row=end)
     ranks = [pipeline.rank % kernel.tiling.sharers + i * kernel.tiling.sharers for i in range(kernel.split)]
     threads, runs = 128 * kernel.tiling.consumers, rows * cols // RUN
     # The blocks take turns at a warp's worth of runs. A thread loads `together` runs before it stores any.

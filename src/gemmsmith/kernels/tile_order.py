@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gemmsmith.backends.interface import Argument
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.division import Divisor
-from gemmsmith.lang import I32, Arguments, Value, where
+from gemmsmith.lang import I32, Arguments, Index, Value, block_index, where
 
 
 class Place(NamedTuple):
@@ -18,10 +18,21 @@ class Place(NamedTuple):
     col: Value
 
 
+def row_by_row(down: int, across: int) -> dict[str, Argument]:
+    """For a kernel whose blocks share nothing, with that many of them to a matrix."""
+    return Divisor.arguments("blocks_across", across) | Divisor.arguments("blocks_down", down)
+
+
+def place_row_by_row(args: Arguments) -> tuple[Value, Value, Value]:
+    """This block's matrix, and its row and column of blocks."""
+    band, across = Divisor.declare(args, "blocks_across").divide(block_index())
+    return *Divisor.declare(args, "blocks_down").divide(band), across
+
+
 class TileOrder:
     """Down each column of a band of `group` rows of tiles, snaking from one band into the next."""
 
-    def __init__(self, args: Arguments, batches: Batches, height: int, width: int) -> None:
+    def __init__(self, args: Arguments, batches: Batches, height: Index, width: int) -> None:
         self.batches, self.height, self.width = batches, height, width
         self.per_matrix, self.per_band, self.group, self.last_group = (
             Divisor.declare(args, name)

@@ -118,6 +118,7 @@ class Tiling:
     transform: Transform | None = None
     codes: Codes | None = None
     layers: int = 1  # codes are so short that a step takes several rows of B's to match a line of them
+    trimmed: int | None = None  # the rows that a tile uses, where the kernel takes that as an argument
 
     @property
     def is_plain(self) -> bool:
@@ -134,6 +135,11 @@ class Tiling:
         if self.codes:
             return CodeSide(self.block_m, self.depth * self.codes.bits // 8, self.codes.bits, self.cluster_n)
         return self.a
+
+    @property
+    def rows(self) -> int:
+        """Of the result, in a tile."""
+        return self.trimmed or self.block_m
 
     @property
     def columns(self) -> int:
@@ -211,7 +217,7 @@ class Tiling:
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Rows and columns of tiles in one matrix, where a tile is what the sharers cover together."""
-        height, width = self.block_m * self.cluster_m, self.columns * self.cluster_n
+        height, width = self.rows * self.cluster_m, self.columns * self.cluster_n
         return ceil_div(problem.m, height), ceil_div(problem.n, width)
 
     def tile_count(self, problem: Problem) -> int:
@@ -236,6 +242,7 @@ class Tiling:
             **TileOrder.arguments(*self.tiles(problem), group),
             **block_scales.arguments(problem),
             "steps": self.steps(problem, split),
-            "last_row": round_up(max(0, problem.m - self.block_m), 8) if moves else 2**31 - 1,
+            "tile_rows": self.rows,
+            "last_row": round_up(max(0, problem.m - self.rows), 8) if moves else 2**31 - 1,
             "last_col": round_up(max(0, problem.n - self.columns), 8) if moves_left else 2**31 - 1,
         }

@@ -13,10 +13,9 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import VECTOR_BYTES, Matrix, Result
 from gemmsmith.kernels import batches, ceil_div
-from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.elementwise import COPY
 from gemmsmith.kernels.output import Arrays, Cursor, Output
-from gemmsmith.kernels.tile_order import Place
+from gemmsmith.kernels.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.lang import I32, U32, Arguments, Program, Value
 
 _WORD = U32.itemsize
@@ -48,8 +47,7 @@ def launch(source: Matrix, target: Matrix) -> Launch:
     across, down = ceil_div(result.out.cols, _SIDE), ceil_div(lines.cols, _SIDE)
     arguments = {
         **Output.arguments(result),
-        **Divisor.arguments("blocks_across", across),
-        **Divisor.arguments("blocks_down", down),
+        **row_by_row(down, across),
         "lines": lines.rows,
         "line_words": lines.cols,
     }
@@ -65,8 +63,7 @@ def _program(output: Output, per_word: int) -> Program:
 def transpose(output: Output, per_word: int, args: Arguments) -> None:
     arrays, thread = Arrays(output, args), lang.thread_index()
     square = lang.shared(per_word * _SIDE * _PITCH, U32)  # [place in a source word, source word, target word]
-    band, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
-    number, down = Divisor.declare(args, "blocks_down").divide(band)
+    number, down, across = place_row_by_row(args)
     batch, source = arrays.batch.indices(number), arrays.operands[0]
     line, word = thread // _LANES, thread % _LANES * _RUN
     top, left, vector = (across * _SIDE + line) * per_word, down * _SIDE + word, source.access.vector

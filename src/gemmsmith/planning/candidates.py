@@ -11,7 +11,7 @@ from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.components.fragments import Fragment
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import SCALE_BLOCK, Problem
-from gemmsmith.kernels import split_k
+from gemmsmith.kernels import round_up, split_k
 from gemmsmith.kernels.batches import fits_copy_engine
 from gemmsmith.kernels.lookup import LONGEST_SPAN, Codes
 from gemmsmith.kernels.output import Output
@@ -20,7 +20,7 @@ from gemmsmith.kernels.ping_pong import PingPong
 from gemmsmith.kernels.ring import BARRIER_BYTES
 from gemmsmith.kernels.split_k import SplitK
 from gemmsmith.kernels.staging import Route, route_for
-from gemmsmith.kernels.tiling import Tiling, Transform
+from gemmsmith.kernels.tiling import SLAB_ROWS, Tiling, Transform
 from gemmsmith.kernels.wgmma_types import Types
 from gemmsmith.lang import I32
 from gemmsmith.planning import coded, effort
@@ -142,8 +142,11 @@ def candidates(
 
 def _check(design: Design, form: Form, device: Device) -> None:
     step = 8 if design.kernel == "split_k" else 16
-    if design.block_m not in (64, 128, 192, 256):
-        raise ValueError(f"block_m must be 64, 128, 192 or 256, not {design.block_m}")
+    if design.block_m > 256 or design.block_m % (8 if design.kernel == "split_k" else SLAB_ROWS):
+        raise ValueError(
+            f"block_m must be 64, 128, 192 or 256, not {design.block_m}. "
+            "The split_k kernel also takes the multiples of 8 below those."
+        )
     # A tile of two wgmmas decodes each weight half as often. Each block of a pair fetches the B of one.
     is_pair = (design.kernel, design.block_m, design.cluster_m) == ("persistent", 128, 2)
     may_be_wide = form.codes and form.b_k_major and is_pair and design.block_n <= 384
@@ -196,7 +199,7 @@ def _check_types(tiling: Tiling) -> None:
 
 def build(design: Design, swap: bool, stages: int | None, form: Form, device: Device) -> Candidate:
     _check(design, form, device)
-    shape = design.block_m, design.block_n, design.cluster_m, design.cluster_n
+    shape = round_up(design.block_m, SLAB_ROWS), design.block_n, design.cluster_m, design.cluster_n
     takes_turns, transform = design.kernel == "ping_pong", form.transform
     if transform and design.kernel == "split_k":  # a block's steps may all be past the end
         transform = transform._replace(masks_k=True)
@@ -209,6 +212,7 @@ def build(design: Design, swap: bool, stages: int | None, form: Form, device: De
     fewest = max(2, form.types.planes)
     kernel: Persistent | SplitK
     if design.kernel == "split_k":
+        tiling = replace(tiling, trimmed=design.block_m)
         kernel = SplitK(tiling, form.summed_output, form.out_runs_down, design.split)
     else:
         kernel = (PingPong if takes_turns else Persistent)(tiling, form.staged_output, form.route)

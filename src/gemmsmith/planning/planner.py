@@ -12,8 +12,9 @@ from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.params import Params
 from gemmsmith.components.problem import Problem
-from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.split_k import SplitK
+from gemmsmith.kernels.tiling import SLAB_ROWS
 from gemmsmith.planning import coded, cost, work
 from gemmsmith.planning.candidates import Candidate, Form, candidates, orientations
 from gemmsmith.planning.tiled import MOST_PARTS, adding_us
@@ -59,7 +60,7 @@ def priced_candidates(problem: Problem, device: Device, pins: Params, *, every: 
 
 
 def _valid_candidates(oriented: dict[bool, Problem], device: Device, pins: Params) -> list[Candidate]:
-    """The menu's, and those that split K beyond a cluster where the GPU has room for that."""
+    """The menu's, and the same kernels with a deeper split or trimmed tiles where the GPU has room."""
     problem, deep = next(iter(oriented.values())), (pins.split or 1) > MOST_IN_CLUSTER
     if pins.split and deep and (pins.split % _DEEP_CLUSTER or pins.split > MOST_PARTS):
         raise ValueError(f"params: a split above {MOST_IN_CLUSTER} must be even, and {MOST_PARTS} at most")
@@ -76,7 +77,23 @@ def _valid_candidates(oriented: dict[bool, Problem], device: Device, pins: Param
             split = pins.split or _DEEP_CLUSTER * min(idle, x.kernel.tiling.steps(turned) // _FEWEST_STEPS)
             if split > MOST_IN_CLUSTER and isinstance(x.kernel, SplitK):
                 found.append(Candidate(replace(x.params, split=min(split, MOST_PARTS)), x.kernel))
+    if pins.block_m is None:
+        found += filter(None, [trimmed(x, oriented[bool(x.params.swap)], device) for x in found])
     return found
+
+
+def trimmed(candidate: Candidate, problem: Problem, device: Device) -> Candidate | None:
+    """With fewer rows in a tile, if the further tiles even out the multiprocessors' shares."""
+    params, kernel = candidate
+    t = kernel.tiling
+    if not isinstance(kernel, SplitK) or not t.a_k_major or t.codes:
+        return None
+    (down, _), clusters = t.tiles(problem), t.tile_count(problem) * parts_of(params)
+    most_down = round_up(clusters, device.clusters[kernel.cluster - 1]) * down // clusters
+    rows = round_up(ceil_div(problem.m, most_down * t.cluster_m), 8)
+    if not t.block_m - SLAB_ROWS < rows < min(t.block_m, problem.m):
+        return None
+    return Candidate(replace(params, block_m=rows), replace(kernel, tiling=replace(t, trimmed=rows)))
 
 
 def _floor_us(candidate: Candidate, problem: Problem, device: Device) -> float:
@@ -124,7 +141,7 @@ def _clusters_at_once(candidate: Candidate, device: Device) -> int:
 def with_group(candidate: Candidate, device: Device, pins: Params) -> Params:
     """The tiles that run together read least when they cover a square."""
     tiling = candidate.kernel.tiling
-    aspect = tiling.block_n * tiling.cluster_n / (tiling.block_m * tiling.cluster_m)
+    aspect = tiling.block_n * tiling.cluster_n / (tiling.rows * tiling.cluster_m)
     square = max(1, round((_clusters_at_once(candidate, device) * aspect) ** 0.5))
     return replace(candidate.params, group=pins.group or square)
 

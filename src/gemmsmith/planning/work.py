@@ -90,10 +90,10 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
         imbalance = crowd * min(active, room) / active - 1
         return Round(blocks, crowd, imbalance, 2 * blocks > device.multiprocessors, active / clusters)
 
-    of_rights = (_loads(t.b, b.transposed()) for b in problem.rights)
-    loads = map(sum, zip(_loads(t.a, problem.a), *of_rights, strict=True))
+    of_rights = (_loads(t.b, b.transposed(), t.columns) for b in problem.rights)
+    loads = map(sum, zip(_loads(t.a, problem.a, t.rows), *of_rights, strict=True))
     received, fetched, straddling, clipped = (x * t.types.planes / t.types.products for x in loads)
-    stored = min(t.block_m, problem.m) * min(t.columns, problem.n)
+    stored = min(t.rows, problem.m) * min(t.columns, problem.n)
     epilogue = t.block_m * t.columns * effort.of_epilogue(kernel.output) / split
     hides_epilogue = t.takes_turns or (resident > 1 and tiles > 1)
     a_bytes, b_bytes = problem.a.distinct_bytes, sum(b.distinct_bytes for b in problem.rights)
@@ -134,9 +134,9 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
     return Count(work, round_of(at_once), round_of(clusters - (rounds - 1) * at_once))
 
 
-def _loads(side: Side, x: Matrix) -> tuple[float, float, float, float]:
+def _loads(side: Side, x: Matrix, used: int) -> tuple[float, float, float, float]:
     """One block's received, fetched, straddling and clipped rows of `x`, whose last axis is K."""
-    rows = side.stage_bytes / ROW_BYTES
+    rows = used if side.k_major else side.stage_bytes / ROW_BYTES
     fetched = min(rows, x.rows) / side.sharers
     pitch_bytes = (x.strides[-2] if side.k_major else x.strides[-1]) * x.dtype.itemsize
     is_lined_up = pitch_bytes % ROW_BYTES == 0 and (side.k_major or side.size % 64 == 0)
