@@ -77,7 +77,7 @@ class _PyTorch(HostLibrary):
             addresses = []
             for i, kind, alignment in facts:  # first: a tensor with no strides ends the process in the guard
                 x = arrays[i]
-                if type(x) is not kind or x.is_nested or x.is_neg():
+                if type(x) is not kind or x.is_nested:
                     return None
                 try:
                     address = x.data_ptr()
@@ -172,6 +172,7 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     """It compares class, dtype, device, shape, strides, requires_grad and dispatch keys.
 
     The keys are those in force in the thread, so it fails under torch.jit.trace and the device's autocast.
+    A lazy negation is a key too.
     """
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
         guards = [_guard([x]) for x in tensors]

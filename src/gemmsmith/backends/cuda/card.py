@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -13,7 +12,7 @@ from cuda.bindings import driver
 from gemmsmith import lang
 from gemmsmith.backends.cuda.compiler import cubin_of
 from gemmsmith.backends.cuda.driver import check, gpu_count
-from gemmsmith.backends.cuda.launching import BoundKernel, launch_config
+from gemmsmith.backends.cuda.launching import BoundKernel, launch_config, launcher
 from gemmsmith.backends.cuda.textures import Textures
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch, Launcher
@@ -90,16 +89,4 @@ class Gpu:
                 BoundKernel(self.function(x.program), x, self.textures, can_start_early=early)
                 for x in launches
             ]
-        lock, context, current_context = threading.Lock(), int(self.context), driver.cuCtxGetCurrent
-
-        def start(values: Sequence[int | float], stream: int) -> None:
-            error, current = current_context()
-            if error or int(current) != context:  # another GPU is current, or this thread has had none
-                with self.current():
-                    return start(values, stream)
-            with lock:  # a kernel's arguments are one buffer, until the driver has copied them
-                for kernel in kernels:
-                    kernel.start(values, stream)
-            return None
-
-        return start
+        return launcher(kernels, int(self.context), self.current)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +15,7 @@ from cuda.bindings import driver
 
 from gemmsmith.backends.cuda.driver import check
 from gemmsmith.backends.cuda.textures import TextureArgument, Textures
-from gemmsmith.backends.interface import Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Boxes, Launch, Launcher, Number, Region
 from gemmsmith.lang.program import Program
 
 _MAP_BYTES = 128
@@ -39,10 +41,10 @@ def launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, st
 
 
 @cache
-def _launch_kernel() -> Callable[..., int]:
-    """cuLaunchKernelEx without the bindings' wrapper, which converts each argument at each call."""
+def _entry_point(name: bytes) -> Callable[..., int]:
+    """A driver's function without the bindings' wrapper, which converts each argument at each call."""
     flags = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    address = check(driver.cuGetProcAddress(b"cuLaunchKernelEx", _DRIVER_ABI, int(flags)))
+    address = check(driver.cuGetProcAddress(name, _DRIVER_ABI, int(flags)))
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
@@ -124,7 +126,7 @@ class BoundKernel:
         self.addresses: Any = None  # those that the arguments hold
         given = self.config.getPtr(), int(function), ctypes.addressof(self.table), None
         # ctypes would pass plain integers as 32 bits.
-        self.launch = partial(_launch_kernel(), *map(ctypes.c_void_p.from_param, given))
+        self.launch = partial(_entry_point(b"cuLaunchKernelEx"), *map(ctypes.c_void_p.from_param, given))
 
     def start(self, values: Sequence[int | float], stream: int) -> None:
         if (addresses := self.addresses_in(values)) != self.addresses:
@@ -141,6 +143,37 @@ class BoundKernel:
             self.config.hStream = self.stream = stream
         if error := self.launch():
             check((driver.CUresult(error),))
+
+
+def launcher(
+    kernels: Sequence[BoundKernel], context: int, entering: Callable[[], AbstractContextManager[None]]
+) -> Launcher:
+    """`entering` makes the kernels' `context` current."""
+    lock, current = threading.Lock(), ctypes.c_void_p()
+    find_current = partial(_entry_point(b"cuCtxGetCurrent"), ctypes.byref(current))
+    launches, has_numbers = [x.launch for x in kernels], any(x.numbers for x in kernels)
+    held: Sequence[int | float] | None = None  # by every kernel's arguments
+    held_stream = 0
+
+    def start(values: Sequence[int | float], stream: int) -> None:
+        nonlocal held, held_stream
+        with lock:  # a kernel's arguments are one buffer, until the driver has copied them
+            if not find_current() and current.value == context:
+                if values == held and stream == held_stream:
+                    for launch in launches:
+                        if error := launch():
+                            check((driver.CUresult(error),))
+                    return
+                held = None
+                for kernel in kernels:
+                    kernel.start(values, stream)
+                if not has_numbers:  # 0.0 would equal -0.0
+                    held, held_stream = values[:], stream
+                return
+        with entering():  # another GPU is current, or this thread has had none
+            start(values, stream)
+
+    return start
 
 
 @cache
