@@ -205,19 +205,10 @@ def test_out_may_be_an_operand(target):
     target.check(q.dequantize(), np.clip(x @ x.T, -128, 127))
 
 
-def test_a_table_that_is_put_out_of_order_is_refused():
-    x, out = np.ones((4, 4), F32), gs.Codebook(np.zeros((4, 4), np.uint8), np.arange(256, dtype=F32))
-    gs.matmul(x, x, out=out)
-    out.table[...] *= -1
-    with pytest.raises(ValueError, match="rising order"):
-        gs.matmul(x, x, out=out)
-
-
 def test_outs_that_are_refused():
     x, codes, table = np.ones((4, 4), F32), np.zeros((4, 4), np.uint8), np.arange(256, dtype=F32)
     for out, error, reason in (
         (gs.Codebook(codes[:, :2], table[:16], bits=4), TypeError, "8 bits, not 4"),
-        (gs.Codebook(codes, -table), ValueError, "rising order"),
         (gs.Codebook(table.view(np.uint8)[:16].reshape(4, 4), table), ValueError, "shares memory"),
         (gs.Codebook(np.ndarray((4, 4), np.uint8, codes, 0, (0, 1)), table), ValueError, "overlap"),
     ):
@@ -232,4 +223,5 @@ def test_decoding_both_operands_and_encoding_spills_nothing(kernel):
     params = gs.Params(kernel=kernel, block_m=64, block_n=128, swap=False, split=1)
     with gs.simulate():
         found = gs.explain(a, b.T, out=gs.Codebook.empty((61, 1000), range(256)), params=params)
-    assert (len(found.steps), complaints(found.source)) == (1, "")
+    assert found.steps[0].startswith("sort_table")
+    assert (len(found.steps), complaints(found.source)) == (2, "")

@@ -14,7 +14,6 @@ import numpy as np
 from gemmsmith.api.placing import array_of, library_for, placed, to_host, view_of
 from gemmsmith.api.products import matmul
 from gemmsmith.arrays import CPU, numpy_dtype
-from gemmsmith.arrays.interface import writes_to
 from gemmsmith.backends.device import Device
 from gemmsmith.components.coding import Coding
 from gemmsmith.components.formats import Formatted
@@ -54,7 +53,7 @@ class Codebook(Formatted):
                 f"{bits}-bit codes for the shape {coding.shape} have shape {wanted}, not {held.shape}"
             )
         dtype = _shared_dtype(table, scales)
-        self.turned, self._coding, self._rises, self._writes = False, coding, False, 0
+        self.turned, self._coding = False, coding
         self.codes, self.scales = codes, _scales(scales, coding, dtype, codes)
         if _is_beside(table, codes) and view_of(table)[:3] == (dtype, (2**bits,), (1,)):
             self.table = table
@@ -64,7 +63,7 @@ class Codebook(Formatted):
             most = coding.unpacked(to_host(codes)).max(initial=0)
             if most >= len(entries):
                 raise ValueError(f"there is a code {most}, and the table has only {len(entries)} entries")
-        self.table, self._rises = placed(padded(entries, bits), codes), _rises(entries)
+        self.table = placed(padded(entries, bits), codes)
 
     @classmethod
     def empty(
@@ -84,9 +83,7 @@ class Codebook(Formatted):
         dtype = _shared_dtype(table, scales) if dtype is None else float_dtype(dtype, "dtype")
         entries, codes = checked_table(table, 8, dtype), new_codes(coding, like)
         scales = _scales(scales, coding, dtype, codes)
-        made = cls(codes, placed(padded(entries, 8), like), scales, shape=shape, group=group)
-        made._rises = _rises(entries)
-        return made
+        return cls(codes, placed(padded(entries, 8), like), scales, shape=shape, group=group)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -114,7 +111,7 @@ class Codebook(Formatted):
     @property
     def T(self) -> Self:  # noqa: N802
         """It shares the arrays, whose rows are then its columns."""
-        return self._turned_over("codes", "table", "scales", "_coding", "_rises", "_writes")
+        return self._turned_over("codes", "table", "scales", "_coding")
 
     def __repr__(self) -> str:
         dtype = numpy_dtype(self.dtype)
@@ -123,20 +120,11 @@ class Codebook(Formatted):
     def kept(self, role: str) -> tuple[Coding, Sequence[Any]]:
         if role == "array":
             raise TypeError("a Codebook can be an operand or `out`. Elsewhere, pass `x.dequantize()`.")
-        if role == "out":
-            self._check_writable()
-        return self._coding, (self.codes, self.table, self.scales)
-
-    def _check_writable(self) -> None:
-        if self.bits != 8:
+        if role == "out" and self.bits != 8:
             raise TypeError(
                 f"out can be a Codebook of 8 bits, not {self.bits}. Use `gs.quantize` on the result."
             )
-        writes = writes_to(self.table)
-        if not self._rises or writes != self._writes or view_of(self.table).device == CPU:
-            self._rises, self._writes = _rises(to_host(self.table)), writes
-        if not self._rises:
-            raise ValueError("the table of a Codebook that is `out` must be in rising order. Sort it.")
+        return self._coding, (self.codes, self.table, self.scales)
 
     def dequantize(self, dtype: Any = None) -> Any:
         """The dense matrix, as a product with operands of `dtype` sees it."""
@@ -215,10 +203,6 @@ def new_codes(coding: Coding, like: Any) -> Any:
 
 def _without_padding(rows: Any, coding: Coding) -> Any:
     return library_for(rows).view(rows, (coding.shape[0], coding.row_bytes), (rows.shape[1], 1))
-
-
-def _rises(entries: Array) -> bool:
-    return bool((np.diff(entries.astype(F64)) >= 0).all())
 
 
 def _shared_dtype(table: Any, scales: Any) -> DType:

@@ -128,8 +128,3 @@ def _names_complex(name: str | type) -> bool:
 def without_conjugation(x: Any) -> tuple[Any, bool]:
     """A view of what is in `x`'s memory, and whether `x` is its conjugate. Only PyTorch's can be."""
     return (x.conj(), True) if hasattr(x, "is_conj") and x.is_conj() else (x, False)
-
-
-def writes_to(x: Any) -> int:
-    """As far as its library counts them. Only PyTorch does, outside inference mode."""
-    return int(x._version) if hasattr(x, "is_inference") and not x.is_inference() else 0

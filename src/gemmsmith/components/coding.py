@@ -62,7 +62,22 @@ class Coding(Format):
 
     def write(self, arrays: Sequence[Array], values: Array) -> None:
         codes, table, scales = arrays
-        codes[...] = self.packed(nearest(values.astype(F32), table, self.spread(scales.astype(F32))))
+        order = rising_codes(table)
+        places = nearest(values.astype(F32), table[order], self.spread(scales.astype(F32)))
+        codes[...] = self.packed(order[places])
+
+
+def rising_codes(table: Array) -> Array:
+    """A stable order of the entries, as `kernels.sorting` finds it.
+
+    NaNs and the copies of the last entry that pad a short table are left out. The greatest takes their room.
+    """
+    entries, codes = table.astype(F32), np.arange(len(table))
+    last = np.where(entries != entries[-1], codes + 1, 0).max()
+    usable = codes[(codes <= last) & ~np.isnan(entries)]
+    order = usable[np.argsort(entries[usable], kind="stable")] if len(usable) else codes[:1]
+    found: Array = order[np.minimum(codes, len(order) - 1)].astype(U8)
+    return found
 
 
 def nearest(values: Array, table: Array, scales: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.components.problem import VECTOR_BYTES, Matrix, Problem, Result
-from gemmsmith.kernels import decoding, elementwise, round_up, transpose
+from gemmsmith.kernels import decoding, elementwise, round_up, sorting, transpose
 from gemmsmith.kernels.batches import fits_copy_engine
 from gemmsmith.lang import F32, U8, DType
 from gemmsmith.lang.turns import in_turns, side_by_side
@@ -131,6 +131,19 @@ class Launches:
         self.add(elementwise.launch(result.into(packed), zeros=0), f"copy {name} through its transform")
         packed = replace(packed, shape=shape)
         return packed.transposed() if is_turned else packed
+
+    def writable(self, result: Result) -> Result:
+        """With a sorted copy of each coded out's table. Only the GPU knows its order as the call runs."""
+
+        def with_sorted_table(out: Matrix) -> Matrix:
+            if not out.kept:
+                return out
+            codes, table, scales = out.kept.arrays
+            copy = self.scratch_rows(replace(table, shape=(2 * sorting.ENTRIES,)))
+            self.add(sorting.launch(table, copy), "sort the table of out")
+            return replace(out, indexing=out.kept._replace(arrays=(codes, copy, scales)))
+
+        return result.into(*map(with_sorted_table, result.outs))
 
     def scratch_like(self, x: Matrix) -> Matrix:
         return self.scratch_rows(x.transposed()).transposed() if x.runs_down else self.scratch_rows(x)

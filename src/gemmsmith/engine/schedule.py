@@ -33,8 +33,10 @@ class Schedule(Launches):
         self.product = problem  # as its kernel sees it, after any packing
         if 0 in result.out.shape:
             return
+        result = self.writable(result)
+        outs = result.outs
         if overlap == "any":
-            result = result.into(*map(self.scratch_like, result.outs))
+            result = result.into(*map(self.scratch_like, outs))
         result = replace(result, in_place=overlap == "in place")
         if problem.k == 0 and not (problem.b.kept and problem.b.kept.format.leaves_zeros):
             zeros = elementwise.launch(result, zeros=len(problem.rights), operator=problem.operator)
@@ -45,7 +47,7 @@ class Schedule(Launches):
             if problem.max_sms:
                 self.choice = self.choice._replace(launch=within(self.choice.launch, problem.max_sms))
         if overlap == "any":
-            for copy, out in zip(result.outs, problem.result.outs, strict=True):
+            for copy, out in zip(result.outs, outs, strict=True):
                 self.copy(copy, out, "copy the result into out, which overlaps an input")
 
     def _add_products(self, problem: Problem, device: Device, pins: Params) -> Choice:

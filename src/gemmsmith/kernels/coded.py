@@ -89,7 +89,9 @@ class Elements:
         return [x for pair in pairs for x in lang.unpack_pair(where(inside, pair, 0), dtype)]
 
     def encoded(self, values: Sequence[Value], scales: Sequence[Value]) -> list[Value]:
-        return [code.to(U8) for code in nearest(values, scales, self.table, self.bits)]
+        """The table must be the copy that `kernels.sorting` makes."""
+        places = nearest(values, scales, self.table, self.bits)
+        return [self.table[2**self.bits + place].to(F32).to(I32).to(U8) for place in places]
 
     def store(self, i: Value, j: Value, inside: Value, code: Value) -> None:
         assert self.bits == 8  # or threads would share a byte

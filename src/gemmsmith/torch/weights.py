@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from gemmsmith.api.codebook import Codebook, coding_of
-from gemmsmith.arrays.interface import writes_to
 from gemmsmith.components.block_rows import grid_of
 from gemmsmith.components.block_sparse import BlockSparse
 from gemmsmith.components.problem import VECTOR_BYTES
@@ -17,6 +16,11 @@ from gemmsmith.kernels import round_up
 from gemmsmith.torch.calls import FormattedMatrix
 
 Parts = dict[str, Any]  # contiguous tensors, which is what safetensors takes
+
+
+def _writes_to(x: Any) -> int:
+    """PyTorch doesn't count those to a tensor of inference mode."""
+    return 0 if x.is_inference() else int(x._version)
 
 
 def _copy(x: Any) -> Any:
@@ -210,7 +214,7 @@ class SparseWeight(Weight):
 
     def _versions(self) -> list[int]:
         """They count writes in place, such as DistributedDataParallel's, which the copies would miss."""
-        return [writes_to(self.indices), writes_to(self.indptr)]
+        return [_writes_to(self.indices), _writes_to(self.indptr)]
 
     def _rebuild(self) -> None:
         super()._rebuild()
