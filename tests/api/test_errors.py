@@ -199,3 +199,15 @@ def test_an_unknown_kernel_is_refused_at_once():
         ValueError, match="persistent, ping_pong, split_k, mma, portable, streaming, not 'fast'"
     ):
         gs.Params(kernel="fast")
+
+
+@pytest.mark.parametrize("given", ["relu", 0, X], ids=["name", "zero", "array"])
+@pytest.mark.parametrize("name", ["epilogue", "transform_a", "transform_b", "tile_epilogue"])
+def test_what_is_not_a_function_is_named(name, given):
+    calls = [gs.matmul, gs.gemm, gs.linear, gs.plan, gs.explain]
+    calls += [lambda a, b, **keywords: gs.linear(a, b, X[0], **keywords)]
+    if name != "tile_epilogue":
+        calls += [lambda a, b, **keywords: gs.einsum("ij,jk", a, b, **keywords)]
+    for call in calls:
+        with pytest.raises(TypeError, match=rf"(?s)^{name} .*Pass a function.*such as `gs\.relu`"):
+            call(X, X, **{name: given})

@@ -7,7 +7,7 @@ from numbers import Complex
 from typing import Any, Unpack
 
 from gemmsmith.api.frameworks import go_straight, transposed
-from gemmsmith.api.requests import Function, Keywords, Request, each, replaced, request_of
+from gemmsmith.api.requests import Function, Keywords, Request, each, not_a_function, replaced, request_of
 from gemmsmith.api.routing import submit
 from gemmsmith.arrays import CPU, is_complex
 from gemmsmith.components.expression import IDENTITY, Recording, record
@@ -46,13 +46,7 @@ def matmul(
             return result
         if (out_dtype is None or not is_complex(out_dtype)) and go_straight(a, b, out):
             return run_and_remember(name, (a, b), IDENTITY, (), out, out_dtype, params)
-    if (
-        epilogue is not None
-        and not keywords
-        and out is None
-        and out_dtype is None
-        and not isinstance(b, tuple)
-    ):
+    if callable(epilogue) and not keywords and out is None and out_dtype is None and not isinstance(b, tuple):
         return _with_epilogue(a, b, (), epilogue, params)
     return submit(request_of(a, b, epilogue, out, out_dtype, params, **keywords))
 
@@ -103,6 +97,8 @@ def gemm(
         raise TypeError("alpha and beta have no meaning with an operator. Use `gs.matmul` with an epilogue.")
     if c is None and beta:
         raise ValueError("beta scales c, and no c was given")
+    if epilogue is not None and not callable(epilogue):
+        raise not_a_function("epilogue", epilogue)
 
     def combine(acc: Any, *given: Any) -> Any:
         total = alpha * acc
@@ -147,6 +143,8 @@ def linear(
         if (result := by_shortcut(name, inputs, (), out)) is not None:
             return result
         return run_and_remember(name, inputs, expression, (), out, out_dtype, params)
+    if epilogue is not None and not callable(epilogue):
+        raise not_a_function("epilogue", epilogue)
     if len(getattr(keywords.get("scale_b"), "shape", ())) == 2:
         keywords["scale_b"] = keywords["scale_b"].T
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)

@@ -77,6 +77,10 @@ def each(*accumulators: Any) -> tuple[Any, ...]:
     return accumulators
 
 
+def not_a_function(name: str, given: Any) -> TypeError:
+    return TypeError(f"{name} can't be {given!r:.60}. Pass a function, such as `gs.relu` or a lambda.")
+
+
 def _serving(options: Options, batch_invariant: Any, max_sms: Any, tile: TileEpilogue | None) -> Options:
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
@@ -117,8 +121,17 @@ def request_of(
     """`given` are the arrays that `transform_a`, `transform_b` and `epilogue` each take as parameters."""
     if unknown:
         raise TypeError(f"a product has no keyword {min(unknown)!r}")
+    if epilogue is not None and not callable(epilogue):
+        raise not_a_function("epilogue", epilogue)
+    if transform_a is not None and not callable(transform_a):
+        raise not_a_function("transform_a", transform_a)
+    if transform_b is not None and not callable(transform_b):
+        raise not_a_function("transform_b", transform_b)
     if not isinstance(tile_epilogue, TileEpilogue | None):
-        raise TypeError(f"tile_epilogue must be a gs.TileEpilogue, not {type(tile_epilogue).__name__}")
+        raise TypeError(
+            f"tile_epilogue must be a gs.TileEpilogue, not {type(tile_epilogue).__name__}. "
+            "Pass a function of each element, such as `gs.relu`, as epilogue."
+        )
     rights = b if isinstance(b, tuple) else (b,)
     if not rights:
         raise ValueError("the tuple of right operands is empty")
