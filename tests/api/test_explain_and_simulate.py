@@ -13,7 +13,7 @@ from support.processes import run_python
 from support.targets import Target, cases, on
 
 import gemmsmith as gs
-from gemmsmith.backends.device import H200
+from gemmsmith.backends.device import H200, MODELS
 
 A, B = operands(40, 24, 72)
 
@@ -51,6 +51,20 @@ def test_explain_names_the_paths_with_no_product_kernel():
     assert gs.explain(A, B).kernel == "numpy"
     assert gs.explain(A[:0], B, device=H200).kernel == "none"
     assert gs.explain(A[:, :0], B[:0], device=H200).kernel == "elementwise"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_explain_takes_the_names_that_simulate_takes(name):
+    with gs.simulate(name):
+        expected = gs.explain(A, B)
+    assert gs.explain(A, B, device=name) == gs.explain(A, B, device=MODELS[name]) == expected
+
+
+def test_explain_refuses_other_devices():
+    with pytest.raises(ValueError, match=r"sm_90.*not 'cuda'"):
+        gs.explain(A, B, device="cuda")
+    with pytest.raises(TypeError, match="'sm_90', or a Device, not 0"):
+        gs.explain(A, B, device=0)
 
 
 def test_hoppers_kernels_are_refused_on_another_gpu():

@@ -18,10 +18,7 @@ from gemmsmith.engine.problems import problem_of
 from gemmsmith.engine.schedule import best_schedule
 from gemmsmith.planning.winners import gpu_label
 
-_ON_THE_CPU = (
-    "The arrays are on the CPU, outside gs.simulate. "
-    "For a GPU's kernel, pass device=gemmsmith.backends.device.H200."
-)
+_ON_THE_CPU = "The arrays are on the CPU, outside gs.simulate. For a GPU's kernel, pass device='sm_90'."
 
 
 @dataclass(frozen=True)
@@ -57,17 +54,23 @@ def explain(
     out_dtype: Any = None,
     epilogue: Function | None = None,
     params: Params | None = None,
-    device: Device | None = None,
+    device: Device | str | None = None,
     offsets: Any = None,
     **keywords: Unpack[Keywords],
 ) -> Explanation:
     """What `matmul` would run for these arguments. It reads none of their values and compiles nothing.
 
-    `device` plans for that GPU, wherever the arrays are. For a built-in model, such as H200, it ignores
-    the tuner's winners. With `offsets`, it explains `grouped_matmul`.
+    `device` plans for that GPU, wherever the arrays are. For a built-in model, such as H200 or a name that
+    `simulate` takes, it ignores the tuner's winners. With `offsets`, it explains `grouped_matmul`.
     """
+    if isinstance(device, str):
+        if device not in MODELS:
+            raise ValueError(f"device can be one of {', '.join(MODELS)}, not {device!r}")
+        device = MODELS[device]
     if not isinstance(device, Device | None):
-        raise TypeError(f"device must be a Device, such as gemmsmith.backends.device.H200, not {device!r}")
+        raise TypeError(
+            f"device must be an architecture's name, such as 'sm_90', or a Device, not {device!r}"
+        )
     with at(Explaining(device)) as rehearsal:
         if offsets is None:
             submit(request_of(a, b, epilogue, out, out_dtype, params, **keywords))
