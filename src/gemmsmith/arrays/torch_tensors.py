@@ -26,6 +26,7 @@ _mode_count, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_trac
 _is_autocasting, _increment_version = torch._C._is_any_autocast_enabled, torch._C._increment_version
 _compiled: Any = torch._C._dynamo.guards  # what torch.compile's own code calls, to save the same time
 
+_PLAIN_KINDS = torch.Tensor, torch.nn.Parameter
 _BEYOND_ANY_OFFSET = 2**44  # in bytes. A higher address can't be that of a view of freed memory.
 
 _NOT_PLAIN = (
@@ -69,27 +70,31 @@ class _PyTorch(HostLibrary):
             return None
         has_grads, is_grad_enabled = any(x.requires_grad for x in arrays), torch.is_grad_enabled
         are_alike = _guard(arrays)
-        facts = [(i, type(x), x.data_ptr() & 15) for i, x in enumerate(arrays)]
+        alignments, accepted = [x.data_ptr() & 15 for x in arrays], list[int]()
 
         def recognize(arrays: Sequence[Any]) -> list[int] | None:
+            nonlocal accepted
             if _mode_count() or forward_ad._current_level >= 0 or (has_grads and is_grad_enabled()):
                 return None
             addresses = []
-            for i, kind, alignment in facts:  # first: a tensor with no strides ends the process in the guard
-                x = arrays[i]
-                if type(x) is not kind or x.is_nested:
+            for x in arrays:  # first: a tensor with no strides ends the process in the guard
+                if type(x) not in _PLAIN_KINDS or x.is_nested:
                     return None
                 try:
-                    address = x.data_ptr()
+                    addresses.append(x.data_ptr())
                 except RuntimeError:
                     return None
-                if address & 15 != alignment or (
-                    address < _BEYOND_ANY_OFFSET and address == x.storage_offset() * x.itemsize
-                ):
-                    return None
-                addresses.append(address)
             if not are_alike(*arrays):
                 return None
+            if addresses != accepted:
+                if [address & 15 for address in addresses] != alignments:
+                    return None
+                if min(addresses) >= _BEYOND_ANY_OFFSET:
+                    accepted = addresses[:]
+                elif any(
+                    at == x.storage_offset() * x.itemsize for at, x in zip(addresses, arrays, strict=True)
+                ):
+                    return None
             if writes_last:
                 _increment_version((x,))
             return addresses
@@ -183,7 +188,7 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
 
 def _is_plain(x: Any) -> bool:
     """Whether it is real, and has memory that holds its values as they are."""
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_nested or x.is_complex() or x.is_neg():
+    if type(x) not in _PLAIN_KINDS or x.is_nested or x.is_complex() or x.is_neg():
         return False
     try:
         return bool(x.data_ptr() != x.storage_offset() * x.itemsize)

@@ -41,11 +41,12 @@ def launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, st
 
 
 @cache
-def _entry_point(name: bytes) -> Callable[..., int]:
+def _entry_point(name: bytes, *, may_wait: bool) -> Callable[..., int]:
     """A driver's function without the bindings' wrapper, which converts each argument at each call."""
     flags = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
     address = check(driver.cuGetProcAddress(name, _DRIVER_ABI, int(flags)))
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    prototype = ctypes.CFUNCTYPE if may_wait else ctypes.PYFUNCTYPE  # which keeps the interpreter's lock
+    return prototype(ctypes.c_int)(int(address))
 
 
 class _TensorMap:
@@ -126,7 +127,8 @@ class BoundKernel:
         self.addresses: Any = None  # those that the arguments hold
         given = self.config.getPtr(), int(function), ctypes.addressof(self.table), None
         # ctypes would pass plain integers as 32 bits.
-        self.launch = partial(_entry_point(b"cuLaunchKernelEx"), *map(ctypes.c_void_p.from_param, given))
+        launch_kernel = _entry_point(b"cuLaunchKernelEx", may_wait=True)
+        self.launch = partial(launch_kernel, *map(ctypes.c_void_p.from_param, given))
 
     def start(self, values: Sequence[int | float], stream: int) -> None:
         if (addresses := self.addresses_in(values)) != self.addresses:
@@ -150,7 +152,7 @@ def launcher(
 ) -> Launcher:
     """`entering` makes the kernels' `context` current."""
     lock, current = threading.Lock(), ctypes.c_void_p()
-    find_current = partial(_entry_point(b"cuCtxGetCurrent"), ctypes.byref(current))
+    find_current = partial(_entry_point(b"cuCtxGetCurrent", may_wait=False), ctypes.byref(current))
     launches, has_numbers = [x.launch for x in kernels], any(x.numbers for x in kernels)
     held: Sequence[int | float] | None = None  # by every kernel's arguments
     held_stream = 0
