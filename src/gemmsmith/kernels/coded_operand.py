@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gemmsmith import lang
 from gemmsmith.kernels.batches import Batches
@@ -23,15 +23,14 @@ class DecodingPipeline(RegisterPipeline):
         self.table = Table(tiling.codes, tiling.types.b, args)
         self.scales = Scales(tiling.codes, tiling.types.b, args)
 
-    def set_up(self, before_waiting: Callable[[], None] = lambda: None) -> None:
-        super().set_up(before_waiting)
+    def begin(self) -> None:
+        super().begin()
         consumers = self.tiling.consumers
         fillers = 256 if consumers > 1 and self.table.codes.bits > 2 else 128
         # Only whole warps branch. Lanes that went apart would cost the main loop its uniform registers.
         with when(self.warp < fillers // 32):
             self.table.write(self.table.read(fillers))
-        with when(self.warp < 4 * consumers):
-            lang.sync_threads(_TABLE_BARRIER, 128 * consumers)
+        lang.sync_threads(_TABLE_BARRIER, 128 * consumers)
 
     def source(self, top: Place, first: Index) -> Source:
         return _Decoder(self, top.row, first)

@@ -117,8 +117,9 @@ def gemm(kernel: Grouped, offsets_dtype: DType, args: Arguments) -> None:
     notes = _Notes(memory + (kernel.data_bytes - _NOTES * _NOTE_BYTES), _NOTES, _NOTE_BYTES)
     groups = Groups(args, offsets_dtype, t.block_n, t.grain)
     first, stride = lang.block_index() // t.sharers, lang.block_count() // t.sharers
-    notes.initialise(pipeline.thread, releases=4 * t.consumers)
+    notes.initialise(pipeline.warp, releases=4 * t.consumers)
     pipeline.set_up()
+    pipeline.begin()
     with when(pipeline.warp < 4 * t.consumers):
         kernel.warps.become_consumer()
         staging = GroupedStaging(kernel.patches, args, arrays, pipeline, memory + t.ring_bytes, kernel.slots)

@@ -138,6 +138,7 @@ def gemm(kernel: Persistent, args: Arguments) -> None:
     feeder.set_up(tiles[0], 0)
     with when(pipeline.warp < 4 * kernel.tiling.consumers):
         kernel.warps.become_consumer()
+        pipeline.begin()
         patches = memory + kernel.tiling.ring_bytes
         staging = Staging(kernel.patches, args, arrays, pipeline, patches, kernel.slots)
         strips = patches + 4 * kernel.tiling.consumers * kernel.slots * PATCH_BYTES

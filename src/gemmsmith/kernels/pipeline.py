@@ -40,19 +40,21 @@ class Pipeline:
         self.rank_m = self.rank % tiling.cluster_m
         self.rank_n = self.rank // tiling.cluster_m % tiling.cluster_n
 
-    def set_up(self, before_waiting: Callable[[], None] = lambda: None) -> None:
-        """All but the end of this overlaps the previous kernel, if there is room for both."""
+    def set_up(self) -> None:
+        """By the whole block, while the previous kernel may still be running."""
         with when(self.thread == 128 * self.tiling.consumers):
             for tensor_map in self.maps:
                 lang.prefetch_tensor_map(tensor_map)
         self.ring.initialise(
-            self.thread, releases=128 // self.releasers * self.tiling.partners * self.tiling.sharers
+            self.warp, releases=128 // self.releasers * self.tiling.partners * self.tiling.sharers
         )
         lang.sync_block()
         if self.tiling.sharers > 1:  # a neighbour's copy must not reach a barrier that isn't set up
             lang.cluster_arrive_relaxed()
             lang.cluster_wait()
-        before_waiting()
+
+    def begin(self) -> None:
+        """By every consumer, before it touches global memory."""
         lang.wait_for_previous_kernel()
         lang.allow_next_kernel()
 

@@ -13,6 +13,7 @@ from gemmsmith.kernels.wgmma_types import ROW_BYTES
 from gemmsmith.lang import I32, U32, Arguments, Index, Value, loop, when
 
 _CLEARED_BARRIER = 4
+_PREFETCHER = 3  # a consumer warp, so as not to hold up the first copy
 _FEW_READERS = 2  # of each strip of an operand that streams through the L2, whose lines then go first
 # A longer product gains nothing by a prefetch, and the kernel before it may evict the lines again.
 _MOST_PREFETCHED_BYTES, _MOST_PREFETCHED_STEPS = 12 * 2**20, 16
@@ -70,15 +71,11 @@ class Producer:
     def set_up(self, tile: Value, first: Index) -> None:
         """By the whole block, whose work starts at that tile and step."""
         p = self.pipeline
-
-        def before_waiting() -> None:
-            if not p.reads_its_origin:
-                with when((p.warp == 4 * p.tiling.consumers) & (self.prefetched_steps > 0)):
-                    with when(lang.elect_one()):
-                        self._prefetch(p.corner(tile), first)
-            self._clear_unfilled_rows()
-
-        p.set_up(before_waiting)
+        p.set_up()
+        if not p.reads_its_origin:
+            with when((p.warp == _PREFETCHER) & (self.prefetched_steps > 0)), when(lang.elect_one()):
+                self._prefetch(p.corner(tile), first)
+        self._clear_unfilled_rows()
 
     def _clear_unfilled_rows(self) -> None:
         p, ring, start = self.pipeline, self.pipeline.ring, 0
@@ -118,12 +115,15 @@ class Producer:
     def produce(self, corner: Place, first: Index) -> None:
         """Fetch the pipeline's `steps` steps of K, from the step `first` on."""
         p, t = self.pipeline, self.pipeline.tiling
+        if p.reads_its_origin:
+            lang.wait_for_previous_kernel()
         layers, shift = p.origin(corner)
         policies = [lang.cache_policy(x != 0) for x in self.streams]
         shares = self._shares(corner)
         operands = list(zip(self.sides, self.box_rows, shares, p.maps, layers, policies, strict=True))
         for step in loop(first * t.types.planes, (first + p.steps) * t.types.planes, unroll=1):
             stage, done = p.ring.next_empty(sum(self.filled_bytes))
+            lang.wait_for_previous_kernel()  # only here, so that the first step's addresses are ready by then
             for side, rows, (share, start, sharers), source, layer, policy in operands:
                 for offset, row, col in side.boxes(share, start, step * t.depth + shift, rows):
                     to, at = stage + offset, (layer, row, col)

@@ -14,12 +14,13 @@ class Ring:
         self.filled, self.drained = lang.shared(stages, U64, align=8), lang.shared(stages, U64, align=8)
         self.stage, self.phase = Var(0), Var(0)
 
-    def initialise(self, thread: Value, releases: int) -> None:
+    def initialise(self, warp: Value, releases: int) -> None:
         """A stage will count as drained after `releases` arrivals."""
-        with when(thread < self.stages):
-            lang.barrier_init(self.filled + thread, 1)
-            lang.barrier_init(self.drained + thread, releases)
-            lang.fence_barrier_init()
+        for turn, (barriers, arrivals) in enumerate([(self.filled, 1), (self.drained, releases)]):
+            with when(warp == turn), when(lang.elect_one()):  # a lane for each would cost a fence for each
+                for stage in range(self.stages):
+                    lang.barrier_init(barriers + stage, arrivals)
+                lang.fence_barrier_init()
 
     def next_empty(self, expected: Index | None = None) -> tuple[Shared, Shared]:
         """Wait for a drained stage; return it and the barrier that its copies' `expected` bytes complete."""

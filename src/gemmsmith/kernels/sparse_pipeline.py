@@ -6,7 +6,7 @@ operand.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -121,8 +121,9 @@ class SparsePipeline(Pipeline):
         self.partner, self.rank = self.warp // 4, lang.block_index() % self.cluster
         self.first_sharer = lang.lift(0)
 
-    def set_up(self, before_waiting: Callable[[], None] = lambda: None) -> None:
-        super().set_up(before_waiting)
+    def set_up(self) -> None:
+        super().set_up()
+        self.begin()
         t, lines = self.tiling, self.lines
         self.turns, self.work = lines.deal(lang.block_index() // self.cluster, self.thread % MOST_TURNS)
         self.col = lang.minimum((self.work.strip * self.cluster + self.rank) * t.dense.size, self.last_col)

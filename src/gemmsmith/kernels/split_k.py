@@ -96,25 +96,24 @@ def gemm(kernel: SplitK, args: Arguments) -> None:
     feeder.set_up(tile, first)
     with when(pipeline.warp < 4 * kernel.tiling.consumers):
         kernel.warps.become_consumer()
+        pipeline.begin()
         acc = pipeline.accumulators()
         pipeline.multiply(acc, tile, first)
         lang.sync_threads(1, 128 * kernel.tiling.consumers)  # another warp's MMAs may still read the stages
         leave_sums(kernel, pipeline, acc, sums)
         meet(kernel)
         add_and_store(kernel, pipeline, arrays, sums, corner, part)
+        if kernel.cluster > 1:  # the block's shared memory must outlive its neighbours' reads
+            meet(kernel)
     with otherwise():
         kernel.warps.become_producer()
         with when(pipeline.warp == 4 * kernel.tiling.consumers):
             with when(lang.elect_one()):
                 feeder.produce(corner, first)  # steps past the end of K are zeros
-        lang.sync_warp()
-        if kernel.cluster > 1:
-            meet(kernel)
-    if kernel.cluster > 1:  # the block's shared memory must outlive its neighbours' reads
-        meet(kernel)
 
 
 def meet(kernel: SplitK) -> None:
+    """Of the consumers. A cluster's barrier counts the producers' threads as they end."""
     if kernel.cluster > 1:
         lang.cluster_arrive_shared()
         lang.cluster_wait()

@@ -81,6 +81,8 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     stream, stride = kernel.stream(shape, args, memory, kernel.warps, top), 4 * shape.span * kernel.warps
     downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
     first, per_word = lang.warp_index() * (4 * shape.span), 16 // shape.bits
+    scales.prefetch(top, kernel.block_m, 32 * kernel.warps)
+    lang.prefetch(table.values, 0, lang.thread_index() == 0)
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
 
@@ -91,7 +93,6 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
         for number in range(len(shape.pieces)):
             stream.fetch(number, first + step * stride)
         stream.advance()
-    scales.prefetch(top, kernel.block_m, 32 * kernel.warps)
     with when(lang.warp_index() < fillers // 32):
         table.write(share)
     lang.sync_block()
