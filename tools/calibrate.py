@@ -23,7 +23,7 @@ from gemmsmith.planning import cost, space, work
 from gemmsmith.planning.planner import priced_candidates
 
 CANDIDATES, STEPS = 32, 600
-LONG_US = 8  # a shorter product counts for less
+LONG_US = 3  # a shorter product counts for less
 
 
 def random_shape(rng):

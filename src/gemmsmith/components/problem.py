@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from gemmsmith.backends.interface import Region
@@ -91,7 +92,7 @@ class Matrix:
         down, across = self.strides[-2:]
         return down != 0 and (self.cols == 1 or abs(down) < abs(across))
 
-    @property
+    @cached_property
     def distinct_bytes(self) -> int:
         sizes = (size for size, step in zip(self.shape, self.strides, strict=True) if step)
         return math.prod(sizes) * self.dtype.itemsize

@@ -34,12 +34,19 @@ def box_rows(side: Side, rows: int) -> int:
     return min(side.box_rows, rows if side.sharers == 1 else round_up(ceil_div(rows, side.sharers), 8))
 
 
+def prefetched_steps(problem: Problem) -> int:
+    """The most that are brought into the L2 before the previous kernel ends."""
+    is_small = sum(x.distinct_bytes for x in (problem.a, *problem.rights)) <= _MOST_PREFETCHED_BYTES
+    return _MOST_PREFETCHED_STEPS * is_small
+
+
 def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Argument]:
     """They replace some of the tiling's. `parts` of the problem's batches are parts of K."""
     operands = problem.a, *(b.transposed() for b in problem.rights)
-    is_small = sum(x.distinct_bytes for x in operands) <= _MOST_PREFETCHED_BYTES
-    found: dict[str, Argument] = {"prefetched_steps": _MOST_PREFETCHED_STEPS * is_small}
+    prefetched = prefetched_steps(problem)
+    found: dict[str, Argument] = {"prefetched_steps": prefetched}
     (down, across), rights = tiling.tiles(problem), tiling.rights
+    is_shared = min(down, across) > _FEW_READERS
     uses = (across, problem.n, tiling.rows), *[(down, problem.m, tiling.columns)] * rights
     for name, side, x, (readers, other, used) in zip(
         tiling.operand_names, _sides(tiling), operands, uses, strict=True
@@ -49,7 +56,7 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
         if isinstance(side, Side) and _shrinks(side):
             rows = box_rows(side, min(x.rows, used))
             found |= side.arguments(name, x, rows) | {f"{name}_box_rows": rows}
-            if isinstance(boxes := found[name], Boxes) and not is_small and min(down, across) > _FEW_READERS:
+            if isinstance(boxes := found[name], Boxes) and is_shared and not prefetched:
                 found[name] = boxes._replace(fetched_bytes=2 * ROW_BYTES)  # the next step's too
     return found
 

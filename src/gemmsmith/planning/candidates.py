@@ -108,7 +108,8 @@ def candidates(
     kernel = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None)
     changes = {name: value for name, value in pins.pinned().items() if name in Design._fields}
     hides = kernel == "ping_pong" or effort.of_epilogue(form.staged_output) >= effort.WORTH_HIDING
-    whole_menu = coded.MENU if form.codes else menu_for(form.types, ping_pong=hides)
+    transforms = form.transform is not None
+    whole_menu = coded.MENU if form.codes else menu_for(form.types, ping_pong=hides, transforms=transforms)
     if invariant:
         more = UNSPLIT if form.types.is_plain else ()
         whole_menu = (*(x for x in whole_menu if x.split == 1), *more)

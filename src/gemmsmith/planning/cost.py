@@ -13,47 +13,57 @@ class Rates(NamedTuple):
     tools/calibrate.py fits them to times on random shapes. These are an H200's.
     """
 
-    mma: float = 1.61e-05
-    operand_row: float = 0.000486
-    step: float = 0.0926
-    received_row: float = 0.000401
-    straddling_row: float = 0.000163
-    clipped_row: float = 0.00142
-    paired_factor: float = 0.518
-    unshared_factor: float = 0.506  # neighbours that split K have no loads in common
-    load_latency: float = 0.553
-    multicast_latency: float = 0.213
-    l2_row: float = 1.09e-06
-    l2_straddling_row: float = 1.07e-05
-    memory_factor: float = 1.02
-    reread_factor: float = 0.26
-    imbalance_factor: float = 0.133
+    mma: float = 1.68e-05
+    operand_row: float = 0.000592
+    step: float = 0.0927
+    received_row: float = 0.000383
+    straddling_row: float = 0.00051
+    clipped_row: float = 0.00169
+    paired_factor: float = 0.285
+    unshared_factor: float = 0.413  # neighbours that split K have no loads in common
+    load_latency: float = 0.625
+    multicast_latency: float = 0.357
+    l2_row: float = 2.15e-06
+    l2_straddling_row: float = 9.98e-06
+    memory_factor: float = 0.713
+    reread_factor: float = 0.325
+    imbalance_factor: float = 0.18
+    paired_imbalance_factor: float = 0.186
     # Under load the clock falls until the power fits, so energy limits the whole GPU as time does.
-    mma_energy: float = 8.07e-08
-    operand_energy: float = 2.33e-06
-    fetch_energy: float = 8.61e-07
-    store: float = 1.65e-05
-    split_store: float = 1.69e-05
-    turned_store: float = 1.19e-05
-    summed_store: float = 5.72e-05
-    thread_column: float = 0.000594
-    narrow_box: float = 0.019
-    shared_store_factor: float = 1.14
-    serial_store_factor: float = 1.35
-    launch: float = 1.01
-    persistent_launch: float = 0.344
-    waiting_for_room: float = 0.59
-    multicast: float = 0.213
-    split: float = 0.269
-    split_block: float = 0.0576
-    least: float = 1.63  # for a kernel to be launched and set up, even while another runs
-    least_block: float = 0.00193
-    adding: float = 1.46
-    part: float = 0.038
-    parts_factor: float = 1.43
+    mma_energy: float = 4.4e-08
+    operand_energy: float = 2.6e-06
+    fetch_energy: float = 2e-06
+    store_energy: float = 1.7e-07
+    store: float = 2.15e-05
+    split_store: float = 1.12e-05
+    turned_store: float = 9.79e-06
+    summed_store: float = 6.09e-05
+    thread_column: float = 0.000659
+    narrow_box: float = 0.0269
+    shared_store_factor: float = 0.795
+    serial_store_factor: float = 1.28
+    turn_store_factor: float = 0.805
+    store_beside_loads: float = 2.03e-05
+    launch: float = 0.0997
+    cold_start: float = 0.288
+    first_row: float = 0.00158
+    stage: float = 0.0142
+    persistent_launch: float = 0.115
+    waiting_for_room: float = 0.0994
+    multicast: float = 0.176
+    split: float = 0.372
+    split_block: float = 0.0354
+    least: float = 0.895  # for a kernel to be launched and set up, even while another runs
+    least_block: float = 0.00126
+    least_stage: float = 0.00662
+    least_cleared_row: float = 0.000511
+    adding: float = 2.55
+    part: float = 0.00978
+    parts_factor: float = 0.244
     # Limits add as norms. The order would be infinite where the slowest hid the others completely.
-    load_order: float = 2.0
-    order: float = 4.54
+    load_order: float = 2.75
+    order: float = 4.36
+    start_order: float = 1.52
     # Repeats of one plain, aligned product don't show these, so they are set from the times of others.
     crowding_factor: float = 0.04
     epilogue: float = 6e-06
@@ -78,11 +88,15 @@ def microseconds(count: Count, r: Rates = RATES) -> float:
     )
     rounds = (w.rounds - 1) * _round_us(w, full, store, r) + _round_us(w, last, store, r)
     start = r.launch + r.persistent_launch * (1 - w.sums) + r.multicast * w.multicasts
-    start += r.waiting_for_room * w.waits_for_room + r.crowding_factor * w.may_crowd * w.memory_us
+    start += r.cold_start * w.cold + r.first_row * w.received_rows
+    start += (r.waiting_for_room + r.stage * w.stages) * w.waits_for_room
+    start += r.crowding_factor * w.may_crowd * w.memory_us
     end = w.exposed_stores * store + r.hidden_epilogue * w.hidden_epilogue
     end += w.rounds * (r.split * splits + r.split_block * w.split)
     adding = r.adding * (w.parts > 0) + r.part * w.parts + r.parts_factor * w.parts_us
-    return _norm(_SHARP, r.least + r.least_block * full.blocks, start + rounds + end) + adding
+    least = r.least + r.least_block * full.blocks + r.least_stage * w.stages
+    least += r.least_cleared_row * w.cleared_rows
+    return _norm(r.start_order, least, start + rounds + end) + adding
 
 
 def floor_us(steps: float, area: float, operand_rows: float) -> float:
@@ -93,22 +107,24 @@ def _round_us(w: Work, tiles: Round, store: float, r: Rates) -> float:
     step = _norm(_SHARP, r.mma * w.area, r.operand_row * w.operand_rows, r.transform * w.transform)
     rows = r.received_row * w.received_rows + r.straddling_row * w.straddling_rows
     rows += r.clipped_row * w.clipped_rows
-    memory = r.memory_factor * w.memory_us + r.reread_factor * w.reread_us
+    imbalance = tiles.imbalance * (r.imbalance_factor + r.paired_imbalance_factor * tiles.paired)
+    memory = (r.memory_factor + imbalance) * w.memory_us + r.reread_factor * w.reread_us
     pairing = 1 + tiles.paired * (r.paired_factor + r.unshared_factor * (w.split > 1))
     loading = _norm(
         r.load_order,
         w.steps * tiles.crowd * rows * pairing,
         w.steps * (r.load_latency + r.multicast_latency * w.multicasts) / (w.stages - 1),
         w.steps * tiles.blocks * (r.l2_row * w.fetched_rows + r.l2_straddling_row * w.straddling_rows),
-        tiles.share * memory * (1 + r.imbalance_factor * tiles.imbalance),
+        tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
+    hidden, exposed = store * w.takes_turns, store * (1 - w.takes_turns)
     overlapping = _norm(
         r.order,
-        tiles.crowd * (w.steps * step + r.shared_store_factor * store),  # a multiprocessor's limit
-        w.steps * r.step + r.serial_store_factor * store,  # one block's
-        loading,
-        w.steps * tiles.blocks * (energy + r.transform_energy * w.transform),
+        tiles.crowd * (w.steps * step + r.shared_store_factor * exposed),  # a multiprocessor's limit
+        w.steps * r.step + r.serial_store_factor * exposed + r.turn_store_factor * hidden,  # one block's
+        loading + tiles.crowd * r.store_beside_loads * w.stored,
+        tiles.blocks * (w.steps * (energy + r.transform_energy * w.transform) + r.store_energy * w.stored),
         tiles.crowd * r.hidden_epilogue * w.hidden_epilogue,
     )
     by_threads = r.ragged_store * w.ragged_stores + r.scattered_store * w.scattered_stores

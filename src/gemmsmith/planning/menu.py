@@ -24,34 +24,42 @@ class Design(NamedTuple):
 # For fp16 and bf16, summed in float32
 MENU = (
     # Large products. The odd sizes are there to fill the last wave.
-    *(Design("persistent", 128, n, cluster_m=2) for n in (256, 224, 160)),
-    *(Design("persistent", m, n, cluster_n=2) for m, n in ((256, 192), (192, 192), (192, 160), (192, 128))),
+    *(Design("persistent", 128, n, cluster_m=2) for n in (256, 224, 144)),
+    *(Design("persistent", m, n, cluster_n=2) for m, n in ((256, 160), (192, 192), (192, 160), (192, 144))),
     # About one wave
+    *(Design("persistent", m, 144) for m in (256, 64)),
     *(Design("persistent", 192, n) for n in (112, 96, 64)),
-    *(Design("persistent", 128, n) for n in (256, 192, 128, 112, 80, 64, 48)),
-    *(Design("persistent", 64, n) for n in (224, 192, 160, 96)),
-    *(Design("persistent", m, n, cluster_m=2) for m, n in ((128, 96), (128, 64), (64, 96))),
+    *(Design("persistent", 128, n) for n in (256, 224, 176, 112, 80)),
+    *(Design("persistent", m, n, cluster_m=2) for m, n in ((128, 64), (64, 96))),
     Design("persistent", 64, 128, cluster_n=2),
+    # A short K, where a tile takes about as long to store as to multiply
+    *(Design("ping_pong", 128, n) for n in (192, 160, 128, 96)),
+    *(Design("ping_pong", 64, n) for n in (256, 224, 192, 160, 128, 112, 96, 80, 64)),
     # With room for two blocks, the next kernel's can set itself up while this one runs.
-    *(Design("persistent", 64, n, blocks=2) for n in (128, 96, 64, 32)),
+    *(Design("persistent", m, n, blocks=2) for m, n in ((128, 64), (64, 96), (64, 64), (64, 32))),
     # Few tiles and a long K
-    *(Design("split_k", m, n, split=2) for m, n in ((192, 192), (128, 192), (128, 160), (64, 128), (64, 96))),
+    *(Design("split_k", 192, n, split=2) for n in (192, 96)),
+    *(Design("split_k", 128, n, split=2) for n in (256, 192, 160, 64)),
     *(Design("split_k", 128, 128, split=split) for split in (2, 3, 4)),
-    *(Design("split_k", m, n, split=4) for m, n in ((128, 64), (64, 96))),
+    *(Design("split_k", m, 96, split=4) for m in (192, 128, 64)),
+    *(Design("split_k", 64, n, split=8) for n in (96, 32)),
     # A short M or N
-    *(Design("split_k", 64, 64, split=split, blocks=2) for split in (1, 2, 4, 8)),
-    *(Design("split_k", 64, 48, split=split, blocks=2) for split in (1, 2)),
-    *(Design("split_k", 64, 32, split=split, blocks=2) for split in (1, 2, 3, 4, 8)),
-    *(Design("split_k", 64, 16, split=split, blocks=2) for split in (2, 3, 4, 6)),
-    *(Design("split_k", m, n, blocks=2) for m, n in ((64, 24), (128, 16), (128, 8))),
-    Design("split_k", 64, 8, split=8, blocks=2),
-    *(Design("split_k", m, 16, split=2) for m in (192, 64)),
+    *(Design("split_k", 64, 64, split=split, blocks=2) for split in (2, 4, 6)),
+    *(Design("split_k", 64, 48, split=split, blocks=2) for split in (2, 4)),
+    *(Design("split_k", 64, 32, split=split, blocks=2) for split in (1, 2, 4, 8)),
+    *(Design("split_k", 64, 24, split=split, blocks=2) for split in (1, 4)),
+    *(Design("split_k", 64, 16, split=split, blocks=2) for split in (2, 8)),
+    *(Design("split_k", 64, 8, split=split, blocks=2) for split in (1, 3, 4, 8)),
+    *(Design("split_k", 128, n, split=split, blocks=2) for n, split in ((16, 4), (8, 1))),
+    *(Design("split_k", 192, n, split=2) for n in (64, 16)),
+    *(Design("split_k", m, 16) for m in (192, 128)),
 )
 # These swap the operands and transpose each tile on its way out, so that M too comes in steps of 16.
 TURNED = (
     Design("persistent", 128, 224, cluster_m=2),
-    Design("persistent", 128, 208, cluster_n=2),
-    *(Design("persistent", m, n) for m, n in ((256, 160), (128, 176), (128, 144), (128, 48))),
+    *(Design("persistent", m, n, cluster_n=2) for m, n in ((128, 240), (192, 80))),
+    *(Design("persistent", 128, n) for n in (208, 176, 160, 144, 80)),
+    *(Design("persistent", 64, n) for n in (176, 144, 80)),
 )
 
 _SMALL_RESULTS = (
@@ -96,8 +104,10 @@ UNSPLIT = tuple(Design("split_k", 64, n) for n in (8, 16, 32, 64))
 NARROW = (Design("persistent", 128, 16), Design("persistent", 128, 64))
 
 
-def menu_for(types: Types, *, ping_pong: bool = False) -> tuple[Design, ...]:
+def menu_for(types: Types, *, ping_pong: bool = False, transforms: bool = False) -> tuple[Design, ...]:
     more = PING_PONG if ping_pong and not types.promotes else ()
+    if types.is_plain and transforms and not ping_pong:  # one warpgroup transforms while another multiplies
+        return tuple(x._replace(kernel="persistent") if x.kernel == "ping_pong" else x for x in MENU)
     if types.is_plain:
         return MENU + more
     if types.promotes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gemmsmith.backends.device import Device
 from gemmsmith.components.problem import Matrix, Problem
-from gemmsmith.kernels import ceil_div, split_k
+from gemmsmith.kernels import ceil_div, producer, split_k
 from gemmsmith.kernels.persistent import Persistent
 from gemmsmith.kernels.split_k import SplitK
 from gemmsmith.kernels.tiling import Side
@@ -20,7 +20,7 @@ class Round(NamedTuple):
 
     blocks: float
     crowd: float  # blocks on the busiest multiprocessor
-    imbalance: float  # how much more that reads than the average busy one
+    imbalance: float  # its work over an even share of the round's, counting the idle ones too
     paired: float  # 1 if both multiprocessors of some pair are busy. They share a port to the L2.
     share: float  # of the whole product
 
@@ -36,6 +36,7 @@ class Work(NamedTuple):
     straddling_rows: float  # that touch two lines of the L2
     clipped_rows: float  # that end in zeros
     # Of one tile
+    cold: float  # the share of its loads that no prefetch has brought into the L2
     steps: float
     stored: float  # elements
     thread_columns: float  # that one thread converts
@@ -51,6 +52,8 @@ class Work(NamedTuple):
     parts_us: float  # for those sums to cross the bus
     # Of the kernel
     stages: float
+    cleared_rows: float  # of all stages, which no copy fills
+    takes_turns: float  # 0 or 1
     multicasts: float  # 0 or 1
     sums: float  # 1 if the result goes through shared memory in fp32
     turns: float  # 1 if it is transposed on its way to the copy engine
@@ -87,11 +90,11 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
 
     def round_of(active: int) -> Round:
         crowd, blocks = ceil_div(active, room), active * kernel.cluster
-        imbalance = crowd * min(active, room) / active - 1
+        imbalance = crowd * device.multiprocessors / blocks
         return Round(blocks, crowd, imbalance, 2 * blocks > device.multiprocessors, active / clusters)
 
-    of_rights = (_loads(t.b, b.transposed(), t.columns) for b in problem.rights)
-    loads = map(sum, zip(_loads(t.a, problem.a, t.rows), *of_rights, strict=True))
+    of_rights = (_loads(t.b, b, -1, t.columns) for b in problem.rights)
+    loads = map(sum, zip(_loads(t.a, problem.a, -2, t.rows), *of_rights, strict=True))
     received, fetched, straddling, clipped = (x * t.types.planes / t.types.products for x in loads)
     stored = min(t.rows, problem.m) * min(t.columns, problem.n)
     epilogue = t.block_m * t.columns * effort.of_epilogue(kernel.output) / split
@@ -100,7 +103,11 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
     written_back = max(0, sum(x.distinct_bytes for x in problem.result.outs) - device.l2_bytes // 2)
     other_bytes = written_back + sum(x.distinct_bytes for x in problem.result.inputs)
     byte_us, (tile_rows, tile_cols) = 1e6 / device.memory_bytes_per_s, t.tiles(problem)
-    parts_apart = parts if parts > 1 else 0
+    parts_apart, steps = parts if parts > 1 else 0, t.steps(problem, split * parts)
+    ahead = min(producer.prefetched_steps(problem), steps)  # each reader of a strip brings one step of it
+    prefetched = a_bytes * min(tile_cols, ahead) + b_bytes * min(tile_rows, ahead)
+    unused = t.a_k_major * (t.block_m - min(t.rows, problem.m))
+    unused += t.b_k_major * t.rights * max(0, t.columns - problem.n)
     work = Work(
         area=t.block_m * t.block_n,
         operand_rows=t.operand_rows,
@@ -108,7 +115,8 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
         fetched_rows=fetched,
         straddling_rows=straddling,
         clipped_rows=clipped,
-        steps=t.steps(problem, split * parts) * t.types.products,
+        cold=1 - prefetched / (steps * (a_bytes + b_bytes)),
+        steps=steps * t.types.products,
         stored=stored,
         thread_columns=t.slabs * t.columns,
         narrow_boxes=t.slabs * t.columns * (boxes - 1) / 64,
@@ -121,6 +129,8 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
         parts=parts_apart,
         parts_us=parts_apart * out.batches * problem.m * problem.n * 4 * byte_us,
         stages=t.stages,
+        cleared_rows=unused * t.stages,
+        takes_turns=t.takes_turns,
         multicasts=t.sharers > 1,
         sums=isinstance(kernel, SplitK),
         turns=turns,
@@ -134,13 +144,13 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
     return Count(work, round_of(at_once), round_of(clusters - (rounds - 1) * at_once))
 
 
-def _loads(side: Side, x: Matrix, used: int) -> tuple[float, float, float, float]:
-    """One block's received, fetched, straddling and clipped rows of `x`, whose last axis is K."""
-    rows = used if side.k_major else side.stage_bytes / ROW_BYTES
-    fetched = min(rows, x.rows) / side.sharers
-    pitch_bytes = (x.strides[-2] if side.k_major else x.strides[-1]) * x.dtype.itemsize
+def _loads(side: Side, x: Matrix, axis: int, used: int) -> tuple[float, float, float, float]:
+    """One block's received, fetched, straddling and clipped rows of `x`, whose `axis` isn't K."""
+    rows, size = used if side.k_major else side.stage_bytes / ROW_BYTES, x.shape[axis]
+    fetched = min(rows, size) / side.sharers
+    pitch_bytes = x.strides[axis if side.k_major else -3 - axis] * x.dtype.itemsize
     is_lined_up = pitch_bytes % ROW_BYTES == 0 and (side.k_major or side.size % 64 == 0)
     straddling = 0 if is_lined_up else fetched
     if side.k_major:
-        return min(rows, x.rows), fetched, straddling, 0
-    return rows, fetched, straddling, max(0, rows - x.rows // 64 * 64) / side.sharers
+        return min(rows, size), fetched, straddling, 0
+    return rows, fetched, straddling, max(0, rows - size // 64 * 64) / side.sharers
