@@ -164,8 +164,11 @@ def _explained(m, n, k, rights=1, **keywords):
 
 
 def test_the_planners_choices():
-    assert _explained(8192, 4096, 512, epilogue=gs.gelu).kernel == "ping_pong"
-    assert _explained(8192, 4096, 512).kernel == "persistent"
+    assert _explained(8192, 4096, 1024, epilogue=gs.gelu).kernel == "ping_pong"
+    assert _explained(8192, 4096, 1024).kernel == "persistent"
+    assert _explained(4096, 1024, 128).kernel == "ping_pong"
+    assert _explained(4096, 1024, 128, transform_a=abs).kernel == "persistent"
+    assert len(_explained(1, 14336, 4096, rights=2, epilogue=lambda g, u: gs.silu(g) * u).steps) == 1
     assert len(_explained(2048, 8192, 2048, rights=2, epilogue=lambda g, u: gs.silu(g) * u).steps) == 1
     assert _explained(8, 8192, 8192, transform_b=abs).params.pack is False
     assert _explained(2048, 32768, 2048, transform_a=np.tanh).params.pack is True

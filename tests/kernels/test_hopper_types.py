@@ -231,7 +231,7 @@ def test_a_tile_that_a_type_rules_out_is_refused(name, design, message):
 
 @cases("kind", KINDS)
 def test_the_planner_splits_k_for_a_few_rows(kind):
-    a, b = np.empty((16, 4096), kind.dtypes[0]), np.empty((4096, 4096), kind.dtypes[1]).T
+    a, b = np.empty((16, 8192), kind.dtypes[0]), np.empty((2048, 8192), kind.dtypes[1]).T
     params = gs.explain(a, b, device=H200, **kind.keywords).params
     assert (params.kernel, params.swap) == ("split_k", True)
     assert params.split > 1

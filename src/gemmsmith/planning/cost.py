@@ -66,6 +66,7 @@ class Rates(NamedTuple):
     start_order: float = 1.52
     # Repeats of one plain, aligned product don't show these, so they are set from the times of others.
     crowding_factor: float = 0.04
+    promotion: float = 0.06
     epilogue: float = 6e-06
     hidden_epilogue: float = 8e-06
     transform: float = 5e-06
@@ -118,11 +119,12 @@ def _round_us(w: Work, tiles: Round, store: float, r: Rates) -> float:
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
+    alone = r.step + r.promotion * w.promotes
     hidden, exposed = store * w.takes_turns, store * (1 - w.takes_turns)
     overlapping = _norm(
         r.order,
         tiles.crowd * (w.steps * step + r.shared_store_factor * exposed),  # a multiprocessor's limit
-        w.steps * r.step + r.serial_store_factor * exposed + r.turn_store_factor * hidden,  # one block's
+        w.steps * alone + r.serial_store_factor * exposed + r.turn_store_factor * hidden,  # one block's
         loading + tiles.crowd * r.store_beside_loads * w.stored,
         tiles.blocks * (w.steps * (energy + r.transform_energy * w.transform) + r.store_energy * w.stored),
         tiles.crowd * r.hidden_epilogue * w.hidden_epilogue,

@@ -54,6 +54,7 @@ class Work(NamedTuple):
     stages: float
     cleared_rows: float  # of all stages, which no copy fills
     takes_turns: float  # 0 or 1
+    promotes: float  # how often, in a step, a warpgroup waits for all its MMAs
     multicasts: float  # 0 or 1
     sums: float  # 1 if the result goes through shared memory in fp32
     turns: float  # 1 if it is transposed on its way to the copy engine
@@ -131,6 +132,7 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
         stages=t.stages,
         cleared_rows=unused * t.stages,
         takes_turns=t.takes_turns,
+        promotes=t.types.promotes / t.types.products,
         multicasts=t.sharers > 1,
         sums=isinstance(kernel, SplitK),
         turns=turns,

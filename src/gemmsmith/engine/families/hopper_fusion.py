@@ -18,7 +18,7 @@ from gemmsmith.lang import BF16, F16
 from gemmsmith.planning.planner import priced_candidates
 
 _THIN = 64
-_COPY_LAUNCH_US, _COPY_EFFICIENCY = 2.0, 0.85
+_LAUNCH_US, _COPY_EFFICIENCY = 2.0, 0.85
 
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
@@ -93,7 +93,8 @@ def _microseconds(way: Fusion, problem: Problem, device: Device, pins: Params) -
     sums = Result.of_sums([replace(problem.result.out, dtype=problem.result.acc_dtype)])
     passes = [*(replace(bare, b=x, result=sums) for x in apart), replace(bare, b=b, more_b=tuple(more_b))]
     byte_us = 1e6 / (_COPY_EFFICIENCY * device.memory_bytes_per_s)
-    copying = sum(_COPY_LAUNCH_US + x.distinct_bytes * (1.4 if x.kept else 2) * byte_us for x in copied)
+    copying = sum(_LAUNCH_US + x.distinct_bytes * (1.4 if x.kept else 2) * byte_us for x in copied)
     with contextlib.suppress(ValueError):  # the pins rule it out
-        return copying + sum(priced_candidates(x, device, pins)[0].time_us for x in passes)
+        products = sum(priced_candidates(x, device, pins)[0].time_us for x in passes)
+        return copying + products + _LAUNCH_US * len(apart)
     return math.inf
