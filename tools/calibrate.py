@@ -23,20 +23,24 @@ from gemmsmith.planning import cost, space, work
 from gemmsmith.planning.planner import priced_candidates
 
 CANDIDATES, STEPS = 32, 600
+WIDENINGS = 1, 1.25, 1.5, 8 / 3, 3, 3.5, 4, 16 / 3, 7  # of a model's width, in its layers
 LONG_US = 3  # a shorter product counts for less
 
 
 def random_shape(rng):
-    """Half are from all over, and half from the middle, where the choice is hardest."""
+    """Half are from all over. The rest are from the middle, where the choice is hardest, or like layers."""
     while True:
         m, n, k = (round(most ** rng.random()) for most in (16384, 512, 512))
-        if rng.random() < 0.5:
-            m, n, k = (round(least * span ** rng.random()) for least, span in ((24, 400), (8, 64), (8, 32)))
-        trans_a, trans_b = rng.choice([(False, True)] * 7 + [(False, False)] * 2 + [(True, False)])
+        if (kind := rng.random()) < 0.25:
+            m, n, k = (round(least * span ** rng.random()) for least, span in ((24, 400), (8, 64), (4, 64)))
+        elif kind < 0.5:
+            m, width = rng.choice([1, 1, 3]) << rng.randrange(13), 4 * round(2 * 16 ** rng.random())
+            n, k = rng.sample([width, 4 * round(width * rng.choice(WIDENINGS) / 4)], 2)
+        trans_a, trans_b = rng.choice([(False, True)] * 17 + [(False, False)] * 2 + [(True, False)])
         shape = Shape(
             m=-(-m // 8) * 8 if trans_a else m, n=64 * n, k=64 * k, trans_a=trans_a, trans_b=trans_b
         )
-        if shape.flops < 3.2e11 and shape.n * shape.k < 4e8:
+        if shape.flops < 6e11 and shape.n * shape.k < 4e8:
             return shape
 
 
@@ -86,7 +90,7 @@ def fit(measured):
     return cost.Rates(*log_rates.exp().tolist())
 
 
-def main(shapes=420, seed=1):
+def main(shapes=1100, seed=1):
     rng, device = random.Random(seed), cuda.gpus()[0]
     measured = [measure(random_shape(rng), device) for _ in range(shapes)]
     for name, rate in fit(measured)._asdict().items():

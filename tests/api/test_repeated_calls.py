@@ -67,6 +67,25 @@ def test_tensors_that_differ(warm):
     assert (values(a) == product(A, B)).all()
 
 
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_negated_view_inside_a_dispatch_modes_handler(target, context):
+    results = []
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            results.extend(gs.matmul(x, b) for x in (a, a, negated))
+            return function(*args)
+
+    with context():
+        a, b = target.input(A), target.input(B)
+        negated = torch._neg_view(a)
+        gs.matmul(a, b)
+        with Mode():
+            a + a
+    for result, sign in zip(results, (1, 1, -1), strict=True):
+        assert (values(result) == sign * product(A, B)).all()
+
+
 def test_an_out_that_overlaps(warm):
     multiply, a, b, _ = warm
     multiply(a, b, out=a.view(8, 8))

@@ -133,7 +133,7 @@ def test_a_table_that_is_shuffled_between_replays_in_inference_mode(target):
         "one entry": ([5], [-np.inf, 5, np.inf], [0, 0, 0]),
         "NaN": ([np.nan, 2, -np.nan, -1, np.nan], [np.nan, np.inf, -np.inf, 1], [3, 1, 3, 1]),
         "only NaN": ([np.nan], [np.nan, 1], [0, 0]),
-        "infinities": ([np.inf, 1, -np.inf], [np.inf, 1e30, -1e30, -np.inf], [0, 1, 1, 2]),
+        "infinities": ([np.inf, 2, -np.inf, -1], [np.inf, 1e30, -1e30, -np.inf], [1, 1, 3, 3]),
     },
 )
 def test_awkward_tables(target, entries, values, codes):

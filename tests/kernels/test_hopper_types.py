@@ -220,7 +220,7 @@ def test_nan_and_infinity_come_out_as_in_numpy(target, precision):
         "integer_columns": ("int8", Design("split_k", 64, 40), "8, 24 or a multiple of 16"),
         "registers": ("e4m3", Design("persistent", 128, 256), "more registers"),
         "scale_blocks": ("scaled", Design("persistent", 128, 96), "must divide"),
-        "slabs": ("split", Design("persistent", 256, 64), "64, 128 or 192"),
+        "slabs": ("split", Design("persistent", 256, 64), "192 or less, not 256"),
     },
 )
 def test_a_tile_that_a_type_rules_out_is_refused(name, design, message):

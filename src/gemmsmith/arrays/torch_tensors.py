@@ -24,6 +24,7 @@ from gemmsmith.lang.types import Array, DType
 
 _mode_count, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _is_autocasting, _increment_version = torch._C._is_any_autocast_enabled, torch._C._increment_version
+_hides_negation = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Negative)
 _compiled: Any = torch._C._dynamo.guards  # what torch.compile's own code calls, to save the same time
 
 _PLAIN_KINDS = torch.Tensor, torch.nn.Parameter
@@ -66,7 +67,7 @@ class _PyTorch(HostLibrary):
         _increment_version((x,))  # or a backward pass that saved it would use the new values
 
     def recognizer(self, arrays: Sequence[Any], *, writes_last: bool) -> Recognizer | None:
-        if _is_watched() or not all(map(_is_plain, arrays)):
+        if _is_watched() or _hides_negation() or not all(map(_is_plain, arrays)):
             return None
         has_grads, is_grad_enabled = any(x.requires_grad for x in arrays), torch.is_grad_enabled
         are_alike = _guard(arrays)
@@ -74,7 +75,9 @@ class _PyTorch(HostLibrary):
 
         def recognize(arrays: Sequence[Any]) -> list[int] | None:
             nonlocal accepted
-            if _mode_count() or forward_ad._current_level >= 0 or (has_grads and is_grad_enabled()):
+            if _mode_count() or _hides_negation() or forward_ad._current_level >= 0:
+                return None
+            if has_grads and is_grad_enabled():
                 return None
             addresses = []
             for x in arrays:  # first: a tensor with no strides ends the process in the guard
@@ -177,7 +180,7 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     """It compares class, dtype, device, shape, strides, requires_grad and dispatch keys.
 
     The keys are those in force in the thread, so it fails under torch.jit.trace and the device's autocast.
-    A lazy negation is a key too.
+    A lazy negation is a key too, but isn't in force inside a dispatch mode's handler.
     """
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
         guards = [_guard([x]) for x in tensors]

@@ -94,6 +94,7 @@ def _host_time(dtype: str) -> _Figures:
     yield "host_plan", "Host time of a gs.plan call with out=", us["plan"], "us"
     yield "host_torch", "Host time of torch.matmul", us["torch"], "us"
     yield "host_share", "Host time of gs.matmul over torch.matmul's", us["matmul"] / us["torch"], "times"
+    yield "host_plan_share", "Host time of that gs.plan call over it", us["plan"] / us["torch"], "times"
 
 
 def _tracing(dtype: str) -> _Figures:

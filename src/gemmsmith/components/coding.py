@@ -70,11 +70,11 @@ class Coding(Format):
 def rising_codes(table: Array) -> Array:
     """A stable order of the entries, as `kernels.sorting` finds it.
 
-    NaNs and the copies of the last entry that pad a short table are left out. The greatest takes their room.
+    It has only finite ones, and no copy of the last that pads a short table. The greatest takes their room.
     """
     entries, codes = table.astype(F32), np.arange(len(table))
     last = np.where(entries != entries[-1], codes + 1, 0).max()
-    usable = codes[(codes <= last) & ~np.isnan(entries)]
+    usable = codes[(codes <= last) & np.isfinite(entries)]
     order = usable[np.argsort(entries[usable], kind="stable")] if len(usable) else codes[:1]
     found: Array = order[np.minimum(codes, len(order) - 1)].astype(U8)
     return found

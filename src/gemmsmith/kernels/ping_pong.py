@@ -1,6 +1,6 @@
-"""The persistent kernel for heavy epilogues. Two warpgroups take alternate tiles, and turns at the ring.
+"""The persistent kernel for heavy epilogues or a short K. Two warpgroups take alternate tiles.
 
-While one multiplies, the other puts its last tile through the epilogue and stores it.
+They take turns at the ring. While one multiplies, the other finishes its last tile and stores it.
 """
 
 from __future__ import annotations

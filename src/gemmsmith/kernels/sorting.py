@@ -37,7 +37,7 @@ def sort_table(dtype: DType, args: Arguments) -> None:
     entry = table[code].to(F32)
     # The copies of its last entry that pad a short table start after `last`.
     last = _over_block("maximum", where(entry != table[ENTRIES - 1].to(F32), code + 1, 0))
-    is_usable = (code <= last) & (entry == entry)
+    is_usable = (code <= last) & (abs(entry) < math.inf)
     entries[code] = where(is_usable, entry, math.nan)  # NaN comes before nothing
     count, place = _over_block("add", is_usable.to(I32)), Var(0)  # its sync also publishes `entries`
     for first in lang.loop(0, ENTRIES, _RUN, unroll=4):

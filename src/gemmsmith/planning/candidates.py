@@ -190,7 +190,7 @@ def _check_types(tiling: Tiling) -> None:
             f"block_n must divide the {SCALE_BLOCK} columns that share a scale, and is {block_n}"
         )
     if types.planes > 1 and tiling.slabs > 1:
-        raise ValueError(f"with precision='split', block_m must be 64, 128 or 192, not {tiling.block_m}")
+        raise ValueError(f"with precision='split', block_m must be 192 or less, not {tiling.rows}")
     if (types.promotes or tiling.transform or tiling.codes) and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:
         raise ValueError(
             f"for this product, a {tiling.block_m} x {block_n} tile needs more registers than a thread can "

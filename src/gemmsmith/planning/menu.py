@@ -1,4 +1,4 @@
-"""Every kernel that the planner can choose unasked. It is short, since each one costs a compile."""
+"""Every kernel that the planner can choose unasked. Each one costs a compile when it is first chosen."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ _FP8 = (
 _PLANES = (Design("persistent", 128, 192, cluster_m=2), *_TWO_BLOCKS, *_SMALL_RESULTS)
 
 
-# For epilogues that take long enough to be worth hiding
+# Also these, for epilogues that take long enough to be worth hiding
 PING_PONG = (
     Design("ping_pong", 128, 192, cluster_m=2),
     Design("ping_pong", 128, 128, cluster_m=2),
