@@ -25,41 +25,47 @@ class Design(NamedTuple):
 MENU = (
     # Large products. The odd sizes are there to fill the last wave.
     *(Design("persistent", 128, n, cluster_m=2) for n in (256, 224, 144)),
-    *(Design("persistent", m, n, cluster_n=2) for m, n in ((256, 160), (192, 192), (192, 160), (192, 144))),
+    Design("persistent", 256, 160, cluster_n=2),
+    *(Design("persistent", 192, n, cluster_n=2) for n in (192, 160, 144, 96)),
     # About one wave
-    *(Design("persistent", m, 144) for m in (256, 64)),
-    *(Design("persistent", 192, n) for n in (112, 96, 64)),
+    *(Design("persistent", m, n) for m, n in ((256, 144), (64, 112))),
+    *(Design("persistent", 192, n) for n in (192, 112, 96, 64)),
     *(Design("persistent", 128, n) for n in (256, 224, 176, 112, 80)),
-    *(Design("persistent", m, n, cluster_m=2) for m, n in ((128, 64), (64, 96))),
+    *(Design("persistent", m, n, cluster_m=2) for m, n in ((128, 64), (64, 112), (64, 96))),
     Design("persistent", 64, 128, cluster_n=2),
     # A short K, where a tile takes about as long to store as to multiply
     *(Design("ping_pong", 128, n) for n in (192, 160, 128, 96)),
-    *(Design("ping_pong", 64, n) for n in (256, 224, 192, 160, 128, 112, 96, 80, 64)),
+    *(Design("ping_pong", 64, n) for n in (256, 224, 192, 160, 128, 96, 80, 64, 48)),
     # With room for two blocks, the next kernel's can set itself up while this one runs.
     *(Design("persistent", m, n, blocks=2) for m, n in ((128, 64), (64, 96), (64, 64), (64, 32))),
     # Few tiles and a long K
-    *(Design("split_k", 192, n, split=2) for n in (192, 96)),
-    *(Design("split_k", 128, n, split=2) for n in (256, 192, 160, 64)),
-    *(Design("split_k", 128, 128, split=split) for split in (2, 3, 4)),
-    *(Design("split_k", m, 96, split=4) for m in (192, 128, 64)),
-    *(Design("split_k", 64, n, split=8) for n in (96, 32)),
+    *(Design("split_k", 192, n, split=2) for n in (192, 160, 96)),
+    *(Design("split_k", 128, n, split=2) for n in (256, 192, 160, 128, 64)),
+    *(Design("split_k", 128, n, split=3) for n in (192, 128, 96, 64)),
+    *(Design("split_k", m, n, split=4) for m, n in ((192, 96), (128, 192), (128, 96), (64, 128), (64, 96))),
+    *(Design("split_k", 64, n, split=8) for n in (96, 64, 32)),
     # A short M or N
-    *(Design("split_k", 64, 64, split=split, blocks=2) for split in (2, 4, 6)),
+    Design("split_k", 64, 64, split=6, blocks=2),
     *(Design("split_k", 64, 48, split=split, blocks=2) for split in (2, 4)),
     *(Design("split_k", 64, 32, split=split, blocks=2) for split in (1, 2, 4, 8)),
     *(Design("split_k", 64, 24, split=split, blocks=2) for split in (1, 4)),
-    *(Design("split_k", 64, 16, split=split, blocks=2) for split in (2, 8)),
+    *(Design("split_k", 64, 16, split=split, blocks=2) for split in (2, 4, 8)),
     *(Design("split_k", 64, 8, split=split, blocks=2) for split in (1, 3, 4, 8)),
-    *(Design("split_k", 128, n, split=split, blocks=2) for n, split in ((16, 4), (8, 1))),
-    *(Design("split_k", 192, n, split=2) for n in (64, 16)),
+    Design("split_k", 128, 8, blocks=2),
+    # The same with large weights. Smaller blocks could start in pairs, and leave multiprocessors idle.
+    *(Design("split_k", 192, n, split=2) for n in (64, 32, 16)),
+    *(Design("split_k", 128, 32, split=split) for split in (2, 4)),
+    *(Design("split_k", 64, n, split=2) for n in (128, 64, 32, 16)),
     *(Design("split_k", m, 16) for m in (192, 128)),
 )
 # These swap the operands and transpose each tile on its way out, so that M too comes in steps of 16.
 TURNED = (
-    Design("persistent", 128, 224, cluster_m=2),
-    *(Design("persistent", m, n, cluster_n=2) for m, n in ((128, 240), (192, 80))),
-    *(Design("persistent", 128, n) for n in (208, 176, 160, 144, 80)),
-    *(Design("persistent", 64, n) for n in (176, 144, 80)),
+    *(Design("persistent", 128, n, cluster_m=2) for n in (224, 208)),
+    Design("persistent", 128, 240, cluster_n=2),
+    *(Design("persistent", 128, n) for n in (256, 176, 144, 96, 80)),
+    *(Design("persistent", m, n) for m, n in ((256, 144), (64, 80))),
+    Design("ping_pong", 128, 176, cluster_n=2),
+    *(Design("ping_pong", 64, n) for n in (256, 160, 96)),
 )
 
 _SMALL_RESULTS = (

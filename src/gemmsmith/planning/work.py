@@ -47,7 +47,8 @@ class Work(NamedTuple):
     waits_for_room: float  # how often a block can't start until another has ended
     may_crowd: float  # 1 if blocks that could each have a multiprocessor may start in pairs instead
     memory_us: float  # for every array to cross the memory bus once, at its peak
-    reread_us: float  # the same for A and B, times the logarithm of how often each is fetched
+    a_reread_us: float  # the same for A, times the logarithm of how often it is fetched
+    b_reread_us: float  # whose readers are neighbours in the order of tiles
     parts: float  # of K whose sums meet in scratch memory, or 0
     parts_us: float  # for those sums to cross the bus
     # Of the kernel
@@ -126,7 +127,8 @@ def count(kernel: Persistent | SplitK, problem: Problem, device: Device, parts: 
         waits_for_room=starts - (2 * clusters <= room * resident),
         may_crowd=resident > tiles,
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
-        reread_us=(a_bytes * math.log2(tile_cols) + b_bytes * math.log2(tile_rows)) * byte_us,
+        a_reread_us=a_bytes * math.log2(tile_cols) * byte_us,
+        b_reread_us=b_bytes * math.log2(tile_rows) * byte_us,
         parts=parts_apart,
         parts_us=parts_apart * out.batches * problem.m * problem.n * 4 * byte_us,
         stages=t.stages,
