@@ -12,6 +12,7 @@ from gemmsmith import lang
 from gemmsmith.kernels.finishing import Finisher
 from gemmsmith.kernels.persistent import Persistent, Tiles
 from gemmsmith.kernels.pipeline import Pipeline
+from gemmsmith.kernels.warps import Warps
 from gemmsmith.lang import Value, loop, when
 
 _BOTH = 256  # threads
@@ -24,6 +25,13 @@ class PingPong(Persistent):
     @property
     def first_held(self) -> int:
         return len(self.patches.in_order)
+
+    @property
+    def warps(self) -> Warps:
+        """An epilogue that reads arrays gets all the registers that there are."""
+        tight = super().warps
+        roomy = tight._replace(registers=tight.register_limit)
+        return roomy if self.output.inputs and tight.fit and not tight.two_blocks_fit else tight
 
     def consume(self, pipeline: Pipeline, finisher: Finisher, tiles: Tiles) -> None:
         (first, count, stride), me = tiles, pipeline.warp // 4
