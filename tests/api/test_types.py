@@ -70,7 +70,9 @@ def test_the_table_names_the_kernel_on_every_gpu(row):
     assert row.kernels.keys() == MODELS.keys()
     a, b = np.empty((512, 512), row.dtypes[0]), np.empty((512, 512), row.dtypes[-1]).T
     chosen = {name: gs.explain(a, b, device=device, **row.keywords).kernel for name, device in MODELS.items()}
-    assert {name: re.sub("persistent|split_k", "wgmma", x) for name, x in chosen.items()} == row.kernels
+    assert {
+        name: re.sub("persistent|ping_pong|split_k", "wgmma", x) for name, x in chosen.items()
+    } == row.kernels
 
 
 @every_row
