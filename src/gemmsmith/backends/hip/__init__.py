@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from importlib import metadata
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.errors import NoGpuError
@@ -25,6 +24,8 @@ def serves_pytorch() -> bool:
 
 def toolchain() -> dict[str, str]:
     """The versions of as much of it as is there."""
+    from importlib import metadata  # slow to load
+
     versions = {}
     with contextlib.suppress(metadata.PackageNotFoundError, NoGpuError):
         versions["rocm-bindings-hip"] = metadata.version("rocm-bindings-hip")

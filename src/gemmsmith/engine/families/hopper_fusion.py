@@ -18,6 +18,7 @@ from gemmsmith.lang import BF16, F16
 from gemmsmith.planning.planner import priced_candidates
 
 _THIN = 64
+_DENSE_COPY_MARGIN = 1.05  # by which a codebook's copy must win, since it takes memory too
 _LAUNCH_US, _COPY_EFFICIENCY = 2.0, 0.85
 
 
@@ -96,5 +97,6 @@ def _microseconds(way: Fusion, problem: Problem, device: Device, pins: Params) -
     copying = sum(_LAUNCH_US + x.distinct_bytes * (1.4 if x.kept else 2) * byte_us for x in copied)
     with contextlib.suppress(ValueError):  # the pins rule it out
         products = sum(priced_candidates(x, device, pins)[0].time_us for x in passes)
-        return copying + products + _LAUNCH_US * len(apart)
+        margin = _DENSE_COPY_MARGIN if any(x.kept for x in copied) else 1
+        return margin * (copying + products + _LAUNCH_US * len(apart))
     return math.inf
