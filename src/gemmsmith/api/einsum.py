@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gemmsmith.api.frameworks import any_foreign, framework_for, go_straight, is_jax, values_in
-from gemmsmith.api.requests import Function, Keywords, Request, not_a_function, replaced, request_of
+from gemmsmith.api.requests import Function, Keywords, Request, check_function, replaced, request_of
 from gemmsmith.api.routing import submit
 from gemmsmith.arrays import library_of, numpy_dtype, without_conjugation
 from gemmsmith.components.expression import Recording, record
@@ -48,8 +48,7 @@ def einsum(
         raise TypeError(
             f"einsum takes its subscripts first, as in 'ij,jk->ik', not a {type(subscripts).__name__}"
         )
-    if epilogue is not None and not callable(epilogue):
-        raise not_a_function("epilogue", epilogue)
+    check_function("epilogue", epilogue)
     keywords: dict[str, Any] = {name: x for name, x in arithmetic.items() if x is not None}
     if keywords.get("batch_invariant") is False:
         del keywords["batch_invariant"]
@@ -150,8 +149,7 @@ def _check_keywords(keywords: dict[str, Any], operands: Sequence[Any]) -> None:
         if len(operands) != 2 or any(isinstance(x, _NUMBERS) for x in operands):
             raise TypeError(f"with {name}=, einsum takes exactly two arrays. Call it for each pair.")
         if name != "operator":
-            if not callable(keywords[name]):
-                raise not_a_function(name, keywords[name])
+            check_function(name, keywords[name])
             expression, arrays, _ = record(keywords[name])
             if arrays or expression.uses_position:
                 raise TypeError(

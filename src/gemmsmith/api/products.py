@@ -7,7 +7,7 @@ from numbers import Complex
 from typing import Any, Unpack
 
 from gemmsmith.api.frameworks import go_straight, transposed
-from gemmsmith.api.requests import Function, Keywords, Request, each, not_a_function, replaced, request_of
+from gemmsmith.api.requests import Function, Keywords, Request, check_function, each, replaced, request_of
 from gemmsmith.api.routing import submit
 from gemmsmith.arrays import CPU, is_complex
 from gemmsmith.components.expression import IDENTITY, Recording, record
@@ -97,8 +97,7 @@ def gemm(
         raise TypeError("alpha and beta have no meaning with an operator. Use `gs.matmul` with an epilogue.")
     if c is None and beta:
         raise ValueError("beta scales c, and no c was given")
-    if epilogue is not None and not callable(epilogue):
-        raise not_a_function("epilogue", epilogue)
+    check_function("epilogue", epilogue)
 
     def combine(acc: Any, *given: Any) -> Any:
         total = alpha * acc
@@ -143,8 +142,7 @@ def linear(
         if (result := by_shortcut(name, inputs, (), out)) is not None:
             return result
         return run_and_remember(name, inputs, expression, (), out, out_dtype, params)
-    if epilogue is not None and not callable(epilogue):
-        raise not_a_function("epilogue", epilogue)
+    check_function("epilogue", epilogue)
     if len(getattr(keywords.get("scale_b"), "shape", ())) == 2:
         keywords["scale_b"] = keywords["scale_b"].T
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)

@@ -77,8 +77,9 @@ def each(*accumulators: Any) -> tuple[Any, ...]:
     return accumulators
 
 
-def not_a_function(name: str, given: Any) -> TypeError:
-    return TypeError(f"{name} can't be {given!r:.60}. Pass a function, such as `gs.relu` or a lambda.")
+def check_function(name: str, given: Any) -> None:
+    if given is not None and not callable(given):
+        raise TypeError(f"{name} can't be {given!r:.60}. Pass a function, such as `gs.relu` or a lambda.")
 
 
 def _serving(options: Options, batch_invariant: Any, max_sms: Any, tile: TileEpilogue | None) -> Options:
@@ -121,12 +122,9 @@ def request_of(
     """`given` are the arrays that `transform_a`, `transform_b` and `epilogue` each take as parameters."""
     if unknown:
         raise TypeError(f"a product has no keyword {min(unknown)!r}")
-    if epilogue is not None and not callable(epilogue):
-        raise not_a_function("epilogue", epilogue)
-    if transform_a is not None and not callable(transform_a):
-        raise not_a_function("transform_a", transform_a)
-    if transform_b is not None and not callable(transform_b):
-        raise not_a_function("transform_b", transform_b)
+    check_function("epilogue", epilogue)
+    check_function("transform_a", transform_a)
+    check_function("transform_b", transform_b)
     if not isinstance(tile_epilogue, TileEpilogue | None):
         raise TypeError(
             f"tile_epilogue must be a gs.TileEpilogue, not {type(tile_epilogue).__name__}. "
