@@ -112,9 +112,8 @@ def _round_us(w: Work, tiles: Round, store: float, r: Rates) -> float:
     rows += r.clipped_row * w.clipped_rows
     imbalance = tiles.imbalance * (r.imbalance_factor + r.paired_imbalance_factor * tiles.paired)
     rereads = r.a_reread_factor * w.a_reread_us + r.b_reread_factor * w.b_reread_us
-    memory = (r.memory_factor + imbalance) * w.memory_us + rereads * (
-        1 + r.split_reread_factor * (w.split > 1)
-    )
+    rereads *= 1 + r.split_reread_factor * (w.split > 1)
+    memory = (r.memory_factor + imbalance) * w.memory_us + rereads
     pairing = 1 + tiles.paired * (r.paired_factor + r.unshared_factor * (w.split > 1))
     loading = _norm(
         r.load_order,

@@ -18,11 +18,6 @@ from gemmsmith.torch.calls import FormattedMatrix
 Parts = dict[str, Any]  # contiguous tensors, which is what safetensors takes
 
 
-def _writes_to(x: Any) -> int:
-    """PyTorch doesn't count those to a tensor of inference mode."""
-    return 0 if x.is_inference() else int(x._version)
-
-
 def _copy(x: Any) -> Any:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
@@ -214,7 +209,7 @@ class SparseWeight(Weight):
 
     def _versions(self) -> list[int]:
         """They count writes in place, such as DistributedDataParallel's, which the copies would miss."""
-        return [_writes_to(self.indices), _writes_to(self.indptr)]
+        return [0 if x.is_inference() else x._version for x in (self.indices, self.indptr)]
 
     def _rebuild(self) -> None:
         super()._rebuild()

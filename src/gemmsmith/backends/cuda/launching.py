@@ -126,8 +126,8 @@ class BoundKernel:
         self.addresses_in = operator.itemgetter(*slots) if slots else lambda values: ()
         self.addresses: Any = None  # those that the arguments hold
         given = self.config.getPtr(), int(function), ctypes.addressof(self.table), None
-        # ctypes would pass plain integers as 32 bits.
         launch_kernel = _entry_point(b"cuLaunchKernelEx", may_wait=True)
+        # ctypes would pass plain integers as 32 bits.
         self.launch = partial(launch_kernel, *map(ctypes.c_void_p.from_param, given))
 
     def start(self, values: Sequence[int | float], stream: int) -> None:
