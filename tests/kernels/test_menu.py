@@ -73,7 +73,7 @@ def test_a_design_is_turned_only_where_its_epilogue_reads_no_matrix():
     x, weight, residual = (np.empty(shape, BF16) for shape in ((144, 4096), (16896, 4096), (144, 16896)))
     for added, is_turned in (residual[0], True), (residual, False):
         params = gs.explain(x, weight.T, epilogue=lambda acc, y=added: acc + y, device=H200).params
-        assert ((params.kernel, params.swap) == ("persistent", True)) == is_turned
+        assert (params.swap and params.kernel != "split_k") == is_turned
 
 
 def test_the_planner_passes_over_no_design_that_would_have_won():
