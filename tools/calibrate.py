@@ -77,7 +77,7 @@ def fit(measured):
 
     best, weights = over_its_shape(times, "amin"), softmin(times, 0.15)
     importance = best.exp().clamp(max=LONG_US) / LONG_US
-    start = torch.tensor(hopper.RATES, dtype=torch.float64).log()
+    start = torch.tensor(list(vars(cuda.gpu(0).device.rates.hopper).values()), dtype=torch.float64).log()
     log_rates = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([log_rates], lr=0.05, betas=(0.9, 0.97))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)

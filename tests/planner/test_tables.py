@@ -27,7 +27,9 @@ def test_a_tables_choice_is_within_a_hundredth_of_the_best_at_that_very_m(n, k):
     for m in some_rows(40):
         problem = problems.dense(m, n, k)
         chosen, search = prices_of(problem, H200, NO_PINS).best(m).candidate, Search(problem, H200, NO_PINS)
-        assert hopper.microseconds(search.count(chosen)) <= 1.01 * search.ranked(m)[0].time_us, m
+        assert (
+            hopper.microseconds(search.count(chosen), H200.rates.hopper) <= 1.01 * search.ranked(m)[0].time_us
+        ), m
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from gemmsmith.backends.rates import Rates, rates_of
+
 _GUESSED_BYTES_PER_S_PER_SM = 13.65e9  # Jetson Thor, which reports no memory clock, has 273 GB/s for 20 SMs
 
 
@@ -22,6 +24,11 @@ class Device:
     def __post_init__(self) -> None:
         if not self.memory_bytes_per_s:
             object.__setattr__(self, "memory_bytes_per_s", self.multiprocessors * _GUESSED_BYTES_PER_S_PER_SM)
+
+    @property
+    def rates(self) -> Rates:
+        """What the cost models know about this card's speed."""
+        return rates_of(self.name, self.architecture)
 
     @property
     def is_memory_rate_guessed(self) -> bool:

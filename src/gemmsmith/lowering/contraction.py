@@ -12,8 +12,8 @@ from gemmsmith.core.call import Call
 from gemmsmith.core.view import View
 from gemmsmith.lang import F32
 from gemmsmith.lowering.program import Program
-from gemmsmith.planner import contraction_cost
 from gemmsmith.planner.contraction import Contraction, Tensor
+from gemmsmith.planner.costs.contraction import Unit, plain_cores, tensor_cores
 
 
 def contract(program: Program, call: Call, terms: Sequence[str], output: str) -> tuple[Any, ...]:
@@ -85,9 +85,10 @@ def tensor_of(term: str, x: View) -> Tensor:
     return Tensor(strides, x.dtype.itemsize, x.alignment)
 
 
-def _unit(program: Program, call: Call, *, is_plain: bool) -> contraction_cost.Unit:
+def _unit(program: Program, call: Call, *, is_plain: bool) -> Unit:
     dtype, precision = call.a.dtype, call.options.precision
-    has_tensor_cores = (program.gpu or H200).architecture.startswith("sm_")
+    device = program.gpu or H200  # any layout serves NumPy
+    has_tensor_cores = device.architecture.startswith("sm_")
     if has_tensor_cores and is_plain and (dtype.itemsize <= 2 or (dtype == F32 and precision)):
-        return contraction_cost.tensor_cores(2 if precision == "split" else dtype.itemsize)
-    return contraction_cost.PLAIN_CORES
+        return tensor_cores(2 if precision == "split" else dtype.itemsize, device)
+    return plain_cores(device)

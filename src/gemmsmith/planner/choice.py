@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -19,6 +20,7 @@ class Choice(NamedTuple):
     launch: Launch
     why: str | Callable[[], str]  # a function, where the words would take longer than the choice
     problem: Problem  # after any packing
+    time_us: float = math.inf  # of the product, without the copies before it, if its family prices it
 
     @property
     def reason(self) -> str:

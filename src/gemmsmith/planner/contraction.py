@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels import round_up
-from gemmsmith.planner import contraction_cost as cost
-from gemmsmith.planner.contraction_cost import Lines, Unit
+from gemmsmith.planner.costs import contraction as cost
+from gemmsmith.planner.costs.contraction import Lines, Unit
 
 Group: TypeAlias = str  # indices, one letter each, the outermost first
 
@@ -113,9 +113,9 @@ class Contraction:
         arrays = tuple(
             None if self._merges(x, m, n) else self._spread(x, batch, rows, cols) for x in self.arrays
         )
-        fixed_us = sum(cost.copy_us(self._bytes(x), self._bytes(x), False) for x in arrays if x)
+        fixed_us = sum(cost.copy_us(2 * self._bytes(x), self.unit.device) for x in arrays if x)
         fixed_us += cost.reread_us(
-            self._bytes(small), self.size("".join(i for i in own if not small.step(i)))
+            self._bytes(small), self.size("".join(i for i in own if not small.step(i))), self.unit.device
         )
         if max(map(self.size, (batch, m, n))) > _MOST_ROWS:
             fixed_us = math.inf
@@ -129,7 +129,7 @@ class Contraction:
             sides = self._lines(a or self.a, m, k), self._lines(b or self.b, n, k)
             time_us = cost.product_us(self.unit, self.size(batch), *sides, self._lines(out, m, n))
             if copies_out:
-                time_us += sum(cost.copy_us(self._bytes(x), self._bytes(x), False) for x in self.outs)
+                time_us += sum(cost.copy_us(2 * self._bytes(x), self.unit.device) for x in self.outs)
             yield Way(time_us + a_us + b_us + fixed_us, batch, m, n, k, swap, (a, b, *arrays), copies_out)
 
     def _lines(self, x: Tensor, rows: Group, cols: Group) -> Lines:
@@ -151,9 +151,11 @@ class Contraction:
         outer = "".join(i for i in batch if x.step(i))
         for rows, cols in [(side, k), (k, side)][: 1 if self.unit.needs_k_major or not side else 2]:
             copy = self.dense(outer + rows + cols, x.itemsize, padded=cols)
-            turns = x.step(cols[-1:]) != 1
+            transposes = x.step(cols[-1:]) != 1
             padding = round_up(self.size(cols) * x.itemsize, VECTOR_BYTES) * self.size(outer + rows)
-            found.append((copy, cost.copy_us(self._bytes(x), padding, turns)))
+            found.append(
+                (copy, cost.copy_us(self._bytes(x) + padding, self.unit.device, transposes=transposes))
+            )
         return found
 
     def _spread(self, x: Tensor, batch: Group, rows: Group, cols: Group) -> Tensor:

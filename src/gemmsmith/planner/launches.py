@@ -58,6 +58,7 @@ class Launches:
         # Each function stands for one choice that depends on M. Where it gives equal values for two Ms, so
         # do the stand-ins. Its key says which choice it is.
         self.kinds: dict[Hashable, Callable[[int], Hashable]] = {}
+        self.copies: list[tuple[int, bool]] = []  # the bytes of each copied matrix, and whether it is decoded
         self.is_pinned = True  # the caller asked for these very kernels, so nothing may stand in
         self.is_first = False  # of its product's plans in this process
 
@@ -101,6 +102,7 @@ class Launches:
             self.purposes[start:] = [", and ".join(self.purposes[start:])]
 
     def copy(self, source: Matrix, target: Matrix, purpose: str) -> None:
+        self.copies.append((target.distinct_bytes, source.storage is not None))
         if codebook_decoder.can_copy(source, target):
             self.add(codebook_decoder.launch(source, target), purpose)
             return
@@ -122,6 +124,7 @@ class Launches:
         purpose = f"copy {name} into a layout that the kernel can read"
         if by_rows and dtype == x.dtype and not x.indexing and transpose.can_read(x):
             packed = self.scratch_rows(x.distinct_matrices())
+            self.copies.append((packed.distinct_bytes, False))
             self.add(transpose.launch(x.distinct_matrices(), packed), purpose)
             return replace(packed, shape=x.shape)
         # Copy each distinct matrix and row once. TMA can repeat them, but not a row's elements.
@@ -150,6 +153,7 @@ class Launches:
         once = (*(size if v else 1 for size, v in zip(shape, varies, strict=False)), *shape[-2:])
         result = result.map(lambda y: replace(y, shape=once))
         packed = self.scratch_rows(result.out)
+        self.copies.append((packed.distinct_bytes, False))
         self.add(elementwise.launch(result.into(packed), zeros=0), f"copy {name} through its transform")
         packed = replace(packed, shape=shape)
         return packed.transposed() if is_transposed else packed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,8 @@ from gemmsmith.lang import Program
 from gemmsmith.lang.types import C_NAMES
 from gemmsmith.planner import winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
-from gemmsmith.planner.families import Family, family_for, portable
+from gemmsmith.planner.costs import copies
+from gemmsmith.planner.families import Family, families_for, portable
 from gemmsmith.planner.launches import Fusion, Launches, Overlap, within
 from gemmsmith.planner.products import FIRST_POINTS, product_of, with_rows
 
@@ -81,7 +82,10 @@ class Plan(Launches):
                 for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
             )
             multiplied = problem.with_matrices(a, (b, *problem.more_bs))
-        family = family_for(multiplied, device, pins)
+        families = families_for(multiplied, device, pins)
+        family = _cheapest(families, multiplied, device, pins)
+        if len(families) > 1:
+            self.kinds[_family_at, product_of(multiplied)] = partial(_family_at, multiplied, device, pins)
         if not (has_choice or problem.more_bs):
             return family.add(self, problem, device, pins)
         if family is not portable:  # only that one reads one type and multiplies another
@@ -161,6 +165,23 @@ def best_schedule(
             plan.is_pinned = pins != NO_PINS
             return plan
     return Plan(problem, device, pins, overlap)
+
+
+def _cheapest(families: Sequence[Family], problem: Problem, device: Device, pins: Params) -> Family:
+    """Each family plans the bare product, and its time includes the copies that it would make."""
+
+    def time_us(family: Family) -> float:
+        trial = Launches(problem)
+        choice = family.add(trial, problem, device, pins)
+        return copies.passes_us(trial.copies, [choice.time_us], device)
+
+    is_bare = not (problem.reads_through or problem.more_bs)
+    return min(families, key=time_us) if len(families) > 1 and is_bare else families[0]
+
+
+def _family_at(problem: Problem, device: Device, pins: Params, m: int) -> Hashable:
+    other = with_rows(problem, m)
+    return _cheapest(families_for(other, device, pins), other, device, pins).KERNELS
 
 
 def _fusion_at(family: Family, problem: Problem, device: Device, pins: Params, m: int) -> Fusion:

@@ -210,7 +210,7 @@ class Search:
         types = next(iter(self.forms.values())).types
         steps = ceil_div(self.problem.k, x.block_k * types.planes * x.split * entries.parts) * types.products
         steps *= ceil_div(tiles * entries.parts, x.room)
-        return hopper.floor_us(steps, x.block_m * x.block_n, work.operand_rows(x))
+        return hopper.floor_us(steps, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)
 
     def _times(self, entries: _Entries, ms: Array) -> Array:
         times, swaps = np.empty(len(entries.candidate)), self.menu.swaps[entries.candidate]
@@ -224,7 +224,8 @@ class Search:
                 if tiling.codes:
                     times[chunk] = coded.microseconds(*given, tiling.codes, problem, self.device)
                 else:
-                    times[chunk] = hopper.microseconds(work.count(*given, tiling, problem, self.device))
+                    count = work.count(*given, tiling, problem, self.device)
+                    times[chunk] = hopper.microseconds(count, self.device.rates.hopper)
         return times
 
 

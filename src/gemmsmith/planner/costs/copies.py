@@ -7,9 +7,17 @@ from typing import Any
 from gemmsmith.backends.device import Device
 from gemmsmith.core.problem import Problem
 
-_EFFICIENCY = 0.85  # of the memory's peak
-_ADDING_LAUNCH_US, _PASS_LAUNCH_US = 2.5, 2.0
 _DENSE_COPY_MARGIN = 1.05  # by which a codebook's copy must win, since it takes memory too
+
+
+def moving_us(size: Any, device: Device) -> Any:
+    """Return the time for that many bytes to cross the memory bus."""
+    return size * 1e6 / (device.rates.memory.efficiency_factor * device.memory_bytes_per_s)
+
+
+def copy_us(moved_bytes: Any, device: Device) -> Any:
+    """Return the time of a pass that reads and writes that many bytes in all."""
+    return device.rates.memory.pass_launch + moving_us(moved_bytes, device)
 
 
 def partial_bytes(problem: Problem, parts: Any, m: Any) -> Any:
@@ -20,14 +28,13 @@ def partial_bytes(problem: Problem, parts: Any, m: Any) -> Any:
 
 def adding_us(problem: Problem, parts: Any, m: Any, device: Device) -> Any:
     """Return what it costs for the parts' sums to meet in scratch memory."""
-    moving = 2e6 * partial_bytes(problem, parts, m) / (_EFFICIENCY * device.memory_bytes_per_s)
-    return (_ADDING_LAUNCH_US + 0.05 * parts + moving) * (parts > 1)
+    r, moving = device.rates.memory, moving_us(2 * partial_bytes(problem, parts, m), device)
+    return (r.adding_launch + r.part * parts + moving) * (parts > 1)
 
 
 def passes_us(copies: list[tuple[int, bool]], products_us: list[float], device: Device) -> float:
     """Return the time of some copies and then some products. A copy is its bytes, and whether it decodes."""
-    byte_us, copying, margin = 1e6 / (_EFFICIENCY * device.memory_bytes_per_s), 0.0, 1.0
-    for size, decodes in copies:
-        copying += _PASS_LAUNCH_US + size * (1.4 if decodes else 2) * byte_us
-        margin = _DENSE_COPY_MARGIN if decodes else margin
-    return margin * (copying + sum(products_us) + _PASS_LAUNCH_US * (len(products_us) - 1))
+    copying: float = sum(copy_us(size * (1.4 if decodes else 2), device) for size, decodes in copies)
+    margin = _DENSE_COPY_MARGIN if any(decodes for _, decodes in copies) else 1
+    launching: float = device.rates.memory.pass_launch * (len(products_us) - 1)
+    return margin * (copying + sum(products_us) + launching)

@@ -15,10 +15,6 @@ from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 
 _SAMPLES = 16  # sizes of group
 _SHAPE = 2  # of the sizes' Weibull distribution, whose deviation is then half its mean
-# Microseconds on an H200: for an element of a tile and a row of a stage, in one step
-_MMA_US, _OPERAND_ROW_US, _L2_ROW_US = 1.9e-05, 2.91e-04, 1.157e-05
-_STEP_US, _TILE_US, _LAUNCH_US, _LATENCY_US = 0.0192, 0.112, 1.21, 0.732
-_MULTICAST_LAUNCH_US, _MULTICAST_LATENCY_US = 0.227, 0.243
 
 
 def typical_sizes(tokens: Any, groups: int) -> tuple[Any, Any]:
@@ -33,25 +29,26 @@ def typical_sizes(tokens: Any, groups: int) -> tuple[Any, Any]:
 
 def microseconds(t: Tiling, problem: Problem, ms: Any, groups: int, device: Device) -> Any:
     """`ms` replace the problem's M."""
+    r = device.rates.grouped
     room = device.clusters[t.multicast_size - 1]
     across, rows = ceil_div(problem.n, t.block_m * t.multicast_size), t.a_count * t.block_m
     steps = t.k_tiles(problem) * t.layers  # of 128 bytes of each token
-    latency = _LATENCY_US + _MULTICAST_LATENCY_US * (t.multicast_size > 1)
+    latency = r.load_latency + r.multicast_latency * (t.multicast_size > 1)
     count, sizes = typical_sizes(ms, groups)
     pieces = ceil_div(sizes, t.block_n)
     width, own = round_up(sizes, GRAIN) / pieces, count * pieces * across
-    step = np.maximum(_MMA_US * rows * width, _OPERAND_ROW_US * rows / 64 * (64 + width))
+    step = np.maximum(r.mma * rows * width, r.operand_row * rows / 64 * (64 + width))
     if t.codes:
-        step = rows * t.types.block_k * coded.weight_us(t.codes, np.maximum(width, mma_widths(t)[0]))
-    step = _STEP_US + np.maximum(step, latency / (t.stages * t.layers))
+        step = rows * t.types.block_k * coded.weight_us(t.codes, np.maximum(width, mma_widths(t)[0]), device)
+    step = r.step + np.maximum(step, latency / (t.stages * t.layers))
     size = t.types.a.itemsize
     weight_bytes = t.codes.bits / 8 if t.codes else size
     # The builtin adds the rows in order, so a column's sum doesn't depend on how many columns there are.
-    tiles, multiplying = sum(own), sum(own * (steps * step + _TILE_US) / room)
+    tiles, multiplying = sum(own), sum(own * (steps * step + r.tile) / room)
     fetched = sum(own * steps * (rows * t.multicast_size * (weight_bytes / size) + width))
     weights = t.a_count * count * len(sizes) * problem.k * problem.n
     moved = weight_bytes * weights + ms * (size * problem.k + 2 * problem.n)
-    reading = 1e6 * moved / (0.9 * device.memory_bytes_per_s)
-    busy = norm(4, multiplying, fetched * _L2_ROW_US, reading)
+    reading = 1e6 * moved / (r.efficiency_factor * device.memory_bytes_per_s)
+    busy = norm(4, multiplying, fetched * r.l2_row, reading)
     idle = np.maximum(room / tiles - 1, room / tiles / 2)  # for part of a tile, at the end
-    return _LAUNCH_US + _MULTICAST_LAUNCH_US * (t.multicast_size > 1) + busy + idle * multiplying
+    return r.launch + r.multicast * (t.multicast_size > 1) + busy + idle * multiplying

@@ -1,4 +1,4 @@
-"""Whether the portable kernel should read through transforms and users' layouts, or from copies."""
+"""Whether the mma and portable kernels should read through transforms and users' layouts, or from copies."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.problem import Indexing, Matrix, Problem, Result
 from gemmsmith.expression import Expression, costs
 from gemmsmith.kernels import ceil_div
+from gemmsmith.planner.costs.copies import copy_us
 
-_LAUNCH_US = 2.5
-_INSTRUCTIONS_PER_US = 2.2e5  # of one SM, counting each thread's
 _SMALLER_TILE = 0.07  # the share of time that a product loses without the largest tile
 _FEW_ROWS = 64
+_ROUND_TRIP = 3  # instructions, to widen an element and round it again
 
 
 def keeps_codes(problem: Problem) -> bool:
@@ -19,20 +19,26 @@ def keeps_codes(problem: Problem) -> bool:
     return any(x.storage and rows * problem.a.batches <= _FEW_ROWS for x, rows in sides)
 
 
+def copy_saves_us(x: Matrix, transform: Result | None, repeats: int, device: Device) -> float:
+    """A fused function is repeated for each tile that reads an element. A copy is one pass over memory."""
+    instructions = x.batches * x.rows * x.cols * repeats * _instructions(x, transform)
+    return _instructions_us(instructions, device) - float(copy_us(2 * x.distinct_bytes, device))
+
+
 def is_faster(problem: Problem, device: Device) -> bool:
-    """A copy costs a launch and two passes over memory. A fused function is repeated for each tile."""
+    """Return whether the portable kernel, which fuses both operands or neither, gains by copies."""
     if keeps_codes(problem):
         return False
-    (of_a, of_b), batches = problem.transforms, problem.a.batches
-    sides = [(problem.a, of_a, ceil_div(problem.n, 128) * len(problem.bs))]
+    (of_a, of_b), count = problem.transforms, len(problem.bs)
+    sides = [(problem.a, of_a, ceil_div(problem.n, 128) * count)]
     sides += [(b, of_b, ceil_div(problem.m, 64)) for b in problem.bs]
-    fused = _SMALLER_TILE * batches * problem.m * problem.n * problem.k * len(problem.bs)
-    copying_us = 0.0
-    for x, transform, repeats in sides:
-        if transform or x.indexing:
-            fused += batches * x.rows * x.cols * repeats * _instructions(x, transform)
-            copying_us += _LAUNCH_US + 2e6 * x.distinct_bytes / (0.85 * device.memory_bytes_per_s)
-    return copying_us < fused / (device.multiprocessors * _INSTRUCTIONS_PER_US)
+    saved = sum(copy_saves_us(x, f, repeats, device) for x, f, repeats in sides if f or x.indexing)
+    products = problem.a.batches * problem.m * problem.n * problem.k * count
+    return saved + _instructions_us(_SMALLER_TILE * products, device) > 0
+
+
+def _instructions_us(count: float, device: Device) -> float:
+    return float(count / (device.multiprocessors * device.rates.sm.instructions_per_us))
 
 
 def _instructions(x: Matrix, transform: Result | None) -> int:
@@ -46,4 +52,4 @@ def _instructions(x: Matrix, transform: Result | None) -> int:
         2 * of(x.indexing.expression, len(x.indexing.tables) + 1) if isinstance(x.indexing, Indexing) else 0
     )
     finding += 8 if x.storage else 0
-    return finding + (of(transform.expression, len(transform.operands)) if transform else 0)
+    return finding + (_ROUND_TRIP + of(transform.expression, len(transform.operands)) if transform else 0)

@@ -10,9 +10,6 @@ from gemmsmith.kernels.simt.sparse import SparsePortable
 from gemmsmith.kernels.simt.sparse_operands import format_of, lists_of
 from gemmsmith.planner.costs.copies import adding_us
 
-_CLOCKS_PER_US = 1750
-_STEP_LATENCY, _TILE_LATENCY = 900, 4000  # clocks
-
 
 def tiles_of(kernel: SparsePortable, problem: Problem) -> tuple[int, int]:
     lines = lists_of(problem.a).order.shape[0]
@@ -23,11 +20,12 @@ def microseconds(kernel: SparsePortable, problem: Problem, split: int, device: D
     """Return the time of all the work shared evenly, or of the longest tile if that is longer."""
     form, (height, depth), (rows, cols) = format_of(problem.a), block_of(problem.a), tiles_of(kernel, problem)
     m, n, k, strips = kernel.block_m, kernel.block_n, kernel.block_k, cols * problem.a.batches
+    r = device.rates.sparse
     # In clocks of an SM, which are also instructions of each thread.
     step = m * n * k / 128 * (1 + 2.4 / kernel.squad_m + 3.2 / kernel.squad_n) + (m + n) * k / 100 + 40
     ending = 250 + m * n * (1 + kernel.teams) / 50
     steps = form.count * (height // m) * (depth // k)
     shared = strips * (steps * step + rows * split * ending) / device.multiprocessors
-    longest = ceil_div(form.longest, split) * (depth // k) * max(1.5 * step, _STEP_LATENCY)
-    clocks: float = (shared**3 + longest**3) ** (1 / 3) + _TILE_LATENCY
-    return clocks / _CLOCKS_PER_US + float(adding_us(problem, split, problem.m, device))
+    longest = ceil_div(form.longest, split) * (depth // k) * max(1.5 * step, r.step_latency_clocks)
+    clocks: float = (shared**3 + longest**3) ** (1 / 3) + r.tile_latency_clocks
+    return float(clocks / device.rates.sm.clocks_per_us + adding_us(problem, split, problem.m, device))

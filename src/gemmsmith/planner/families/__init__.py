@@ -27,6 +27,8 @@ class Family(Protocol):
 
 
 _FASTEST_FIRST: tuple[Family, ...] = (streaming, hopper, mma, portable)
+# Each of these takes only some shapes. Where it does, the planner prices it against the fastest of the above.
+_FOR_SOME_SHAPES: tuple[Family, ...] = ()
 
 
 @cache
@@ -35,18 +37,25 @@ def _named(name: str) -> Family:
     return family
 
 
-def family_for(problem: Problem, device: Device, pins: Params) -> Family:
+def families_for(problem: Problem, device: Device, pins: Params) -> list[Family]:
+    """Return the families that are worth pricing for a problem. Most problems have one."""
     for x in (problem.a, problem.b):
         if x.storage and x.storage.format.family:
-            return _named(x.storage.format.family)
-    for family in _FASTEST_FIRST:
-        if pins.kernel in family.KERNELS:
+            return [_named(x.storage.format.family)]
+    if pins.kernel is not None:
+        return [_pinned(problem, device, pins.kernel)]
+    may_stream = (problem.a.storage or problem.b.storage) and pins == NO_PINS
+    general = next(
+        x for x in _FASTEST_FIRST if (may_stream or x is not streaming) and not x.refusal(problem, device)
+    )
+    others = _FOR_SOME_SHAPES if pins == NO_PINS else ()
+    return [general, *(x for x in others if not x.refusal(problem, device))]
+
+
+def _pinned(problem: Problem, device: Device, kernel: str) -> Family:
+    for family in _FASTEST_FIRST + _FOR_SOME_SHAPES:
+        if kernel in family.KERNELS:
             if refusal := family.refusal(problem, device):
-                raise ValueError(f"params: the {pins.kernel} kernel {refusal}")
+                raise ValueError(f"params: the {kernel} kernel {refusal}")
             return family
-        is_passed_over = family is streaming and not (
-            (problem.a.storage or problem.b.storage) and pins == NO_PINS
-        )
-        if pins.kernel is None and not is_passed_over and not family.refusal(problem, device):
-            return family
-    raise ValueError(f"params: there is no kernel {pins.kernel!r}")
+    raise ValueError(f"params: there is no kernel {kernel!r}")

@@ -91,7 +91,7 @@ def _packed(launches: Launches, problem: Problem, x: Matrix, name: str) -> Matri
 
 
 def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
-    best, search = prices.best(problem.m).candidate, prices.search
+    (best, time_us), search = prices.best(problem.m), prices.search
     params = with_group(best, search.device, search.pins)
     count, group = parts_of(params), params.group or 1
     launch = parts.add(
@@ -102,7 +102,7 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
         partial(_stand_in_launch, best, count, search),
     )
     launches.kinds[prices] = partial(_kind_at, prices)
-    return Choice(params, launch, partial(prices.reason, problem.m), problem)
+    return Choice(params, launch, partial(prices.reason, problem.m), problem, time_us)
 
 
 def _kind_at(prices: Prices, m: int) -> Hashable:

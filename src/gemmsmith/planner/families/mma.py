@@ -7,6 +7,7 @@ from gemmsmith.core.arithmetic import is_fp8
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
+from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.sm80.mma import Mma, Tile
@@ -14,12 +15,13 @@ from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice
 from gemmsmith.planner.costs import packing
-from gemmsmith.planner.costs.mma import F64_RATES, is_cheaper_fused, operations_per_us
+from gemmsmith.planner.costs.tiled import mma_operations_per_us
 from gemmsmith.planner.families import tiled
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 
 KERNELS: tuple[str, ...] = ("mma",)
 
+_FAST_F64 = "sm_80", "sm_90", "sm_100"  # the GPUs whose tensor cores speed up float64
 _SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32)
 _TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
 # F64's sums, and the rounding of F32 to tf32, take registers that a warp of 64 x 64 doesn't leave.
@@ -47,8 +49,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "multiplies float32 only with precision='tf32' or acc_dtype=float64"
     if dtype not in (F16, BF16, F32, F64, I8, U8):
         return f"doesn't multiply {dtype}"
-    if dtype == F64 and architecture not in F64_RATES:
-        return f"sums in float64 only on {', '.join(F64_RATES)}, and {device.name} is {architecture}"
+    if dtype == F64 and architecture not in _FAST_F64:
+        return f"sums in float64 only on {', '.join(_FAST_F64)}, and {device.name} is {architecture}"
     return None
 
 
@@ -65,7 +67,10 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
             return False
         if problem.sum_dtype == F64 and instructions(transform.expression) >= LONG:  # it would spill
             return False
-        return pins.pack is False or is_cheaper_fused(operands[0], transform, across, device)
+        return (
+            pins.pack is False
+            or packing.copy_saves_us(operands[0], transform, ceil_div(across, 128), device) < 0
+        )
 
     (of_a, of_b), bs = problem.transforms, [x.transposed() for x in problem.bs]
     return Fusion(fuses([problem.a], of_a, problem.n), fuses(bs, of_b, problem.m))
@@ -164,7 +169,7 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                     enough = 2
                 count, rate = (
                     stages or min(most, enough),
-                    operations_per_us(tile, _multiplied_as(problem, dtype), device),
+                    mma_operations_per_us(tile.block_m, tile.block_n, _multiplied_as(problem, dtype), device),
                 )
                 depths = step // dtype.itemsize, _mma_k(tile, problem, device)
                 return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate)

@@ -18,7 +18,7 @@ def add(
     name: str, menu: tiled.Menu, launches: Launches, problem: Problem, device: Device, pins: Params
 ) -> Choice:
     prices = tiled.prices_of(name, menu, problem, device, pins)
-    _, params, kernel, span = prices.table[problem.m]
+    time_us, params, kernel, span = prices.table[problem.m]
     at_once = device.multiprocessors * kernel.blocks_per_multiprocessor
     group = pins.group or square_group(at_once, kernel.block_m, kernel.block_n)
 
@@ -31,4 +31,4 @@ def add(
         launches, oriented, params.split or 1, lambda x: kernel.launch(x, span, group), stand_in
     )
     launches.kinds[prices] = prices.kind_at
-    return Choice(updated(params, group=group), launch, partial(prices.reason, problem.m), problem)
+    return Choice(updated(params, group=group), launch, partial(prices.reason, problem.m), problem, time_us)
