@@ -88,7 +88,7 @@ def test_outs_that_share_memory_are_refused(target):
     ("call", "error", "message"),
     [
         (lambda: gs.matmul(A, ()), ValueError, "empty"),
-        (lambda: gs.matmul(A, (B, B[:, :8])), ValueError, "must be alike"),
+        (lambda: gs.matmul(A, (B, B.astype(F32))), ValueError, "must be alike"),
         (lambda: gs.matmul(A, (B, B2), out=AB), TypeError, "out must be a tuple"),
         (lambda: gs.matmul(A, B, out=(AB,)), TypeError, "out must be a tuple"),
         (lambda: gs.matmul(A, (B, B2), out=(AB.copy(),)), ValueError, "2 outputs, and out is for 1"),

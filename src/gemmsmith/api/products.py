@@ -44,6 +44,7 @@ def matmul(
     operands'. `out` may overlap any input.
 
     A tuple `b` gives the epilogue an accumulator for each, and a tuple that it returns gives as many results.
+    Its items may have different widths if each result depends only on its own accumulator.
     """
     if under_dynamo():
         return dynamo().call(
@@ -112,7 +113,7 @@ def linear(
 ) -> Any:
     """Return `epilogue(x @ weight.T + bias)`, where `weight` is [n, k].
 
-    A tuple of weights takes a tuple of biases.
+    A tuple of weights takes a tuple of biases. The weights may have different numbers of rows.
 
     `scale_b`, and the arrays and positions of `transform_b`, lie as `weight` does.
     """
@@ -137,8 +138,9 @@ def linear(
         if function is None and not keywords and not isinstance(bias, tuple):
             function = Recording(PLUS_BIAS, (bias,), ())
         else:
-            parameters = bias if isinstance(bias, tuple) else (bias,), (), ()
-            function = _after_biases(function, parameters[0], len(weights))
+            biases = bias if isinstance(bias, tuple) else (bias,)
+            parameters = [x for x in biases if x is not None], (), ()
+            function = _after_biases(function, biases, len(weights))
     if keywords and len(getattr(keywords.get("scale_b"), "shape", ())) == 2:
         keywords["scale_b"] = transposed(keywords["scale_b"])
     call = call_of(x, bs, function, out, out_dtype, params, keywords, parameters)
@@ -159,11 +161,13 @@ def linear(
 
 def _after_biases(epilogue: Function | None, biases: tuple[Any, ...], count: int) -> Function:
     check_function("epilogue", epilogue)
-    if len(biases) != count or any(x is None for x in biases):
-        raise TypeError(f"with {count} weights, bias must be None or a tuple of as many arrays")
+    if len(biases) != count:
+        raise TypeError(f"with {count} weights, bias must be None or a tuple of as many arrays or Nones")
+    has_bias = [x is not None for x in biases]
 
     def plus_biases(*values: Any) -> Any:
-        sums = [apply("add.bias", values[i], values[count + i]) for i in range(count)]
+        given = iter(values[count:])
+        sums = [apply("add.bias", values[i], next(given)) if has_bias[i] else values[i] for i in range(count)]
         return sums[0] if epilogue is None else epilogue(*sums)
 
     return plus_biases

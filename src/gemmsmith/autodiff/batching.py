@@ -8,7 +8,7 @@ from typing import Any
 from gemmsmith.autodiff.operations import Framework
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import Call, Operand, Spec, as_operand, formats_of, leaves
-from gemmsmith.core.shapes import result_shape
+from gemmsmith.core.shapes import branch_shapes, result_shape
 from gemmsmith.formats.groups import Groups, SpreadGroups
 
 _NEW_INDEX = "*"  # no term has it
@@ -20,7 +20,7 @@ def has_vectors(call: Call) -> bool:
 
 def run_as_matrices(framework: Framework, call: Call) -> Any:
     """Run a product of a vector as that of a row or a column."""
-    shape = result_shape(call)
+    shapes = branch_shapes(call, result_shape)
     if len(call.bs[0].shape) == 1:
         call = call.with_matrices(as_array, b=True, result=True)
         call = call.with_matrices(lambda x: x[..., None], b=True, result=True)
@@ -28,7 +28,9 @@ def run_as_matrices(framework: Framework, call: Call) -> Any:
         call = call.with_matrices(as_array, a=True, result=True)
         call = call.with_matrices(lambda x: x[..., None, :] if x.ndim else x, a=True, result=True)
     found = framework.run(*call.flatten())
-    return tuple([x.reshape(shape) for x in found]) if type(found) is tuple else found.reshape(shape)
+    if type(found) is not tuple:
+        return found.reshape(shapes[0])
+    return tuple([x.reshape(shape) for x, shape in zip(found, shapes, strict=True)])
 
 
 def can_batch(spec: Spec, batched: Collection[int]) -> bool:

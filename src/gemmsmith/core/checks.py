@@ -39,8 +39,8 @@ class Checked(NamedTuple):
     number_dtypes: tuple[DType, ...]
 
 
-def check(spec: Spec, views: Sequence[View]) -> Checked:
-    """`views[i]` must have the slot i."""
+def check(spec: Spec, views: Sequence[View], later_results: int = 0) -> Checked:
+    """`views[i]` must have the slot i. A branch leaves slots for the new results of the branches after it."""
     check_devices(views)
     call = spec.bind(views)
     shape, types = checked_shape(call), types_for(spec, views)
@@ -54,7 +54,7 @@ def check(spec: Spec, views: Sequence[View]) -> Checked:
         operator = _typed(call.operator.kind, types.sums)
         own = zip(call.operator.numbers, operator.number_dtypes or (), strict=True)
         number_dtypes = number_dtypes | dict(own)
-    builder = _Builder(call, types, shape, first_number=len(views) + len(new))
+    builder = _Builder(call, types, shape, first_number=len(views) + len(new) + later_results)
     problem = builder.problem(call.outs or new, operator, len(number_dtypes))
     return Checked(problem, new, tuple([number_dtypes[i] for i in range(len(number_dtypes))]))
 

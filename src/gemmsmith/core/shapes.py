@@ -5,10 +5,11 @@ These functions read only `shape`, so a call's leaves can be Views or a framewor
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from gemmsmith.core import subscripts
+from gemmsmith.core.branches import branches_of, has_different_widths
 from gemmsmith.core.call import Call, Operand, formats_of, leaves
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.problem import SCALE_BLOCK
@@ -37,9 +38,11 @@ def checked_shape(call: Call) -> Shape:
     """Return the shape of the results, once every shape in the call has been checked against it."""
     a, b = tuple(call.a.shape), tuple(call.operands[-1].shape)
     if call.options.subscripts is None:
-        for x in call.bs[:-1]:
-            if tuple(x.shape) != b:
-                raise ValueError(f"the right operands must be alike, not of shapes {tuple(x.shape)} and {b}")
+        if has_different_widths(call):  # a real product is checked one branch at a time
+            raise ValueError(
+                "right operands of different shapes can't be in a complex, dual or diagonal product. "
+                "Make a call for each."
+            )
         if a and b and a[-1] != (k := b[-2] if len(b) > 1 else b[0]):
             raise ValueError(f"a of shape {a} has K={a[-1]}, and b of shape {b} has K={k}")
     shape = result_shape(call)
@@ -58,6 +61,13 @@ def checked_shape(call: Call) -> Shape:
         if tuple(out.shape) != shape:
             raise ValueError(f"out has shape {tuple(out.shape)}, and the product has shape {shape}")
     return shape
+
+
+def branch_shapes(call: Call, shape_of: Callable[[Call], Shape] = checked_shape) -> list[Shape]:
+    """Return a shape for each result. They differ where the right operands' widths do."""
+    if has_different_widths(call):
+        return [shape_of(x) for x in branches_of(call)]
+    return [shape_of(call)] * call.epilogue.expression.outputs
 
 
 def check_broadcast(arrays: Sequence[Any], shape: Shape, whose: str) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Any
@@ -14,7 +16,9 @@ from gemmsmith.lang.instructions.threads import block_count, block_index, sync_b
 from gemmsmith.lang.program import Instruction, Operand, Parameter, Program, Scope, Statement, Step, Symbol
 from gemmsmith.lang.trace import Arguments
 from gemmsmith.lang.types import I32
+from gemmsmith.lang.values import Value
 
+PREFIXES = "", "second_", "third_", "fourth_", "fifth_", "sixth_"
 _SAME = Instruction("same", "{0}", lambda x: x, pure=True)
 
 
@@ -38,28 +42,36 @@ def _in_turns(program: Program, args: Arguments) -> None:
 
 
 @cache
-def side_by_side(first: Program, second: Program) -> Program:
-    """Return a kernel whose first `first_blocks` blocks run one program, and whose others run the second.
+def side_by_side(*programs: Program) -> Program:
+    """Return a kernel whose first blocks run the first program, whose next ones run the second, and so on.
 
-    The second program's argument names get the prefix `second_`.
-
-    They have as many threads as each other, and no clusters.
+    Each program's arguments get one of the `PREFIXES`, and it has `own_blocks` (a new argument) blocks. They
+    all have as many threads as each other, and clusters of one size.
     """
-    name = f"{first.name}_and_{second.name}"
-    return defer(partial(_side_by_side, first, second), name, threads=first.threads)
+    return defer(
+        partial(_side_by_side, programs),
+        "_and_".join(x.name for x in programs),
+        threads=programs[0].threads,
+        blocks_per_multiprocessor=min(x.blocks_per_multiprocessor for x in programs),
+    )
 
 
-def _side_by_side(first: Program, second: Program, args: Arguments) -> None:
-    renamed = {x: replace(x, name=f"second_{x.name}") for x in second.parameters}
-    args.parameters |= {x.name: x for x in (*first.parameters, *renamed.values())}
-    recorder.current().shared_bytes = max(first.shared_bytes, second.shared_bytes)
-    count = args.scalar("first_blocks", I32)
-    with when(block_index() < count):
-        _copy(first.body, recorder.current().scope, {"block_count": count.operand})
-    with otherwise():
-        index, rest = block_index() - count, block_count() - count
-        stand_ins = {"block_index": index.operand, "block_count": rest.operand}
-        _copy(second.body, recorder.current().scope, stand_ins, renamed)
+def _side_by_side(programs: Sequence[Program], args: Arguments) -> None:
+    recorder.current().shared_bytes = max(x.shared_bytes for x in programs)
+
+    def run_from(place: int, index: Value) -> None:
+        program, prefix, is_last = programs[place], PREFIXES[place], place == len(programs) - 1
+        renamed = {x: replace(x, name=prefix + x.name) for x in program.parameters}
+        args.parameters |= {x.name: x for x in renamed.values()}
+        count = args.scalar(f"{prefix}own_blocks", I32)
+        with nullcontext() if is_last else when(index < count):
+            stand_ins = {"block_index": index.operand, "block_count": count.operand}
+            _copy(program.body, recorder.current().scope, stand_ins, renamed)
+        if not is_last:
+            with otherwise():
+                run_from(place + 1, index - count)
+
+    run_from(0, block_index())
 
 
 def _copy(

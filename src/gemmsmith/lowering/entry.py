@@ -9,23 +9,37 @@ from typing import Any
 
 from gemmsmith.arrays import is_complex
 from gemmsmith.backends.device import Device
+from gemmsmith.core.branches import has_branches, has_different_widths
 from gemmsmith.core.call import Call, Spec, formats_of
 from gemmsmith.core.checks import check_devices
 from gemmsmith.core.view import View
 from gemmsmith.formats.structures import Diagonal, Dual, LoweredFormat, Zeros
 from gemmsmith.lowering.program import Program
+from gemmsmith.planner.joint import MOST_BRANCHES
 
 
 def lower(spec: Spec, views: Sequence[View], gpu: Device | None) -> Program:
     """`views[i]` must have the slot i. With no `gpu`, the program is for NumPy."""
     program = Program(views, gpu, spec.options.max_sms, _rewrite)
     if spec.options.subscripts is None and is_real_and_dense(spec, views):
-        program.results = program.add_product(spec, views, None)
+        is_branched = len(spec.bs) > 1 and _runs_as_branches(spec.bind(views), gpu)
+        program.results = (
+            program.add_branches(spec, views) if is_branched else program.add_product(spec, views, None)
+        )
     else:
         check_devices(views)
         count = len(spec.bind(views).flatten()[2])
         program.results = _rewrite(program, spec.bind(views, list(map(itemgetter, range(count)))))
     return program
+
+
+def _runs_as_branches(call: Call, gpu: Device | None) -> bool:
+    """Operands of one width could also share a tile, but that rules out split-K and decoding codes."""
+    if has_different_widths(call):
+        return True
+    has_own_family = any(form.family for x in call.operands for form in formats_of(x))
+    is_free = gpu is not None and call.options.params is None and not (has_own_family or call.options.max_sms)
+    return is_free and len(call.bs) <= MOST_BRANCHES and has_branches(call)
 
 
 def is_real_and_dense(spec: Spec, arrays: Sequence[Any]) -> bool:

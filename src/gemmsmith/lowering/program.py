@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith.arrays import CPU
 from gemmsmith.backends.device import Device
+from gemmsmith.core.branches import branches_of
 from gemmsmith.core.call import Call, Spec
 from gemmsmith.core.checks import check
+from gemmsmith.core.dtypes import types_for
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.core.shapes import blame
 from gemmsmith.core.view import View
@@ -29,6 +31,11 @@ class Product(NamedTuple):
     views: tuple[View, ...]  # with the program's slots. New results come last.
     numbers: tuple[Number, ...] | None  # None if they are the call's own
     number_dtypes: tuple[DType, ...]
+    more_problems: tuple[Problem, ...] = ()  # the call's other branches, which have the same slots
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return self.problem, *self.more_problems
 
 
 class Copy(NamedTuple):
@@ -82,6 +89,22 @@ class Program:
         results = tuple([self.new(x.shape, x.dtype) for x in new_results])
         self.steps.append(Product(problem, spec, (*views, *results), numbers, number_dtypes))
         return results
+
+    def add_branches(self, spec: Spec, views: Sequence[View]) -> tuple[View, ...]:
+        """Add the whole call as one step, in which each branch is a problem of its own."""
+        problems, results, branches = list[Problem](), list[View](), branches_of(spec)
+        for later, branch in zip(reversed(range(len(branches))), branches, strict=True):
+            problem, new_results, _ = check(branch, [*views, *results], 0 if spec.outs else later)
+            problems.append(problem)
+            results += [self.new(x.shape, x.dtype) for x in new_results]
+        dtypes = dict(types_for(spec, views).numbers)
+        if spec.operator:
+            dtypes |= zip(spec.operator.numbers, problem.operator.number_dtypes or (), strict=True)
+        number_dtypes = tuple([dtypes[i] for i in range(len(dtypes))])
+        self.steps.append(
+            Product(problems[0], spec, (*views, *results), None, number_dtypes, (*problems[1:],))
+        )
+        return tuple(results)
 
     def copy(self, source: View, target: View) -> None:
         if 0 not in source.shape:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Boxes, Launch
+from gemmsmith.backends.interface import Argument, Boxes, Launch
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.copies import codebook_decoder, table_sort, transpose
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.lang import F32, U8, DType, Program
-from gemmsmith.lang.turns import in_turns, side_by_side
+from gemmsmith.lang.turns import PREFIXES, in_turns, side_by_side
 
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
@@ -43,6 +43,21 @@ def within(launch: Launch, most: int) -> Launch:
         return launch
     assert not any(isinstance(x, Boxes) for x in launch.arguments.values()), "these are planned to fit"
     return Launch(in_turns(launch.program), most, {**launch.arguments, "all_blocks": launch.blocks}, 1, False)
+
+
+def can_join(launches: Sequence[Launch]) -> bool:
+    kinds = {(x.program.threads, x.cluster) for x in launches}
+    return len(launches) > 1 and len(kinds) == 1 and sum(x.blocks for x in launches) < 2**31
+
+
+def joined(launches: Sequence[Launch]) -> Launch:
+    """Return one launch that has the blocks of all these independent ones, in their order."""
+    arguments: dict[str, Argument] = {}
+    for prefix, launch in zip(PREFIXES, launches, strict=False):
+        arguments |= {prefix + name: x for name, x in launch.arguments.items()}
+        arguments[f"{prefix}own_blocks"] = launch.blocks
+    program = side_by_side(*[x.program for x in launches])
+    return Launch(program, sum(x.blocks for x in launches), arguments, launches[0].cluster)
 
 
 class Launches:
@@ -93,12 +108,8 @@ class Launches:
         """
         if len(self.launches) != start + 2 or self.max_sms:
             return
-        first, second = self.launches[start:]
-        if first.program.threads == second.program.threads and first.blocks + second.blocks < _MOST_JOINED:
-            renamed = {f"second_{name}": x for name, x in second.arguments.items()}
-            arguments = {**first.arguments, **renamed, "first_blocks": first.blocks}
-            program = side_by_side(first.program, second.program)
-            self.launches[start:] = [Launch(program, first.blocks + second.blocks, arguments)]
+        if can_join(pair := self.launches[start:]) and sum(x.blocks for x in pair) < _MOST_JOINED:
+            self.launches[start:] = [joined(pair)]
             self.purposes[start:] = [", and ".join(self.purposes[start:])]
 
     def copy(self, source: Matrix, target: Matrix, purpose: str) -> None:

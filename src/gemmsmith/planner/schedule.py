@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -127,22 +127,30 @@ class Plan(Launches):
 
     def programs_for_other_rows(self) -> list[Program]:
         problem, device, overlap = self.given
-        if not self.choice or any(x.indexing for x in (problem.a, *problem.result.outs)):
-            return []  # there is no product, or its M is part of a format or a layout
-        programs, rows, planned = list[Program](), list(_OTHER_ROWS), set[int]()
-        kinds: dict[Hashable, list[Hashable]] = {}
-        while rows:
-            for m in rows:
-                with contextlib.suppress(ValueError):  # a call with that M would be refused
-                    plan = Plan(with_rows(problem, m), device, NO_PINS, overlap)
-                    programs += [(plan.stand_in(i) or x).program for i, x in enumerate(plan.launches)]
-                    for key, kind_at in plan.kinds.items():
-                        if key not in kinds and m > 1:
-                            kinds[key] = [kind_at(x) for x in FIRST_POINTS]
-            planned.update(rows)
-            examples = dict(zip(zip(*kinds.values(), strict=True), FIRST_POINTS, strict=False)).values()
-            rows = sorted({x for m in examples for x in (m - 1, m)} - planned)
-        return list(dict.fromkeys(programs))
+        if not self.choice:
+            return []
+        return programs_for_other_rows([problem], lambda other: Plan(other[0], device, NO_PINS, overlap))
+
+
+def programs_for_other_rows(
+    problems: Sequence[Problem], plan_of: Callable[[Sequence[Problem]], Launches]
+) -> list[Program]:
+    if any(x.indexing for problem in problems for x in (problem.a, *problem.result.outs)):
+        return []  # M is part of a format or a layout
+    programs, rows, planned = list[Program](), list(_OTHER_ROWS), set[int]()
+    kinds: dict[Hashable, list[Hashable]] = {}
+    while rows:
+        for m in rows:
+            with contextlib.suppress(ValueError):  # a call with that M would be refused
+                plan = plan_of([with_rows(x, m) for x in problems])
+                programs += [(plan.stand_in(i) or x).program for i, x in enumerate(plan.launches)]
+                for key, kind_at in plan.kinds.items():
+                    if key not in kinds and m > 1:
+                        kinds[key] = [kind_at(x) for x in FIRST_POINTS]
+        planned.update(rows)
+        examples = dict(zip(zip(*kinds.values(), strict=True), FIRST_POINTS, strict=False)).values()
+        rows = sorted({x for m in examples for x in (m - 1, m)} - planned)
+    return list(dict.fromkeys(programs))
 
 
 def best_schedule(

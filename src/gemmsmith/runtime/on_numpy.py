@@ -26,8 +26,10 @@ from gemmsmith.formats.groups import GroupRows, Groups
 from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
 
 
-def bind(problem: Problem) -> Launcher:
-    return partial(_compute, problem)
+def bind(problems: Sequence[Problem]) -> Launcher:
+    problems = [x for x in problems if 0 not in x.result.out.shape]
+    is_bare = len(problems) == 1 and _is_bare(problems[0])
+    return partial(_multiply_into_out, problems[0]) if is_bare else partial(_compute, problems)
 
 
 def bind_copy(source: Region, target: Region) -> Launcher:
@@ -122,20 +124,26 @@ class _Memory:
                 self.strided(out, len(self.shape(out)))[...] = result
 
 
-def _compute(problem: Problem, values: Sequence[Any], stream: int) -> None:
-    memory, result = _Memory(problem, values), problem.result
-    if 0 in result.out.shape:
-        return
+def _multiply_into_out(problem: Problem, values: Sequence[Any], stream: int) -> None:
+    memory, out = _Memory(problem, values), problem.result.out
     with np.errstate(all="ignore"):
-        if _is_bare(problem):
-            a, b = (_multiplied(problem, memory, x, side) for side, x in enumerate((problem.a, problem.b)))
-            np.matmul(a, b, out=memory.strided(result.out, len(memory.shape(result.out))))
-            return
-        found = memory.apply(result, _accumulators(problem, memory))
-        if (storage := problem.b.storage) and storage.format.leaves_zeros:
-            found = [storage.format.with_zeros(memory.stored(storage), x) for x in found]
-        pairs = zip(found, result.outs, strict=True)
-        memory.write(result.outs, [saturated(x, out.dtype) for x, out in pairs])
+        a, b = (_multiplied(problem, memory, x, side) for side, x in enumerate((problem.a, problem.b)))
+        np.matmul(a, b, out=memory.strided(out, len(memory.shape(out))))
+
+
+def _compute(problems: Sequence[Problem], values: Sequence[Any], stream: int) -> None:
+    memories = [_Memory(x, values) for x in problems]
+    with np.errstate(all="ignore"):
+        found = list(map(_results, problems, memories))  # one's out may be another's input
+        for problem, memory, results in zip(problems, memories, found, strict=True):
+            memory.write(problem.result.outs, results)
+
+
+def _results(problem: Problem, memory: _Memory) -> list[Array]:
+    found = memory.apply(problem.result, _accumulators(problem, memory))
+    if (storage := problem.b.storage) and storage.format.leaves_zeros:
+        found = [storage.format.with_zeros(memory.stored(storage), x) for x in found]
+    return [saturated(x, out.dtype) for x, out in zip(found, problem.result.outs, strict=True)]
 
 
 def _is_bare(problem: Problem) -> bool:

@@ -16,6 +16,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.copies import permute
 from gemmsmith.lowering.batch_axes import for_kernels
 from gemmsmith.lowering.program import Copy, Product
+from gemmsmith.planner.joint import JointPlan
 from gemmsmith.planner.launches import Launches, Overlap, Recipe
 from gemmsmith.planner.schedule import best_schedule
 from gemmsmith.planner.winners import gpu_label
@@ -33,6 +34,8 @@ def needs_kernel(problem: Problem) -> bool:
 def plan_of(step: Product, gpu: Device, label: str | None, overlap: Overlap = "none") -> Launches:
     """Choose the step's kernels. `label` names the GPU among the tuner's saved winners."""
     problem, params = for_kernels(step.problem), step.spec.options.params
+    if step.more_problems:
+        return JointPlan([problem, *map(for_kernels, step.more_problems)], gpu, params or _NO_PINS, overlap)
     if isinstance(params, Recipe):
         return params.launches(problem, gpu, overlap, label)
     return best_schedule(problem, gpu, params or _NO_PINS, overlap, label)
@@ -46,7 +49,7 @@ def bind_step(step: Product | Copy, library: Library, backend: Backend | None, *
         return _bind_kernels(step, library, backend, waits)
     if needs_kernel(step.problem):
         return _bind_own_simulator(step, library)
-    launch = on_numpy.bind(step.problem)  # it reads all its inputs before it writes
+    launch = on_numpy.bind(step.problems)  # it reads all its inputs before it writes
     return overlaps.guarded(step, lambda overlap: launch)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from gemmsmith.autodiff.forward import jvp
 from gemmsmith.autodiff.operations import Framework, Operations
 from gemmsmith.autodiff.reverse import Outline, vjp
 from gemmsmith.backends.interface import Backend
+from gemmsmith.core.branches import flat_branches, has_different_widths
 from gemmsmith.core.call import PLAIN, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
@@ -157,6 +158,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: str, simulato
     arrays = list(map(jnp.asarray, primals))  # what was a 0-d tracer may be a Python number here
     tangents = [x if type(x) is ad.Zero else jnp.asarray(x) if np.isscalar(x) else x for x in tangents]
     tangents = list(map(_nonzero, tangents))
+    if has_different_widths(spec.bind(arrays)):
+        return _jvp_of_branches(arrays, tangents, call, simulator)
     derivative = _derivative(spec, arrays, [x is not None for x in tangents])
     results = product_p.bind(
         *arrays, call=serial.serialized(derivative.saving_spec, numbers), simulator=simulator
@@ -167,6 +170,36 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: str, simulato
     return results, [zero if x is None else x for x, zero in zip(found, zeros, strict=True)]
 
 
+def _branches(call: str) -> Iterator[tuple[str, list[int]]]:
+    """Yield each branch's serial form, and the places of its arrays."""
+    spec, numbers = serial.parsed(call)
+    for branch, slots, places in flat_branches(spec):
+        yield serial.serialized(branch, [numbers[i] for i in places]), slots
+
+
+def _jvp_of_branches(arrays: list[Any], tangents: list[Any], call: str, simulator: Backend | None) -> Any:
+    """The branches' results have different shapes, so each is differentiated as a product of its own."""
+    results, found = [], []
+    for own, slots in _branches(call):
+        given = [ad.Zero(jax.typeof(arrays[i])) if tangents[i] is None else tangents[i] for i in slots]
+        [result], [tangent] = _jvp([arrays[i] for i in slots], given, call=own, simulator=simulator)
+        results.append(result)
+        found.append(tangent)
+    return results, found
+
+
+def _transpose_of_branches(
+    cotangents: Sequence[Any], given: Sequence[Any], call: str, simulator: Backend | None
+) -> list[Any]:
+    totals: list[Any] = [None] * len(given)
+    for cotangent, (own, slots) in zip(cotangents, _branches(call), strict=True):
+        found = _transpose([cotangent], *[given[i] for i in slots], call=own, simulator=simulator)
+        for slot, x in zip(slots, found, strict=True):
+            if x is not None:
+                totals[slot] = x if totals[slot] is None else totals[slot] + x
+    return totals
+
+
 def _transpose(cotangents: Sequence[Any], *given: Any, call: str, simulator: Backend | None) -> list[Any]:
     spec, numbers = serial.parsed(call)
     wanted = list(map(ad.is_undefined_primal, given))
@@ -174,6 +207,8 @@ def _transpose(cotangents: Sequence[Any], *given: Any, call: str, simulator: Bac
         Outline(x.aval.shape, x.aval.dtype) if flag else jnp.asarray(x)
         for x, flag in zip(given, wanted, strict=True)
     ]
+    if has_different_widths(spec.bind(arrays)):
+        return _transpose_of_branches(cotangents, given, call, simulator)
     derivative = _derivative(spec, arrays, wanted)
     if not derivative.is_linear():
         raise TypeError("this product isn't linear in the arrays that it is transposed for")

@@ -16,10 +16,11 @@ import torch
 from gemmsmith.arrays import library_of
 from gemmsmith.autodiff.batching import has_vectors, run_as_matrices
 from gemmsmith.autodiff.derivative import refusal
+from gemmsmith.core.branches import has_different_widths
 from gemmsmith.core.call import Operand, Part, Spec
-from gemmsmith.core.shapes import checked_shape
+from gemmsmith.core.shapes import branch_shapes
 from gemmsmith.formats.structures import Conjugates
-from gemmsmith.frontends.torch import autograd, operator, transforms
+from gemmsmith.frontends.torch import autograd, branches, operator, transforms
 from gemmsmith.frontends.torch.autocast import casts_for
 from gemmsmith.frontends.torch.autograd import Node, Product, wants_gradient
 from gemmsmith.frontends.torch.flops import report_flops
@@ -105,6 +106,8 @@ def _differentiable(
         bind(spec)  # so that errors name the shapes that the caller gave
         autograd.derivative_for(spec, tensors, [x.requires_grad for x in tensors])
         return lambda given, _, numbers: run_as_matrices(_PYTORCH, spec.bind(given, numbers))
+    if not spec.outs and has_different_widths(spec.bind(tensors)):
+        return branches.with_gradients(_PYTORCH, spec, tensors, bind, apply)
     node = Node(_PYTORCH, spec, tensors, bind)
     return lambda given, addresses, numbers: apply(node, addresses, numbers, *given)
 
@@ -118,6 +121,9 @@ def _run_unusual(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
         raise TypeError(
             "gemmsmith's functions take no nested tensor. Use `gemmsmith.torch.Linear`, or pass `x.values()`."
         )
+    is_rewritten = _has_dtensor(tensors) or transforms.is_transformed(tensors)
+    if is_rewritten and has_different_widths(spec.bind(tensors)):
+        return branches.one_by_one(_PYTORCH, spec, tensors, numbers)
     if _has_dtensor(tensors):
         from gemmsmith.frontends.torch import sharding
 
@@ -197,7 +203,7 @@ def _through_operator(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) ->
     results = _listed(operator.call_operator(fresh, inputs, numbers))
     for out, x in zip(outs, results, strict=True):
         if out.shape != x.shape:
-            checked_shape(spec.bind(tensors))
+            branch_shapes(spec.bind(tensors))
         out.copy_(x)
     return None
 

@@ -59,7 +59,7 @@ def _flops(call: Call) -> int:
         return sum(2 * math.prod(sizes[i] for i in indices) for indices in products)
     total = 0
     for b in call.bs if call.options.reads_operands else ():
-        flops = 2 * math.prod(result_shape(call)) * call.a.shape[-1]
+        flops = 2 * math.prod(result_shape(call._replace(bs=(b,)))) * call.a.shape[-1]
         for form in (*formats_of(call.a), *formats_of(b)):
             if type(form) is BlockPattern:
                 blocks = form.by_rows

@@ -16,7 +16,7 @@ from gemmsmith.arrays.torch_tensors import native_dtype
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import PLAIN, Spec, formats_of
 from gemmsmith.core.dtypes import types_for
-from gemmsmith.core.shapes import checked_shape, result_shape
+from gemmsmith.core.shapes import branch_shapes, checked_shape, result_shape
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.torch import format_1
 from gemmsmith.frontends.torch.flops import count_flops_of
@@ -108,12 +108,12 @@ def empty_results(spec: Spec, tensors: Sequence[Any]) -> list[Any]:
         raise ValueError(f"all the arrays must be on one device, not on {' and '.join(sorted(devices))}")
     call = spec.bind(tensors)
     is_known = all(type(size) is int for x in tensors for size in x.shape)
-    shape = checked_shape(call) if is_known else result_shape(call)
+    shapes = branch_shapes(call, checked_shape if is_known else result_shape)
     dtypes = list(map(native_dtype, types_for(spec, tensors).results))
     if not call.bs and call.epilogue == PLAIN and call.options.out_dtype is None:
         (term,), output = subscripts.of_call(call)
         dtypes = [call.a.dtype] if set(term) == set(output) else dtypes  # a copy widens nothing
-    return [tensors[0].new_empty(shape, dtype=dtype) for dtype in dtypes]
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
 
 def _on_shapes(tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str) -> list[Any]:

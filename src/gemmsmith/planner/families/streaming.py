@@ -22,7 +22,7 @@ from gemmsmith.planner.products import REMEMBERED
 KERNELS: tuple[str, ...] = ("streaming",)
 
 _WARPS, _PIECE_ROWS = 8, 32
-_MOST_COLUMNS, _MOST_ROWS, _MOST_DEPTH = 16, 128, 2**30
+_MOST_COLUMNS, MOST_ROWS, _MOST_DEPTH = 16, 128, 2**30
 _ROWS_IN_FLIGHT = 80  # for each warp. They cover DRAM's latency, and more would delay the first.
 _BARRIER_BYTES = 2048
 
@@ -74,7 +74,7 @@ def _best(a: Matrix, columns: int, swap: bool, device: Device, pins: Params) -> 
     assert codes
     has_boxes, fitting = int(device.architecture.removeprefix("sm_")) >= 90, []
     half = device.shared_bytes_per_multiprocessor // 2
-    for rows in range(16, _MOST_ROWS + 1, 16):
+    for rows in range(16, MOST_ROWS + 1, 16):
         for stages in [pins.stages] if pins.stages else range(max(1, round(_ROWS_IN_FLIGHT / rows)), 0, -1):
             shape = Shape(a.dtype, codes.bits, rows, width, stages, _PIECE_ROWS)
             kernel = Streaming(codes, shape, _WARPS, BoxStream if has_boxes else Stream, half)
@@ -89,7 +89,7 @@ def _best(a: Matrix, columns: int, swap: bool, device: Device, pins: Params) -> 
         or any(fixed.pinned().get(x, y) != y for x, y in pins.pinned().items())
     ):
         raise ValueError(
-            f"params: the streaming kernel has a block_m of 16, 32 and so on to {_MOST_ROWS}, a block_n "
+            f"params: the streaming kernel has a block_m of 16, 32 and so on to {MOST_ROWS}, a block_n "
             "of 8 or 16 that covers the rows, and the stages that fit. Pin nothing else."
         )
 

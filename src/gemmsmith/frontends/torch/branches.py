@@ -1,0 +1,66 @@
+"""Gradients of a call whose right operands have different widths. Each branch is a node of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith.autodiff.operations import Framework
+from gemmsmith.core.branches import flat_branches
+from gemmsmith.core.call import Spec
+from gemmsmith.core.shapes import branch_shapes
+from gemmsmith.frontends.torch.autograd import Node, wants_gradient
+from gemmsmith.runtime.binding import BoundPlan
+
+
+def one_by_one(framework: Framework, spec: Spec, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    """Run each branch as a call of its own."""
+    outs = tensors[spec.outs[0] :] if spec.outs else ()
+    if outs:  # one of them may be a later branch's input
+        spec = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
+    results = [
+        framework.run(branch, [tensors[i] for i in slots], [numbers[i] for i in places])
+        for branch, slots, places in flat_branches(spec)
+    ]
+    if not outs:
+        return tuple(results)
+    branch_shapes(spec.with_outs(len(tensors) - len(outs), len(outs)).bind(tensors))
+    for out, x in zip(outs, results, strict=True):
+        out.copy_(x)
+    return None
+
+
+def with_gradients(
+    framework: Framework,
+    spec: Spec,
+    tensors: Sequence[Any],
+    bind: Callable[[Spec], BoundPlan],
+    apply: Callable[..., Any],
+) -> BoundPlan:
+    """One launch computes all the results, and each branch's node then adopts its own."""
+    forward, nodes = bind(spec), list[tuple[Node | None, list[int], list[int]]]()
+    for branch, slots, places in flat_branches(spec):
+        own = [tensors[i] for i in slots]
+        node = Node(framework, branch, own, lambda _: _adopted) if wants_gradient(own) else None
+        if node and node.saves_values:  # its kernel must write them too
+            return lambda given, _, numbers: one_by_one(framework, spec, given, numbers)
+        nodes.append((node, slots, places))
+
+    def run(given: Sequence[Any], addresses: list[Any], numbers: Sequence[Any]) -> tuple[Any, ...]:
+        with torch.no_grad():
+            results = forward(given, addresses, numbers)
+        return tuple(
+            [
+                apply(node, [x], [numbers[i] for i in places], *[given[i] for i in slots]) if node else x
+                for x, (node, slots, places) in zip(results, nodes, strict=True)
+            ]
+        )
+
+    return run
+
+
+def _adopted(tensors: Any, result: list[Any], numbers: Sequence[Any]) -> Any:
+    """This stands for a branch's plan. The result comes in the place of the addresses."""
+    return result[0]

@@ -1,0 +1,192 @@
+"""The branches of one call, such as q, k and v, in one launch.
+
+The planner chooses a kernel as for one product with all their columns. Each branch is then planned with those
+params, and gets a share of the launch's blocks. There it has its own tensor maps, epilogue and result, so any
+family of kernels and any loader will do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from operator import itemgetter
+
+from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Launch
+from gemmsmith.core.params import Params
+from gemmsmith.core.problem import Matrix, Problem
+from gemmsmith.kernels import ceil_div
+from gemmsmith.lang import Program
+from gemmsmith.lang.turns import PREFIXES
+from gemmsmith.planner.candidates import Candidate
+from gemmsmith.planner.choice import NO_PINS, Choice, updated
+from gemmsmith.planner.families import hopper, streaming
+from gemmsmith.planner.launches import Launches, Overlap, can_join, joined
+from gemmsmith.planner.products import REMEMBERED, grid_point
+from gemmsmith.planner.schedule import Plan, programs_for_other_rows
+from gemmsmith.planner.search import Prices, clusters_at_once, parts_of, prices_of, with_group
+
+MOST_BRANCHES = len(PREFIXES)  # in one launch
+
+
+class JointPlan(Launches):
+    def __init__(
+        self, problems: Sequence[Problem], device: Device, pins: Params, overlap: Overlap = "none"
+    ) -> None:
+        super().__init__(problems[0])
+        self.problems, self.device, self.overlap = problems, device, overlap
+        self.choice: Choice | None = None
+        self.is_pinned = pins != NO_PINS
+        problems = [x for x in problems if 0 not in x.result.out.shape]
+        # An out may be another branch's input, so no result is copied there until all are done.
+        copies = list[tuple[Launch, str]]()
+        for start in range(0, len(problems), MOST_BRANCHES):
+            plans = self._plans(problems[start : start + MOST_BRANCHES], pins)
+            if overlap != "none":
+                copies += [(x.launches.pop(), x.purposes.pop()) for x in plans]
+            self._add_all(plans)
+        for launch, purpose in copies:
+            self.add(launch, purpose)
+
+    def programs_for_other_rows(self) -> list[Program]:
+        return programs_for_other_rows(
+            self.problems, lambda problems: JointPlan(problems, self.device, NO_PINS, self.overlap)
+        )
+
+    def _plans(self, problems: Sequence[Problem], pins: Params) -> list[Plan]:
+        if _are_alike(problems):
+            whole = Plan(_as_one(problems), self.device, pins)
+            assert whole.choice
+            params = _fitted(whole.choice, [x.n for x in problems], self.device, pins)
+            with contextlib.suppress(ValueError):  # some branch's epilogue or layout rules them out
+                plans = self._planned_with(problems, params)
+                self.kinds |= whole.kinds
+                self.is_first |= whole.is_first
+                self.choice = whole.choice._replace(params=params)
+                return plans
+        plans = self._planned_with(problems, pins)
+        for plan in plans:
+            self.kinds |= plan.kinds
+            self.is_first |= plan.is_first
+            self.choice = plan.choice or self.choice
+        return plans
+
+    def _planned_with(self, problems: Sequence[Problem], pins: Params) -> list[Plan]:
+        """Each plan's scratch memory follows that of the one before."""
+        plans, scratch = list[Plan](), list(self.scratch_bytes)
+        for x in problems:
+            x = replace(x, value_count=self.first_scratch_slot + len(scratch)) if scratch else x
+            plans.append(Plan(x, self.device, pins, "none" if self.overlap == "none" else "any"))
+            scratch += plans[-1].scratch_bytes
+        self.scratch_bytes = scratch
+        return plans
+
+    def _add_all(self, plans: Sequence[Plan]) -> None:
+        """Add the plans' first launches, then their second ones, and so on, counting from their last."""
+        for behind in range(max(len(x.launches) for x in plans), 0, -1):
+            places = [(x, len(x.launches) - behind) for x in plans if len(x.launches) >= behind]
+            launches = [plan.launches[i] for plan, i in places]
+            if self.max_sms or not can_join(launches):
+                for plan, i in places:
+                    self.add(plan.launches[i], plan.purposes[i], partial(plan.stand_in, i))
+                continue
+            purpose = ", and ".join(dict.fromkeys(plan.purposes[i] for plan, i in places))
+            launch = _sharing_the_gpu(launches, self.device)
+            self.add(launch, f"{purpose}, for {len(places)} right operands", partial(self._stand_in, places))
+            if self.choice and any(x.choice and x.choice.launch is x.launches[i] for x, i in places):
+                self.choice = self.choice._replace(launch=launch)
+
+    def _stand_in(self, places: Sequence[tuple[Plan, int]]) -> Launch | None:
+        launches = [plan.stand_in(i) or plan.launches[i] for plan, i in places]
+        return _sharing_the_gpu(launches, self.device) if can_join(launches) else None
+
+
+def _are_alike(problems: Sequence[Problem]) -> bool:
+    """Return whether one product with all their columns would cost what they do together."""
+    first = problems[0]
+    has_own_family = any(x.storage and x.storage.format.family for x in (first.a, first.b))
+    kinds = {(x.a.shape, type(x.b.indexing), x.b.is_column_major) for x in problems}
+    return len(problems) > 1 and len(kinds) == 1 and first.k > 0 and not (has_own_family or first.max_sms)
+
+
+def _as_one(problems: Sequence[Problem]) -> Problem:
+    """Return the widest problem with as many columns as all of them, to plan and never to run."""
+    problem, columns = max(problems, key=lambda x: x.n), sum(x.n for x in problems)
+
+    def widened(x: Matrix) -> Matrix:
+        return x.viewed((*x.shape[:-1], columns))
+
+    whole = problem.with_matrices(problem.a, [widened(problem.b)], problem.result.map(widened))
+    of_a, of_b = problem.transforms
+    whole.transforms = of_a, of_b and of_b.map(widened)
+    return whole
+
+
+def _fitted(choice: Choice, widths: Sequence[int], device: Device, pins: Params) -> Params:
+    """No tile or block spans two branches, which may cost the whole product's best params another wave."""
+    params, problem = choice.params, choice.problem
+    if params.kernel in streaming.KERNELS and params.block_m and params.swap and pins == NO_PINS:
+        blocks = ceil_div(sum(widths), params.block_m), sum(ceil_div(n, params.block_m) for n in widths)
+        waves = [ceil_div(x, device.multiprocessors) for x in blocks]
+        if waves[0] < waves[1] and params.block_m < streaming.MOST_ROWS:
+            return updated(params, block_m=params.block_m + 16, stages=None)
+    if params.kernel not in hopper.KERNELS:
+        return params
+    best = _fitted_tiles(prices_of(problem, device, pins), grid_point(problem.m), tuple(widths))
+    return updated(best, pack=params.pack)
+
+
+@lru_cache(maxsize=16 * REMEMBERED)
+def _fitted_tiles(prices: Prices, m: int, widths: tuple[int, ...]) -> Params:
+    """Scale each Hopper candidate's time by the waves that it gains, and return the fastest."""
+    search = prices.search
+
+    def waves_of(candidate: Candidate, rows: int, widths: Sequence[int]) -> int:
+        params, t = candidate.params, candidate.kernel.tiling
+        height, width = (rows * t.cluster_m, t.columns * t.cluster_n)[:: -1 if params.swap else 1]
+        tiles = [search.problem.a.batches * ceil_div(m, height) * ceil_div(n, width) for n in widths]
+        if params.kernel != "split_k":
+            return _waves(tiles, clusters_at_once(candidate, search.device))
+        return ceil_div(sum(tiles) * parts_of(params), search.device.clusters[candidate.kernel.cluster - 1])
+
+    def ways(candidate: Candidate, time_us: float) -> Iterator[tuple[float, int, Candidate]]:
+        """A trimmed tile can also grow."""
+        t = candidate.kernel.tiling
+        priced = waves_of(candidate, t.rows, [sum(widths)])
+        for rows in range(t.rows, (search.pins.block_m or t.block_m) + 1, 8):
+            yield (
+                time_us * max(1, waves_of(candidate, rows, widths) / priced) * (rows / t.rows),
+                rows,
+                candidate,
+            )
+
+    best = prices.best(m)
+    time_us, rows, candidate = min(ways(*best), key=itemgetter(0))
+    if time_us > best.time_us:
+        others = [x for x in search.ranked(m) if x.time_us <= time_us]
+        _, rows, candidate = min((way for x in (best, *others) for way in ways(*x)), key=itemgetter(0))
+    return updated(with_group(candidate, search.device, search.pins), block_m=rows)
+
+
+def _waves(tiles: Sequence[int], room: int) -> int:
+    """Return the fewest waves in which `room` clusters finish, if each keeps to one branch's tiles."""
+
+    def fits(waves: int) -> bool:
+        return sum(ceil_div(x, waves) for x in tiles) <= room
+
+    return 1 + bisect_left(range(1, max(tiles)), True, key=fits)
+
+
+def _sharing_the_gpu(launches: Sequence[Launch], device: Device) -> Launch:
+    """Join the launches. Persistent ones each take only a share of the SMs, in proportion to their tiles."""
+    tiles = [count for x in launches if isinstance(count := x.arguments.get("tiles"), int)]
+    if len(tiles) == len(launches):
+        cluster, resident = launches[0].cluster, launches[0].program.blocks_per_multiprocessor
+        waves = _waves(tiles, device.clusters[cluster - 1] * resident)
+        launches = [
+            replace(x, blocks=cluster * ceil_div(n, waves)) for x, n in zip(launches, tiles, strict=True)
+        ]
+    return joined(launches)
