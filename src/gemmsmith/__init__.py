@@ -46,7 +46,8 @@ _LATER = {
     "BlockSparse": "formats.block_sparse",
     "Codebook": "api.codebook",
     "Explanation": "api.explaining",
-    "NF4": "api.quantizing",
+    "NF4": "formats.quantization",
+    "QuantizedWeight": "api.quantized_weight",
     "TensorMap": "api.kernel_launch",
     "einsum": "api.einsum",
     "explain": "api.explaining",
@@ -62,9 +63,11 @@ if TYPE_CHECKING:
     from gemmsmith.api.einsum import einsum
     from gemmsmith.api.explaining import Explanation, explain
     from gemmsmith.api.kernel_launch import TensorMap, launch
-    from gemmsmith.api.quantizing import NF4, quantize
+    from gemmsmith.api.quantized_weight import QuantizedWeight
+    from gemmsmith.api.quantizing import quantize
     from gemmsmith.api.storage import load, save
     from gemmsmith.formats.block_sparse import BlockSparse
+    from gemmsmith.formats.quantization import NF4
     from gemmsmith.tuning import tune
 else:
 
@@ -96,6 +99,7 @@ __all__ = [
     "Layout",
     "Operator",
     "Params",
+    "QuantizedWeight",
     "Semiring",
     "SplitComplex",
     "TensorMap",

@@ -134,12 +134,10 @@ class Codebook(Formatted):
         if self.turned:
             return self.T.dequantize(dtype).T
         dtype = float_dtype(self.dtype if dtype is None else dtype, "dtype")
-        library, device, cols = library_for(self.codes), view_of(self.codes).device, self.shape[1]
-        if device == CPU and current.get().simulator is None:
+        if view_of(self.codes).device == CPU and current.get().simulator is None:
             arrays = [to_host(x) for x in (self.codes, self.table, self.scales)]
             return placed(self._coding.read(arrays, dtype), self.codes)
-        unread = library.view(library.allocator((1,), dtype, device)()[0], (cols, cols), (0, 0))
-        return matmul(self, unread, params=_Decoding())  # type: ignore[arg-type]
+        return decoded_copy(self, dtype, dtype)
 
     def to(self, like: Any) -> Self:
         """Return a copy with the library and the device of `like`, which is an array or a Codebook."""
@@ -160,6 +158,14 @@ class _Decoding(Recipe):
         if 0 not in problem.a.shape:
             launches.copy(problem.a, problem.result.out, "decode a")
         return launches
+
+
+def decoded_copy(x: Any, computed: DType, dtype: DType) -> Any:
+    """Return a quantized matrix as a product in the type `computed` sees it, rounded to `dtype`."""
+    codes, cols = array_of(x), x.shape[-1]
+    library = library_for(codes)
+    unread = library.view(library.allocator((1,), computed, view_of(codes).device)()[0], (cols, cols), (0, 0))
+    return matmul(x, unread, out_dtype=dtype, params=_Decoding())  # type: ignore[arg-type]
 
 
 def coding_of(shape: Sequence[int], bits: int, group: int | None) -> Coding:

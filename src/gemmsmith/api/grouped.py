@@ -7,6 +7,7 @@ from typing import Any
 from gemmsmith.api.calls import Function, call_of, right_operands, run_call
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.call import Call, Formatted
 from gemmsmith.core.params import Params
@@ -43,7 +44,7 @@ def grouped_matmul(
     rows past the last end are zeros. The keywords are as in `matmul`. In the epilogue, `gs.per_group(bias)`
     reads an array with a row for each group.
 
-    `experts` can also be `q.T`, where `q` is a Codebook of the weights as one matrix of [g * n, k].
+    `experts` can also be `w.mT` for a QuantizedWeight of [g, n, k], or `q.T` for a Codebook of [g * n, k].
     For fp8, `scale_b` is a number, [g], [g, n], or a stack with each expert's scales by blocks.
     """
     is_usual = batch_invariant is False and max_sms is None
@@ -122,7 +123,8 @@ def _codebook_shape(x: Codebook, groups: int, k: int) -> tuple[int, int, int]:
 
 def _checked_shape(x: Any, name: str, axes: str) -> Any:
     shape = getattr(x, "shape", None)
-    if shape is None or isinstance(x, Formatted) or is_complex(getattr(x, "dtype", None)):
+    is_formatted = isinstance(x, Formatted) and not (name == "experts" and isinstance(x, QuantizedWeight))
+    if shape is None or is_formatted or is_complex(getattr(x, "dtype", None)):
         raise TypeError(f"{name} must be a plain array of real numbers, of shape [{', '.join(axes)}]")
     if len(shape) != len(axes):
         raise ValueError(f"{name} must have the shape [{', '.join(axes)}], not {tuple(shape)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -20,16 +19,6 @@ from gemmsmith.runtime.quantizing import ByKernels, ByNumPy
 
 _ROUNDS = {8: 1, 4: 3, 2: 3}  # for each width of code. A round refits the scales, and then the table.
 _STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # between the multiples of a scale that are tried
-
-
-def _normal_floats() -> tuple[float, ...]:
-    """Return evenly spaced normal quantiles: 7 below zero and 8 above, scaled to end at 1."""
-    last, quantile = 1 - (1 / 30 + 1 / 32) / 2, NormalDist().inv_cdf
-    below, above = ([quantile(0.5 + (last - 0.5) * i / n) for i in range(1, n + 1)] for n in (7, 8))
-    return *(-x / below[-1] for x in reversed(below)), 0.0, *(x / above[-1] for x in above)
-
-
-NF4 = _normal_floats()
 
 
 def quantize(w: Any, bits: int = 8, *, group: int | None = 128, table: Any = None) -> Codebook:

@@ -202,7 +202,9 @@ class _Builder:
                     (view, encoded), count = found, part.arrays[0].shape[0]
                     strides = (x.shape[x.transposed] * ROW_STRIDE, *view.strides)
                     arrays[0] = Matrix(data.slot, dtype, (count, *x.shape), strides, data.alignment, encoded)
-                view = data.strided(x.shape, (1, ROW_STRIDE) if storage.transposed else (ROW_STRIDE, 1))
+                steps = (1, ROW_STRIDE) if storage.transposed else (ROW_STRIDE, 1)
+                between = (x.shape[-1 if storage.transposed else -2] * ROW_STRIDE,) * (len(x.shape) - 2)
+                view = data.strided(x.shape, between + steps)
                 found = view, FormatArrays(storage.format, tuple(arrays))
         return found or (_strided(x), None)
 

@@ -24,6 +24,7 @@ from gemmsmith.expression import Expression, Recording
 from gemmsmith.formats.blocks import BlockPattern, Blocks, SampledColumns, SampledRows
 from gemmsmith.formats.coding import Coding
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
+from gemmsmith.formats.quantization import Quantization
 
 FORMAT = 2
 
@@ -32,7 +33,7 @@ _CLASSES: dict[str, Any] = {
     for kind in (
         *(Call, Operand, Options, Part, Recording, Expression, Params, RecordedSemiring),
         *(BlockPattern, Blocks, BlockScales, Coding, GroupRows, Groups, IndexedLayout, SpreadGroups),
-        *(SampledColumns, SampledRows),
+        *(Quantization, SampledColumns, SampledRows),
     )
 }
 

@@ -73,7 +73,9 @@ class _Memory:
                 assert self.groups
                 return GroupRows.for_tokens(self.stored(x.indexing)[0], self.stored(self.groups)[-1], x.rows)
             dense = x.indexing.format.read(self.stored(x.indexing), x.dtype)
-            return dense.T if x.is_transposed else dense
+            if any(x.strides[:-2]):  # a stack, whose matrices lie one below the other
+                dense = dense.reshape((x.transposed() if x.is_transposed else x).distinct_matrices().shape)
+            return dense.swapaxes(-1, -2) if x.is_transposed else dense
         data, inside, indices = self.places(x, x.indexing)
         dense = np.zeros(inside.shape, x.dtype)
         dense[inside] = data[indices]
