@@ -8,6 +8,7 @@ from gemmsmith.api.plans import plan
 from gemmsmith.api.products import gemm, linear, matmul
 from gemmsmith.api.simulation import simulate
 from gemmsmith.core.fragments import Fragment, TileEpilogue
+from gemmsmith.core.mma_operators import MmaOperator
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.params import Params
 from gemmsmith.core.semirings import BOOLEAN, LOG_SUM_EXP, MAX_MIN, MAX_PLUS, MIN_PLUS, Semiring
@@ -97,6 +98,7 @@ __all__ = [
     "Explanation",
     "Fragment",
     "Layout",
+    "MmaOperator",
     "Operator",
     "Params",
     "QuantizedWeight",

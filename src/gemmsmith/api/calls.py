@@ -10,6 +10,7 @@ from gemmsmith.arrays import library_of, numpy_dtype
 from gemmsmith.core.call import DEFAULTS, PLAIN, Call, Formatted, Options, Part, leaves
 from gemmsmith.core.dtypes import types_for
 from gemmsmith.core.fragments import TileEpilogue, TileFunction
+from gemmsmith.core.mma_operators import MmaOperator
 from gemmsmith.core.operators import PLUS_TIMES, Operator
 from gemmsmith.core.params import Params
 from gemmsmith.core.semirings import Semiring
@@ -33,7 +34,7 @@ class Keywords(TypedDict, total=False):
 
     transform_a: Function | None  # is applied to each element of a, before the product
     transform_b: Function | None
-    operator: Semiring | Operator | None  # takes the place of plus and times
+    operator: Semiring | MmaOperator | Operator | None  # takes the place of plus and times
     tile_epilogue: TileEpilogue | None  # comes after `epilogue`
     acc_dtype: Any  # float16 for float16 operands, or float64 for float32 ones
     precision: Literal["split", "tf32"] | None  # lets float32 use tensor cores
@@ -159,7 +160,7 @@ def _with_keywords(
     *,
     transform_a: Function | None = None,
     transform_b: Function | None = None,
-    operator: Semiring | Operator | None = None,
+    operator: Semiring | MmaOperator | Operator | None = None,
     tile_epilogue: TileEpilogue | None = None,
     acc_dtype: Any = None,
     precision: str | None = None,
@@ -189,8 +190,12 @@ def _with_keywords(
         scale_a is not None or scale_b is not None,
     )
     part = None if operator is None or operator is PLUS_TIMES else _operator_part(operator)
-    if part and (precision is not None or has_scales):
-        raise TypeError("precision, scale_a and scale_b are for the plain product, not for an operator")
+    precisions = (None, "tf32") if isinstance(operator, MmaOperator) else (None,)
+    if part and (precision not in precisions or has_scales):
+        raise TypeError(
+            "precision, scale_a and scale_b are for the plain product, not for an operator. "
+            "Only a gs.MmaOperator takes precision='tf32'."
+        )
     if part and len(part.kind.zeros) > 1:
         accumulators, epilogue = accumulators * len(part.kind.zeros), each if epilogue is None else epilogue
     if has_scales:
@@ -212,11 +217,12 @@ def _with_keywords(
 
 
 def _operator_part(operator: Any) -> Part:
-    if not isinstance(operator, Semiring | Operator):
+    if not isinstance(operator, Semiring | MmaOperator | Operator):
         raise TypeError(
-            f"operator must be a gs.Semiring, such as gs.MIN_PLUS, or a gs.Operator, not {operator!r}"
+            "operator must be a gs.Semiring, such as gs.MIN_PLUS, a gs.MmaOperator or a gs.Operator, "
+            f"not {operator!r}"
         )
-    recorded = operator.recorded() if isinstance(operator, Semiring) else operator
+    recorded = operator if isinstance(operator, Operator) else operator.recorded()
     return Part(recorded, (), recorded.numbers)
 
 

@@ -11,6 +11,7 @@ from gemmsmith.backends.interface import Region
 from gemmsmith.core.call import Call, Operand, Spec
 from gemmsmith.core.dtypes import Types, types_for
 from gemmsmith.core.formats import BlockScales, Role
+from gemmsmith.core.mma_operators import RecordedMmaOperator
 from gemmsmith.core.operators import PLUS_TIMES, Operator
 from gemmsmith.core.problem import (
     ROW_STRIDE,
@@ -51,7 +52,10 @@ def check(spec: Spec, views: Sequence[View], later_results: int = 0) -> Checked:
         new = tuple([View.row_major(shape, x, device, slot + i) for i, x in enumerate(types.results)])
     operator, number_dtypes = PLUS_TIMES, types.numbers
     if call.operator:
-        operator = _typed(call.operator.kind, types.sums)
+        kind = call.operator.kind
+        if type(kind) is RecordedMmaOperator:
+            kind = kind.for_operands(types.multiplied[0], call.options.precision)
+        operator = _typed(kind, types.sums)
         own = zip(call.operator.numbers, operator.number_dtypes or (), strict=True)
         number_dtypes = number_dtypes | dict(own)
     builder = _Builder(call, types, shape, first_number=len(views) + len(new) + later_results)

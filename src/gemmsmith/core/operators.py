@@ -6,17 +6,47 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gemmsmith import lang
-from gemmsmith.expression import costs
+from gemmsmith.expression import Expression, costs, evaluate, replay
 from gemmsmith.lang import F32, U32, U64, Arguments, DType, Program, Value, fma, lift
 from gemmsmith.lang.program import Step
-from gemmsmith.lang.types import Array
+from gemmsmith.lang.types import Array, convert, rounded_to_tf32
 
 Element: TypeAlias = Sequence[Value]  # an output element's accumulators, or an operand element's parts
+
+
+class Terms(NamedTuple):
+    """An MmaOperator as tensor cores run it. Each accumulator is a sum of products `f(a) @ g(b)`."""
+
+    pairs: tuple[tuple[tuple[Expression, Expression], ...], ...]  # every (f, g) of each accumulator
+    rounded_to: DType  # the type in which the functions' values are multiplied
+    is_tf32: bool
+    number_dtypes: tuple[DType, ...]
+
+    def functions(self, side: int) -> list[Expression]:
+        """Return the distinct functions of a (side 0) or of b (side 1)."""
+        return list(dict.fromkeys(pair[side] for own in self.pairs for pair in own))
+
+    def swapped(self) -> Terms:
+        return self._replace(pairs=tuple([tuple([(g, f) for f, g in own]) for own in self.pairs]))
+
+    def unrounded(self, function: Expression, x: Value, numbers: Sequence[Value]) -> Value:
+        """Apply a function to a value that has the accumulators' type, as its result does."""
+        return replay(function, [lang.round_tf32(x) if self.is_tf32 else x], (), numbers)[0].to(x.dtype)
+
+    def factor(self, function: Expression, x: Value, numbers: Sequence[Value]) -> Value:
+        found = self.unrounded(function, x, numbers).to(self.rounded_to).to(x.dtype)
+        return lang.round_tf32(found) if self.is_tf32 else found
+
+    def factors(self, function: Expression, x: Array, numbers: Sequence[float]) -> Array:
+        """Do what `factor` does, for a NumPy array."""
+        found = evaluate(function, [x], (), numbers)[0].astype(x.dtype, copy=False)
+        found = convert(found, self.rounded_to).astype(x.dtype, copy=False)
+        return rounded_to_tf32(found) if self.is_tf32 else found
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +70,7 @@ class Operator:
     dtype: DType | None = None  # of its values
     number_dtypes: tuple[DType, ...] | None = None
     cost: float = 1  # instructions for each term
+    terms: Terms | None = None  # the same sums for tensor cores, if it was made from an MmaOperator
 
     def __post_init__(self) -> None:
         optional = [x for x in (self.combine, self.on_arrays) if x is not None]

@@ -18,6 +18,7 @@ from typing import Any
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.call import Call, Operand, Options, Part, Spec
 from gemmsmith.core.formats import BlockScales, IndexedLayout
+from gemmsmith.core.mma_operators import RecordedMmaOperator
 from gemmsmith.core.params import Params
 from gemmsmith.core.semirings import RecordedSemiring
 from gemmsmith.expression import Expression, Recording
@@ -34,6 +35,7 @@ _CLASSES: dict[str, Any] = {
         *(Call, Operand, Options, Part, Recording, Expression, Params, RecordedSemiring),
         *(BlockPattern, Blocks, BlockScales, Coding, GroupRows, Groups, IndexedLayout, SpreadGroups),
         *(Quantization, SampledColumns, SampledRows),
+        RecordedMmaOperator,
     )
 }
 

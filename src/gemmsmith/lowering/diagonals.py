@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmsmith.core.call import Call, for_transpose
 from gemmsmith.core.dtypes import Types
-from gemmsmith.core.operators import Operator
+from gemmsmith.core.semirings import RecordedSemiring
 from gemmsmith.core.shapes import checked_shape
 from gemmsmith.core.view import View
 from gemmsmith.expression import Expression, Recording
@@ -99,8 +99,8 @@ def _as_elementwise(program: Program, call: Call, types: Types) -> Call:
     if not call.options.reads_operands or type(a) is Zeros or all(type(x) is Zeros for x in bs):
         unread = tuple([_unread(program, x) for x in bs])
         return call._replace(a=_unread(program, a), bs=unread).with_options(reads_operands=False)
-    if isinstance(operator, Operator) or has_block_scales(call):
-        raise dense_only("scales by blocks" if has_block_scales(call) else "a gs.Operator")
+    if not isinstance(operator, RecordedSemiring | None) or has_block_scales(call):
+        raise dense_only("scales by blocks" if has_block_scales(call) else "a gs.Operator or gs.MmaOperator")
     arrays, empty_sum = list(given), operator.typed(types.sums).zero if operator else 0
 
     def as_sum(term: Term) -> Term:

@@ -6,32 +6,28 @@ tile. The sums leave through shared memory, which turns them into runs along the
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument, Launch
-from gemmsmith.core.fragments import Fragment
+from gemmsmith.backends.interface import Launch
+from gemmsmith.core.operators import Terms
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import codebook, grid
-from gemmsmith.kernels.epilogue.output import Cursor, Output
+from gemmsmith.kernels.epilogue.elementwise import operator_arguments
+from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.grid import Grid
-from gemmsmith.kernels.schedulers.tile_order import Place
+from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
 from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Layout, Side
+from gemmsmith.kernels.sm80.terms import TermProducts
 from gemmsmith.kernels.sm80.transforms import Transformer, in_lines, output_of, prefix_of
 from gemmsmith.lang import (
-    F16,
-    F32,
-    F64,
-    U32,
     Arguments,
     DType,
     Index,
     Program,
-    Registers,
-    Shared,
     Value,
     Var,
     loop,
@@ -40,17 +36,6 @@ from gemmsmith.lang import (
 from gemmsmith.lang.deferred import defer
 
 Transforms: TypeAlias = tuple[Output | None, Output | None]
-
-
-class Tile(NamedTuple):
-    block_m: int
-    block_n: int
-    warp_m: int
-    warp_n: int
-
-    @property
-    def threads(self) -> int:
-        return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
 
 
 @dataclass(frozen=True)
@@ -62,6 +47,7 @@ class Mma:
     stages: int
     blocks_per_multiprocessor: int
     operations_per_us: float = field(compare=False)
+    terms: Terms | None = None  # a user's MmaOperator, with the kernel's A on the left
 
     @property
     def block_m(self) -> int:
@@ -73,8 +59,7 @@ class Mma:
 
     @property
     def stored_dtype(self) -> DType:
-        """The type of the accumulators as they pass through shared memory."""
-        return F32 if self.sum_dtype == F16 else self.sum_dtype
+        return stored_dtype(self.sum_dtype)
 
     @property
     def lone_slowdown(self) -> float:
@@ -86,7 +71,7 @@ class Mma:
         output = Output.of(problem.result, reads=run, writes=run)
         of_a, of_b = problem.transforms
         of_a, of_b = of_a and in_lines(of_a, a), of_b and in_lines(of_b.transposed(), b)
-        more: dict[str, Argument] = {}
+        more = operator_arguments(problem.operator_slots)
         for name, transform in (("a", of_a), ("b", of_b)):
             more |= Output.arguments(transform, prefix_of(name)) if transform else {}
         for name, x in (("a", problem.a), ("b", problem.b)):
@@ -105,62 +90,6 @@ def _program(kernel: Mma, a: Side, b: Side, output: Output, transforms: Transfor
     )
 
 
-class Sums:
-    """A warp's tile of the result."""
-
-    def __init__(self, kernel: Mma, a_dtype: DType, b_dtype: DType) -> None:
-        self.kernel, self.a_dtype, self.b_dtype = kernel, a_dtype, b_dtype
-        self.rows, self.cols = range(0, kernel.tile.warp_m, 16), range(0, kernel.tile.warp_n, 8)
-        count, held = (2, U32) if kernel.sum_dtype == F16 else (4, kernel.sum_dtype)
-        # They snake, so that each MMA shares an operand with the one before.
-        snake = [(y, x) for x in self.cols for y in self.rows[:: -1 if x % 16 else 1]]
-        self.parts = {place: Registers.filled(count, 0, held) for place in snake}
-
-    def add_product(self, fragments: list[Value] | list[Var]) -> None:
-        """A's fragments come first, and then B's."""
-        words: list[Value] = list(fragments)
-        if self.kernel.sum_dtype == F64:
-            words = [x.view(self.a_dtype).to(F64) for x in words]
-        elif self.a_dtype == F32:  # the tensor cores would truncate
-            words = [lang.round_tf32(x.view(F32)).view(U32) for x in words]
-        warp_m = self.kernel.tile.warp_m
-        count = 8 * len(words) // (warp_m + self.kernel.tile.warp_n)  # for each 8 rows or columns
-        for (y, x), part in self.parts.items():
-            a, b = words[y // 8 * count :][: 2 * count], words[(warp_m + x) // 8 * count :][:count]
-            if self.kernel.sum_dtype == F64:
-                lang.mma_f64(part, a, b)
-            else:
-                lang.mma(part, a, b, self.a_dtype, b_dtype=self.b_dtype)
-
-    def _pair(self, y: int, x: int, half: int) -> list[Value]:
-        part = self.parts[y, x]
-        if self.kernel.sum_dtype == F16:
-            return [value.to(F32) for value in lang.unpack_pair(part[half], F16)]
-        return [part[2 * half], part[2 * half + 1]]
-
-    def store(self, block: Grid, memory: Shared, row: Value, col: Value) -> None:
-        """Each warp passes 16 rows at a time through its own subtile of `memory`."""
-        dtype, width, thread = self.kernel.stored_dtype, self.kernel.tile.warp_n, lang.thread_index()
-        run, lane = VECTOR_BYTES // dtype.itemsize, thread % 32
-        pitch = width + 8  # which puts the rows that are stored together in different banks
-        subtile = memory.view(dtype) + thread // 32 * (16 * pitch)
-        down, across = lane // (width // run), lane % (width // run) * run
-        into, out_of = subtile + (lane // 4 * pitch + lane % 4 * 2), subtile + (down * pitch + across)
-        corner = block.corner
-        cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row + down, corner.col + col + across))
-        for y in self.rows:
-            for x in self.cols:
-                for half in range(2):
-                    into.store_vector(8 * half * pitch + x, self._pair(y, x, half))
-            lang.sync_warp()  # or a lane reads sums that another hasn't written
-            downs = range(0, 16, 32 * run // width)
-            runs = {(y + i, 0): cursor.finish([[*out_of.load_vector(i * pitch, run)]], y + i) for i in downs}
-            lang.sync_warp()  # or the next rows replace these before they are read
-            cursor.finish_fragment(runs, [bit for bit in (1, 2, 4, 8) if bit * run < Fragment.WIDTH])
-            for place, values in runs.items():
-                cursor.store_each(values, *place)
-
-
 def gemm(
     kernel: Mma,
     a: Side,
@@ -172,8 +101,7 @@ def gemm(
 ) -> None:
     tile, block_k, stages = kernel.tile, kernel.block_k, kernel.stages
     block = block or Grid(args, output, tile.block_m, tile.block_n)
-    warp, warps_across = lang.thread_index() // 32, tile.block_n // tile.warp_n
-    row, col = warp // warps_across * tile.warp_m, warp % warps_across * tile.warp_n
+    row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
     a_bytes = a_layout.lines * a_layout.pitch
@@ -204,6 +132,13 @@ def gemm(
     def fragments(stage: Index, k: int) -> list[Value]:
         return a_out.load(ring + stage, k, kernel.mma_k) + b_out.load(ring + stage + a_bytes, k, kernel.mma_k)
 
+    def multiply(words: Sequence[Value], k: int) -> None:
+        count = len(words) * tile.warp_m // (tile.warp_m + tile.warp_n)
+        if products:
+            products.add_product(words[:count], words[count:], k)
+        else:
+            sums.add_product(words[:count], words[count:])
+
     def transform(stage: Index, k: Index, depth: Value | None = None) -> None:
         for transformer, tiles in transformers:
             transformer.apply(tiles + stage, k, depth)
@@ -231,7 +166,9 @@ def gemm(
     fetch(0, *ragged)
     for step in loop(0, stages - 2, unroll=1):
         fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
-    sums = Sums(kernel, a.dtype, b.dtype)
+    terms = kernel.terms
+    sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
+    products = terms and TermProducts(terms, sums, block_k, ragged[1], args)
     reading, filling = Var(0), Var((stages - 1) * stage_bytes)
     wait(stages - 2, partial(transform, 0, *ragged))
 
@@ -245,14 +182,14 @@ def gemm(
             coming = fragments(reading, (k + slices.step) % block_k)
             if k == 0:
                 fetch_next(filling)
-            sums.add_product(ready)
+            multiply(ready, k)
             for register, value in zip(ready, coming, strict=True):
                 register.set(value)
 
     wait(0, transform_rest)
     for _ in loop(0, lang.minimum(whole_steps + 1, stages - 1), unroll=1):  # the steps left in the ring
         for k in slices:
-            sums.add_product(fragments(reading, k))
+            multiply(fragments(reading, k), k)
         reading.set(after(reading))
     lang.sync_block()  # or sums replace fragments that another warp has yet to read
     sums.store(block, ring, row, col)

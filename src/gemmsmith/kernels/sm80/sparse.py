@@ -11,7 +11,8 @@ from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.grid import Grid, Operand
 from gemmsmith.kernels.schedulers.block_sparse import Bands, LineScheduler, block_of
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.kernels.sm80.mma import Mma, Sums, Tile
+from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile
+from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm80.operands import Copier, Fragments, Layout, Side
 from gemmsmith.lang import I32, I64, Arguments, Global, Program, Shared, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
@@ -73,8 +74,7 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
     """`depth` is that of a sparse block."""
     tile, block_k, stages, parts = kernel.tile, kernel.block_k, kernel.stages, depth // kernel.block_k
     block, values = _Line(args, output, tile), args.pointer("values", a.dtype)
-    warp, warps_across = lang.thread_index() // 32, tile.block_n // tile.warp_n
-    row, col = warp // warps_across * tile.warp_m, warp % warps_across * tile.warp_n
+    row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
     a_bytes = a_layout.lines * a_layout.pitch
@@ -100,7 +100,7 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
     with when(block.turns > 0):
         for step in loop(0, stages - 1, unroll=1):
             fetch(step, step * stage_bytes)
-        sums = Sums(kernel, a.dtype, b.dtype)
+        sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype)
         reading, filling = Var(0), Var((stages - 1) * stage_bytes)
         for step in loop(0, steps, unroll=1):
             lang.copy_async_wait(stages - 2)
@@ -109,7 +109,7 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
             for k in range(0, block_k, kernel.mma_k):
                 stage = ring + reading
                 sums.add_product(
-                    a_out.load(stage, k, kernel.mma_k) + b_out.load(stage + a_bytes, k, kernel.mma_k)
+                    a_out.load(stage, k, kernel.mma_k), b_out.load(stage + a_bytes, k, kernel.mma_k)
                 )
             filling.set(reading)
             reading.set(where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes))

@@ -10,7 +10,8 @@ from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
-from gemmsmith.kernels.sm80.mma import Mma, Tile
+from gemmsmith.kernels.sm80.accumulators import Tile
+from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice
@@ -26,6 +27,7 @@ _SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32
 _TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
 # F64's sums, and the rounding of F32 to tf32, take registers that a warp of 64 x 64 doesn't leave.
 _WIDE_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 64, 32), *_SMALL_TILES
+_OPERATOR_TILES = Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
 
 
 def architecture_refusal(device: Device) -> str | None:
@@ -39,8 +41,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
     architecture, dtype = device.architecture, _multiplied_as(problem, problem.a.dtype)
     if reason := architecture_refusal(device):
         return reason
-    if problem.operator is not PLUS_TIMES:
-        return "takes no operator but the ordinary sum of products"
+    if problem.operator is not PLUS_TIMES and not problem.operator.terms:
+        return "takes no operator but a gs.MmaOperator"
     if any(problem.scales):
         return "doesn't take scales by blocks"
     if packing.keeps_codes(problem) and not (_can_decode(problem) or problem.batch_invariant):
@@ -129,6 +131,9 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
         tiles = tuple(
             x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
         )
+    if terms := problem.operator.terms:  # its factors take registers too
+        words = len(terms.pairs) * problem.sum_dtype.itemsize // 4
+        tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m == 16 or words < 4)
     if problem.a.storage and problem.b.storage:  # it would decode both at once, and spill
         tiles = tuple(x for x in tiles if x.block_n > 64)
     if problem.batch_invariant and problem.a.dtype != F64:  # it has no step of 64 bytes
@@ -172,7 +177,10 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                     mma_operations_per_us(tile.block_m, tile.block_n, _multiplied_as(problem, dtype), device),
                 )
                 depths = step // dtype.itemsize, _mma_k(tile, problem, device)
-                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate)
+                if terms := problem.operator.terms:
+                    rate /= sum(map(len, terms.pairs))
+                    terms = terms.swapped() if problem.swapped else terms
+                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms)
     return None
 
 

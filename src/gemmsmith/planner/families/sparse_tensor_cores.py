@@ -14,7 +14,8 @@ from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.store import store_mode_for
 from gemmsmith.kernels.schedulers.block_sparse import Bands, block_of
 from gemmsmith.kernels.sm80 import sparse as sparse_mma
-from gemmsmith.kernels.sm80.mma import Mma, Tile
+from gemmsmith.kernels.sm80.accumulators import Tile
+from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import SchedulerSpec
 from gemmsmith.kernels.sm90.schedulers import block_sparse
