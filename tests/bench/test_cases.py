@@ -34,6 +34,8 @@ SHRUNK = {
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
     "mlp.WIDTHS": (32, 128),
     "training.TOKENS": 40,
+    "widths.LAYERS": {"q, k, v": (64, (24, 8, 8), (16,))},
+    "mma_sync.SIZES": [(40, 24, 64)],
     "invariant.SHAPES": [Shape(name="layer", m=16, n=24, k=64, trans_b=True)],
 }
 FULL_SIZE = cases_of(NAMES)
@@ -45,7 +47,9 @@ def shrink(monkeypatch):
     monkeypatch.setattr(dense, "DEVICE", "cpu")
     for name, value in SHRUNK.items():
         monkeypatch.setattr(f"gemmsmith.bench.cases.{name}", value)
-    return [replace(c, peers=c.peers[:1]) if c.suite == "sparse" else c for c in cases_of(NAMES)]
+    return [
+        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync") else c for c in cases_of(NAMES)
+    ]
 
 
 with pytest.MonkeyPatch.context() as patch:

@@ -76,12 +76,17 @@ def arguments_of(a: Any, b: Any, config: Config) -> tuple[tuple[int, ...], dict[
 
 def matmul(a: Any, b: Any, config: Config) -> Any:
     """Multiply two matrices, or two batches of the same length."""
+    c = a.new_empty((*a.shape[:-1], b.shape[-1]))
+    launch(_kernel(), a, b, c, config)
+    return c
+
+
+def launch(kernel: Any, a: Any, b: Any, c: Any, config: Config) -> Any:
+    """Return the compiled kernel that was launched."""
     integers, constants = arguments_of(a, b, config)
     m, n = integers[:2]
-    c = a.new_empty((*a.shape[:-1], n))
     tiles = c.numel() // (m * n) * -(-m // config.block_m) * -(-n // config.block_n)
-    _kernel()[(tiles,)](a, b, c, *integers, **constants)
-    return c
+    return kernel[(tiles,)](a, b, c, *integers, **constants)
 
 
 def variants(products: Iterable[tuple[Shape, Any, Any]]) -> list[Variant]:

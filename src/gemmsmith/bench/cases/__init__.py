@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
     "structured": ("quantized", "grouped", "sparse"),
+    "kernels": ("widths", "mma_sync"),
     "pytorch": ("training", "decoding", "invariant"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]
