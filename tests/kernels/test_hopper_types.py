@@ -90,7 +90,7 @@ def check(target, kind, shape, params, *layouts, **more):
 def is_valid(kind, design, swap):
     of_cols = kind.types.scale_rows[0 if swap else 1]
     is_large = design.block_n >= 128
-    return not (of_cols == 1 and is_large) and not (of_cols == 128 and 128 % design.block_n)
+    return not (of_cols == 1 and is_large)
 
 
 def designs(first_tier):
@@ -219,7 +219,6 @@ def test_nan_and_infinity_come_out_as_in_numpy(target, precision):
     {
         "integer_columns": ("int8", TileConfig("split_k", 64, 40), "8, 24 or a multiple of 16"),
         "registers": ("e4m3", TileConfig("persistent", 128, 256), "more registers"),
-        "scale_blocks": ("scaled", TileConfig("persistent", 128, 96), "must divide"),
         "slabs": ("split", TileConfig("persistent", 256, 64), "192 or less, not 256"),
     },
 )

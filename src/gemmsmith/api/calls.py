@@ -39,7 +39,7 @@ class Keywords(TypedDict, total=False):
     acc_dtype: Any  # float16 for float16 operands, or float64 for float32 ones
     precision: Literal["split", "tf32"] | None  # lets float32 use tensor cores
     scale_a: Any  # for fp8: one in all, one for each row, or one for each 128 of K
-    scale_b: Any
+    scale_b: Any  # likewise, or a tuple with one for each right operand
     batch_invariant: bool  # makes a row's bits depend neither on M nor on the other rows
     max_sms: int | None  # the most SMs that the product may occupy
 
@@ -199,11 +199,8 @@ def _with_keywords(
     if part and len(part.kind.zeros) > 1:
         accumulators, epilogue = accumulators * len(part.kind.zeros), each if epilogue is None else epilogue
     if has_scales:
-        if epilogue is each or len(bs) > 1:
-            raise TypeError("scale_a and scale_b take one right operand. Scale a tuple's in the epilogue.")
         check_function("epilogue", epilogue)
-        a, b, epilogue = with_scales(a, bs[0], scale_a, scale_b, epilogue)
-        bs = (b,)
+        a, bs, epilogue = with_scales(a, bs, scale_a, scale_b, epilogue)
     max_sms = None if max_sms is None else _checked_sms(max_sms)
     return Call(
         a,

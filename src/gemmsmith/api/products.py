@@ -141,8 +141,8 @@ def linear(
             biases = bias if isinstance(bias, tuple) else (bias,)
             parameters = [x for x in biases if x is not None], (), ()
             function = _after_biases(function, biases, len(weights))
-    if keywords and len(getattr(keywords.get("scale_b"), "shape", ())) == 2:
-        keywords["scale_b"] = transposed(keywords["scale_b"])
+    if keywords and (scale := keywords.get("scale_b")) is not None:
+        keywords["scale_b"] = _for_transposed_weight(scale)
     call = call_of(x, bs, function, out, out_dtype, params, keywords, parameters)
     if transform := call.transform_b:
         call = call._replace(transform_b=for_transpose(transform))
@@ -157,6 +157,12 @@ def linear(
         point_at_line(error, call, function, keywords, parameters)
         raise
     return result if out is None else out
+
+
+def _for_transposed_weight(scale: Any) -> Any:
+    if type(scale) is tuple:
+        return tuple(map(_for_transposed_weight, scale))
+    return transposed(scale) if len(getattr(scale, "shape", ())) == 2 else scale
 
 
 def _after_biases(epilogue: Function | None, biases: tuple[Any, ...], count: int) -> Function:

@@ -1,130 +1,136 @@
-"""scale_a and scale_b. Those that are the same along K join the epilogue, and the rest go to the kernel."""
+"""scale_a and scale_b. If any varies along K, all go to the main loop, and otherwise to the epilogue."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import is_fp8
 from gemmsmith.core.call import Operand, Part, as_operand, transposed
 from gemmsmith.core.formats import BlockScales
-from gemmsmith.core.problem import SCALE_BLOCK
+from gemmsmith.core.problem import SCALE_BLOCK, rows_per_scale
 from gemmsmith.expression.functions import per_group
 from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.expression.traced import apply
 from gemmsmith.formats.groups import Groups
 from gemmsmith.kernels import ceil_div
-from gemmsmith.lang import F32
+from gemmsmith.lang import BF16, F16, F32
 
 
-def _check_blocks_of_b(along_n: int, along_k: int, n: int, k: int) -> None:
-    """The error names axes and not a shape, since `linear` has transposed its caller's scales."""
-    blocks_n, blocks_k = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
-    if along_k != blocks_k or along_n not in (n, blocks_n):
-        raise ValueError(
+class _Scale(NamedTuple):
+    """One operand's scale, as the caller gave it."""
+
+    value: Any
+    in_main_loop: bool = False
+    is_column: bool = False  # true for a vector with a value for each row of A
+    is_per_group: bool = False  # true if its first axis counts the experts
+
+    def in_epilogue(self) -> Any:
+        if self.is_per_group:
+            return per_group(self.value)
+        return transposed(self.value) if self.is_column else self.value
+
+    def moved_to_main_loop(self, like: Any) -> _Scale:
+        """Return it as a float32 matrix or a stack of them, if its library can make one beside `like`.
+
+        The main loop's sums could otherwise overflow or underflow before the epilogue undid that.
+        """
+        x = self.value
+        if x is None or self.in_main_loop:
+            return self
+        is_number = _is_number(x)
+        if is_number or numpy_dtype(x.dtype) != F32:
+            if not (hasattr(like, "__pow__") and all(like.shape)):
+                return self
+            if not is_number and numpy_dtype(x.dtype) not in (F16, BF16):
+                return self
+            one = like[(0,) * (len(like.shape) - 2)][:1, :1] ** 0
+            x = one * (float(x) if isinstance(x, Real) else x) if is_number else (one * x).reshape(x.shape)
+        if len(x.shape) < 2 + self.is_per_group:
+            if not hasattr(x, "__getitem__"):
+                return self
+            if self.is_per_group:
+                x = x[:, None] if len(x.shape) == 2 else x[:, None, None]
+            else:
+                x = x[:, None] if self.is_column else x[(None,) * (2 - len(x.shape))]
+        return _Scale(x, in_main_loop=True)
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, Real) or bool(symbolic_kind(x))
+
+
+def _shape_of(name: str, scale: Any) -> tuple[int, ...]:
+    if not (scale is None or _is_number(scale) or hasattr(scale, "shape")):
+        raise TypeError(f"{name} must be a number or an array, not {type(scale).__name__}")
+    return tuple(getattr(scale, "shape", ()))
+
+
+def _check_vector(name: str, shape: tuple[int, ...], size: int) -> None:
+    if len(shape) == 1 and shape[0] not in (1, size):
+        raise ValueError(f"{name} has {shape[0]} values. As a vector it needs 1 or {size}.")
+
+
+def _scale_of_a(scale: Any, a: Any) -> _Scale:
+    shape, m = _shape_of("scale_a", scale), a.shape[-2]
+    _check_vector("scale_a", shape, m)
+    by_blocks = len(shape) > 1 and (shape[-1] != 1 or shape[-2] not in (1, m))
+    return _Scale(scale, bool(by_blocks), is_column=len(shape) == 1)
+
+
+def _scale_of_b(scale: Any, b: Any) -> _Scale:
+    shape, (k, n) = _shape_of("scale_b", scale), b.shape[-2:]
+    if type(b) is Operand and b.structure and type(b.structure.kind) is Groups:
+        return _scale_of_experts(scale, shape, b.structure.arrays[0].shape[0], n)
+    _check_vector("scale_b", shape, n)
+    if len(shape) < 2 or (shape[-2] == 1 and shape[-1] in (1, n)):
+        return _Scale(scale)
+    along_k, along_n = shape[-2:]
+    if along_k != ceil_div(k, SCALE_BLOCK) or not rows_per_scale(along_n, n):
+        raise ValueError(  # it names axes and not a shape, since `linear` has transposed its caller's scales
             f"scale_b has {along_n} values along N and {along_k} along K. With a scale for each "
-            f"{SCALE_BLOCK} of K, it needs {n} or {blocks_n} along N and {blocks_k} along K; with one for "
-            f"all of K, {n} and 1. It lies as its operand does: [k, n], or [n, k] in `linear`."
+            f"{SCALE_BLOCK} of K, it needs {n} or {ceil_div(n, SCALE_BLOCK)} along N and "
+            f"{ceil_div(k, SCALE_BLOCK)} along K; with one for all of K, {n} and 1. "
+            "It lies as its operand does: [k, n], or [n, k] in `linear`."
         )
+    return _Scale(scale, in_main_loop=True)
 
 
-def _as_blocks(scale: Any, like: Any, like_axes: int = 2) -> Any:
-    """Return a scale as a float32 matrix for the main loop, or None to leave it in the epilogue.
-
-    The other operand's scales by blocks are applied in the main loop, where they could overflow the
-    accumulator before the epilogue undoes them. An ordinary number can't undo much, and needs no array.
-    """
-    if isinstance(scale, Real) or symbolic_kind(scale):
-        size = abs(float(scale) if isinstance(scale, Real) else scale)
-        is_extreme = size != 0 and not 2**-24 <= size <= 2**24
-        like = as_operand(like).data
-        if not (is_extreme and hasattr(like, "__pow__")):
-            return None
-        return (like[:1, :1] if like_axes == 2 else like[0, :1, :1]) ** 0 * float(scale)
-    if not hasattr(scale, "__getitem__") or len(scale.shape) > 2 or numpy_dtype(scale.dtype) != F32:
-        return None
-    return scale if len(scale.shape) == 2 else scale[(None,) * (2 - len(scale.shape))]
-
-
-def _group_count(b: Any) -> int | None:
-    """Return the number of experts, if `b` is a stack of them."""
-    structure = b.structure if type(b) is Operand else None
-    return structure.arrays[0].shape[0] if structure and type(structure.kind) is Groups else None
-
-
-def _are_experts_blocks(shape: tuple[int, ...], groups: int, n: int) -> bool:
-    """Check the shape of the experts' scales, and return whether the main loop must apply them."""
+def _scale_of_experts(scale: Any, shape: tuple[int, ...], groups: int, n: int) -> _Scale:
     if shape not in ((), (groups,), (groups, 1), (groups, n)) and (len(shape) != 3 or shape[0] != groups):
         raise ValueError(
             f"scale_b has shape {shape}. For {groups} experts with {n} columns it is a number, ({groups},), "
             f"({groups}, {n}), or a stack of {groups} matrices of scales, which lie as the experts do."
         )
-    return len(shape) == 3
-
-
-def _as_experts_blocks(scale: Any, groups: int, like: Any) -> Any:
-    """As `_as_blocks`, for the experts' scale. It gives a stack of matrices, with one for each expert."""
-    shape = getattr(scale, "shape", ())
-    if (matrix := _as_blocks(scale, like)) is None:
-        return None
-    if not shape:
-        return matrix[None][[0] * groups]
-    return scale[:, None] if len(shape) == 2 else scale[:, None, None]
+    return _Scale(scale, in_main_loop=len(shape) == 3, is_per_group=len(shape) > 0)
 
 
 def with_scales(
-    a: Any, b: Any, scale_a: Any, scale_b: Any, epilogue: Callable[..., Any] | None
-) -> tuple[Any, Any, Callable[..., Any]]:
-    """Return the operands with their scales by blocks, and an epilogue that first applies the others."""
-    if not all(hasattr(x, "dtype") and is_fp8(numpy_dtype(x.dtype)) and len(x.shape) > 1 for x in (a, b)):
+    a: Any, bs: tuple[Any, ...], scale_a: Any, scale_b: Any, epilogue: Callable[..., Any] | None
+) -> tuple[Any, tuple[Any, ...], Callable[..., Any]]:
+    """Return the operands with the main loop's scales, and an epilogue that first applies the others."""
+    operands = a, *bs
+    if not all(hasattr(x, "dtype") and is_fp8(numpy_dtype(x.dtype)) and len(x.shape) > 1 for x in operands):
         raise TypeError("scale_a and scale_b are for fp8 matrices. Scale another product in an epilogue.")
-    groups = _group_count(b)
-    scales: list[Any] = []
-    block_scaled = []
-    for name, scale, size in (("scale_a", scale_a, a.shape[-2]), ("scale_b", scale_b, b.shape[-1])):
-        if not (scale is None or isinstance(scale, Real) or symbolic_kind(scale) or hasattr(scale, "shape")):
-            raise TypeError(f"{name} must be a number or an array, not {type(scale).__name__}")
-        shape = tuple(getattr(scale, "shape", ()))
-        if name == "scale_b" and groups is not None:
-            block_scaled.append(_are_experts_blocks(shape, groups, size))
-            scales.append(scale)
-            continue
-        if len(shape) == 1 and shape[0] not in (1, size):
-            raise ValueError(f"{name} has {shape[0]} values. As a vector it needs 1 or {size}.")
-        if len(shape) == 1 and name == "scale_a":
-            scale = transposed(scale)
-        outer, along_k = (shape[-2:] if name == "scale_a" else shape[:-3:-1]) if len(shape) > 1 else (1, 1)
-        block_scaled.append(bool(along_k != 1 or outer not in (1, size)))
-        if block_scaled[-1] and name == "scale_b" and len(shape) == 2:
-            _check_blocks_of_b(outer, along_k, size, b.shape[-2])
-        scales.append(scale)
-    if sum(block_scaled) == 1:
-        other = block_scaled.index(False)
-        if groups is None:
-            matrix = _as_blocks(scales[other], like=scales[1 - other])
-        elif other == 0:
-            matrix = _as_blocks(scales[0], like=scales[1], like_axes=3)
-        else:
-            matrix = _as_experts_blocks(scales[1], groups, like=scales[0])
-        if matrix is not None:
-            scales[other], block_scaled[other] = matrix, True
-    factors = [
-        x for x, by_blocks in zip(scales, block_scaled, strict=True) if x is not None and not by_blocks
-    ]
-    is_per_group = groups is not None and not block_scaled[1] and len(getattr(scales[1], "shape", ())) > 0
+    of_bs = scale_b if type(scale_b) is tuple else (scale_b,) * len(bs)
+    if len(of_bs) != len(bs):
+        raise ValueError(f"scale_b has {len(of_bs)} items for {len(bs)} right operands. Give one for each.")
+    scales = [_scale_of_a(scale_a, a), *map(_scale_of_b, of_bs, bs)]
+    if blocks := [x.value for x in scales if x.in_main_loop]:
+        scales = [x.moved_to_main_loop(like=as_operand(blocks[0]).data) for x in scales]
 
-    def scaled(acc: Any, *arrays: Any) -> Any:
-        if factors:
-            last = per_group(factors[-1]) if is_per_group else factors[-1]
-            acc = apply("scaled" if len(factors) == 2 else "multiply.scale", acc, *factors[:-1], last)
-        return acc if epilogue is None else epilogue(acc, *arrays)
+    def times_scales(acc: Any, of_b: _Scale) -> Any:
+        factors = [x.in_epilogue() for x in (scales[0], of_b) if x.value is not None and not x.in_main_loop]
+        return apply("scaled" if len(factors) == 2 else "multiply.scale", acc, *factors) if factors else acc
 
-    a, b = (
-        _encoded(x, scale) if flag else x for x, scale, flag in zip((a, b), scales, block_scaled, strict=True)
-    )
-    return a, b, scaled
+    def scaled(*values: Any) -> Any:
+        sums = list(map(times_scales, values, scales[1:]))
+        return sums[0] if epilogue is None else epilogue(*sums, *values[len(sums) :])
+
+    encoded = [_encoded(x, y.value) if y.in_main_loop else x for x, y in zip(operands, scales, strict=True)]
+    return encoded[0], tuple(encoded[1:]), scaled
 
 
 def _encoded(x: Any, scales: Any) -> Operand:

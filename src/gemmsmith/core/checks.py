@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from gemmsmith.arrays import CPU
 from gemmsmith.backends.interface import Region
-from gemmsmith.core.call import Call, Operand, Spec
+from gemmsmith.core.call import Call, Operand, Spec, formats_of
 from gemmsmith.core.dtypes import Types, types_for
 from gemmsmith.core.formats import BlockScales, Role
 from gemmsmith.core.mma_operators import RecordedMmaOperator
 from gemmsmith.core.operators import PLUS_TIMES, Operator
 from gemmsmith.core.problem import (
     ROW_STRIDE,
-    SCALE_BLOCK,
     FormatArrays,
     Indexing,
     Matrix,
@@ -23,6 +22,7 @@ from gemmsmith.core.problem import (
     Result,
     Scales,
     TileCall,
+    rows_per_scale,
 )
 from gemmsmith.core.shapes import blame, checked_shape
 from gemmsmith.core.view import View
@@ -126,7 +126,7 @@ class _Builder:
             value_count=self.first_number + number_count,
             sum_dtype=types.sums,
             precision=options.precision,
-            scales=(self.scales(call.a, a.rows, is_left=True), self.scales(call.bs[0], b.cols)),
+            scales=(self.scales([call.a], a.rows, is_left=True), self.scales(call.bs, b.cols)),
             more_bs=tuple(more_bs),
             transforms=(
                 of_a and self.transform(of_a, a, types.multiplied[0], m, k),
@@ -212,15 +212,29 @@ class _Builder:
                 found = view, FormatArrays(storage.format, tuple(arrays))
         return found or (_strided(x), None)
 
-    def scales(self, x: Any, size: int, *, is_left: bool = False) -> Scales | None:
-        if type(x) is not Operand or not x.encoding or type(x.encoding.kind) is not BlockScales:
+    def scales(self, operands: Sequence[Any], size: int, *, is_left: bool = False) -> Scales | None:
+        found = [self.scale_matrix(x, is_left) for x in operands if BlockScales() in formats_of(x)]
+        if not found:
             return None
+        counts = {x.rows for x in found} - {1}  # a single row of scales suits any
+        if len(found) < len(operands) or len(counts) > 1:
+            raise ValueError(
+                "if any scale varies along K, each right operand needs float32 scales, "
+                "with equally many along N or just one"
+            )
+        sharing = rows_per_scale(max(counts, default=1), size)
+        assert sharing
+        return Scales(found[0], sharing, tuple(found[1:]))
+
+    def scale_matrix(self, x: Operand, is_left: bool) -> Matrix:
+        """Return an operand's scales, with K as their last axis."""
+        assert x.encoding
         view = _strided(x.encoding.arrays[0])
-        view = view.transposed() if x.transposed == is_left else view  # so that K is its last axis
-        batch = () if x.structure else self.batch  # a stack of experts has a matrix of scales for each
-        shape, strides = (*batch, *view.shape), (0,) * len(batch) + view.strides
-        matrix = Matrix(view.slot, view.dtype, shape, strides, view.alignment)
-        return Scales(matrix, 1 if shape[-2] == size else SCALE_BLOCK)
+        view = view.transposed() if x.transposed == is_left else view
+        if not x.structure:
+            return self.matrix(view, "array", view.shape[-2], view.shape[-1], view.dtype)
+        shape = (x.structure.arrays[0].shape[0], *view.shape[-2:])  # a matrix for each expert
+        return Matrix(view.slot, view.dtype, shape, tuple(_broadcast_strides(view, 3)), view.alignment)
 
 
 def _strided(x: Any) -> View:

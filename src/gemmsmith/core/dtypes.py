@@ -91,10 +91,10 @@ def _check_index(dtypes: Sequence[DType]) -> None:
 
 
 def _check_scales(call: Call) -> None:
-    for name, x in zip(("scale_a", "scale_b"), call.operands, strict=False):
+    for place, x in enumerate(call.operands):
         encoding = x.encoding if type(x) is Operand else None
         if encoding and type(encoding.kind) is BlockScales and (dtype := encoding.arrays[0].dtype) != F32:
-            raise TypeError(f"scales by blocks must be float32, and {name} is {dtype}")
+            raise TypeError(f"scales by blocks must be float32, and scale_{'b' if place else 'a'} is {dtype}")
 
 
 def _transformed(

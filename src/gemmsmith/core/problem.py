@@ -188,11 +188,30 @@ class Result:
         return result
 
 
+def rows_per_scale(scales: int, rows: int) -> int | None:
+    """Return how many of a matrix's rows share each of that many scales, or None if they can't.
+
+    Every second row of a matrix in blocks, such as the gate of an interleaved gate and up, has half blocks.
+    """
+    if scales == rows:
+        return 1
+    sizes = SCALE_BLOCK, SCALE_BLOCK // 2
+    return next((size for size in sizes if scales in (1, -(-rows // size))), None)
+
+
 class Scales(NamedTuple):
     """Element (i, k) of A, or of B's transpose, counts `matrix[i // rows, k // SCALE_BLOCK]` times."""
 
     matrix: Matrix  # of F32
-    rows: int  # 1 or SCALE_BLOCK
+    rows: int  # see `rows_per_scale`
+    more: tuple[Matrix, ...] = ()  # for the other right operands
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.matrix, *self.more
+
+    def map(self, change: Callable[[Matrix], Matrix]) -> Scales:
+        return Scales(change(self.matrix), self.rows, tuple(map(change, self.more)))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -257,6 +276,14 @@ class Problem:
             self.batch_invariant, self.max_sms,
         )  # fmt: skip
 
+    def with_right_operands(self, which: slice, result: Result | None = None) -> Problem:
+        """Return the product by only some of the right operands, each with its own scales."""
+        other = self.with_matrices(self.a, self.bs[which], result)
+        if of_b := self.scales[1]:
+            first, *more = of_b.matrices[which]
+            other.scales = self.scales[0], Scales(first, of_b.rows, tuple(more))
+        return other
+
     def transposed(self) -> Problem:
         assert not self.more_bs
         other = self.with_matrices(self.b.transposed(), (self.a.transposed(),), self.result.transposed())
@@ -271,7 +298,7 @@ class Problem:
     def map_operands(self, change: Callable[[Matrix], Matrix]) -> Problem:
         """Change a and the right operands, with their scales and their transforms' arrays."""
         other = self.with_matrices(change(self.a), [change(x) for x in self.bs])
-        a_scales, b_scales = [x and Scales(change(x.matrix), x.rows) for x in self.scales]
+        a_scales, b_scales = [x and x.map(change) for x in self.scales]
         of_a, of_b = self.transforms
         other.scales, other.transforms = (
             (a_scales, b_scales),

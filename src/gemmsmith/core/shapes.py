@@ -12,7 +12,7 @@ from gemmsmith.core import subscripts
 from gemmsmith.core.branches import branches_of, has_different_widths
 from gemmsmith.core.call import Call, Operand, formats_of, leaves
 from gemmsmith.core.formats import BlockScales
-from gemmsmith.core.problem import SCALE_BLOCK
+from gemmsmith.core.problem import SCALE_BLOCK, rows_per_scale
 from gemmsmith.core.view import transposed_axes
 
 Shape: TypeAlias = tuple[int, ...]
@@ -102,15 +102,20 @@ def _check_scales(x: Operand, *, is_left: bool, is_grouped: bool) -> None:
     name, order = ("scale_a", 1) if is_left else ("scale_b", -1)
     shape, (size, k) = tuple(x.encoding.arrays[0].shape), x.shape[-2:][::order]
     shape = transposed_axes(shape, 1) if x.transposed else shape
-    if is_grouped and not is_left:
-        shape = shape[1:]  # of one expert's
-    elif is_grouped and shape[0] not in (1, size):
+    batch, shape = shape[:-2], shape[-2:]
+    own = tuple(x.shape[:-2])
+    fits = len(batch) <= len(own) and all(i in (1, j) for i, j in zip(batch[::-1], own[::-1], strict=False))
+    if not fits and (is_left or not is_grouped):
+        raise ValueError(f"{name} has the batch axes {batch}, which don't broadcast to its operand's, {own}")
+    if is_grouped and is_left and shape[0] not in (1, size):
         raise ValueError(
             f"scale_a has {shape[0]} rows for {size} tokens. A group can start at any token, so a grouped "
             "product needs a row of scales for each."
         )
     wanted = [(rows, -(-k // SCALE_BLOCK))[::order] for rows in (size, -(-size // SCALE_BLOCK))]
-    if shape not in (*wanted, (size, 1)[::order], (1, 1)):  # the last two are the same along K
+    rows, along_k = shape[::order]
+    by_blocks = along_k == -(-k // SCALE_BLOCK) and rows_per_scale(rows, size)
+    if not (by_blocks or (along_k == 1 and rows in (1, size))):
         raise ValueError(
             f"{name} has shape {shape}. With a scale for each {SCALE_BLOCK} of K, it needs "
             f"{wanted[0]} or {wanted[1]}; with one for all of K, {(size, 1)[::order]}."

@@ -69,13 +69,13 @@ def rsqrt(x: Any) -> Any:
 def scaled(x: Any, first: Any, second: Any) -> Any:
     """Multiply an fp8 product by two scales, so that no step overflows or underflows unless the result does.
 
-    Whatever part of `first` lies outside 2 ** ±60 is multiplied by `second` before it meets `x`. That part
-    is usually 1, and the result is then exactly `x * first * second`.
+    Whatever part of `first` lies outside 2 ** -63 to 2 ** 60 is applied last. That part is usually 1, and the
+    result is then exactly `x * first * second`. A sum of fp8 products is 0, or from 2 ** -32 to 2 ** 63.
     """
     size = abs(first)
-    inside = _apply("copysign", _apply("minimum", _apply("maximum", size, 2.0**-60), 2.0**60), first)
-    outside = _apply("maximum", size * 2.0**-60, _apply("minimum", size * 2.0**60, 1.0))
-    return x * inside * (outside * second)
+    inside = _apply("copysign", _apply("minimum", _apply("maximum", size, 2.0**-63), 2.0**60), first)
+    outside = _apply("maximum", size * 2.0**-60, _apply("minimum", size * 2.0**63, 1.0))
+    return x * inside * second * outside
 
 
 def quick_sigmoid(x: Value) -> Value:

@@ -22,15 +22,13 @@ class Types(NamedTuple):
     sums: DType = F32
     planes: int = 1  # stages that make up one K tile
     scale_rows: tuple[int, int] = (0, 0)  # rows of A and columns of B that share a scale; 0 with no scales
-    has_column_scales: bool = False  # whether B has one scale for each column, the same all along K
 
     @classmethod
     def of(cls, problem: Problem) -> Types:
         """The problem must have been packed: with `precision="split"`, its operands are planes."""
         a_rows, b_rows = (x.rows if x else 0 for x in problem.scales)
         planes = PLANES if problem.precision == "split" else 1
-        by_column = b_rows == 1 and all(x and x.matrix.cols == 1 for x in problem.scales[1:])
-        return cls(problem.a.dtype, problem.b.dtype, problem.sum_dtype, planes, (a_rows, b_rows), by_column)
+        return cls(problem.a.dtype, problem.b.dtype, problem.sum_dtype, planes, (a_rows, b_rows))
 
     @property
     def block_k(self) -> int:

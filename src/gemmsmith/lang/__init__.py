@@ -19,7 +19,12 @@ from gemmsmith.lang.instructions.clusters import (
     cluster_arrive_shared,
     cluster_wait,
 )
-from gemmsmith.lang.instructions.copies import copy_async, copy_async_commit, copy_async_wait
+from gemmsmith.lang.instructions.copies import (
+    copy_async,
+    copy_async_commit,
+    copy_async_wait,
+    copy_element_async,
+)
 from gemmsmith.lang.instructions.debugging import assert_, print
 from gemmsmith.lang.instructions.matrices import (
     load_matrices,
@@ -152,6 +157,7 @@ __all__ = [
     "copy_async",
     "copy_async_commit",
     "copy_async_wait",
+    "copy_element_async",
     "dot_bytes",
     "elect_one",
     "erf_of_array",

@@ -29,7 +29,7 @@ def for_kernels(problem: Problem) -> Problem:
     if batches == 1:
         return problem
     problem = _join_batch_axes(problem)
-    if any(problem.scales) or problem.result.knows_position:  # they count rows within one matrix
+    if problem.result.knows_position:  # it counts rows within one matrix
         return problem
     problem = _batch_into_rows(problem)
     if problem.more_bs or problem.a.batches == 1:
@@ -66,7 +66,8 @@ def _tall_and_wide(problem: Problem) -> tuple[list[Matrix], list[Matrix]]:
     """Return the matrices that have M rows, and those that have K rows."""
     (of_a, of_b), result = problem.transforms, problem.result
     tall = _with_transform([problem.a, *result.outs, *result.operands], of_a)
-    return tall, _with_transform(problem.bs, of_b)
+    a_scales, b_scales = (x.matrices if x else () for x in problem.scales)
+    return [*tall, *a_scales], [*_with_transform(problem.bs, of_b), *b_scales]
 
 
 def _join_batch_axes(problem: Problem) -> Problem:
@@ -80,12 +81,14 @@ def _join_batch_axes(problem: Problem) -> Problem:
 def _batch_into_rows(problem: Problem) -> Problem:
     """Many matrices times the same B are one tall matrix times B, which wastes less of each tile."""
     a, (of_a, of_b), (tall, wide) = problem.a, problem.transforms, _tall_and_wide(problem)
+    a_scales, b_scales = problem.scales
     if (
         any(x.strides[-3] for x in wide)
         or any(x.storage for x in tall)
         or a.shape[-3] * a.rows > MOST_ROWS
         or not all(_continues(x, -3, -2) for x in tall)
         or (of_a and of_a.knows_position)
+        or (a_scales and a_scales.rows > 1 and any(a_scales.matrix.strides[-3:-1]))  # a block would straddle
     ):
         return problem
 
@@ -98,4 +101,7 @@ def _batch_into_rows(problem: Problem) -> Problem:
     b, *more_bs = map(once, problem.bs)
     transforms = of_a and of_a.map(join), of_b and of_b.map(once)
     result = problem.result.map(join)
-    return replace(problem, a=join(a), b=b, more_bs=tuple(more_bs), transforms=transforms, result=result)
+    scales = a_scales and a_scales.map(join), b_scales and b_scales.map(once)
+    return replace(
+        problem, a=join(a), b=b, more_bs=tuple(more_bs), transforms=transforms, result=result, scales=scales
+    )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.params import Params
-from gemmsmith.core.problem import SCALE_BLOCK, Problem
+from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
@@ -80,8 +80,8 @@ def layers_for(codes: Codes, block_n: int) -> int:
 def orientations(problem: Problem) -> dict[bool, Problem]:
     """Return the problem for each `swap` that it allows. Only A can be coded, and only B can be several."""
     found = {} if problem.transforms[1] or problem.b.storage else {False: problem}
-    if problem.batch_invariant and (problem.precision == "split" or any(problem.scales)):
-        return found  # swapped, the planes and the scales would be taken in another order
+    if problem.batch_invariant and problem.precision == "split":
+        return found  # swapped, the planes would be taken in another order
     if not (problem.transforms[0] or problem.a.storage or problem.more_bs or problem.result.tile):
         found[True] = problem.transposed()
     return found
@@ -188,10 +188,6 @@ def _check_types(tiling: Tiling) -> None:
     types, block_n = tiling.types, tiling.block_n
     if types.sums == I32 and block_n > 24 and block_n % 16:
         raise ValueError(f"for integers, block_n must be 8, 24 or a multiple of 16, not {block_n}")
-    if types.scale_rows[1] == SCALE_BLOCK and SCALE_BLOCK % block_n:
-        raise ValueError(
-            f"block_n must divide the {SCALE_BLOCK} columns that share a scale, and is {block_n}"
-        )
     if types.planes > 1 and tiling.mma_tiles > 1:
         raise ValueError(f"with precision='split', block_m must be 192 or less, not {tiling.rows}")
     if (types.promotes or tiling.transform or tiling.codes) and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:

@@ -28,7 +28,10 @@ from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point
 
 # Columns of the result, tokens, and blocks that share those tokens
 MENU = (128, 256, 2), (128, 256, 1), (128, 192, 2), (128, 128, 2), (128, 128, 1), (128, 64, 1), (64, 64, 1)
-_SCALED_MENU = (128, 96, 2), (128, 96, 1)  # the widest that leave registers for a scale for each token
+_SCALED_MENU = (
+    (128, 96, 2),
+    (128, 96, 1),
+)  # for two stacks, the widest that leave registers for a scale for each token
 _CODED_MENU = (128, 32, 1), (64, 32, 1)  # a tile of codes has only two widths of MMA
 _WIDTHS = 16, 32, 64, 96, 128, 192, 256
 _MOST_SUMS = 192  # of a thread

@@ -95,15 +95,17 @@ class Plan(Launches):
         fusion = family.fusion(problem, device, pins)
         self.kinds[family.fusion, product_of(problem)] = partial(_fusion_at, family, problem, device, pins)
         problem = self._packed(problem, not fusion.a, not fusion.b)
-        if apart := problem.bs[: -fusion.b_count]:
+        if apart := range(len(problem.bs) - fusion.b_count):
             result, stored = problem.result, list[Matrix]()
             like = replace(result.out, dtype=result.acc_dtype)
-            for b in apart:
+            for i in apart:
                 sums = [self.scratch_like(like) for _ in problem.operator.zeros]
-                family.add(self, problem.with_matrices(problem.a, [b], Result.of_sums(sums)), device, pins)
+                family.add(
+                    self, problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums)), device, pins
+                )
                 stored += sums
             result = result.with_matrices(result.outs, result.operands, tuple(stored))
-            problem = problem.with_matrices(problem.a, problem.bs[-fusion.b_count :], result)
+            problem = problem.with_right_operands(slice(-fusion.b_count, None), result)
         choice = family.add(self, problem, device, pins)
         if has_choice and choice.params.pack is None:
             return Choice(updated(choice.params, pack=not problem.reads_through), *choice[1:])

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.grid import TiledKernel
 from gemmsmith.lang.types import Array
@@ -137,9 +137,10 @@ def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
 
 def _splits(kernel: TiledKernel, problem: Problem, pins: Params) -> Iterator[tuple[int, int]]:
     """Yield each number of parts with their span. A pinned split is lowered where K is too short for it."""
+    grain = SCALE_BLOCK if any(problem.scales) else kernel.block_k
     may_split = problem.operator.combine and not problem.batch_invariant
     for wanted in [pins.split] if pins.split else _SPLITS if may_split else [1]:
-        span = min(problem.k, round_up(ceil_div(problem.k, wanted), kernel.block_k))
+        span = min(problem.k, round_up(ceil_div(problem.k, wanted), grain))
         parts = ceil_div(problem.k, span)
         if pins.split or parts == wanted:
             yield parts, span

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,9 @@ from gemmsmith.core.problem import (
     Matrix,
     Problem,
     Result,
-    Scales,
 )
 from gemmsmith.expression import IDENTITY, evaluate
-from gemmsmith.formats.groups import GroupRows, Groups
+from gemmsmith.formats.groups import GroupRows, Groups, bounds
 from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
 
 
@@ -168,38 +168,43 @@ def _accumulators(problem: Problem, memory: _Memory) -> list[Array]:
         return [np.full(shape, zero, dtype) for _ in problem.bs for zero in operator.zeros]
     left = None if a.storage and a.storage.format.family else _multiplied(problem, memory, a, 0)
 
-    def times(b: Matrix) -> Sequence[Array]:
+    def times(problem: Problem) -> Sequence[Array]:
+        b = problem.b
         if left is None or (b.storage and b.storage.format.family):
             x, other = (a, _multiplied(problem, memory, b, 1)) if left is None else (b, left)
             assert x.storage
             arrays = memory.stored(x.storage)
             if isinstance(x.storage.format, Groups):
                 arrays[0] = _experts(problem, memory, x.storage.arrays[0])
-                other = other.astype(np.float64) if problem.scales[1] else other
+                if any(problem.scales):
+                    return [_scaled_groups(other, *arrays, *_scales(problem, memory))]
             return [
                 x.storage.format.product(
                     arrays, x.dtype, other, is_transposed=x.is_transposed, on_left=left is None
                 )
             ]
         right = _multiplied(problem, memory, b, 1)
+        if any(problem.scales):
+            return [_scaled_product(left, right, *_scales(problem, memory))]
         if operator is PLUS_TIMES:
             return [left @ right]
         assert operator.on_arrays
         found = operator.on_arrays(left, right, *[memory.values[slot] for slot in problem.operator_slots])
         return [np.array(x) for x in (found if isinstance(operator.zero, tuple) else (found,))]
 
-    return [x.astype(dtype, copy=False) for b in problem.bs for x in times(b)]
+    each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
+    return [x.astype(dtype, copy=False) for one in each for x in times(one)]
 
 
 def _experts(problem: Problem, memory: _Memory, x: Matrix) -> Array:
-    """Return a stack of experts, decoded, transformed and scaled. A plain one isn't copied."""
+    """Return a stack of experts, decoded and transformed. A plain one isn't copied."""
     if x.storage:
         rows = x.storage.format.read(memory.stored(x.storage), x.dtype)
         stack = rows.reshape(x.transposed().shape if x.is_transposed else x.shape)
         stack = stack.swapaxes(1, 2) if x.is_transposed else stack
     else:
         stack = array_at(x.region, memory.values[x.slot])
-    return _changed(problem, memory, stack, x, 1) if problem.transforms[1] or problem.scales[1] else stack
+    return _changed(problem, memory, stack, x, 1) if problem.transforms[1] else stack
 
 
 def _multiplied(problem: Problem, memory: _Memory, x: Matrix, side: int) -> Array:
@@ -207,26 +212,43 @@ def _multiplied(problem: Problem, memory: _Memory, x: Matrix, side: int) -> Arra
 
 
 def _changed(problem: Problem, memory: _Memory, array: Array, x: Matrix, side: int) -> Array:
-    """Return an operand's values after its transform and its scales, in the type of the accumulators."""
+    """Return an operand's values after its transform, in the type of the accumulators."""
     dtype = problem.result.acc_dtype
     if transform := problem.transforms[side]:
         array = convert(memory.apply(transform, [array])[0], transform.out.dtype)
     array = array.astype(
         np.promote_types(dtype, "c8") if problem.operator.takes_complex else dtype, copy=False
     )
-    array = rounded_to_tf32(array) if problem.precision == "tf32" else array
-    if (scales := problem.scales[side]) is None:
-        return array
-    if side:
-        return array * _spread(scales, memory, x.cols, x.rows).swapaxes(-1, -2)
-    return array * _spread(scales, memory, x.rows, x.cols)
+    return rounded_to_tf32(array) if problem.precision == "tf32" else array
 
 
-def _spread(scales: Scales, memory: _Memory, rows: int, k: int) -> Array:
-    """Return a scale for each element of a matrix whose last axis is K. Only experts' scales are a stack."""
-    x = scales.matrix
-    factors = array_at(x.distinct_matrices().region, memory.values[x.slot])
-    factors = factors.reshape(x.shape[-2:]) if factors.size == x.rows * x.cols else factors
-    factors = factors.astype(np.float64)  # a scaled operand may not fit in float32
-    along_rows = factors.take(np.arange(rows) // scales.rows, axis=-2, mode="clip")
-    return along_rows.take(np.arange(k) // SCALE_BLOCK, axis=-1, mode="clip")
+def _scales(problem: Problem, memory: _Memory) -> list[Array]:
+    """Return the scales of A's rows and of B's columns in float64, each with a column for every 128 of K."""
+    found, k_blocks = [], np.arange(-(-problem.k // SCALE_BLOCK))
+    for scales, size in zip(problem.scales, (problem.m, problem.n), strict=True):
+        values, sharing = np.ones((1, 1)), 1
+        if scales:
+            x, sharing = scales.matrix, scales.rows
+            values = array_at(x.distinct_matrices().region, memory.values[x.slot]).astype(np.float64)
+            values = values.reshape(x.shape[-2:]) if values.size == x.rows * x.cols else values
+        found.append(values.take(np.arange(size) // sharing, -2, mode="clip").take(k_blocks, -1, mode="clip"))
+    return found
+
+
+def _scaled_product(a: Array, b: Array, of_rows: Array, of_cols: Array) -> Array:
+    """Scale the sum of each 128 of K, as the kernels do. In float64, no product of two scales overflows."""
+    total: Any = 0.0
+    for i, first in enumerate(range(0, a.shape[-1], SCALE_BLOCK)):
+        part = a[..., first : first + SCALE_BLOCK] @ b[..., first : first + SCALE_BLOCK, :]
+        total = total + part * of_rows[..., i, None] * of_cols[..., None, :, i]
+    return np.asarray(total)
+
+
+def _scaled_groups(tokens: Array, experts: Array, offsets: Array, of_tokens: Array, of_cols: Array) -> Array:
+    acc = np.zeros((len(tokens), experts.shape[-1]))
+    of_cols = np.broadcast_to(of_cols, (len(experts), *of_cols.shape[-2:]))
+    for i, (start, stop) in enumerate(pairwise(bounds(offsets, len(tokens)))):
+        if start < stop:
+            expert = experts[i].astype(tokens.dtype)
+            acc[start:stop] = _scaled_product(tokens[start:stop], expert, of_tokens[start:stop], of_cols[i])
+    return acc

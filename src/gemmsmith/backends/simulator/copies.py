@@ -27,6 +27,7 @@ class _Copy(NamedTuple):
     addresses: Array
     groups: Array
     line: Line
+    width: int
 
 
 class AsyncCopies:
@@ -42,10 +43,10 @@ class AsyncCopies:
     def start(
         self, lanes: Lanes, addresses: Array, data: Array, line: Line, array: SharedArray | None
     ) -> None:
-        agents = lanes.threads + self.first_agent
+        agents, width = lanes.threads + self.first_agent, data.shape[1]
         self.shared.store(agents, addresses, data, array)
-        self.shared.hand_over(addresses, self.unit)
-        self.in_flight.append(_Copy(lanes.threads, addresses, self.commits[lanes.threads], line))
+        self.shared.hand_over(addresses, width, self.unit)
+        self.in_flight.append(_Copy(lanes.threads, addresses, self.commits[lanes.threads], line, width))
 
     def commit(self, lanes: Lanes) -> None:
         self.commits[lanes.index] += 1
@@ -54,14 +55,16 @@ class AsyncCopies:
         finished_groups = np.where(lanes.mask, self.commits - pending, 0)
         copies, self.in_flight = self.in_flight, []
         for copy in copies:
-            threads, addresses, groups, line = copy
+            threads, addresses, groups, line, width = copy
             if not some(landed := groups < finished_groups[threads]):
                 self.in_flight.append(copy)
                 continue
             self.shared.clocks.tick(line)
-            self.shared.hand_over(addresses[landed], threads[landed, None] + self.first_agent)
+            self.shared.hand_over(addresses[landed], width, threads[landed, None] + self.first_agent)
             if not every(landed):
-                self.in_flight.append(_Copy(threads[~landed], addresses[~landed], groups[~landed], line))
+                self.in_flight.append(
+                    _Copy(threads[~landed], addresses[~landed], groups[~landed], line, width)
+                )
 
     def unfinished(self, lanes: Lanes) -> tuple[int, Line] | None:
         """Return one of these threads that has a copy in flight, and the copy's line."""

@@ -76,11 +76,11 @@ class SharedMemory:
             )
             raise self._hazard(problem, threads, loser)
 
-    def hand_over(self, chunks: Array, writers: Array | int) -> None:
-        """Record that `writers`, which is a unit or a column of threads, wrote these chunks just now."""
-        places = chunks // CHUNK_BYTES
-        self._set(self.writer, places, CHUNK_BYTES, writers)
-        self._set(self.written_at, places, CHUNK_BYTES, self.clocks.now)
+    def hand_over(self, addresses: Array, width: int, writers: Array | int) -> None:
+        """Record that `writers`, which is a unit or a column of threads, wrote these bytes just now."""
+        places = addresses // width
+        self._set(self.writer, places, width, writers)
+        self._set(self.written_at, places, width, self.clocks.now)
 
     def reserve_barriers(self, threads: Array, addresses: Array, array: SharedArray | None) -> None:
         self._write(

@@ -194,7 +194,7 @@ class Threads:
 
     def store_shared_async(self, addresses: Array, data: Array) -> None:
         self._tick()
-        addresses = self._count_banks(addresses, CHUNK_BYTES)
+        addresses = self._count_banks(addresses, data.shape[1])
         self.block.copies.start(self.lanes, addresses, data, self.line, self.step.arrays[0])
 
     def commit_async_stores(self) -> None:

@@ -25,9 +25,9 @@ def are_needed(problem: Problem) -> bool:
 def split(problem: Problem, scratch_like: Callable[[Matrix], Matrix]) -> tuple[list[Problem], list[Launch]]:
     """Return a bare product for each right operand, and the passes that follow them."""
     result, products, stored = problem.result, list[Problem](), list[Matrix]()
-    for b in problem.bs:
+    for i in range(len(problem.bs)):
         sums = [scratch_like(replace(result.out, dtype=result.acc_dtype)) for _ in problem.operator.zeros]
-        products.append(replace(problem, b=b, more_bs=(), result=Result.of_sums(sums)))
+        products.append(problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums)))
         stored += sums
     return products, _passes(replace(result, stored=tuple(stored)))
 

@@ -1,6 +1,6 @@
 """The portable kernel's operands, on their way from global into shared memory.
 
-Any strides are read in place. Widening, scales, transforms and users' layouts are applied on the way.
+Any strides are read in place. Widening, transforms and users' layouts are applied on the way.
 """
 
 from __future__ import annotations
@@ -14,18 +14,17 @@ import numpy as np
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
-from gemmsmith.core.problem import SCALE_BLOCK, VECTOR_BYTES, Matrix, Problem, Result
+from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels.codebook import Coded
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.grid import Operand, Window
+from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import F32, Arguments, DType, Index, Shared, Value, Var, where
+from gemmsmith.lang import Arguments, DType, Index, Shared, Value, Var, where
 
 THREADS = 128
-_FP8_RANGE = 2.0**16  # above every finite fp8 value
-_LOPSIDED = 2.0**64  # the ratio of two scales past which they are balanced
 
 Run: TypeAlias = Sequence[Sequence[Value]]  # neighbours, in each plane. Complex numbers have two.
 
@@ -67,7 +66,7 @@ class Side(NamedTuple):
         if transform:
             transform = transform.transposed() if x.is_column_major != bool(which) else transform
             arguments |= Output.arguments(transform, f"{name}_transform_")
-        arguments |= Operand.arguments(f"{name}_scales", scales.matrix) if scales else {}
+        arguments |= block_scales.arguments(problem)
         arguments |= access.arguments(name, y if x.storage else x) if x.indexing else {}
         return cls(
             x.dtype,
@@ -93,15 +92,12 @@ class Loader:
         self.side, self.kernel, self.size, self.block = side, kernel, size, block
         run, thread, batch = kernel.run, lang.thread_index(), block.arrays.batch
         top, self.rows = (block.corner.row, block.m) if name == "a" else (block.corner.col, block.n)
-        self.top = top
-        self.other: Loader | None = None
         self.planes = 2 if side.dtype.kind == "c" else 1
         self.layout = side.layout and side.layout.declare(name, args, batch)
         if not self.layout:
             unit = ("along" if side.runs_along_k else "down") if side.by_vector else None
             part = np.finfo(side.dtype).dtype if self.planes == 2 else side.dtype
             self.source = Operand(name, part, args, block, unit=unit)
-        self.scales = Operand(f"{name}_scales", F32, args, block) if side.rows_per_scale else None
         self.transform = side.transform and Arrays(side.transform, args, f"{name}_transform_", batch)
         width = kernel.block_k if side.runs_along_k else size
         outer, inner, apart = thread * run // width, thread * run % width, THREADS * run // width
@@ -125,38 +121,14 @@ class Loader:
     @property
     def only_moves(self) -> bool:
         is_as_wide = self.side.dtype.itemsize == self.planes * self.kernel.dtype.itemsize
-        return is_as_wide and not (self.transform or self.scales or self.side.to_tf32)
+        return is_as_wide and not (self.transform or self.side.to_tf32)
 
     def at(self, k: Index, row: Index) -> Index:
         return k * self.size + row + k // self.kernel.run * self.gap
 
-    def balance_with(self, other: Loader) -> None:
-        """Let a huge scale of either operand lend some of its size to a tiny scale of the other."""
-        if self.scales and other.scales:
-            self.other, other.other = other, self
-
-    def _first_scale(self, k: Value) -> Value:
-        assert self.scales
-        return abs(
-            self.scales.data.load(self.scales.index(self.top // self.side.rows_per_scale, k // SCALE_BLOCK))
-        )
-
-    def _balance(self) -> Value | None:
-        """Return a power of two for this step's scales. The other operand's is its reciprocal.
-
-        Without it, an element times a huge scale overflows before it meets the other operand's element.
-        """
-        if self.other is None:
-            return None
-        k = lang.maximum(self.depth, self.block.first)
-        own, other = self._first_scale(k), self.other._first_scale(k)
-        if_smaller = where(other > own * _LOPSIDED, lang.lift(_FP8_RANGE, F32), 1.0)
-        return where(own > other * _LOPSIDED, 1 / _FP8_RANGE, if_smaller)
-
     def fetch(self, *, is_first: bool = False) -> list[Run]:
         """Load this thread's runs of the next K tile. What lies before the block's part of K is zero."""
         side, run, runs = self.side, self.kernel.run, list[Run]()
-        balance = self._balance()
         for which, (row, (_, deeper)) in enumerate(zip(self.tops, self.passes, strict=True)):
             k = self.depth + self.k + deeper
             places = [(row, k + i) if side.runs_along_k else (row + i, k) for i in range(run)]
@@ -166,10 +138,7 @@ class Loader:
             values = self._looked_up(places, masks) if self.layout else self._read(self.indices[which], masks)
             if self.transform:
                 values = self._transformed(values, places, masks if is_first else None)
-            planes = (zip(values[i :: self.planes], places, masks, strict=True) for i in range(self.planes))
-            runs.append(
-                [[self._widened(x, *place, mask, balance) for x, place, mask in plane] for plane in planes]
-            )
+            runs.append([list(map(self._widened, values[i :: self.planes])) for i in range(self.planes)])
             if not self.layout:
                 index = self.indices[which]
                 index.set(index + self.source.along * (self.kernel.block_k * self.planes))
@@ -222,12 +191,8 @@ class Loader:
         each = (finished([x], row, lang.maximum(k, 0))[0] for x, (row, k) in zip(values, places, strict=True))
         return [where(mask, x.to(self.kernel.dtype), 0) for x, mask in zip(each, masks, strict=True)]
 
-    def _widened(self, x: Value, row: Value, k: Value, mask: Value, balance: Value | None) -> Value:
+    def _widened(self, x: Value) -> Value:
         x = x.to(self.kernel.dtype)
-        if self.scales:
-            index = self.scales.index(row // self.side.rows_per_scale, k // SCALE_BLOCK)
-            scale = self.scales.data.load(index, mask)
-            return x * (scale if balance is None else scale * balance)
         return lang.round_tf32(x) if self.side.to_tf32 else x
 
     def put(self, own: Shared, runs: Sequence[Run]) -> None:

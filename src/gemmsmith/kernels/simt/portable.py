@@ -5,22 +5,25 @@ It is generic over the operator, and `loading` brings it operands of any strides
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.operators import PLUS_TIMES, Element, Operator
-from gemmsmith.core.problem import VECTOR_BYTES, Problem
+from gemmsmith.core.problem import SCALE_BLOCK, VECTOR_BYTES, Problem
 from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
 from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Loader, Run, Side
-from gemmsmith.lang import Arguments, DType, Index, Program, Registers, Shared, Value, Var, loop, when
+from gemmsmith.lang import I64, Arguments, DType, Index, Program, Registers, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
@@ -150,18 +153,82 @@ def gemm(
     args: Arguments,
     block: Grid | None = None,
 ) -> None:
-    block, run, dtype = block or Grid(args, output, kernel.block_m, kernel.block_n), kernel.run, kernel.dtype
-    a = Loader("a", a_side, kernel, kernel.block_m, args, block)
-    b = Loader("b", b_side, kernel, kernel.block_n, args, block)
-    a.balance_with(b)
+    block = block or Grid(args, output, kernel.block_m, kernel.block_n)
+    place, sides = _place(kernel), (a_side, b_side)
+    if any(x.rows_per_scale for x in sides):
+        sums = _scaled_sums(kernel, sides, place, swapped, args, block)
+    else:
+        sums = _sums(kernel, sides, place, swapped, args, block)
+    corner = block.corner
+    cursor = Cursor(block.arrays, Place(corner.batch, corner.row + place.row, corner.col + place.col))
+    _store(sums, cursor, kernel.run, place.downs, place.acrosses)
+
+
+class _ThreadPlace(NamedTuple):
+    """A thread's sums are squares of a run by a run, which start at these distances from its first."""
+
+    row: Value
+    col: Value
+    downs: range
+    acrosses: range
+
+
+def _place(kernel: Portable) -> _ThreadPlace:
+    run = kernel.run
     # Each 32 threads make a zigzag of 4 by 8 over a squad's tile, whatever the width of the GPU's warps.
     lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
     squads_m = 2 if kernel.block_m > 16 else 1
     squad_m, squad_n = kernel.block_m // squads_m, kernel.block_n * squads_m // 4
     row = squad // (4 // squads_m) * squad_m + (lane // 16 * 2 + lane % 2) * run
     col = squad % (4 // squads_m) * squad_n + lane // 2 % 8 * run
-    downs, acrosses = range(0, squad_m, 4 * run), range(0, squad_n, 8 * run)
+    return _ThreadPlace(row, col, range(0, squad_m, 4 * run), range(0, squad_n, 8 * run))
 
+
+def _scaled_sums(
+    kernel: Portable,
+    sides: tuple[Side, Side],
+    place: _ThreadPlace,
+    swapped: bool,
+    args: Arguments,
+    block: Grid,
+) -> Sums:
+    """Sum each 128 of K by itself, and then scale it. Scaled operands could overflow where no term does."""
+    run, corner = kernel.run, block.corner
+    totals = Sums(kernel, len(place.downs) * run, len(place.acrosses) * run, swapped, args)
+
+    def scales(name: str, side: Side, k_block: Value, first: Value, starts: range) -> list[Value]:
+        if not side.rows_per_scale:
+            return [lang.lift(1.0)] * (len(starts) * run)
+        source = ScaleMatrix(name, side.rows_per_scale, args, block.arrays.batch, I64)
+        column = source.column(corner.batch, k_block)
+        return [source.data[source.index(column, first + (x + i))] for x in starts for i in range(run)]
+
+    for k_block in loop(block.first // SCALE_BLOCK, (block.stop - 1) // SCALE_BLOCK + 1, unroll=1):
+        part = copy.copy(block)
+        part.first = k_block * SCALE_BLOCK  # the planner splits K only at these
+        part.stop = part.first + lang.minimum(block.stop - part.first, SCALE_BLOCK)
+        sums = _sums(kernel, sides, place, swapped, args, part)
+        lang.sync_block()  # or the next block of K overwrites what another thread still reads
+        of_rows = scales("a", sides[0], k_block, corner.row + place.row, place.downs)
+        of_cols = scales("b", sides[1], k_block, corner.col + place.col, place.acrosses)
+        for (total,), (row,), of_row in zip(totals.rows, sums.rows, of_rows, strict=True):
+            for x, of_col in enumerate(of_cols):
+                total[x] = Factors.of(of_row, of_col).add(total[x], row[x])
+    return totals
+
+
+def _sums(
+    kernel: Portable,
+    sides: tuple[Side, Side],
+    place: _ThreadPlace,
+    swapped: bool,
+    args: Arguments,
+    block: Grid,
+) -> Sums:
+    """Return this thread's sums over the block's part of K."""
+    (row, col, downs, acrosses), run, dtype = place, kernel.run, kernel.dtype
+    a = Loader("a", sides[0], kernel, kernel.block_m, args, block)
+    b = Loader("b", sides[1], kernel, kernel.block_n, args, block)
     side_elements = a.elements + b.elements
     a_shared = lang.shared(2 * side_elements, dtype)
     b_shared = a_shared + a.elements
@@ -231,10 +298,7 @@ def gemm(
         with when(later > 0):
             put_on_other_side(a.fetch(), b.fetch())
             unrolled_steps(later - 1)
-
-    corner = block.corner
-    cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row, corner.col + col))
-    _store(sums, cursor, run, downs, acrosses)
+    return sums
 
 
 def _store(sums: Sums, cursor: Cursor, run: int, downs: range, acrosses: range) -> None:

@@ -35,6 +35,7 @@ from gemmsmith.kernels.sm90.parts import (
 from gemmsmith.kernels.sm90.pipeline import BARRIER_BYTES
 from gemmsmith.kernels.sm90.promotion import Fp8Mainloop, PlanesMainloop
 from gemmsmith.kernels.sm90.register_mainloop import RegisterMainloop
+from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.transformed_operand import TransformedOperand
 from gemmsmith.kernels.sm90.warps import Warps
@@ -65,6 +66,11 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
             kernel.warps.become_producer()
             with when(block.warp == block.consumer_warps):
                 produce(scheduler, block)
+            if kernel.tiling.loader_warps:
+                with when(block.warp == block.consumer_warps + 1):
+                    lang.wait_for_previous_kernel()
+                    for work in scheduler.tiles():
+                        mainloop.load_for(work)
 
 
 def follow_previous_kernel() -> None:
@@ -119,7 +125,7 @@ def mainloop_for(block: Block, args: Arguments, batch: Batches) -> Mainloop:
     if tiling.types.planes > 1:
         return PlanesMainloop(block)
     if tiling.types.promotes:
-        return Fp8Mainloop(block, args, batch)
+        return Fp8Mainloop(block, tiling.scales and ScalePipeline(block, tiling.scales, args, batch))
     if tiling.codes:
         return RegisterMainloop(block, DecodedOperand(block, tiling.codes, args))
     if tiling.transform:
@@ -138,7 +144,7 @@ class KernelSpec:
 
     @cached_property
     def warps(self) -> Warps:
-        return self.epilogue.warps(self.tiling)
+        return self.epilogue.warps(self.tiling)._replace(loaders=self.tiling.loader_warps)
 
     @cached_property
     def cluster(self) -> int:
@@ -157,7 +163,7 @@ class KernelSpec:
 
     @property
     def shared_bytes(self) -> int:
-        """All of a block's shared memory, with its barriers and a codebook's table."""
+        """All of a block's shared memory, with its barriers and the main loop's tables."""
         barriers = (self.tiling.stages + self.scheduler.stages) * BARRIER_BYTES
         return self.data_bytes + barriers + self.tiling.table_bytes
 

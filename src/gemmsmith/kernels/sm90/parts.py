@@ -55,6 +55,9 @@ class Mainloop(ABC):
     def begin(self) -> None:  # noqa: B027
         """Run in every consumer before its first tile, once the previous kernel has ended."""
 
+    def load_for(self, work: Work) -> None:  # noqa: B027
+        """Load, in a warp of its own, what a tile needs beside the stages. See `Tiling.loader_warps`."""
+
     def accumulators(self, columns: int | None = None) -> list[Registers]:
         """Return the registers for each MMA tile of each left operand, by default `block_n` columns wide."""
         t = self.tiling
@@ -108,7 +111,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def tiles(self) -> Iterator[Work]:
-        """Loop, in the consumers, over the same tiles."""
+        """Loop over the same tiles, in the consumers and in the main loop's loader warp."""
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Run the main loop for one tile. A scheduler can make it wait its turn, or narrow it."""

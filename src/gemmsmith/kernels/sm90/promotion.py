@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmsmith import lang
-from gemmsmith.kernels.batches import Batches
-from gemmsmith.kernels.operands.block_scales import ColumnScales, Source, TileScales
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
-from gemmsmith.lang import Arguments, Registers, Shared
+from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline
+from gemmsmith.lang import Registers, Shared
 
 
 class _Promoting(Mainloop):
@@ -37,40 +36,41 @@ class _Promoting(Mainloop):
 class Fp8Mainloop(_Promoting):
     """A K tile is 128 of K, which is also what shares a scale."""
 
-    def __init__(self, block: Block, args: Arguments, batch: Batches) -> None:
+    def __init__(self, block: Block, scales: ScalePipeline | None) -> None:
         super().__init__(block)
-        self.sources = [
-            Source(f"{name}_scales", rows, args, batch) if rows else None
-            for name, rows in zip("ab", self.tiling.types.scale_rows, strict=True)
-        ]
+        self.scales = scales
+
+    def load_for(self, work: Work) -> None:
+        assert self.scales
+        self.scales.fill(work)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        part, first, last = self.start(acc), work.first_k_tile, len(acc) - 1
-        corner = work.corner()
-        (of_a, of_b), place, by_column = self.sources, (corner, self.block.warp_tile, 2 * len(part)), None
-        if of_b and self.tiling.types.has_column_scales:
-            by_column = ColumnScales(of_b, *place)
-        scales = TileScales((of_a, None if by_column else of_b), *place)
-        scales.fetch(lang.lift(first))
-        for k_tile in work.each_k_tile():
-            factors = scales.take(by_column.common if by_column else None)
-            scales.fetch(
-                k_tile + first + 1
-            )  # after the pipeline's wait, the compiler would put it off further
+        part, last = self.start(acc), len(acc) - 1
+        k_tiles = self.scales.k_tiles(work) if self.scales else ((x, None) for x in work.each_k_tile())
+        for k_tile, scales in k_tiles:
             stage, drained = self.block.pipeline.next_full()
             for mma_tile, sums in enumerate(acc):
                 lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
                 self.issue(part, mma_tile, [(stage, stage)], adds=False)
+                if scales:
+                    scales.load(mma_tile, len(part))
+                    scales.multiply()
                 if mma_tile == 0:
                     overlap(k_tile)
                 lang.wgmma_wait(0, part)  # or the additions read unfinished sums
                 if mma_tile == last:
                     self.release(drained)
-                factors.add(sums, part, mma_tile)
+                if scales:
+                    scales.add(sums, part)
+                else:
+                    _add(sums, part)
                 if mma_tile < last:
                     lang.wgmma_wait(0, sums)  # or the compiler moves the additions down, and spills
-        if by_column:
-            by_column.finish(acc)
+
+
+def _add(sums: Registers, part: Registers) -> None:
+    for i, value in enumerate(part):
+        sums[i] = sums[i] + value
 
 
 class PlanesMainloop(_Promoting):
@@ -100,5 +100,4 @@ class PlanesMainloop(_Promoting):
             lang.wgmma_wait(0, part)  # or the additions read unfinished sums
             self.release(high_drained)
             self.release(middle_drained)
-            for i, value in enumerate(part):
-                sums[i] = sums[i] + value
+            _add(sums, part)

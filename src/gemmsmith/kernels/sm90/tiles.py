@@ -7,17 +7,20 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemmsmith.backends.interface import Argument
-from gemmsmith.core.problem import SCALE_BLOCK, Problem
+from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.operands.tma import WIDEST_BOX, CodeTile, SmemTile
+from gemmsmith.kernels.sm90.scale_table import ScaleTable, TileScales
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
+_LOADER_REGISTERS = 40  # of the warp that copies scales
+_ROW_GRAIN = 8  # a tile starts at a multiple of this
 _STAGE_ALIGNMENT = 8 * ROW_BYTES  # the widest swizzle repeats after 8 rows
 
 
@@ -111,15 +114,29 @@ class Tiling:
         return 2 if self.ping_pong else self.partners
 
     @cached_property
+    def scales(self) -> ScaleTable | None:
+        of_a, of_b = self.types.scale_rows
+        a = TileScales.of(of_a, self.block_m, self.a_count, _ROW_GRAIN if self.trimmed else self.block_m)
+        b = TileScales.of(of_b, self.columns, self.b_count, self.columns)
+        return ScaleTable(a, b) if a or b else None
+
+    @property
+    def loader_warps(self) -> int:
+        """The warps that follow the consumers' tiles, and run `Mainloop.load_for`."""
+        return int(self.scales is not None)
+
+    @cached_property
     def registers(self) -> int:
         """The registers that a thread's main loop needs for accumulators, fragments and scales."""
         mma_tiles = self.a_count * self.mma_tiles + self.types.promotes  # one more holds a K tile's sums
         fragments = _FRAGMENT_REGISTERS if self.transform or self.codes else 0
-        scales = block_scales.registers(self.types, self.mma_tiles, self.block_n)
+        scales = self.scales.registers(self.block_n) if self.scales else 0
         return mma_tiles * self.types.registers(self.block_n) + fragments + scales
 
     def warps(self, more_registers: int) -> Warps:
         warps = Warps(self.consumers, self.registers + more_registers)
+        if self.scales:
+            return warps._replace(producer_registers=_LOADER_REGISTERS)
         is_tight = (self.types.promotes or self.codes) and not warps.fit
         return warps._replace(producer_registers=24) if is_tight else warps
 
@@ -138,7 +155,9 @@ class Tiling:
 
     @property
     def table_bytes(self) -> int:
-        """The shared memory for a codebook's table, with room to align it."""
+        """The shared memory for the tables of scales, or for a codebook's table with room to align it."""
+        if self.scales:
+            return self.scales.shared_bytes
         return self.codes.table_bytes + 128 if self.codes else 0
 
     @cached_property
@@ -175,12 +194,12 @@ class Tiling:
         # hang over the edge moves back, and stores some of its neighbour's elements again. That is harmless
         # unless the epilogue reads them.
         moves = not problem.result.only_once
-        moves_left = moves and self.types.scale_rows[1] != SCALE_BLOCK  # a tile's columns have one scale
+        down, across = (max(_ROW_GRAIN, x.run if x else 0) for x in self.scales or (None, None))
         found: dict[str, Argument] = {
             "k_tiles": self.k_tiles(problem, split),
             "tile_rows": self.rows,
-            "last_row": round_up(max(0, problem.m - self.rows), 8) if moves else 2**31 - 1,
-            "last_col": round_up(max(0, problem.n - self.columns), 8) if moves_left else 2**31 - 1,
+            "last_row": round_up(max(0, problem.m - self.rows), down) if moves else 2**31 - 1,
+            "last_col": round_up(max(0, problem.n - self.columns), across) if moves else 2**31 - 1,
         }
         if transform := problem.transforms[0]:
             found |= Output.arguments(transform, "a_")

@@ -16,6 +16,7 @@ class Warps(NamedTuple):
     consumers: int  # warpgroups
     registers: int  # that each consumer thread needs
     producer_registers: int = 32  # the fewest that it is left with
+    loaders: int = 0  # warps after the producer's, which load for the main loop
 
     @property
     def register_limit(self) -> int:
@@ -29,7 +30,7 @@ class Warps(NamedTuple):
     @property
     def threads(self) -> int:
         # Only a whole warpgroup can give registers away.
-        return 128 * self.consumers + (128 if self._trades else 32)
+        return 128 * self.consumers + (128 if self._trades else 32 * (1 + self.loaders))
 
     @property
     def two_blocks_fit(self) -> bool:

@@ -1,4 +1,4 @@
-"""Ampere's asynchronous copy: each thread moves 16 bytes to shared memory, past its registers."""
+"""Ampere's asynchronous copy: each thread moves up to 16 bytes to shared memory, past its registers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from gemmsmith.lang.recorder import mistake
 from gemmsmith.lang.types import I32, Array
 from gemmsmith.lang.values import Index, execute, lift
 
+_ELEMENT_BYTES = 4
 _COUNTS = f"copy_async reads 0 to {CHUNK_BYTES} bytes"
 
 
@@ -45,6 +46,31 @@ def copy_async(to: Shared, source: Global, index: Index, byte_count: Index = CHU
         raise mistake(f"{_COUNTS}, not {byte_count}")
     instruction = _WHOLE if isinstance(byte_count, int) and byte_count == CHUNK_BYTES else _PADDED
     execute(instruction, to.pointer, source, as_index(index), lift(byte_count, I32))
+
+
+def _copy_element(machine: Machine, address: Array, source: Handle, index: Array) -> None:
+    machine.store_shared_async(address, machine.load_global(source, index, np.array(True), _ELEMENT_BYTES))
+
+
+_ELEMENT_DEFINITION = """\
+DEVICE void copy_element_async(int to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+      :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+}"""
+_ELEMENT = Instruction(
+    "copy_async",
+    "copy_element_async({0}, {1} + {2})",
+    _copy_element,
+    definition=_ELEMENT_DEFINITION,
+    needs=AMPERE,
+)
+
+
+def copy_element_async(to: Shared, source: Global, index: Index) -> None:
+    """Start to copy one element of 4 bytes. It is committed and waited for as `copy_async` is."""
+    if source.dtype.itemsize != _ELEMENT_BYTES:
+        raise mistake(f"copy_element_async copies elements of {_ELEMENT_BYTES} bytes, not {source.dtype}")
+    execute(_ELEMENT, to.pointer, source, as_index(index))
 
 
 def copy_async_commit() -> None:

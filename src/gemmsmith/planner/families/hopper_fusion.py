@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gemmsmith.backends.device import Device
+from gemmsmith.core.arithmetic import is_fp8
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels import round_up
@@ -42,7 +43,8 @@ class _Way(NamedTuple):
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     """Return the quickest that the pins allow."""
-    if problem.is_plain or problem.a.dtype not in (F16, BF16):
+    is_fp8_tuple = is_fp8(problem.a.dtype) and problem.more_bs and not problem.reads_through
+    if problem.is_plain or not (problem.a.dtype in (F16, BF16) or is_fp8_tuple):
         return NO_FUSION
     wanted = _is_thin_codebook(problem, 0), _is_thin_codebook(problem, 1)
     best, least = NO_FUSION, (True, True, math.inf)

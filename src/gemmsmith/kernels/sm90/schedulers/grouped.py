@@ -133,7 +133,9 @@ class _GroupScheduler(Scheduler):
         self.first, self.stride = lang.block_index() // block.cluster, lang.block_count() // block.cluster
 
     def set_up(self, releasers: int) -> None:
-        self.queue.initialise(self.block.warp, releases=self.block.consumer_warps)
+        self.queue.initialise(
+            self.block.warp, releases=self.block.consumer_warps + self.block.tiling.loader_warps
+        )
         self.block.set_up([*(x for x, _ in self.experts), *self.token_maps.values()], releasers)
 
     def loads(self) -> Iterator[Sequence[Load]]:
@@ -163,7 +165,8 @@ class _GroupScheduler(Scheduler):
 
     def tiles(self) -> Iterator[Work]:
         self.groups.add_up()
-        zero_the_rest(self.arrays, self.groups.end, 32 * self.block.consumer_warps, is_transposed=True)
+        with when(self.block.warp < self.block.consumer_warps):
+            zero_the_rest(self.arrays, self.groups.end, 32 * self.block.consumer_warps, is_transposed=True)
         for tile in loop(self.first, self.groups.tiles, self.stride, unroll=1):
             row, start, tokens, group = self.queue.take(self.block.thread % 32)
             corner = Place([group], row, start)
