@@ -153,9 +153,9 @@ def test_a_leaked_value_is_refused():
         (lambda acc: acc @ BIAS, "one element at a time"),
         (lambda acc: BIAS[acc], "can't become a NumPy array"),
         (lambda acc: np.spacing(acc), "ufunc `spacing`. Write it with"),
-        (lambda acc: np.add.reduce(acc), "ufunc `add.reduce`"),
+        (lambda acc: np.multiply.reduce(acc), "ufunc `multiply.reduce`"),
         (lambda acc: np.add(acc, 1, out=BIAS), "no `out=`"),
-        (lambda acc: np.sum(acc), "`np.sum`"),
+        (lambda acc: np.prod(acc), "`np.prod`"),
         (lambda acc: acc + [1, 2], "not list. Make it an array"),  # noqa: RUF005
         (lambda acc: acc.astype("U3"), "can't be cast to U3"),
         (lambda acc: np.clip(acc, 0, 1, out=BIAS), "no `out=`"),

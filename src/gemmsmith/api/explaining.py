@@ -105,13 +105,15 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
     elif not any(gpu is model for model in MODELS.values()):
         label = gpu_label(gpu, simulated=False)
     program = lower(signature.spec, views, gpu)
-    passes = [_explained(x, gpu, label) for x in program.steps if isinstance(x, Product)]
+    products = [x for x in program.steps if isinstance(x, Product)]
+    alike = {key: _explained(x, gpu, label) for key, x in {x.signature: x for x in products}.items()}
+    passes = [alike[x.signature] for x in products]
     returned = {view.slot for x in program.results for view in leaves(x)}
     scratch_bytes = sum(x.region.extent[1] for x in program.buffers if x.slot not in returned)
     return replace(
         next((x for x in reversed(passes) if x.params), passes[-1]),
         steps=[step for x in passes for step in x.steps],
-        scratch_bytes=scratch_bytes + sum(x.scratch_bytes for x in passes),
+        scratch_bytes=scratch_bytes + sum(x.scratch_bytes for x in alike.values()),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from gemmsmith.arrays import is_complex
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Operand, Spec, formats_of, leaves
-from gemmsmith.core.dtypes import Types, types_of
+from gemmsmith.core.dtypes import types_of_any
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.operators import Operator
 from gemmsmith.expression import Expression, Reverse, keeps_range, reverse, with_acc_as_array
@@ -31,13 +31,6 @@ def refusal(what: str) -> NotImplementedError:
 
 def is_inexact(dtype: DType) -> bool:
     return rank(dtype) >= rank(F32) or is_complex(dtype)
-
-
-def _types_of(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
-    """A complex product's `precision` and `acc_dtype` are for its real parts, and change no type here."""
-    if any(map(is_complex, dtypes)):
-        spec = spec.with_options(precision=None, acc_dtype=None)
-    return types_of(spec, dtypes)
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +56,7 @@ class Derivative:
     def __init__(self, spec: Spec, dtypes: tuple[Any, ...], wanted: tuple[bool, ...]) -> None:
         self.spec, self.wanted, self.is_einsum = spec, wanted, spec.options.subscripts is not None
         self._check(dtypes)
-        self.types = _types_of(spec, dtypes)
+        self.types = types_of_any(spec, dtypes)
         reached = [self.reaches(place) for place in range(len(spec.operands))]
         self.accs = (any(reached),) if self.is_einsum else tuple([reached[0] or x for x in reached[1:]])
         self.epilogue = self.of_epilogue(None)
@@ -133,7 +126,7 @@ class Derivative:
     def _saving_spec(self, dtypes: tuple[Any, ...]) -> Spec:
         spec, types, count = self.spec, self.types, self.epilogue.saved
         saving = spec._replace(epilogue=spec.epilogue._replace(expression=self.epilogue.forward))
-        usual = _types_of(saving.with_options(out_dtype=(*types.results, *[None] * count)), dtypes)
+        usual = types_of_any(saving.with_options(out_dtype=(*types.results, *[None] * count)), dtypes)
         saved = usual.results[-count:]
         is_narrow = types.sums.kind == "f" and types.multiplied[0].itemsize < 4
         has_wide_result = any(x.kind == "f" and x.itemsize >= 4 for x in types.results)

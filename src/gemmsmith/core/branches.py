@@ -12,6 +12,7 @@ from gemmsmith.core.call import Call, Spec
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.expression import Expression
 from gemmsmith.expression.outputs import accumulators_behind, only_output
+from gemmsmith.expression.reductions import reduces
 
 
 def has_different_widths(call: Call) -> bool:
@@ -53,6 +54,8 @@ def flat_branches(spec: Spec) -> list[tuple[Spec, list[int], list[int]]]:
 def _obstacle(call: Call) -> str | None:
     if call.tile_epilogue:
         return "a tile epilogue takes only one result. Make a call for each"
+    if reduces(call.epilogue.expression):
+        return "the epilogue has a reduction. Make a call for each"
     if call.operator and len(call.operator.kind.zeros) > 1:
         return "the operator has several accumulators. Make a call for each"
     return _mixing(call.epilogue.expression, len(call.bs))

@@ -19,6 +19,7 @@ from gemmsmith.core.problem import (
     Indexing,
     Matrix,
     Problem,
+    Reducing,
     Result,
     Scales,
     TileCall,
@@ -40,12 +41,18 @@ class Checked(NamedTuple):
     number_dtypes: tuple[DType, ...]
 
 
-def check(spec: Spec, views: Sequence[View], later_results: int = 0) -> Checked:
-    """`views[i]` must have the slot i. A branch leaves slots for the new results of the branches after it."""
+def check(
+    spec: Spec, views: Sequence[View], later_results: int = 0, reductions: tuple[Reducing, ...] = ()
+) -> Checked:
+    """`views[i]` must have the slot i. A branch leaves slots for the new results of the branches after it.
+
+    With `reductions`, the last outs are broadcast along the axes that those reduce.
+    """
     check_devices(views)
     call = spec.bind(views)
     shape, types = checked_shape(call), types_for(spec, views)
-    check_outs(call)
+    if not reductions:
+        check_outs(call)
     new: tuple[View, ...] = ()
     if not call.outs:
         device, slot = views[0].device, len(views)
@@ -60,6 +67,7 @@ def check(spec: Spec, views: Sequence[View], later_results: int = 0) -> Checked:
         number_dtypes = number_dtypes | dict(own)
     builder = _Builder(call, types, shape, first_number=len(views) + len(new) + later_results)
     problem = builder.problem(call.outs or new, operator, len(number_dtypes))
+    problem.result.reductions = reductions
     return Checked(problem, new, tuple([number_dtypes[i] for i in range(len(number_dtypes))]))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gemmsmith.core.call import Spec, formats_of
 from gemmsmith.core.formats import Format, Role
 from gemmsmith.expression.group_arrays import has_per_group
+from gemmsmith.expression.reductions import reduces
 
 
 def check_combination(spec: Spec) -> None:
@@ -12,6 +13,10 @@ def check_combination(spec: Spec) -> None:
         raise TypeError(
             "`gs.per_group` is only for the epilogue of `gs.grouped_matmul`. There are no groups here."
         )
+    if any(x and reduces(x.expression) for x in spec.transforms):
+        raise TypeError("a transform sees one element at a time. Only an epilogue can use a reduction.")
+    if spec.tile_epilogue and reduces(spec.epilogue.expression):
+        raise TypeError("an epilogue with a reduction takes no tile_epilogue. Use one or the other.")
     roles: list[tuple[Role, object]] = [("a", spec.a), *(("b", x) for x in spec.bs)]
     roles += [("out", x) for x in spec.outs]
     if spec.options.reads_operands:  # without a product, the elementwise kernel decodes any matrix

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gemmsmith.arrays import CPU, numpy_dtype
+from gemmsmith.arrays import CPU, is_complex, numpy_dtype
 from gemmsmith.core import arithmetic
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Call, Operand, Spec, formats_of
@@ -57,6 +57,13 @@ def types_of(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
     acc = F32 if sums == F16 else sums
     computed = typed(call.epilogue, acc)
     return Types((a, b), multiplied, sums, acc, computed, _results(call, acc, computed, usual), numbers)
+
+
+def types_of_any(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
+    """A complex product's `precision` and `acc_dtype` are for its real parts, and change no type here."""
+    if any(map(is_complex, dtypes)):
+        spec = spec.with_options(precision=None, acc_dtype=None)
+    return types_of(spec, dtypes)
 
 
 def types_for(spec: Spec, arrays: Sequence[Any]) -> Types:
@@ -119,7 +126,7 @@ def _results(call: Call, acc: DType, computed: Sequence[DType], usual: DType) ->
             chosen = F32 if is_encoded else call.outs[i].dtype
         elif asked[i] is not None:
             chosen = numpy_dtype(asked[i])
-        elif integers[i] and (usual.kind not in "iu" or usual.itemsize < 4):
+        elif (whole := integers[i]) and (whole.is_reduced or usual.kind not in "iu" or usual.itemsize < 4):
             chosen = dtype
         else:
             chosen = cast if cast is not None else usual if rank(dtype) <= rank(usual) else dtype

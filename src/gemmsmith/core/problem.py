@@ -125,6 +125,20 @@ class TileCall(NamedTuple):
     arrays: tuple[Region, ...]
 
 
+class Reducing(NamedTuple):
+    """How one of a Result's outputs is reduced. Its out has the stride 0 along that axis."""
+
+    kind: str  # one of the expressions' REDUCTIONS
+    axis: int  # -1 gives a value for each row, and -2 one for each column
+    dtype: DType  # in which the values are compared or added
+    value_dtype: DType  # in which the expression computes them
+    # Where a product's kernel leaves the state of each part of the axis: a matrix for each of its fields.
+    partials: tuple[Matrix, ...] = ()
+
+    def transposed(self) -> Reducing:
+        return self._replace(axis=-3 - self.axis, partials=tuple([x.transposed() for x in self.partials]))
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Result:
     """outs = expression(accumulators, operands, numbers), element by element. The matrices have one shape."""
@@ -140,10 +154,21 @@ class Result:
     is_transposed: bool = False  # its rows are what the expression calls columns
     tile: TileCall | None = None  # comes after the expression. It is never transposed.
     saturates: bool = True  # applies to fp8 outs. A copy of an operand overflows as a cast does.
+    reductions: tuple[Reducing, ...] = ()  # of the last outputs
 
     @property
     def outs(self) -> tuple[Matrix, ...]:
         return self.out, *self.more_outs
+
+    @property
+    def whole_outs(self) -> tuple[Matrix, ...]:
+        """The outs that aren't reduced."""
+        return self.outs[: -len(self.reductions)] if self.reductions else self.outs
+
+    @property
+    def is_column_major(self) -> bool:
+        """True if a kernel finishes its transpose more quickly. Rows are quicker to reduce than columns."""
+        return self.out.is_column_major if self.whole_outs else self.reductions[0].axis == -2
 
     @property
     def inputs(self) -> tuple[Matrix, ...]:
@@ -152,7 +177,7 @@ class Result:
     @property
     def only_once(self) -> bool:
         """True if computing an element twice would change the result, so tiles must not overlap."""
-        return self.in_place or self.tile is not None
+        return self.in_place or self.tile is not None or bool(self.reductions)
 
     @property
     def knows_position(self) -> bool:
@@ -172,7 +197,7 @@ class Result:
     ) -> Result:
         return Result(
             outs[0], self.expression, operands, self.number_slots, self.in_place, self.acc_dtype, outs[1:],
-            stored, self.is_transposed, self.tile, self.saturates,
+            stored, self.is_transposed, self.tile, self.saturates, self.reductions,
         )  # fmt: skip
 
     def map(self, change: Callable[[Matrix], Matrix]) -> Result:
@@ -185,6 +210,8 @@ class Result:
     def transposed(self) -> Result:
         result = self.map(Matrix.transposed)
         result.is_transposed = not self.is_transposed and self.knows_position
+        if self.reductions:
+            result.reductions = tuple([x.transposed() for x in self.reductions])
         return result
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.expression.form import POSITION, Expression, parse
 from gemmsmith.expression.integer_outputs import integer_outputs
-from gemmsmith.expression.operations import CASTS, OPERATIONS, base_of
+from gemmsmith.expression.operations import CASTS, OPERATIONS, REDUCTIONS, base_of
 from gemmsmith.expression.promotion import result_dtypes
 from gemmsmith.lang import BOOL, F32, F64, I64, DType
 from gemmsmith.lang.types import BYTE_FLOATS
@@ -16,7 +16,7 @@ from gemmsmith.lang.types import BYTE_FLOATS
 # CUDA's autocast runs these in float32. `square` calls `pow`, and `number / x` calls `reciprocal`.
 _FLOAT32_ON_CUDA = {
     "arccos", "arcsin", "cosh", "exp", "expm1", "log", "log10", "log1p", "log2", "power", "reciprocal",
-    "rsqrt", "sinh", "softplus", "square", "tan", "sqrt.pow", "where.pow",
+    "rsqrt", "sinh", "softplus", "square", "tan", "sqrt.pow", "where.pow", "sum", "logsumexp",
 }  # fmt: skip
 _TYPED_AS_FIRST_OPERAND = "add.bias", "multiply.scale", "scaled"
 _NUMBER, _ZERO_DIMENSIONAL, _TENSOR = range(3)
@@ -47,6 +47,7 @@ def autocast_dtypes(
         values[name] = _Value(_TENSOR if axes else _ZERO_DIMENSIONAL, _category(dtype))
     for target, operation, operands in parsed.written:
         given = [values[name] for name in operands]
+        operation = base_of(operation) if base_of(operation) in REDUCTIONS else operation
         priority, dtype = values[target] = _result(operation, given)
         is_reciprocal = operation == "divide" and operands[0] in constants
         if on_cuda and (operation in _FLOAT32_ON_CUDA or is_reciprocal) and _is_float(dtype) and dtype != F64:
@@ -91,4 +92,5 @@ def _wider(x: DType, y: DType) -> DType:
 @lru_cache(maxsize=1024)
 def _kind_of_result(operation: str, dtypes: tuple[DType, ...]) -> str:
     operands = " ".join(f"array{i}" for i in range(OPERATIONS[operation].arity))
+    operation += ".-1" * (operation in REDUCTIONS)
     return result_dtypes(Expression(f"t0 = {operation} {operands}; return t0"), F32, dtypes)[0].kind

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gemmsmith.expression.operations import CASTS
+from gemmsmith.expression.operations import CASTS, REDUCTIONS
+from gemmsmith.expression.reductions import Reduction
 from gemmsmith.expression.symbols import symbolic_kind
 
 Apply: TypeAlias = Callable[..., Any]
@@ -122,7 +124,51 @@ def hardsigmoid(apply: Apply, x: Any) -> Any:
     return apply("divide", _flat_at_limits(apply, apply("add", x, 3), 0, 6), 6)
 
 
+def reduce(
+    kind: str,
+    apply: Apply,
+    x: Any,
+    axis: Any = None,
+    third: Any = None,
+    *,
+    dim: Any = None,
+    keepdims: Any = False,
+    keepdim: Any = False,
+    dtype: Any = None,
+) -> Any:
+    """The third parameter is `dtype` in NumPy, and `keepdim` in PyTorch."""
+    keepdims, dtype = (
+        (third, dtype) if isinstance(third, bool) else (keepdims, dtype if third is None else third)
+    )
+    axis = dim if axis is None else axis
+    axis = axis[0] if isinstance(axis, (tuple, list)) and len(axis) == 1 else axis
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(
+            f"in an epilogue, `{kind}` takes one axis, not {axis!r}: `axis=-1` gives a value for each row, "
+            "and `axis=-2` one for each column. For one value in all, reduce that result again."
+        )
+    x = x if dtype is None else cast(apply, x, dtype)
+    reduced = apply(Reduction(kind, operator.index(axis), bool(keepdims or keepdim)).operation, x)
+    return reduced if dtype is None else cast(apply, reduced, dtype)
+
+
+class Extremes(NamedTuple):
+    """What PyTorch's `max` and `min` return for an axis."""
+
+    values: Any
+    indices: Any
+
+
+def _extremes(kind: str, apply: Apply, x: Any, *args: Any, **options: Any) -> Any:
+    """PyTorch's `max` or `min`, which is elementwise if it is given a second tensor."""
+    if len(args) == 1 and not options and not isinstance(args[0], (int, np.integer)):
+        return apply(f"{kind}imum", x, *args)
+    return Extremes(*(reduce(name, apply, x, *args, **options) for name in (kind, f"arg{kind}")))
+
+
 CALLS: dict[str, Callable[..., Any]] = {
+    **{kind: partial(reduce, kind) for kind in REDUCTIONS},
+    **{f"{kind}_with_indices": partial(_extremes, kind) for kind in ("max", "min")},
     "where": where,
     "power": power,
     "cast": cast,

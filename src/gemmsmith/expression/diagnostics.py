@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gemmsmith.expression.foreign import SUPPORTED
+from gemmsmith.expression.reductions import Dependencies
 from gemmsmith.expression.traced import Traced
 
 _LIBRARIES = ("gemmsmith", "numpy", "torch", "cupy")
@@ -42,6 +43,20 @@ class Located(list[str]):
         while frame and not _is_users(frame.f_globals):
             frame = None if frame.f_code.co_name == "record_on" else frame.f_back
         self.lines.append(_line(frame.f_code.co_filename, frame.f_lineno) if frame else None)
+
+
+class Checked(Located):
+    """A tape's statements, which raise an error in the user's code as soon as it misuses a reduced value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dependencies = Dependencies()
+
+    def append(self, statement: str) -> None:
+        super().append(statement)
+        target, sign, *words = statement.split(" ")
+        if sign == "=" and (reason := self.dependencies.add(target, words[0], words[1:])):
+            raise TypeError(f"{reason}\nIt is used at {self.lines[-1]}" if self.lines[-1] else reason)
 
 
 def explain(error: Exception, function: Callable[..., Any], accumulators: int, extra: int) -> None:

@@ -32,11 +32,14 @@ _NAMES = {
     "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift",
     "around": "round", "fix": "trunc", "conj": "conjugate", "conj_physical": "conjugate", "sgn": "sign",
     "radians": "deg2rad", "degrees": "rad2deg", "expit": "sigmoid", "log_expit": "log_sigmoid",
-    "astype": "cast", "to": "cast", "type": "cast",
+    "amax": "max", "amin": "min", "astype": "cast", "to": "cast", "type": "cast",
 }  # fmt: skip
 # In PyTorch, these functions have different derivatives at a tie than we give NumPy's.
 _TORCH_NAMES = {**_NAMES, "clip": "clamp", "fmax": "fmax.first", "fmin": "fmin.first"}
 _METHOD_NAMES = {**_TORCH_NAMES, "clip": "clip_method"}  # NumPy's and JAX's arrays have a `.clip` too
+_WITH_INDICES = {"max": "max_with_indices", "min": "min_with_indices"}
+_TORCH_NAMES |= _WITH_INDICES
+_UFUNC_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _CAST_METHODS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool",
     "char": "int8", "byte": "uint8", "short": "int16", "int": "int32", "long": "int64",
@@ -79,6 +82,8 @@ def from_ufunc(
     apply: Apply, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if method == "reduce" and ufunc.__name__ in _UFUNC_REDUCTIONS:
+        return _call(apply, f"`{name}`", _UFUNC_REDUCTIONS[ufunc.__name__], inputs, {"axis": 0, **kwargs})
     if name in COMPARISONS and type(inputs[0]) is np.ndarray and inputs[0].ndim == 0:
         inputs = inputs[0][()], inputs[1]  # in `np.float32(1) < acc`, NumPy wraps the scalar
     if name in OPERATIONS and name not in CALLS and not kwargs:
@@ -109,4 +114,7 @@ def from_method(apply: Apply, name: str, x: Any, args: tuple[Any, ...], kwargs: 
     if name == "masked_fill":
         return _call(apply, f"`.{name}`", "where", (*args, x), kwargs)
     operands = (*args[:1], x, *args[1:]) if name == "where" else (x, *args)
-    return _call(apply, f"`.{name}`", _METHOD_NAMES[name], operands, kwargs)
+    is_pytorchs = name in _WITH_INDICES and ("dim" in kwargs or any(hasattr(y, "tape") for y in args))
+    return _call(
+        apply, f"`.{name}`", (_WITH_INDICES if is_pytorchs else _METHOD_NAMES)[name], operands, kwargs
+    )

@@ -6,7 +6,7 @@
 position. Numbers are counted together and named for their Python type: `float0`, `int1`, `bool2`,
 `complex3`. A literal, such as `#0.5`, is a number whose value is part of the text. Numbers that no step
 needs are listed first, as in `unused float1; ...`. A tuple is `return t2 t3`, or `return t2,` with one item.
-An operation with a dot, such as `add.bias`, is one of the `VARIANTS` in `operations`.
+An operation with a dot, such as `add.bias`, is one of the `VARIANTS` in `operations`, or a reduction.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmsmith.expression.operations import CASTS, OPERATIONS, base_of
+from gemmsmith.expression.operations import CASTS, OPERATIONS, REDUCTIONS, base_of
 from gemmsmith.lang import DType
 
 POSITION = ("row", "column")
@@ -50,7 +50,10 @@ class Expression(NamedTuple):
 
     @property
     def casts(self) -> tuple[DType | None, ...]:
-        """For each output, the type that its last step casts to, or None if that step isn't a cast."""
+        """For each output, the type that its last step casts to, or None if that step isn't a cast.
+
+        A cast to a float also counts through the reductions that keep a float's type.
+        """
         return parse(self.text).casts
 
 
@@ -77,7 +80,18 @@ class Parsed(NamedTuple):
 
 NUMBER_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "complex": complex}
 _OPERAND = re.compile(r"(acc|array|bool|int|float|complex)(0|[1-9][0-9]*)")
+_REDUCTION = re.compile(rf"({'|'.join(REDUCTIONS)})\.-?[0-9]+(\.keepdims)?")
 _LITERAL = re.compile(r"#(?:(True|False)|(-?[0-9]+)|(-?(?:inf|nan|[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)))")
+
+
+def _last_cast(name: str, steps: dict[str, Step]) -> DType | None:
+    if name not in steps:
+        return None
+    _, operation, operands = steps[name]
+    if base_of(operation) in REDUCTIONS and not operation.startswith("arg"):
+        cast = _last_cast(operands[0], steps)
+        return cast if cast is not None and cast.kind not in "biu" and cast.itemsize > 1 else None
+    return CASTS.get(operation)
 
 
 @lru_cache(maxsize=1024)
@@ -106,7 +120,10 @@ def parse(text: str) -> Parsed:
             use(name)
     for words in statements:
         target = f"t{len(steps)}"
-        operation = OPERATIONS.get(words[2]) if len(words) > 2 and words[:2] == [target, "="] else None
+        name = (
+            words[2] if len(words) > 2 and words[:2] == [target, "="] and words[2] not in REDUCTIONS else ""
+        )
+        operation = OPERATIONS.get(base_of(name) if _REDUCTION.fullmatch(name) else name)
         if operation is None or len(words) != 3 + operation.arity:
             raise malformed(f"{' '.join(words)!r} is not `{target} =` and an operation with its operands")
         steps[target] = Step(target, words[2], tuple(map(use, words[3:])))
@@ -117,7 +134,7 @@ def parse(text: str) -> Parsed:
     if [place for place, _, _ in numbered] != list(range(len(numbered))):
         raise malformed("its numbers aren't counted from 0")
     numbers = {name: NUMBER_TYPES[kind] for _, name, kind in numbered}
-    casts = tuple(CASTS.get(steps[name].operation) if name in steps else None for name in results)
+    casts = tuple(_last_cast(name, steps) for name in results)
     bases = tuple(
         Step(target, base_of(operation), operands) for target, operation, operands in steps.values()
     )

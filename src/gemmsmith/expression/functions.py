@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.expression import calls
-from gemmsmith.expression.operations import CASTS, OPERATIONS, PER_GROUP
+from gemmsmith.expression import calls, numpy_reductions
+from gemmsmith.expression.operations import CASTS, OPERATIONS, PER_GROUP, REDUCTIONS, base_of
+from gemmsmith.expression.reductions import Reduction
 from gemmsmith.expression.traced import Traced, active, apply
 from gemmsmith.lang import F32
 from gemmsmith.lang.types import NARROW_FLOATS, convert
 
 __all__ = [
+    "argmax",
+    "argmin",
     "cast",
     "clip",
     "column",
@@ -28,7 +31,11 @@ __all__ = [
     "log",
     "log1p",
     "logaddexp",
+    "logsumexp",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "per_group",
     "relu",
@@ -39,6 +46,7 @@ __all__ = [
     "sin",
     "softplus",
     "sqrt",
+    "sum",
     "tanh",
     "where",
 ]
@@ -154,6 +162,41 @@ def cast(x: Any, dtype: Any) -> Any:
     return calls.cast(_apply, x, dtype)
 
 
+def sum(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The sum of each row with `axis=-1`, or of each column with `axis=-2`. `dim` and `keepdim` work too."""
+    return _reduce("sum", x, axis, keepdims, options)
+
+
+def mean(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The mean along an axis, as in `sum`."""
+    return _reduce("mean", x, axis, keepdims, options)
+
+
+def max(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The largest value along an axis, or NaN if there is one."""
+    return _reduce("max", x, axis, keepdims, options)
+
+
+def min(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The smallest value along an axis, or NaN if there is one."""
+    return _reduce("min", x, axis, keepdims, options)
+
+
+def argmax(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The index of the first largest value along an axis, or of the first NaN."""
+    return _reduce("argmax", x, axis, keepdims, options)
+
+
+def argmin(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """The index of the first smallest value along an axis, or of the first NaN."""
+    return _reduce("argmin", x, axis, keepdims, options)
+
+
+def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    """`log(sum(exp(x)))` along an axis, which doesn't overflow."""
+    return _reduce("logsumexp", x, axis, keepdims, options)
+
+
 def per_group(x: Any) -> Any:
     """In a grouped product, the row of `x` for the element's group. `x` is [g, n], [g, 1] or [g]."""
     return _apply(PER_GROUP, x)
@@ -177,6 +220,12 @@ def _position(name: str) -> Traced:
     return Traced(active.tape, name)
 
 
+def _reduce(kind: str, x: Any, axis: Any, keepdims: bool, options: dict[str, Any]) -> Any:
+    if active.tape is None and axis is None and "dim" not in options and isinstance(x, np.ndarray):
+        x, axis = x.reshape((1,) * (x.ndim - 1) + (-1,) if keepdims else -1), -1
+    return calls.reduce(kind, _apply, x, axis, keepdims=keepdims, **options)
+
+
 def _apply(operation: str, *operands: Any) -> Any:
     return apply(operation, *operands) if active.tape is not None else _eagerly(operation, *operands)
 
@@ -195,6 +244,8 @@ def _eagerly(operation: str, x: Any, *others: Any) -> Any:
     if operation in CASTS:
         with np.errstate(all="ignore"):
             return convert(np.asarray(x), CASTS[operation])[()]
+    if base_of(operation) in REDUCTIONS:
+        return numpy_reductions.reduced(np.asarray(x), Reduction.of(operation))
     meaning = OPERATIONS[operation]
     if meaning.typed_like is None:
         return meaning.on_arrays(x, *others)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmsmith.expression.form import POSITION, Expression
-from gemmsmith.expression.operations import CASTS
+from gemmsmith.expression.operations import CASTS, REDUCTIONS, base_of
 from gemmsmith.expression.promotion import assign_types
 from gemmsmith.lang import F32, I32, U32, DType
 
@@ -16,6 +16,7 @@ from gemmsmith.lang import F32, I32, U32, DType
 class IntegerOutput(NamedTuple):
     dtype: DType  # the type that it is computed in
     dtype_32: DType  # the type that it has in a library with no 64-bit types
+    is_reduced: bool  # true for an index or a sum, which even a product of integers might not hold
 
 
 def integer_outputs(
@@ -32,6 +33,7 @@ def integer_outputs(
     if has_float_acc:
         dtypes = {name: array_dtypes[i] for name, i in parsed.arrays.items()}
         sources |= {name: {dtype} for name, dtype in dtypes.items() if dtype.kind in "iu"}
+    reduced = set[str]()
     for (target, operation, operands), taken in zip(parsed.written, typed.operand_dtypes, strict=True):
         is_integer = typed.dtypes[target].kind in "iu" or target in typed.wide_integers
         if not is_integer or operation == "positive.weak":
@@ -40,12 +42,19 @@ def integer_outputs(
         found = {dtype for name in values for dtype in sources.get(name, ())}
         if operation in CASTS and (found or (has_float_acc and taken[0].kind == "f")):
             found = {CASTS[operation]}
+        if (base := base_of(operation)) in REDUCTIONS and base not in ("max", "min"):
+            found = found if found and base == "sum" else {I32}
+            reduced.add(target)
+        elif reduced.intersection(values):
+            reduced.add(target)
         if found:
             sources[target] = found
 
     def output(name: str, dtype: DType) -> IntegerOutput:
         is_unsigned = np.result_type(*sources[name]) == U32
-        return IntegerOutput(dtype, F32 if dtype.kind == "f" else U32 if is_unsigned else I32)
+        return IntegerOutput(
+            dtype, F32 if dtype.kind == "f" else U32 if is_unsigned else I32, name in reduced
+        )
 
     return [
         output(name, dtype) if name in sources and cast is None else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -36,6 +36,9 @@ _IN_THE_LANGUAGE = """add subtract multiply divide floor_divide remainder fmod p
 maximum minimum fmax fmin sqrt cbrt hypot exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2
 sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh rint copysign signbit
 nextafter"""
+
+# A step names one of these with its axis, as `reductions` describes.
+REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 PER_GROUP = "positive.per_group"  # marks an array for `grouped_matmul`, which removes the step
 
@@ -101,6 +104,10 @@ def _comparison(name: str, x: Value, y: Value) -> Value:
     return lang.where((x if is_x_signed else y) < 0, lang.lift(if_negative, BOOL), as_unsigned)
 
 
+def _not_elementwise(x: Any) -> NoReturn:
+    raise TypeError("a reduction, such as `gs.sum`, can be used only in an epilogue")
+
+
 def _cast(dtype: DType) -> Operation:
     computed = F32 if dtype in NARROW_FLOATS else dtype
 
@@ -137,6 +144,7 @@ _UFUNCS = [
 OPERATIONS = {
     **dict(_UFUNCS),
     **{name: _cast(dtype) for name, dtype in CASTS.items()},
+    **dict.fromkeys(REDUCTIONS, Operation(1, _not_elementwise, _not_elementwise)),
     "reciprocal": Operation(1, _reciprocal, _reciprocal),
     "round": Operation(
         1, lambda x: np.rint(x) if x.dtype.kind in "fc" else x, _of_floats("rint", _same), "rint"

@@ -28,14 +28,15 @@ def pieces(expression: Expression, outputs_each: int) -> list[Piece] | None:
     found, steps_left = [], 2 * len(steps) + 8 * len(parsed.results)
     for start in range(0, len(parsed.results), outputs_each):
         outputs = range(start, min(start + outputs_each, len(parsed.results)))
-        needed = _steps_for([parsed.results[i] for i in outputs], steps)
+        needed = steps_for([parsed.results[i] for i in outputs], steps)
         if (steps_left := steps_left - len(needed)) < 0:
             return None
         found.append(_piece(parsed, needed, outputs, numbers))
     return found
 
 
-def _steps_for(results: Sequence[str], steps: dict[str, Step]) -> list[Step]:
+def steps_for(results: Sequence[str], steps: dict[str, Step]) -> list[Step]:
+    """Return those of the steps that the results depend on, in order."""
     needed, waiting = set(), list(results)
     while waiting:
         if (name := waiting.pop()) in steps and name not in needed:

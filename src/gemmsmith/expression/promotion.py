@@ -11,7 +11,15 @@ import numpy as np
 from gemmsmith.arrays import COMPLEX32
 from gemmsmith.expression.form import POSITION, Expression, Parsed, parse
 from gemmsmith.expression.integer_ranges import may_wrap
-from gemmsmith.expression.operations import BITWISE, CASTS, COMPARISONS, OPERATIONS, ROUNDINGS, base_of
+from gemmsmith.expression.operations import (
+    BITWISE,
+    CASTS,
+    COMPARISONS,
+    OPERATIONS,
+    REDUCTIONS,
+    ROUNDINGS,
+    base_of,
+)
 from gemmsmith.lang import BOOL, F32, F64, I64, U64, DType
 
 # A Python number is weakly typed: it takes the type of the other operand (NEP 50). So does a position, and
@@ -168,6 +176,23 @@ def _stored(dtype: DType, acc: DType) -> DType:
     return I64 if dtype.kind in "iu" else _alone(_CLASSES[dtype.kind], acc)
 
 
+def reduction_dtypes(kind: str, value: DType, acc: DType) -> tuple[DType, DType]:
+    """Return the type in which values of that type are reduced, and the type of the reduction."""
+    if acc.kind in "fc" and value.kind in "iu" and kind in ("mean", "logsumexp"):
+        value = np.finfo(acc).dtype
+    return _reduction_signature(kind, value)
+
+
+def _reduction_signature(kind: str, dtype: DType) -> tuple[DType, DType]:
+    if dtype.kind == "c":
+        raise TypeError(f"`{kind}` can't reduce {dtype}. Reduce `.real` and `.imag`, or `abs`, of the value.")
+    if dtype.kind != "f" and kind in ("mean", "logsumexp"):
+        dtype = F32 if dtype == BOOL else F64
+    elif dtype.kind != "f" and kind == "sum":
+        dtype = U64 if dtype.kind == "u" else I64
+    return dtype, I64 if kind.startswith("arg") else dtype
+
+
 def _signature(operation: str, given: list[_Type]) -> tuple[DType, ...]:
     """Return the types that NumPy converts the operands to, followed by the result's type."""
     if operation == "where":
@@ -181,6 +206,8 @@ def _signature(operation: str, given: list[_Type]) -> tuple[DType, ...]:
         if common.kind == "c" and CASTS[operation].kind != "c":
             raise TypeError(f"a cast to {CASTS[operation]} would drop an imaginary part. Take `.real` first.")
         return common, _computable(CASTS[operation])
+    if operation in REDUCTIONS:
+        return _reduction_signature(operation, common)
     if operation in ("real", "imag"):
         return common, np.finfo(common).dtype if common.kind == "c" else common
     if operation == "angle":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gemmsmith.expression import diagnostics
 from gemmsmith.expression.form import NUMBER_TYPES, Expression
 from gemmsmith.expression.limits import check_length
+from gemmsmith.expression.reductions import misuse_in
 from gemmsmith.expression.traced import Tape, Traced, active
 
 
@@ -25,7 +26,11 @@ _new_tuple = tuple.__new__  # twice as quick as a NamedTuple's constructor
 def record(function: Callable[..., Any], extra: int = 0, accumulators: int = 1) -> Recording:
     """Record `function` by calling it once. It takes the accumulators, then `extra` arrays."""
     recording = record_on(Tape(extra), function, accumulators)
-    check_length(recording.expression.text)
+    check_length(text := recording.expression.text)
+    if misuse_in(text):
+        tape = Tape(extra)
+        tape.statements = diagnostics.Checked()
+        record_on(tape, function, accumulators)  # raises the error at the user's line
     return recording
 
 

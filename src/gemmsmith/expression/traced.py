@@ -6,12 +6,14 @@ This runs on every call that has an epilogue or a transform, so it infers no typ
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from gemmsmith.expression import calls, foreign
+from gemmsmith.expression.operations import REDUCTIONS
+from gemmsmith.expression.reductions import REUSE
 from gemmsmith.expression.symbols import symbolic_kind
 
 
@@ -27,6 +29,9 @@ _LEAKED = (
 )
 _BROADCAST = (
     "Close over an array that broadcasts, such as `v[:, None]` for `v[gs.row()]`, or choose with `gs.where`."
+)
+_NO_INDEXING = (
+    f"a traced function sees one element at a time: it has no indexing, length or `@`. {_BROADCAST}"
 )
 
 
@@ -155,6 +160,30 @@ class Traced:
     def imag(self) -> Traced:
         return apply("imag", self)
 
+    def _extremes(self, error: Exception) -> calls.Extremes:
+        """`acc.max(-1)` is the values in NumPy and a pair in PyTorch, so it serves as either."""
+        words = self.tape.statements[int(self.name[1:])].split(" ") if self.name[0] == "t" else ()
+        if not words or not words[2].startswith(("max.", "min.")):
+            raise error
+        return calls.Extremes(self, apply(f"arg{words[2]}", Traced(self.tape, words[3])))
+
+    @property
+    def values(self) -> Any:
+        return self._extremes(AttributeError(name="values", obj=self)).values
+
+    @property
+    def indices(self) -> Any:
+        return self._extremes(AttributeError(name="indices", obj=self)).indices
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._extremes(TypeError(_NO_INDEXING)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int:
+            is_reduced = any(f"= {kind}." in x for x in self.tape.statements for kind in REDUCTIONS)
+            raise TypeError(f"{_NO_INDEXING} Also, {REUSE}" if is_reduced else _NO_INDEXING)
+        return self._extremes(TypeError(_NO_INDEXING))[index]
+
     __bool__ = _refusal(
         "this function is recorded before its values are known, so Python can't branch on one. Write "
         "`gs.where(condition, x, y)` for `if`, `&`, `|` and `~` for `and`, `or` and `not`, and "
@@ -165,9 +194,7 @@ class Traced:
         "can't take one. Write `gs.exp(x)` or `np.exp(x)` for `math.exp(x)`, and so on, and "
         "`gs.cast(x, dtype)` to change a type."
     )
-    __index__ = __getitem__ = __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
-        f"a traced function sees one element at a time: it has no indexing, length or `@`. {_BROADCAST}"
-    )
+    __index__ = __setitem__ = __len__ = __matmul__ = __rmatmul__ = _refusal(_NO_INDEXING)
     __array__ = _refusal(
         f"a traced value can't become a NumPy array or scalar, or index one. {foreign.SUPPORTED} {_BROADCAST}"
     )

@@ -12,6 +12,7 @@ from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import batches, ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Output
+from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
 from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value
 
@@ -41,6 +42,9 @@ class TiledKernel(Protocol):
     @property
     def lone_slowdown(self) -> float:
         """How much slower than that a block is when it has the SM to itself."""
+
+    @property
+    def warp_layout(self) -> WarpLayout: ...
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         """Each block takes `span` of K. That is all of it, or else a multiple of `block_k`."""

@@ -85,6 +85,7 @@ def _batch_into_rows(problem: Problem) -> Problem:
     if (
         any(x.strides[-3] for x in wide)
         or any(x.storage for x in tall)
+        or any(x.axis == -2 for x in problem.result.reductions)
         or a.shape[-3] * a.rows > MOST_ROWS
         or not all(_continues(x, -3, -2) for x in tall)
         or (of_a and of_a.knows_position)

@@ -13,15 +13,21 @@ from gemmsmith.core.branches import has_branches, has_different_widths
 from gemmsmith.core.call import Call, Spec, formats_of
 from gemmsmith.core.checks import check_devices
 from gemmsmith.core.view import View
+from gemmsmith.expression.reductions import reduces
 from gemmsmith.formats.structures import Diagonal, Dual, LoweredFormat, Zeros
 from gemmsmith.lowering.program import Program
 from gemmsmith.planner.joint import MOST_BRANCHES
 
 
-def lower(spec: Spec, views: Sequence[View], gpu: Device | None) -> Program:
+def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap: bool = False) -> Program:
     """`views[i]` must have the slot i. With no `gpu`, the program is for NumPy."""
     program = Program(views, gpu, spec.options.max_sms, _rewrite)
-    if spec.options.subscripts is None and is_real_and_dense(spec, views):
+    program.outs_overlap = outs_overlap
+    if (
+        spec.options.subscripts is None
+        and is_real_and_dense(spec, views)
+        and not reduces(spec.epilogue.expression)
+    ):
         is_branched = len(spec.bs) > 1 and _runs_as_branches(spec.bind(views), gpu)
         program.results = (
             program.add_branches(spec, views) if is_branched else program.add_product(spec, views, None)
@@ -58,9 +64,12 @@ def _needs_no_rewrite(spec: Spec) -> bool:
 
 def _rewrite(program: Program, call: Call) -> tuple[Any, ...]:
     # These are imported at their first use, to keep importing gemmsmith quick.
-    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, values
+    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, reductions, values
 
     spec, views, _ = call.flatten()
+    if reduces(call.epilogue.expression):
+        is_one_step = call.options.subscripts is None and is_real_and_dense(spec, views)
+        return reductions.multiply(program, call, is_one_step=is_one_step)
     if call.options.subscripts is not None:
         return einsum.multiply(program, values.as_values(call))
     if is_real_and_dense(spec, views):

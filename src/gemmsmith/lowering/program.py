@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith.arrays import CPU
@@ -11,7 +11,7 @@ from gemmsmith.core.branches import branches_of
 from gemmsmith.core.call import Call, Spec
 from gemmsmith.core.checks import check
 from gemmsmith.core.dtypes import types_for
-from gemmsmith.core.problem import VECTOR_BYTES, Problem
+from gemmsmith.core.problem import VECTOR_BYTES, Problem, Reducing
 from gemmsmith.core.shapes import blame
 from gemmsmith.core.view import View
 from gemmsmith.kernels import round_up
@@ -36,6 +36,12 @@ class Product(NamedTuple):
     @property
     def problems(self) -> tuple[Problem, ...]:
         return self.problem, *self.more_problems
+
+    @property
+    def signature(self) -> Hashable:
+        """Steps for which this is equal differ only in addresses and numbers, as a product's pieces do."""
+        views = tuple([x._replace(slot=0, offset=0) for x in self.views])
+        return self.spec, views, self.problem.result.reductions
 
 
 class Copy(NamedTuple):
@@ -64,24 +70,29 @@ class Program:
         self.buffers: list[View] = []  # each is row-major, and is either a result or scratch memory
         self.steps: list[Product | Copy] = []
         self.results: tuple[Any, ...] = ()  # Views, or pairs of them
+        self.outs_overlap = False  # true if a step that writes an out might spoil a later step's input
 
     def lower(self, call: Call) -> tuple[Any, ...]:
         """Add the steps of any call, and return its results."""
         return self._rewrite(self, call)
 
-    def multiply(self, call: Call) -> tuple[Any, ...]:
+    def multiply(self, call: Call, reductions: tuple[Reducing, ...] = ()) -> tuple[Any, ...]:
         """Add a call as one step, and return its results."""
         spec, views, numbers = call.flatten()
-        results = self.add_product(spec, views, tuple(numbers))
+        results = self.add_product(spec, views, tuple(numbers), reductions)
         return call.outs or results
 
     def add_product(
-        self, spec: Spec, views: Sequence[View], numbers: tuple[Number, ...] | None
+        self,
+        spec: Spec,
+        views: Sequence[View],
+        numbers: tuple[Number, ...] | None,
+        reductions: tuple[Reducing, ...] = (),
     ) -> tuple[View, ...]:
         """Add one step, and return the results for which it makes buffers."""
         own = views if numbers is None else [x._replace(slot=i) for i, x in enumerate(views)]
         try:
-            problem, new_results, number_dtypes = check(spec, own)
+            problem, new_results, number_dtypes = check(spec, own, reductions=reductions)
         except ValueError as error:
             if (slot := getattr(error, "slot", None)) is not None:
                 blame(error, views[slot].slot)

@@ -51,10 +51,10 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> Form:
-        result, down, transform = problem.result, problem.result.out.is_column_major, problem.transforms[0]
+        result, down, transform = problem.result, problem.result.is_column_major, problem.transforms[0]
         types = Types.of(problem)
-        is_ragged, store_mode = problem.k % types.block_k != 0, store_mode_for(result.outs)
-        is_stmatrix = store_mode == "transposed" and all(x.dtype.itemsize == 2 for x in result.outs)
+        is_ragged, store_mode = problem.k % types.block_k != 0, store_mode_for(result.whole_outs)
+        is_stmatrix = store_mode == "transposed" and all(x.dtype.itemsize == 2 for x in result.whole_outs)
         reads_vectors = all(0 in x.strides[-2:] for x in result.inputs)
         return cls(
             types,
@@ -165,6 +165,8 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
         raise ValueError("in the ping_pong kernel one warpgroup holds a tile: up to 64 x 256 or 128 x 192")
     if config.kernel == "split_k" and (form.b_count > 1 or form.staged_output.tile):
         raise ValueError("the split_k kernel takes no tile epilogue, and one right operand at a time")
+    if config.kernel == "split_k" and form.staged_output.reductions:
+        raise ValueError("the split_k kernel stores its values, and a later pass reduces them")
     grain = form.b_count * (64 if form.b_count > 1 and not form.b_k_major else step)
     if config.block_n % (
         math.lcm(grain, form.b_count * Fragment.WIDTH) if form.staged_output.tile else grain

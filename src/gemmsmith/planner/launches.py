@@ -67,6 +67,7 @@ class Launches:
         self.first_scratch_slot = problem.value_count
         self.max_sms = problem.max_sms
         self.scratch_bytes: list[int] = []
+        self.result_scratch_bytes = 0  # the part of those that `scratch_like` made
         self.launches: list[Launch] = []
         self.purposes: list[str] = []
         self.stand_ins: dict[int, Callable[[], Launch | None]] = {}  # by the place of the launch
@@ -183,8 +184,12 @@ class Launches:
         is_coded = result.out.storage or (result.more_outs and any(x.storage for x in result.more_outs))
         return result.into(*map(with_sorted_table, result.outs)) if is_coded else result
 
-    def scratch_like(self, x: Matrix) -> Matrix:
-        return self.scratch_rows(x.transposed()).transposed() if x.is_column_major else self.scratch_rows(x)
+    def scratch_like(self, x: Matrix, dtype: DType | None = None) -> Matrix:
+        """Return a new buffer for something that grows with the result, in the orientation of `x`."""
+        x = x if dtype is None else replace(x, dtype=dtype)
+        found = self.scratch_rows(x.transposed()).transposed() if x.is_column_major else self.scratch_rows(x)
+        self.result_scratch_bytes += self.scratch_bytes[-1]
+        return found
 
     def scratch_rows(self, x: Matrix) -> Matrix:
         """A new row-major buffer of `x`'s shape, with rows that TMA can read."""

@@ -76,7 +76,7 @@ def _layout(x: Matrix) -> Hashable:
 
 
 def _function(x: Result) -> Hashable:
-    counts = len(x.more_outs), len(x.stored), len(x.operands)
+    counts = len(x.more_outs), len(x.stored), len(x.operands), x.reductions
     return x.expression.text, counts, x.in_place, x.acc_dtype, x.is_transposed, x.tile and x.tile.function
 
 

@@ -14,7 +14,7 @@ from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.epilogue import passes as epilogue_passes
 from gemmsmith.lang import Program
 from gemmsmith.lang.types import C_NAMES
-from gemmsmith.planner import winners
+from gemmsmith.planner import reductions, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.families import Family, families_for, portable
@@ -53,19 +53,26 @@ class Plan(Launches):
             result = result.into(*map(self.scratch_like, outs))
         if result.in_place != (overlap == "in place"):
             result = replace(result, in_place=overlap == "in place")
-        if problem.k == 0 and not (problem.b.storage and problem.b.storage.format.leaves_zeros):
-            zeros = elementwise.launch(result, zeros=len(problem.bs), operator=problem.operator)
-            self.add(zeros, "the epilogue of zeros, since K is 0")
+        if result is not problem.result:
+            problem = problem.with_matrices(problem.a, problem.bs, result)
+        if result.reductions and not _fuses_reductions(problem, device, pins):
+            self.choice = reductions.add_unfused(self, problem, lambda x: self._add_result(x, device, pins))
         else:
-            if result is not problem.result:
-                problem = problem.with_matrices(problem.a, problem.bs, result)
-            self.choice = self._add_products(problem, device, pins)
+            self.choice = self._add_result(problem, device, pins)
+        if self.choice:
             self.product = self.choice.problem
             if problem.max_sms:
                 self.choice = self.choice._replace(launch=within(self.choice.launch, problem.max_sms))
         if overlap == "any":
             for copy, out in zip(result.outs, outs, strict=True):
                 self.copy(copy, out, "copy the result into out, which overlaps an input")
+
+    def _add_result(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
+        if problem.k or (problem.b.storage and problem.b.storage.format.leaves_zeros):
+            return self._add_products(problem, device, pins)
+        zeros = elementwise.launch(problem.result, zeros=len(problem.bs), operator=problem.operator)
+        self.add(zeros, "the epilogue of zeros, since K is 0")
+        return None
 
     def _add_products(self, problem: Problem, device: Device, pins: Params) -> Choice:
         """Whatever the kernels' family doesn't fuse is done in a pass of its own."""
@@ -163,6 +170,7 @@ def best_schedule(
         gpu
         and winners.are_any(again=not product_of(problem).is_planned)
         and problem.is_plain
+        and not problem.result.reductions
         and not (problem.batch_invariant or problem.max_sms)
         and (winner := winners.find_listed(winners.key_of(gpu, winners.LIBRARY, problem, pins.pinned())))
     ):
@@ -175,6 +183,18 @@ def best_schedule(
             plan.is_pinned = pins != NO_PINS
             return plan
     return Plan(problem, device, pins, overlap)
+
+
+def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:
+    """Return whether the kernel that suits the product holds whole sums, which it can then reduce."""
+    has_own_family = any(x.storage and x.storage.format.family for x in (problem.a, problem.b))
+    if has_own_family or epilogue_passes.are_needed(problem) or reductions.depend_on_tiles(problem):
+        return False
+    sums = reductions.scratch_for_values(Launches(problem), problem, problem.result.acc_dtype)
+    choice = Plan(problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums])), device, pins).choice
+    return (
+        choice is not None and choice.params.kernel in reductions.KERNELS and (choice.params.split or 1) == 1
+    )
 
 
 def _cheapest(families: Sequence[Family], problem: Problem, device: Device, pins: Params) -> Family:

@@ -138,7 +138,7 @@ def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
 def _splits(kernel: TiledKernel, problem: Problem, pins: Params) -> Iterator[tuple[int, int]]:
     """Yield each number of parts with their span. A pinned split is lowered where K is too short for it."""
     grain = SCALE_BLOCK if any(problem.scales) else kernel.block_k
-    may_split = problem.operator.combine and not problem.batch_invariant
+    may_split = problem.operator.combine and not (problem.batch_invariant or problem.result.reductions)
     for wanted in [pins.split] if pins.split else _SPLITS if may_split else [1]:
         span = min(problem.k, round_up(ceil_div(problem.k, wanted), grain))
         parts = ceil_div(problem.k, span)

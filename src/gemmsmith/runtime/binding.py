@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from gemmsmith.arrays import Allocator, Library
@@ -20,7 +20,13 @@ BoundPlan: TypeAlias = Callable[[Any, list[Any], Sequence[Any]], Any]
 def bind(
     program: Program, spec: Spec, library: Library, backend: Backend | None, *, waits: bool = False
 ) -> BoundPlan:
-    launchers = [bind_step(step, library, backend, waits=waits) for step in program.steps]
+    known: dict[Hashable, Launcher] = {}  # steps that share a launcher also share its scratch memory in JAX
+    launchers = []
+    for i, step in enumerate(program.steps):
+        key = step.signature if type(step) is Product and len(program.steps) > 1 else i
+        if key not in known:
+            known[key] = bind_step(step, library, backend, waits=waits)
+        launchers.append(known[key])
     stream, returns_tuple = library.stream_getter(program.device), spec.epilogue.expression.returns_tuple
     is_single_product = len(launchers) == 1 and getattr(program.steps[0], "numbers", ()) is None
     if is_single_product and all(x.shape for x in program.buffers):
@@ -74,9 +80,10 @@ def _many_steps(
     allocate_results = [
         (i, library.allocator(buffers[i].shape, buffers[i].dtype, program.device)) for i in returned
     ]
-    steps = []
+    steps, last = [], {slot: i for i, slots in enumerate(uses) for slot in slots}
+    first = {slot: i for i, slots in reversed(list(enumerate(uses))) for slot in slots}
     for i, (step, launch) in enumerate(zip(program.steps, launchers, strict=True)):
-        first_used, last_used = uses[i].difference(*uses[:i]), uses[i].difference(*uses[i + 1 :])
+        first_used, last_used = ([slot for slot in uses[i] if when[slot] == i] for when in (first, last))
         scratch = [
             (j, library.scratch_allocator(buffers[j].region.extent[1], program.device)) for j in first_used
         ]

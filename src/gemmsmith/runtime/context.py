@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from gemmsmith.arrays import CPU, Description, Library
@@ -15,10 +15,12 @@ from gemmsmith.backends.interface import Backend
 from gemmsmith.core.call import Spec
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.view import View
+from gemmsmith.expression.reductions import reduces
 from gemmsmith.lowering.entry import lower
 from gemmsmith.lowering.program import Product
 from gemmsmith.runtime.binding import BoundPlan, bind
 from gemmsmith.runtime.layout_outs import with_layout_checks
+from gemmsmith.runtime.overlaps import unless_outs_overlap
 
 # A context remembers this many plans. Binding one again is quick, since its kernels stay loaded.
 MOST_PLANS = 8192
@@ -73,6 +75,9 @@ def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) ->
     if spec.operator and isinstance(spec.operator.kind, Operator) and spec.operator.kind.key is None:
         operator = next(x.problem.operator for x in reversed(program.steps) if isinstance(x, Product))
         plan = _for_each_source(operator, plan, lambda: bind(lower(spec, views, gpu), spec, library, backend))
+    if spec.outs and reduces(spec.epilogue.expression):  # its later steps may read after an out is written
+        safe = cache(lambda: bind(lower(spec, views, gpu, outs_overlap=True), spec, library, backend))
+        plan = unless_outs_overlap(plan, safe, spec, views)
     return with_layout_checks(plan, spec, views) if spec.outs else plan
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,8 @@ from gemmsmith.core.problem import (
 from gemmsmith.expression import IDENTITY, evaluate
 from gemmsmith.formats.groups import GroupRows, Groups, bounds
 from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
+from gemmsmith.runtime import numpy_blocks
+from gemmsmith.runtime.numpy_blocks import Block, part_of
 
 
 def bind(problems: Sequence[Problem]) -> Launcher:
@@ -123,7 +125,7 @@ class _Memory:
                     self.stored(out.indexing), result.T if out.is_transposed else result
                 )
             else:
-                self.strided(out, len(self.shape(out)))[...] = result
+                self.strided(out, 0)[...] = result
 
 
 def _multiply_into_out(problem: Problem, values: Sequence[Any], stream: int) -> None:
@@ -142,10 +144,47 @@ def _compute(problems: Sequence[Problem], values: Sequence[Any], stream: int) ->
 
 
 def _results(problem: Problem, memory: _Memory) -> list[Array]:
+    result = problem.result
+    if not result.reductions:
+        return [saturated(x, out.dtype) for x, out in zip(_values(problem, memory), result.outs, strict=True)]
+    shape = memory.shape(result.out)
+    blocks = numpy_blocks.blocks_of(shape, numpy_blocks.BLOCK_ELEMENTS)
+    return numpy_blocks.results(result, shape, blocks, _values_by_block(problem, memory))
+
+
+def _values(problem: Problem, memory: _Memory) -> list[Array]:
+    """Return the epilogue's values, before they are rounded."""
     found = memory.apply(problem.result, _accumulators(problem, memory))
     if (storage := problem.b.storage) and storage.format.leaves_zeros:
         found = [storage.format.with_zeros(memory.stored(storage), x) for x in found]
-    return [saturated(x, out.dtype) for x, out in zip(found, problem.result.outs, strict=True)]
+    return found
+
+
+def _values_by_block(problem: Problem, memory: _Memory) -> Callable[[Block], list[Array]]:
+    """Read the operands once, and return a function that gives the epilogue's values for a block."""
+    result, whole = problem.result, slice(None)
+    if any(x.storage and x.storage.format.family for x in (problem.a, problem.b)):
+        values = _values(problem, memory)
+        return lambda block: [part_of(x, block) for x in values]
+    each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
+    left = _multiplied(problem, memory, problem.a, 0)
+    rights = [(_multiplied(x, memory, x.b, 1), _scales(x, memory)) for x in each]
+    arrays, numbers = list(map(memory.read, result.operands)), [memory.values[i] for i in result.number_slots]
+
+    def values_of(block: Block) -> list[Array]:
+        (*batch, rows, cols), shape = block, [i.stop - i.start for i in block]
+        a, sums = part_of(left, (*batch, rows, whole)), list[Any]()
+        for right, scales in rights:
+            b, own = (
+                part_of(right, (*batch, whole, cols)),
+                [x[i] for x, i in zip(scales, (rows, cols), strict=False)],
+            )
+            sums += _product(problem, memory, a, b, own) if problem.k else problem.operator.zeros
+        accs = [np.broadcast_to(np.asarray(x, result.acc_dtype), shape) for x in sums]
+        position = np.arange(rows.start, rows.stop)[:, None], np.arange(cols.start, cols.stop)
+        return evaluate(result.expression, accs, [part_of(x, block) for x in arrays], numbers, position)
+
+    return values_of
 
 
 def _is_bare(problem: Problem) -> bool:
@@ -157,6 +196,7 @@ def _is_bare(problem: Problem) -> bool:
         is_unrounded
         and problem.operator is PLUS_TIMES
         and problem.k > 0
+        and not result.reductions
         and not (has_formats or any(problem.scales))
     )
 
@@ -183,17 +223,22 @@ def _accumulators(problem: Problem, memory: _Memory) -> list[Array]:
                     arrays, x.dtype, other, is_transposed=x.is_transposed, on_left=left is None
                 )
             ]
-        right = _multiplied(problem, memory, b, 1)
-        if any(problem.scales):
-            return [_scaled_product(left, right, *_scales(problem, memory))]
-        if operator is PLUS_TIMES:
-            return [left @ right]
-        assert operator.on_arrays
-        found = operator.on_arrays(left, right, *[memory.values[slot] for slot in problem.operator_slots])
-        return [np.array(x) for x in (found if isinstance(operator.zero, tuple) else (found,))]
+        return _product(problem, memory, left, _multiplied(problem, memory, b, 1), _scales(problem, memory))
 
     each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
     return [x.astype(dtype, copy=False) for one in each for x in times(one)]
+
+
+def _product(
+    problem: Problem, memory: _Memory, left: Array, right: Array, scales: Sequence[Array]
+) -> Sequence[Array]:
+    if scales:
+        return [_scaled_product(left, right, *scales)]
+    if (operator := problem.operator) is PLUS_TIMES:
+        return [left @ right]
+    assert operator.on_arrays
+    found = operator.on_arrays(left, right, *[memory.values[slot] for slot in problem.operator_slots])
+    return [np.array(x) for x in (found if isinstance(operator.zero, tuple) else (found,))]
 
 
 def _experts(problem: Problem, memory: _Memory, x: Matrix) -> Array:
@@ -223,7 +268,12 @@ def _changed(problem: Problem, memory: _Memory, array: Array, x: Matrix, side: i
 
 
 def _scales(problem: Problem, memory: _Memory) -> list[Array]:
-    """Return the scales of A's rows and of B's columns in float64, each with a column for every 128 of K."""
+    """Return the scales of A's rows and of B's columns in float64, each with a column for every 128 of K.
+
+    The list is empty if neither has any.
+    """
+    if not any(problem.scales):
+        return []
     found, k_blocks = [], np.arange(-(-problem.k // SCALE_BLOCK))
     for scales, size in zip(problem.scales, (problem.m, problem.n), strict=True):
         values, sharing = np.ones((1, 1)), 1

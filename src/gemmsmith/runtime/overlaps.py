@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith.backends.interface import Launcher, Region
 from gemmsmith.core.call import Operand, Spec, leaves
+from gemmsmith.core.view import View
 from gemmsmith.formats.structures import LoweredFormat
 from gemmsmith.lowering.program import Product
 from gemmsmith.planner.launches import Overlap
@@ -85,6 +86,22 @@ def guarded(step: Product, launcher_for: Callable[[Overlap], Launcher]) -> Launc
         chosen(values, stream)
 
     return launch
+
+
+def unless_outs_overlap(
+    plan: Callable[..., Any], otherwise: Callable[[], Callable[..., Any]], spec: Spec, views: Sequence[View]
+) -> Callable[..., Any]:
+    """Return a bound plan that runs `plan`, or the one from `otherwise` if an out overlaps any input."""
+    outs = [views[slot].region for slot in written_slots(spec)]
+    hazards = [_Pair.of(x.region, out) for out in outs for x in views if x.region not in outs]
+    clashes = [_Pair.of(x, y) for i, x in enumerate(outs) for y in outs[:i]]
+
+    def run(arrays: Any, addresses: list[Any], numbers: Sequence[Any]) -> Any:
+        _refuse(clashes, addresses)
+        overlaps = any(low < addresses[y.slot] - addresses[x.slot] < high for x, y, low, high in hazards)
+        return (otherwise() if overlaps else plan)(arrays, addresses, numbers)
+
+    return run
 
 
 def _holding_elements(x: Any) -> Iterator[int]:

@@ -18,7 +18,7 @@ from gemmsmith.autodiff.batching import has_vectors, run_as_matrices
 from gemmsmith.autodiff.derivative import refusal
 from gemmsmith.core.branches import has_different_widths
 from gemmsmith.core.call import Operand, Part, Spec
-from gemmsmith.core.shapes import branch_shapes
+from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import Conjugates
 from gemmsmith.frontends.torch import autograd, branches, operator, transforms
 from gemmsmith.frontends.torch.autocast import casts_for
@@ -203,7 +203,7 @@ def _through_operator(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) ->
     results = _listed(operator.call_operator(fresh, inputs, numbers))
     for out, x in zip(outs, results, strict=True):
         if out.shape != x.shape:
-            branch_shapes(spec.bind(tensors))
+            output_shapes(spec.bind(tensors), checked=True)
         out.copy_(x)
     return None
 

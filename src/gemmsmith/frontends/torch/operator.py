@@ -16,7 +16,7 @@ from gemmsmith.arrays.torch_tensors import native_dtype
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import PLAIN, Spec, formats_of
 from gemmsmith.core.dtypes import types_for
-from gemmsmith.core.shapes import branch_shapes, checked_shape, result_shape
+from gemmsmith.core.reductions import output_shapes
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.torch import format_1
 from gemmsmith.frontends.torch.flops import count_flops_of
@@ -108,7 +108,7 @@ def empty_results(spec: Spec, tensors: Sequence[Any]) -> list[Any]:
         raise ValueError(f"all the arrays must be on one device, not on {' and '.join(sorted(devices))}")
     call = spec.bind(tensors)
     is_known = all(type(size) is int for x in tensors for size in x.shape)
-    shapes = branch_shapes(call, checked_shape if is_known else result_shape)
+    shapes = output_shapes(call, checked=is_known)
     dtypes = list(map(native_dtype, types_for(spec, tensors).results))
     if not call.bs and call.epilogue == PLAIN and call.options.out_dtype is None:
         (term,), output = subscripts.of_call(call)

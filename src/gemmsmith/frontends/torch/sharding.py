@@ -17,6 +17,7 @@ from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.shapes import checked_shape
 from gemmsmith.expression import Recording
+from gemmsmith.expression.reductions import reduces
 from gemmsmith.expression.shards import is_linear, shifted
 from gemmsmith.frontends.torch.shards import Axes, Division, K, axes_of, sharded_axis
 from gemmsmith.lang import F32, F64
@@ -94,6 +95,8 @@ def _mesh_of(call: Call) -> Any:
     remedy = "Call it on each rank's `to_local()`."
     if call.options.subscripts is not None:
         raise TypeError("einsum takes no DTensor. Use `gs.matmul`, or call it on each `to_local()`.")
+    if reduces(call.epilogue.expression):
+        raise TypeError(f"a product of DTensors takes no reduction in its epilogue. {remedy}")
     forms = [form for x in call.matrices for form in formats_of(x)]
     if call.tile_epilogue or BlockScales() in forms:
         what = "tile_epilogue" if call.tile_epilogue else "scales by blocks"

@@ -16,7 +16,7 @@ from gemmsmith.autodiff.forward import jvp
 from gemmsmith.autodiff.operations import Framework, Operations
 from gemmsmith.autodiff.reverse import vjp
 from gemmsmith.core.call import Spec, formats_of
-from gemmsmith.core.shapes import checked_shape
+from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import DualParts, LoweredFormat, SplitParts
 from gemmsmith.frontends.torch.autograd import as_in_forward_pass, derivative_for
 from gemmsmith.runtime.context import Context, current
@@ -63,7 +63,7 @@ def _check_under_vmap(spec: Spec, forms: Sequence[LoweredFormat]) -> None:
 
 def _into_outs(framework: Framework, spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> None:
     """PyTorch knows where a batched `out` lies, so it copies the results there."""
-    checked_shape(spec.bind(tensors))
+    output_shapes(spec.bind(tensors), checked=True)
     inputs, outs = tensors[: spec.outs[0]], tensors[spec.outs[0] :]
     fresh = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
     with torch._C._DisableAutocast():

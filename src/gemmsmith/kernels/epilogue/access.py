@@ -55,6 +55,11 @@ class Access(NamedTuple):
         vector = math.gcd(run, x.alignment // x.dtype.itemsize, *x.strides[:-1], 0 if written else x.cols)
         return cls(x.dtype, written or down != 0, "next", min(vector, VECTOR_BYTES // x.dtype.itemsize))
 
+    @classmethod
+    def strided(cls, dtype: DType) -> Access:
+        """Describe an array with any strides, whose elements are moved one by one."""
+        return cls(dtype, True, "strided", 1)
+
     def rounded(self, value: Value) -> Value:
         return saturate(value, self.dtype) if self.saturates else value.to(self.dtype)
 

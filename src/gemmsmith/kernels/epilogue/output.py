@@ -15,12 +15,13 @@ from typing import TypeAlias
 from gemmsmith.backends.interface import Argument, Number
 from gemmsmith.core.fragments import Fragment, TileFunction
 from gemmsmith.core.indexed import Indexed
-from gemmsmith.core.problem import Result
+from gemmsmith.core.problem import Reducing, Result
 from gemmsmith.expression import Expression, number_dtypes, replay
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access, Strided
+from gemmsmith.kernels.epilogue.monoids import monoid_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, minimum, otherwise, when
 from gemmsmith.lang.types import BYTE_FLOATS
@@ -37,24 +38,34 @@ class Output:
     """The facts about a Result that are compiled into a kernel."""
 
     expression: Expression
-    outs: tuple[Access, ...]
+    outs: tuple[Access, ...]  # of the outputs that aren't reduced
     operands: tuple[Access, ...]
     stored: tuple[Access, ...]
     batch_axes: int
     acc_dtype: DType
     is_transposed: bool
     tile: TileFunction | None
+    reductions: tuple[Reducing, ...] = ()  # of the other outputs
 
     @classmethod
     def of(cls, result: Result, *, reads: int, writes: int) -> Output:
         """Describe a result for threads that read runs of `reads` elements, and write runs of `writes`."""
-        outs = tuple(Access.of(x, writes, written=True) for x in result.outs)
+        outs = tuple(Access.of(x, writes, written=True) for x in result.whole_outs)
         if result.saturates:
             outs = tuple(x._replace(saturates=True) if x.dtype in BYTE_FLOATS else x for x in outs)
         operands, stored = (tuple(Access.of(x, reads) for x in xs) for xs in (result.operands, result.stored))
         axes, tile = len(result.out.shape) - 2, result.tile.function if result.tile else None
+        reductions = tuple([x._replace(partials=()) for x in result.reductions])
         return cls(
-            result.expression, outs, operands, stored, axes, result.acc_dtype, result.is_transposed, tile
+            result.expression,
+            outs,
+            operands,
+            stored,
+            axes,
+            result.acc_dtype,
+            result.is_transposed,
+            tile,
+            reductions,
         )
 
     @property
@@ -76,8 +87,11 @@ class Output:
         found: dict[str, Argument] = {"rows": out.shape[-2], "cols": out.shape[-1]}
         for i, slot in enumerate(result.number_slots):
             found[f"number_{i}"] = Number(slot)
-        for i, x in enumerate(() if prefix else result.outs):
+        for i, x in enumerate(() if prefix else result.whole_outs):
             found |= access.arguments(out_name(i), x)
+        for i, reducing in enumerate(result.reductions):
+            for field, x in enumerate(reducing.partials):
+                found |= access.arguments(f"partials{i}_{field}", x)
         for i, x in enumerate(result.operands):
             found |= access.arguments(f"x{i}", x)
         for i, x in enumerate(result.stored):
@@ -101,6 +115,13 @@ class Arrays:
         self.rows, self.cols = args.scalar(f"{prefix}rows", I32), args.scalar(f"{prefix}cols", I32)
         outs = () if prefix else output.outs
         self.outs = [x.declare(out_name(i), args, self.batch) for i, x in enumerate(outs)]
+        self.partials = [
+            [
+                Access.strided(dtype).declare(f"partials{i}_{field}", args, self.batch)
+                for field, dtype in enumerate(monoid_of(x).fields)
+            ]
+            for i, x in enumerate(output.reductions)
+        ]
         self.operands, self.stored = (
             [x.declare(f"{prefix}{name}{i}", args, self.batch) for i, x in enumerate(accesses)]
             for name, accesses in (("x", output.operands), ("acc", output.stored))
@@ -145,7 +166,7 @@ class Cursor:
         stored, operands = (
             [self.run(x, down, across, count) for x in xs] for xs in (arrays.stored, arrays.operands)
         )
-        rounded_to, results = [x.dtype for x in output.outs], []
+        rounded_to, results = [x.dtype for x in (*output.outs, *output.reductions)], []
         for i in range(count):
             position = None
             if output.expression.uses_position:

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 
 from gemmsmith.kernels.epilogue.loader import EPILOGUE_COLS, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Cursor
-from gemmsmith.kernels.epilogue.store import OutputStore
+from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore
+from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Registers
+
+
+def warp_layout(columns: int) -> WarpLayout:
+    """Return how a warp holds its part of one MMA tile."""
+    return WarpLayout(SUBTILE_ROWS, columns, (1, 2))
 
 
 class Epilogue:
@@ -26,6 +32,7 @@ class Epilogue:
         for mma_tile, values in enumerate(acc):
             row = corner.row + tile.first_row(mma_tile) + tile.lane_row(lane)
             cursor = Cursor(store.arrays, Place(corner.batch, row, corner.col + tile.lane_col(lane)))
+            reduction = TileReduction(cursor, warp_layout(tile.columns))
             for start in range(0, tile.columns, EPILOGUE_COLS):
                 stop = min(start + EPILOGUE_COLS, tile.columns)
                 self.loader.supply(cursor, corner, mma_tile, start)
@@ -38,8 +45,11 @@ class Epilogue:
                     for i, place in places.items()
                 }
                 cursor.finish_fragment(runs, lanes=(1, 2))
+                reduction.take(runs)
+                reduction.store(COLUMNS)
                 for i, place in places.items():
                     store.hold(mma_tile, i, runs[place])
                 for number, subtile in enumerate(sent):
                     if (subtile.mma_tile, subtile.stop) == (mma_tile, stop):
                         store.send(number, corner)
+            reduction.store(ROWS)

@@ -19,6 +19,7 @@ from gemmsmith.core.problem import SCALE_BLOCK, VECTOR_BYTES, Problem
 from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
+from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
 from gemmsmith.kernels.grid import Grid
 from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
 from gemmsmith.kernels.schedulers.tile_order import Place
@@ -84,6 +85,12 @@ class Portable:
     @property
     def lone_slowdown(self) -> float:
         return 1.45  # a warp that is alone with its scheduler has none to fill its waits
+
+    @property
+    def warp_layout(self) -> WarpLayout:
+        """Each 32 threads make a zigzag of 4 by 8 over a squad's tile, however wide the GPU's warps are."""
+        squads_m = 2 if self.block_m > 16 else 1
+        return WarpLayout(self.block_m // squads_m, self.block_n * squads_m // 4, (2, 4, 8))
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         (a, of_a), (b, of_b) = (Side.of(name, problem, self.run) for name in "ab")
@@ -161,7 +168,7 @@ def gemm(
         sums = _sums(kernel, sides, place, swapped, args, block)
     corner = block.corner
     cursor = Cursor(block.arrays, Place(corner.batch, corner.row + place.row, corner.col + place.col))
-    _store(sums, cursor, kernel.run, place.downs, place.acrosses)
+    _store(sums, cursor, kernel, place.downs, place.acrosses)
 
 
 class _ThreadPlace(NamedTuple):
@@ -175,10 +182,9 @@ class _ThreadPlace(NamedTuple):
 
 def _place(kernel: Portable) -> _ThreadPlace:
     run = kernel.run
-    # Each 32 threads make a zigzag of 4 by 8 over a squad's tile, whatever the width of the GPU's warps.
     lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
-    squads_m = 2 if kernel.block_m > 16 else 1
-    squad_m, squad_n = kernel.block_m // squads_m, kernel.block_n * squads_m // 4
+    squad_m, squad_n, _ = kernel.warp_layout
+    squads_m = kernel.block_m // squad_m
     row = squad // (4 // squads_m) * squad_m + (lane // 16 * 2 + lane % 2) * run
     col = squad % (4 // squads_m) * squad_n + lane // 2 % 8 * run
     return _ThreadPlace(row, col, range(0, squad_m, 4 * run), range(0, squad_n, 8 * run))
@@ -301,7 +307,8 @@ def _sums(
     return sums
 
 
-def _store(sums: Sums, cursor: Cursor, run: int, downs: range, acrosses: range) -> None:
+def _store(sums: Sums, cursor: Cursor, kernel: Portable, downs: range, acrosses: range) -> None:
+    run, reduction = kernel.run, TileReduction(cursor, kernel.warp_layout)
     together = Fragment.WIDTH // acrosses.step if cursor.arrays.output.tile else 1
     for y in range(sums.height):
         down = downs[y // run] + y % run
@@ -310,6 +317,11 @@ def _store(sums: Sums, cursor: Cursor, run: int, downs: range, acrosses: range) 
                 (down, acrosses[x]): cursor.finish(sums.runs(y, x * run, run), down, acrosses[x])
                 for x in range(first, first + together)
             }
-            cursor.finish_fragment(finished, (2, 4, 8))
+            cursor.finish_fragment(finished, kernel.warp_layout.row_lanes)
+            reduction.take(finished)
             for place, runs in finished.items():
                 cursor.store_each(runs, *place)
+        if y % 8 == 7:
+            reduction.store(ROWS)
+    reduction.store(ROWS)
+    reduction.store(COLUMNS)

@@ -9,6 +9,7 @@ from gemmsmith import lang
 from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels.epilogue.output import Cursor
+from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
 from gemmsmith.kernels.grid import Grid
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import F16, F32, F64, U32, DType, Registers, Shared, Value
@@ -23,6 +24,11 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
+
+    def warp_layout(self, dtype: DType) -> WarpLayout:
+        """Return how sums of that type lie in a warp once they have passed through shared memory."""
+        lanes = self.warp_n * dtype.itemsize // VECTOR_BYTES
+        return WarpLayout(self.warp_m, self.warp_n, tuple([x for x in (1, 2, 4, 8, 16) if x < lanes]))
 
     def warp_corner(self) -> tuple[Value, Value]:
         """Return where this warp's part of the tile starts."""
@@ -79,6 +85,7 @@ class Accumulators:
         into, out_of = subtile + (lane // 4 * pitch + lane % 4 * 2), subtile + (down * pitch + across)
         corner, downs = block.corner, range(0, 16, 32 * run // width)
         cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row + down, corner.col + col + across))
+        reduction = TileReduction(cursor, self.tile.warp_layout(dtype))
 
         def write(parts: dict[tuple[int, int], Registers], y: int) -> None:
             for x in self.cols:
@@ -99,5 +106,8 @@ class Accumulators:
             runs = {(y + i, 0): cursor.finish([*(x[i] for x in earlier), read(i)], y + i) for i in downs}
             lang.sync_warp()  # or the next rows replace these before they are read
             cursor.finish_fragment(runs, [bit for bit in (1, 2, 4, 8) if bit * run < Fragment.WIDTH])
+            reduction.take(runs)
+            reduction.store(ROWS)
             for place, values in runs.items():
                 cursor.store_each(values, *place)
+        reduction.store(COLUMNS)

@@ -18,6 +18,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import codebook, grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Output
+from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.grid import Grid
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
 from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Layout, Side
@@ -64,6 +65,10 @@ class Mma:
     @property
     def lone_slowdown(self) -> float:
         return 1.0
+
+    @property
+    def warp_layout(self) -> WarpLayout:
+        return self.tile.warp_layout(self.stored_dtype)
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         a, b = Side.of(problem.a, self.block_m), Side.of(problem.b.transposed(), self.block_n)

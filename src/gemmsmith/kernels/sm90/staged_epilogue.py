@@ -25,6 +25,7 @@ from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, when
 
 _SPARE_REGISTERS = 40  # for addresses, counters and the epilogue's arithmetic
 _SUBTILE_REGISTERS = 16  # each further output fills a subtile at the same time
+_REDUCTION_REGISTERS = 8  # for each further reduction's states
 _OPERAND_REGISTERS = 8  # more, if an epilogue reads arrays and rounding frees no registers
 
 _subtiles = cache(Subtiles)
@@ -48,7 +49,11 @@ class Staged(EpilogueSpec):
         count = len(self.subtiles(t).in_order)
         if t.ping_pong or t.block_n > WIDEST_MMA:
             return range(count, count)
-        choices = [0] if t.is_plain and len(self.output.outs) == 1 else range(count)
+        choices = (
+            [0]
+            if t.is_plain and len(self.output.outs) + len(self.output.reductions) == 1 and count
+            else range(count)
+        )
         return range(next((first for first in choices if self._warps(t, first).fit), count), count)
 
     def warps(self, tiling: Tiling) -> Warps:
@@ -58,16 +63,19 @@ class Staged(EpilogueSpec):
         return tight
 
     def _warps(self, t: Tiling, first_held: int) -> Warps:
-        is_crowded = not t.types.is_plain and self.output.out.dtype.itemsize == 4 and self.output.inputs
+        outs = self.output.outs
+        is_crowded = not t.types.is_plain and outs and outs[0].dtype.itemsize == 4 and self.output.inputs
         spare = _SPARE_REGISTERS + (_OPERAND_REGISTERS if is_crowded else 0)
-        spare += _SUBTILE_REGISTERS * (len(self.output.outs) - 1)
+        spare += _SUBTILE_REGISTERS * max(0, len(outs) - 1) + _REDUCTION_REGISTERS * max(
+            0, len(self.output.reductions) - 1
+        )
         return t.warps(self.subtiles(t).registers(first_held) + spare)
 
     def shared_bytes(self, tiling: Tiling) -> int:
         return 4 * tiling.consumers * (self.slots * SUBTILE_BYTES + self.inputs(tiling).warp_bytes)
 
     def arguments(self, tiling: Tiling, result: Result) -> dict[str, Argument]:
-        return self.output.arguments(result) | self.subtiles(tiling).arguments(result.outs)
+        return self.output.arguments(result) | self.subtiles(tiling).arguments(result.whole_outs)
 
     def bind(
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
@@ -116,7 +124,8 @@ class _Deferred(Epilogue):
     def finish(self, acc: Sequence[Registers], work: Work) -> None:
         self.warp.finish(acc, work.corner(), self.held.start)
         self.held_tile.set(work.tile)
-        if self.warp.store.arrays.inputs:  # shows the compiler that it can load them into these registers
+        arrays = self.warp.store.arrays
+        if arrays.inputs or arrays.partials:  # shows the compiler that it can use these registers for them
             for sums in acc:
                 sums.fill(0)
 

@@ -7,18 +7,20 @@ from gemmsmith.kernels.epilogue.output import Output
 
 WORTH_HIDING = 4
 _TILE_EPILOGUE = 4
+_REDUCTIONS = {"argmax": 4, "argmin": 4, "logsumexp": 6}  # the others take one
 _ALONG_K = 14  # its shuffles take shared memory's bandwidth, of which the MMAs leave little
 _ROUND_TRIP = 2  # to widen an element of an operand and round it again
 
 
 def _of(output: Output) -> int:
-    is_narrow = all(x.dtype.itemsize == 2 or x.saturates for x in output.outs)
+    is_narrow = not output.reductions and all(x.dtype.itemsize == 2 or x.saturates for x in output.outs)
     return costs.of_expression(output.expression, is_narrow=is_narrow)
 
 
 def of_epilogue(output: Output) -> int:
     matrices = sum(x.varies_down and x.across != "same" for x in output.inputs)
-    return _of(output) + 2 * matrices + _TILE_EPILOGUE * (output.tile is not None)
+    reductions = sum(_REDUCTIONS.get(x.kind, 1) for x in output.reductions)
+    return _of(output) + reductions + 2 * matrices + _TILE_EPILOGUE * (output.tile is not None)
 
 
 def of_transform(output: Output) -> int:

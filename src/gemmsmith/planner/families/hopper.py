@@ -15,6 +15,7 @@ from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import planes
 from gemmsmith.kernels.epilogue.output import Output
+from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import dense, split_k
@@ -44,9 +45,9 @@ def refusal(problem: Problem, device: Device) -> str | None:
     if dtype == F32 and not problem.precision:
         return "multiplies float32 only with precision='split' or 'tf32'"
     outs = _FLOATS | {I32} if dtype.kind in "iu" else _FLOATS
-    for out in problem.result.outs:
-        if dtype not in _OPERAND_TYPES or (out.dtype not in outs and out.dtype.itemsize > 1):
-            return f"doesn't multiply {dtype} into {out.dtype}"
+    for out in [x.dtype for x in problem.result.whole_outs] or [F32]:
+        if dtype not in _OPERAND_TYPES or (out not in outs and out.itemsize > 1):
+            return f"doesn't multiply {dtype} into {out}"
     if problem.precision == "split" and problem.k > _MOST_SPLIT_DEPTH:
         return f"takes precision='split' up to K = {_MOST_SPLIT_DEPTH:,}"
     if problem.reads_through and would_copy_codebook(problem) and not problem.batch_invariant:
@@ -100,6 +101,7 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
         count,
         partial(_launch, best, count, group, search.device),
         partial(_stand_in_launch, best, count, search),
+        warp_layout(best.kernel.tiling.columns),
     )
     launches.kinds[prices] = partial(_kind_at, prices)
     return Choice(params, launch, partial(prices.reason, problem.m), problem, time_us)

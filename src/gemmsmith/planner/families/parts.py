@@ -8,6 +8,8 @@ from functools import partial
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
+from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
+from gemmsmith.planner import reductions
 from gemmsmith.planner.launches import Launches
 
 
@@ -17,8 +19,12 @@ def add(
     parts: int,
     launch_of: Callable[[Problem], Launch],
     stand_in_of: Callable[[Problem], Launch | None] = lambda problem: None,
+    warp_layout: WarpLayout | None = None,
 ) -> Launch:
     """With more than one part, both functions get a problem whose first batch axis counts the parts."""
+    if problem.result.reductions:
+        assert warp_layout  # and the planner has left K whole
+        return reductions.add_fused(launches, problem, warp_layout, launch_of)
     if parts == 1:
         launches.add(
             launch := launch_of(problem), "the product and its epilogue", partial(stand_in_of, problem)

@@ -28,7 +28,12 @@ def add(
 
     oriented = problem.transposed() if params.swap else problem
     launch = parts.add(
-        launches, oriented, params.split or 1, lambda x: kernel.launch(x, span, group), stand_in
+        launches,
+        oriented,
+        params.split or 1,
+        lambda x: kernel.launch(x, span, group),
+        stand_in,
+        kernel.warp_layout,
     )
     launches.kinds[prices] = prices.kind_at
     return Choice(updated(params, group=group), launch, partial(prices.reason, problem.m), problem, time_us)

@@ -132,6 +132,12 @@ def _position(name: str) -> Any:
     return stand_in("position", name)
 
 
+@torch.compiler.substitute_in_graph(functions._reduce)  # type: ignore[untyped-decorator]
+def _reduce(kind: str, x: Any, axis: Any, keepdims: bool, options: dict[str, Any]) -> Any:
+    names = {key: _dtype_name(value) if key == "dtype" else value for key, value in options.items()}
+    return stand_in("call", kind, x, axis, keepdims=keepdims, **names)
+
+
 @torch.compiler.substitute_in_graph(calls.where)  # type: ignore[untyped-decorator]
 def _where(apply: _Function, condition: Any, x: Any, y: Any) -> Any:
     return stand_in("call", "where", condition, x, y)

@@ -83,7 +83,7 @@ def begin_function() -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def stand_in(kind: str, *operands: Any) -> Any:
+def stand_in(kind: str, *operands: Any, **options: Any) -> Any:
     """Return a parameter of a user's function, or the result of one of gemmsmith's elementwise functions."""
     if not any(node.target is begin_function for node in reversed(utils.get_current_node().graph.nodes)):
         raise Unsupported("gemmsmith compiles its elementwise functions only inside an epilogue or the like.")
@@ -136,18 +136,18 @@ def _replay(nodes: list[Node], results: Any, parameters: tuple[Any, ...], source
     for node in nodes:
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
         if node.target is stand_in:
-            values[node] = _our_function(parameters, *args)
+            values[node] = _our_function(parameters, *args, **kwargs)
         else:
             values[node] = _eager_target(node)(*args, **kwargs)
     return map_arg(results, value_of)
 
 
-def _our_function(parameters: tuple[Any, ...], kind: str, name: Any, *operands: Any) -> Any:
+def _our_function(parameters: tuple[Any, ...], kind: str, name: Any, *operands: Any, **options: Any) -> Any:
     if kind == "parameter":
         return parameters[name]
     if kind == "position":
         return getattr(functions, name)()
-    return apply(name, *operands) if kind == "operation" else calls.CALLS[name](apply, *operands)
+    return apply(name, *operands) if kind == "operation" else calls.CALLS[name](apply, *operands, **options)
 
 
 def _eager_target(node: Node) -> Callable[..., Any]:

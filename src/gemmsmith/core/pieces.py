@@ -1,0 +1,125 @@
+"""A call cut into pieces along one axis of its product, so that only one piece need be in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from gemmsmith.core import subscripts
+from gemmsmith.core.call import Call, Operand, formats_of, leaves
+from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.problem import SCALE_BLOCK
+from gemmsmith.core.reductions import matrix_axes
+from gemmsmith.core.shapes import result_shape
+from gemmsmith.expression import Recording
+from gemmsmith.expression.shards import shifted
+
+GRAIN = 256  # rows or columns. Pieces that start at its multiples keep their alignment, and fill whole tiles.
+
+Slicer: TypeAlias = Callable[[Any, int, int, int], Any]  # takes an array, an axis, a start and a stop
+_Position: TypeAlias = tuple[int | None, int | None]  # the axes that `gs.row()` and `gs.column()` count
+
+
+class Cut(NamedTuple):
+    """The pieces of a call. Axes are counted from the end, and None stands for one that a matrix lacks."""
+
+    axis: int  # of the product
+    size: int  # of that axis
+    operand_axes: tuple[int | None, ...]
+    grain: int
+
+    def bounds(self, count: int) -> list[tuple[int, int]]:
+        """Return where each piece starts and stops. There are about `count`, or as many as can be."""
+        step = -(-self.size // (count * self.grain)) * self.grain
+        return [(start, min(start + step, self.size)) for start in range(0, self.size, step)]
+
+    def axes_of(self, call: Call) -> list[tuple[Any, int | None]]:
+        """Return each matrix of the call with the axis along which it is cut, unless it is broadcast."""
+        pairs = list(zip(call.operands, self.operand_axes, strict=True))
+        for transform, axis in zip(call.transforms, self.operand_axes, strict=False):
+            pairs += [(x, axis) for x in (transform.arrays if transform else ())]
+        pairs += [(x, self.axis) for x in (*call.epilogue.arrays, *call.outs)]
+        return [(x, _unless_broadcast(x, axis)) for x, axis in pairs]
+
+    def piece(
+        self, call: Call, start: int, stop: int, slicer: Slicer, number: Callable[[int], Any] = int
+    ) -> Call:
+        """Return one piece. `number` gives a whole number the form that the call's numbers have."""
+
+        def part(x: Any, axis: int | None) -> Any:
+            axis = _unless_broadcast(x, axis)
+            return x if axis is None else _sliced(x, axis, start, stop, slicer)
+
+        def function(x: Recording, axis: int | None, position: _Position) -> Recording:
+            arrays = tuple([part(y, axis) for y in x.arrays])
+            if axis is None or not x.expression.uses_position:
+                return x._replace(arrays=arrays)
+            shifts = [number(start if i == axis else 0) for i in position]
+            return Recording(shifted(x.expression), arrays, (*x.numbers, *shifts))
+
+        a, *bs = map(part, call.operands, self.operand_axes)
+        of_a, of_b = (
+            x and function(x, self.operand_axes[side], (-2, -1)) for side, x in enumerate(call.transforms)
+        )
+        return call._replace(
+            a=a,
+            bs=tuple(bs),
+            epilogue=function(call.epilogue, self.axis, matrix_axes(call)),
+            transform_a=of_a,
+            transform_b=of_b,
+            outs=tuple(map(partial(part, axis=self.axis), call.outs)),
+        )
+
+
+def cuts_of(call: Call) -> list[Cut]:
+    """Return the ways to cut the call, with that which gives the smallest pieces first."""
+    if any(form.leaves_zeros for x in call.bs for form in formats_of(x)):  # its groups count from row 0
+        return []
+    shape, found = result_shape(call), []
+    for axis in range(-len(shape), 0):
+        if (operand_axes := _operand_axes(call, axis)) is not None:
+            cut = Cut(axis, shape[axis], operand_axes, GRAIN if axis in matrix_axes(call) else 1)
+            if cut.size > cut.grain and all(i is None or _can_slice(x) for x, i in cut.axes_of(call)):
+                found.append(cut)
+    return sorted(found, key=lambda x: -(x.size // x.grain))
+
+
+def stored_axis(x: Any, axis: int) -> int:
+    """Return the axis of a dense matrix's array that is this axis of the matrix."""
+    if type(x) is not Operand or not x.transposed or axis < -2:
+        return axis
+    return -1 if len(next(leaves(x)).shape) == 1 else -3 - axis
+
+
+def _operand_axes(call: Call, axis: int) -> tuple[int | None, ...] | None:
+    """Return each operand's own axis for one of the product's, or None if an einsum's term repeats it."""
+    if call.options.subscripts is not None:
+        terms, output = subscripts.of_call(call)
+        index = output[axis]
+        if any(term.count(index) > 1 for term in terms):
+            return None
+        return tuple([term.index(index) - len(term) if index in term else None for term in terms])
+    row, column = matrix_axes(call)
+    batch = axis - (row is None) - (column is None)
+    of_a, of_b = (-2, None) if axis == row else (None, -1) if axis == column else (batch, batch)
+    return of_a, *[of_b] * len(call.bs)
+
+
+def _unless_broadcast(x: Any, axis: int | None) -> int | None:
+    shape: Sequence[int] = x.shape
+    return None if axis is None or len(shape) < -axis or shape[axis] == 1 else axis
+
+
+def _can_slice(x: Any) -> bool:
+    return all(type(form) is BlockScales for form in formats_of(x))
+
+
+def _sliced(x: Any, axis: int, start: int, stop: int, slicer: Slicer) -> Any:
+    if type(x) is not Operand:
+        return slicer(x, axis, start, stop)
+    own, encoding = stored_axis(x, axis), x.encoding
+    if encoding and _unless_broadcast(scales := encoding.arrays[0], own):
+        step = 1 if scales.shape[own] == x.shape[axis] else SCALE_BLOCK
+        encoding = encoding._replace(arrays=(_sliced(scales, own, start // step, -(-stop // step), slicer),))
+    return x._replace(data=_sliced(x.data, own, start, stop, slicer), encoding=encoding)

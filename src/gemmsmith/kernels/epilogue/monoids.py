@@ -1,0 +1,195 @@
+"""Each reduction as a monoid: a small state, an identity, and a way to combine two states.
+
+`combined` is commutative, so two lanes that swap their states get the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from gemmsmith import lang
+from gemmsmith.core.problem import Reducing
+from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, when, where
+
+State: TypeAlias = list[Value]
+
+_NO_INDEX = 2**31 - 1
+_LARGEST_EXPONENT = 127  # of a float32, and also its bias
+_LEAST_MASKED = 8  # values. Fewer are searched one by one.
+_add = partial(lang.apply_wrapping, "add")
+
+
+def _tree(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """Combine in pairs, so that the instructions don't wait for each other."""
+    half = len(values) // 2
+    return combine(_tree(combine, values[:half]), _tree(combine, values[half:])) if half else values[0]
+
+
+def _is_nan(x: Value) -> Value:
+    return x != x
+
+
+class Monoid(ABC):
+    def __init__(self, reducing: Reducing) -> None:
+        self.kind, self.dtype = reducing.kind, reducing.dtype
+        self.fields: tuple[DType, ...] = (self.dtype,)  # the types in a state
+
+    @property
+    @abstractmethod
+    def padding(self) -> Value:
+        """The value that stands for an element past the edge."""
+
+    @abstractmethod
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        """Return the state of some values, whose indices are `first + offset * step`, in rising order."""
+
+    @abstractmethod
+    def combined(self, x: State, y: State) -> State: ...
+
+    def identity(self) -> State:
+        return [self.padding]
+
+    def final(self, state: State, count: Value) -> Value:
+        """Return the reduction of `count` values, given their state."""
+        return state[0]
+
+
+class _Sum(Monoid):
+    @property
+    def padding(self) -> Value:
+        return lift(0, self.dtype)
+
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        return [_tree(_add, values)]
+
+    def combined(self, x: State, y: State) -> State:
+        return [_add(x[0], y[0])]
+
+    def final(self, state: State, count: Value) -> Value:
+        return state[0] / count.to(self.dtype) if self.kind == "mean" else state[0]
+
+
+class _Extreme(Monoid):
+    @property
+    def padding(self) -> Value:
+        is_minimum = self.kind.endswith("min")
+        if self.dtype.kind == "f":
+            return lift(math.inf if is_minimum else -math.inf, self.dtype)
+        limits = np.iinfo(self.dtype)
+        return lift(limits.max if is_minimum else limits.min, self.dtype)
+
+    def better(self, x: Value, y: Value) -> Value:
+        """A NaN wins over any number."""
+        return lang.minimum(x, y) if self.kind.endswith("min") else lang.maximum(x, y)
+
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        return [_tree(self.better, values)]
+
+    def combined(self, x: State, y: State) -> State:
+        return [self.better(x[0], y[0])]
+
+
+class _Index(_Extreme):
+    """The state is the extreme and its first index. Padding comes last, so it loses every tie."""
+
+    def __init__(self, reducing: Reducing) -> None:
+        super().__init__(reducing)
+        self.fields = self.dtype, I32
+
+    def identity(self) -> State:
+        return [self.padding, lift(_NO_INDEX)]
+
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        best = _tree(self.better, values)
+        if self.dtype != F32 or len(values) < _LEAST_MASKED:
+            return [best, first + _first([self._is_best(x, best) for x in values], offsets) * step]
+        # A comparison and a selection would both run at half rate. A multiply-add runs beside them, so each
+        # match adds a power of two instead, and the sum's exponent is that of the first.
+        assert offsets[-1] - offsets[0] < 2 * _LARGEST_EXPONENT
+        assert not _has_long_run(offsets)
+        mask = lift(0.0)
+        for x, offset in zip(values, offsets, strict=True):
+            mask = lang.fma(
+                where(x == best, 1.0, 0.0), 2.0 ** (_LARGEST_EXPONENT + offsets[0] - offset), mask
+            )
+        found = Var(2 * _LARGEST_EXPONENT + offsets[0] - (mask.view(I32) >> 23))
+        with when(_is_nan(best)):
+            found.set(_first(list(map(_is_nan, values)), offsets))
+        return [best, first + found * step]
+
+    def _is_best(self, x: Value, best: Value) -> Value:
+        return (x == best) | _is_nan(x) if self.dtype.kind == "f" else x == best
+
+    def combined(self, x: State, y: State) -> State:
+        best = self.better(x[0], y[0])
+        return [best, lang.minimum(*(where(self._is_best(z[0], best), z[1], _NO_INDEX) for z in (x, y)))]
+
+    def final(self, state: State, count: Value) -> Value:
+        return state[1]
+
+
+def _first(matches: Sequence[Value], offsets: Sequence[int]) -> Value:
+    """Return the offset of the first match. There must be one."""
+    found = lift(offsets[-1])
+    for is_match, offset in zip(matches[-2::-1], offsets[-2::-1], strict=True):
+        found = where(is_match, offset, found)
+    return found
+
+
+def _has_long_run(offsets: Sequence[int]) -> bool:
+    """Return whether 24 of them are neighbours, whose powers of two could round up to the next."""
+    return any(last - start == 23 for start, last in zip(offsets, offsets[23:], strict=False))
+
+
+class _LogSumExp(_Extreme):
+    """The state is the largest value, and the sum of the exponentials after `_shift` is taken from each."""
+
+    def __init__(self, reducing: Reducing) -> None:
+        super().__init__(reducing)
+        self.fields = self.dtype, self.dtype
+
+    def identity(self) -> State:
+        return [self.padding, lift(0, self.dtype)]
+
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        largest = _tree(self.better, values)
+        shift = _shift(largest)
+        return [largest, _tree(_add, [_exp(x - shift) for x in values])]
+
+    def combined(self, x: State, y: State) -> State:
+        largest = self.better(x[0], y[0])
+        shift = _shift(largest)
+        return [largest, x[1] * _exp(x[0] - shift) + y[1] * _exp(y[0] - shift)]
+
+    def final(self, state: State, count: Value) -> Value:
+        return lang.apply("log", state[1]) + _shift(state[0])
+
+
+def _shift(largest: Value) -> Value:
+    """Two infinities would have no difference."""
+    return where(abs(largest) < math.inf, largest, 0.0)
+
+
+def _exp(x: Value) -> Value:
+    return lang.exp2_approx(x * math.log2(math.e)) if x.dtype == F32 else lang.apply("exp", x)
+
+
+_MONOIDS: dict[str, Callable[[Reducing], Monoid]] = {
+    "sum": _Sum,
+    "mean": _Sum,
+    "max": _Extreme,
+    "min": _Extreme,
+    "argmax": _Index,
+    "argmin": _Index,
+    "logsumexp": _LogSumExp,
+}
+
+
+def monoid_of(reducing: Reducing) -> Monoid:
+    return _MONOIDS[reducing.kind](reducing)

@@ -1,0 +1,173 @@
+"""Every kernel reduces its own tiles, or leaves its values to a pass. Ragged edges hold NaNs past them."""
+
+import numpy as np
+import pytest
+from support.numbers import BF16, F32, integers, normal, operands, product
+from support.reductions import KINDS, check_reduction
+from support.targets import cases, on
+
+import gemmsmith as gs
+from gemmsmith.lowering import reductions as lowering
+
+PARAMS = {
+    "persistent": gs.Params(kernel="persistent", block_m=128, block_n=80, cluster_m=2),
+    "ping_pong": gs.Params(kernel="ping_pong", block_m=128, block_n=160),
+    "swapped": gs.Params(kernel="persistent", block_m=64, block_n=48, swap=True),
+    "split_k": gs.Params(kernel="split_k", block_m=64, block_n=64, split=2),
+    "mma": gs.Params(kernel="mma", block_m=64, block_n=128, split=1),
+    "portable": gs.Params(kernel="portable", block_m=64, block_n=64, split=1),
+    "portable in parts": gs.Params(kernel="portable", block_m=32, block_n=64, split=2),
+}
+
+
+def run(target, a, b, value, wanted, **keywords):
+    """Return the reductions in `wanted`, which are pairs of a kind and an axis."""
+
+    def epilogue(acc):
+        x = gs.cast(value(acc), "float32")
+        return tuple(getattr(gs, kind)(x, axis) for kind, axis in wanted)
+
+    found = gs.matmul(target.input(a), target.input(b), epilogue=epilogue, **keywords)
+    return list(map(target.result, found))
+
+
+def check(target, a, b, wanted, value=lambda x: x, values=None, **keywords):
+    values = value(product(a, b)) if values is None else values
+    for got, (kind, axis) in zip(run(target, a, b, value, wanted, **keywords), wanted, strict=True):
+        check_reduction(got, kind, values, axis)
+
+
+@cases("params", PARAMS)
+def test_each_kernel_reduces_rows_and_columns_beside_a_result(target, params):
+    a, b = operands(133, 170, 72)
+    bias = integers((170,), F32) - 60  # the padding's values would win, and change every sum
+    on_device = target.input(bias)
+
+    def epilogue(acc):
+        x = acc.float() + on_device
+        return acc, gs.argmax(x, -1), gs.sum(x, -2)
+
+    y, best, sums = gs.matmul(
+        target.input(a), target.input(b), epilogue=epilogue, params=params, out_dtype=(None, None, F32)
+    )
+    target.check(y, product(a, b), BF16)
+    check_reduction(target.result(best), "argmax", product(a, b) + bias, -1)
+    check_reduction(target.result(sums), "sum", product(a, b) + bias, -2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("kinds", [KINDS[:3] + KINDS[5:6], KINDS[3:5] + KINDS[6:]], ids=["first", "second"])
+@cases("params", PARAMS)
+def test_each_kernel_takes_each_reduction_of_a_batch(target, params, kinds, axis):
+    a, b = integers((2, 70, 72)), integers((2, 72, 168), seed=1)
+    check(target, a, b, [(kind, axis) for kind in kinds], lambda x: x - 40, params=params)
+
+
+@on("numpy", "simulator", "torch_gpu")
+@pytest.mark.parametrize("name", ["ping_pong", "split_k"])
+def test_nan_infinities_and_ties_follow_numpy(target, name):
+    a, b = operands(12, 200, 16)
+    extra = np.zeros((12, 200), F32)
+    extra[1, [199, 37, 38]] = np.nan
+    extra[2], extra[3] = -np.inf, np.inf
+    extra[4, [170, 5]], extra[5, [190, 66]] = np.inf, -np.inf
+    extra[6, [3, 180, 181]] = np.inf, np.nan, -np.inf
+    extra[7, :199] = -np.inf
+    a[8:] = 0  # every element ties
+    on_device, wanted = (
+        target.input(extra),
+        [(x, -1) for x in ("sum", "max", "argmax", "argmin", "logsumexp")],
+    )
+    check(target, a, b, wanted, lambda x: x + on_device, product(a, b) + extra, params=PARAMS[name])
+
+
+def test_a_fused_reduction_never_stores_the_product():
+    a, b = np.broadcast_to(np.zeros((), BF16), (4096, 64)).copy(), np.zeros((64, 4096), BF16)
+    for axis in (-1, -2):
+        found = gs.explain(a, b, epilogue=lambda acc, axis=axis: gs.argmin(acc, axis), device="sm_90")
+        assert len(found.steps) == 2
+        assert found.scratch_bytes < 4096 * 4096 // 8
+
+
+@pytest.mark.parametrize(("dtype", "axes"), [(BF16, (-1,)), (F32, (-2,)), (BF16, (-1, -2))], ids=str)
+def test_scratch_is_bounded_for_a_product_that_no_card_could_hold(dtype, axes):
+    a, b = np.empty((10**6, 16), dtype), np.empty((10**5, 16), dtype)
+    found = gs.explain(a, b.T, epilogue=lambda acc: tuple(gs.argmin(acc, i) for i in axes), device="sm_90")
+    assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES
+
+
+@pytest.mark.parametrize("shape", [(600, 24), (24, 600)], ids=str)
+def test_pieces_merge_their_results_and_keep_their_positions(target, monkeypatch, shape):
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 1024)
+    a, b = operands(*shape, 16)
+    values = product(a, b) + (np.arange(shape[0])[:, None] - np.arange(shape[1])) % 3
+    long = -2 if shape[0] > shape[1] else -1
+    wanted = [("argmax", long), ("mean", long), ("logsumexp", long), ("min", -3 - long)]
+    found = run(target, a, b, lambda x: x + (gs.row() - gs.column()) % 3, wanted)
+    for got, (kind, axis) in zip(found, wanted, strict=True):
+        if kind == "mean":  # each piece's is rounded
+            np.testing.assert_allclose(got, values.mean(axis), atol=1e-6)
+        else:
+            check_reduction(got, kind, values, axis)
+
+
+def test_a_long_row_is_reduced_in_two_passes(target):
+    values = integers((2, 17000), F32)
+    values[0, 16999] = values[1, [16500, 16600]] = 3
+    on_device, a, b = target.input(values), np.zeros((2, 0), F32), np.zeros((0, 17000), F32)
+    check(target, a, b, [("argmax", -1), ("sum", -1)], lambda x: x + on_device, values)
+
+
+@on("numpy", "simulator", "torch_gpu")
+def test_a_semiring_and_integers_reduce_exactly(target):
+    a, b = operands(40, 70, 8, F32)
+    paths = (a[:, :, None] + b).min(1)
+    check(target, a, b, [("argmin", -1), ("max", -2)], values=paths, operator=gs.MIN_PLUS)
+
+    a, b = np.full((3, 64), 127, np.int8), np.full((64, 4096), 127, np.int8)
+    b[:, 77] = -128
+    sums, least, count = gs.matmul(
+        target.input(a), target.input(b), epilogue=lambda x: (x.sum(1), x.argmin(1), (x > 0).sum(1))
+    )
+    target.check(sums, (a.astype(np.int64) @ b).sum(1), np.int64)  # past the range of int32
+    target.check(least, [77] * 3, np.int64)
+    target.check(count, [4095] * 3, np.int64)
+
+
+@on("numpy", "simulator", "torch_gpu")
+@pytest.mark.parametrize("rows", [3, 70])
+def test_quantized_weights_are_reduced(target, rows):
+    x, w = integers((rows, 128)), integers((72, 128), seed=1)
+    coded = gs.quantize(target.input(w), bits=4)
+    values = product(x, target.read(coded.dequantize()).T)
+    best = gs.linear(target.input(x), coded, epilogue=lambda acc: acc.float().amax(-1))
+    np.testing.assert_allclose(target.result(best), values.max(-1), rtol=1e-5)
+
+
+@on("numpy", "simulator", "torch_gpu")
+def test_grouped_and_sparse_products_are_reduced(target):
+    tokens, experts = integers((20, 32)), integers((2, 32, 40), seed=1)
+    values = np.concatenate(
+        [product(tokens[:7], experts[0]), product(tokens[7:18], experts[1]), np.zeros((2, 40))]
+    )
+    offsets = target.input(np.array([7, 18], np.int32))
+    found = gs.grouped_matmul(
+        target.input(tokens), target.input(experts), offsets, epilogue=lambda acc: acc.argmax(-1)
+    )
+    target.check(found, values.argmax(-1))
+
+    dense = integers((32, 48))
+    dense[:16, 16:] = 0
+    sparse = gs.BlockSparse.from_dense(target.input(dense), block=(16, 16))
+    found = gs.matmul(target.input(tokens), sparse, epilogue=lambda acc: acc.float().sum(0))
+    target.check(found, product(tokens, dense).sum(0))
+
+
+def test_batch_invariant_sums_do_not_depend_on_m(target):
+    a, b = operands(130, 300, 32, values=normal)
+
+    def sums(rows):
+        return run(target, a[:rows], b, lambda x: x * x, [("sum", -1)], batch_invariant=True)[0]
+
+    np.testing.assert_array_equal(sums(130)[:3], sums(3))
