@@ -59,6 +59,7 @@ _LATER = {
     "TensorMap": "api.kernel_launch",
     "einsum": "api.einsum",
     "explain": "api.explaining",
+    "import_weight": "api.importing.entry",
     "launch": "api.kernel_launch",
     "load": "api.storage",
     "quantize": "api.quantizing",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.codebook import Codebook
     from gemmsmith.api.einsum import einsum
     from gemmsmith.api.explaining import Explanation, explain
+    from gemmsmith.api.importing.entry import import_weight
     from gemmsmith.api.kernel_launch import TensorMap, launch
     from gemmsmith.api.quantized_weight import QuantizedWeight
     from gemmsmith.api.quantizing import quantize
@@ -128,6 +130,7 @@ __all__ = [
     "gelu",
     "gemm",
     "grouped_matmul",
+    "import_weight",
     "launch",
     "leaky_relu",
     "linear",

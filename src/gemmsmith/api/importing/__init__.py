@@ -1,0 +1,1 @@
+"""Readers for other projects' quantized weights. Each returns a QuantizedWeight's arguments."""
