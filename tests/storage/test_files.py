@@ -131,7 +131,7 @@ def rewrite(path, version="1", fields=(), **changed):
 @cases(
     ("make", "changes", "reason"),
     {
-        "newer": (coded, {"version": "2"}, "version 2, which is newer"),
+        "newer": (coded, {"version": "3"}, "version 3, which is newer"),
         "no version": (coded, {"version": "one"}, "no format version"),
         "kind": (coded, {"fields": {"kind": "other"}}, "no kind"),
         "name": (coded, {"fields": {"name": "other"}}, "lacks 'other.codes'"),

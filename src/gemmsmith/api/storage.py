@@ -1,4 +1,4 @@
-"""save and load: Codebooks and BlockSparse matrices in safetensors files. docs/storage.md has the format."""
+"""save and load: quantized and sparse matrices in safetensors files. docs/storage.md has the format."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ import numpy as np
 import safetensors
 
 from gemmsmith.api.codebook import Codebook, coding_of
+from gemmsmith.api.quantized_weight import QuantizedWeight
+from gemmsmith.api.repacking import one_to_a_byte, two_to_a_byte
 from gemmsmith.api.transfers import array_of, to_host, view_of
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.formats.files import replacing, safetensors_header
+from gemmsmith.formats.quantization import BITS
 from gemmsmith.lang.types import BF16, F16, F32, I32, U8, Array
 
-VERSION = 1
+VERSION = 2  # A file without a QuantizedWeight is written as version 1, which older releases open.
 
 _DTYPES = {"F32": F32, "I32": I32, "F16": F16, "BF16": BF16, "U8": U8}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _PARTS = {"codebook": ("codes", "table", "scales"), "block_sparse": ("values", "indices", "indptr")}
+_OPTIONAL = "zero_points", "tensor_scale", "tensor_divisor", "table", "order"  # a QuantizedWeight's parts
+_NESTED = "scale_table", "outer_scales", "scale_offset"
 
-Stored = Codebook | BlockSparse
+Stored = Codebook | BlockSparse | QuantizedWeight
 
 
 def save(path: str | os.PathLike[str], matrices: Stored | Mapping[str, Stored]) -> None:
@@ -43,9 +48,10 @@ def save(path: str | os.PathLike[str], matrices: Stored | Mapping[str, Stored]) 
     for name, x in named.items():
         entry, arrays = _taken_apart(x)
         entries.append({"name": name, **entry})
-        tensors |= {_key(name, part): y for part, y in zip(_PARTS[entry["kind"]], arrays, strict=True)}
+        tensors |= {_key(name, part): y for part, y in arrays.items()}
     listed = json.dumps(entries)
-    metadata = {"gemmsmith.version": str(VERSION), "gemmsmith.matrices": listed}
+    version = VERSION if any(isinstance(x, QuantizedWeight) for x in named.values()) else 1
+    metadata = {"gemmsmith.version": str(version), "gemmsmith.matrices": listed}
     with replacing(Path(path)) as draft, draft.open("wb") as file:
         file.writelines(_pieces(tensors, metadata | {"gemmsmith.sha256": _checksum(listed, tensors)}))
 
@@ -72,14 +78,18 @@ def _key(name: str | None, part: str) -> str:
     return part if name is None else f"{name}.{part}"
 
 
-def _taken_apart(x: Stored) -> tuple[dict[str, Any], list[Array]]:
+def _taken_apart(x: Stored) -> tuple[dict[str, Any], dict[str, Array]]:
+    if isinstance(x, QuantizedWeight):
+        return _weight_taken_apart(x)
     if isinstance(x, BlockSparse):
         x = x.to(np.empty(0)) if x.turned else x
         values, indices, indptr = map(to_host, (x.values, x.indices, x.indptr))
-        return {"kind": "block_sparse", "shape": x.shape}, [values, indices.astype(I32), indptr.astype(I32)]
+        parts = {"values": values, "indices": indices.astype(I32), "indptr": indptr.astype(I32)}
+        return {"kind": "block_sparse", "shape": x.shape}, parts
     if not isinstance(x, Codebook):
         raise TypeError(
-            f"save takes a Codebook, a BlockSparse or a dictionary of them, not {type(x).__name__}"
+            "save takes a QuantizedWeight, a Codebook, a BlockSparse or a dictionary of them, "
+            f"not {type(x).__name__}"
         )
     coding = coding_of((x.T if x.turned else x).shape, x.bits, x.group)
     codes, table, scales = map(to_host, (x.codes, x.table, x.scales))
@@ -93,11 +103,47 @@ def _taken_apart(x: Stored) -> tuple[dict[str, Any], list[Array]]:
         "group": x.group,
         "transposed": x.turned,
     }
-    return entry, [codes, table, scales]
+    return entry, {"codes": codes, "table": table, "scales": scales}
+
+
+def _weight_taken_apart(x: QuantizedWeight) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The file has the codes in their plain order, so that it doesn't depend on the kernels."""
+    parts = x.unpacked()
+    entry = {key: parts.pop(key) for key in ("format", "block", "dtype", "activations")}
+    entry = {"kind": "quantized", **entry, **{key: x.metadata[key] for key in ("shape", "transposed")}}
+    if "nested" in parts:
+        parts |= zip(_NESTED, parts.pop("nested"), strict=True)
+    for name in ("codes", "zero_points") if BITS[x.format] == 4 else ():
+        if name in parts:
+            parts[name] = two_to_a_byte(parts[name])
+    return entry, {
+        name: to_host(y).astype(I32) if name == "order" else to_host(y) for name, y in parts.items()
+    }
+
+
+def _weight_put_together(entry: dict[str, Any], tensors: dict[str, Array]) -> QuantizedWeight:
+    keys = {part: _key(entry["name"], part) for part in ("codes", "scales", *_OPTIONAL, *_NESTED)}
+    parts: dict[str, Any] = {
+        part: tensors.pop(key) for part, key in keys.items() if key in tensors or part in ("codes", "scales")
+    }
+    if "scale_table" in parts:
+        parts["nested"] = [parts.pop(name) for name in _NESTED]
+    counts = {"codes": [*entry["shape"]][-1:], "zero_points": parts["scales"].shape[-1:]}
+    for name, (count,) in counts.items() if BITS.get(entry["format"]) == 4 else ():
+        if name in parts:
+            if parts[name].dtype != U8 or parts[name].shape[-1:] != (-(-count // 2),):
+                raise ValueError(f"{name} must have rows of {count} codes, with two in a byte")
+            parts[name] = one_to_a_byte(parts[name], count)
+    x = QuantizedWeight(**parts, **{key: entry[key] for key in ("format", "block", "dtype", "activations")})
+    if x.shape != tuple(entry["shape"]):
+        raise ValueError(f"the codes have shape {x.shape}, not {tuple(entry['shape'])}")
+    return x.mT if entry["transposed"] else x
 
 
 def _put_together(entry: dict[str, Any], tensors: dict[str, Array]) -> Stored:
     """Rebuild one matrix, and remove its arrays from `tensors`."""
+    if entry["kind"] == "quantized":
+        return _weight_put_together(entry, tensors)
     if entry["kind"] not in _PARTS:
         raise ValueError(f"there is no kind of matrix {entry['kind']!r}")
     first, second, third = (tensors.pop(_key(entry["name"], part)) for part in _PARTS[entry["kind"]])
@@ -171,7 +217,7 @@ def _read(path: Path) -> tuple[str, dict[str, Array]]:
         raise ValueError(
             f"{path} is a safetensors file that gs.save didn't write: it has no gemmsmith.version"
         )
-    if version != str(VERSION):
+    if version not in ("1", "2"):
         raise ValueError(f"{path} is damaged: there is no format version {version!r}")
     tensors = {}
     for key, x in found:
