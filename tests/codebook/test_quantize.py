@@ -149,3 +149,10 @@ def test_scales_that_their_type_cannot_hold_are_refused():
     for scales in (None, np.array([1j, 2])):
         with pytest.raises(TypeError, match="real numbers"):
             gs.Codebook(codes, table, scales)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+def test_at_4_bits_a_zero_among_other_values_stays_zero(dtype):
+    w = weights((32, 256), dtype)
+    w[::3, ::5] = 0
+    assert not gs.quantize(w, 4).dequantize()[::3, ::5].any()

@@ -17,8 +17,11 @@ from gemmsmith.lang.types import F32, F64, U8, Array, DType
 from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.runtime.quantizing import ByKernels, ByNumPy
 
-_ROUNDS = {8: 1, 4: 3, 2: 3}  # for each width of code. A round refits the scales, and then the table.
+_ROUNDS = {8: 1, 4: 1, 2: 3}  # for each width of code. A round refits the scales, and then the table.
 _STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # between the multiples of a scale that are tried
+# At 4 bits the table keeps zero, and 1 for a group's largest element. A free table has less squared error,
+# and yet a model's predictions move further.
+_PINNED = {8: (), 4: (0, 1), 2: ()}
 
 
 def quantize(w: Any, bits: int = 8, *, group: int | None = 128, table: Any = None) -> Codebook:
@@ -59,12 +62,12 @@ def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, 
     # A negative multiple tries the table's mirror image.
     multiples = (1 + _STEPS[coding.bits] * np.array([0, -1, 1, -2, 2, 3, 0, 1])) * np.repeat([1, -1], [6, 2])
     if table is None:
-        largest = float(abs(peaks).max()) or 1.0
+        largest, pinned = float(abs(peaks).max()) or 1.0, _PINNED[coding.bits]
         whole = 2.0 ** (50 - math.prod(coding.shape).bit_length())  # the counts stay exact in float64
-        found = fitting.fitted(passes.histogram(largest, whole), 2**coding.bits, dtype)
+        found = fitting.fitted(passes.histogram(largest, whole), 2**coding.bits, dtype, pinned=pinned)
         for _ in range(_ROUNDS[coding.bits]):
             passes.rescale(multiples.astype(F32), fitting.snapped(found), 1.0)
-            found = fitting.fitted(passes.histogram(largest, whole), 2**coding.bits, dtype, found)
+            found = fitting.fitted(passes.histogram(largest, whole), 2**coding.bits, dtype, found, pinned)
         table = found.astype(dtype)
     else:
         rising = np.sort(table.astype(F64))

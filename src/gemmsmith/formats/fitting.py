@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 import ml_dtypes
@@ -49,8 +50,13 @@ def snapped(table: Array) -> Array:
     return table[np.searchsorted(_midpoints(table), _centres())].astype(F32)
 
 
-def fitted(histogram: Array, count: int, dtype: DType, earlier: Array | None = None) -> Array:
-    """Fit a sorted table of up to `count` values of `dtype`, which is no worse than `earlier`."""
+def fitted(
+    histogram: Array, count: int, dtype: DType, earlier: Array | None = None, pinned: Sequence[float] = ()
+) -> Array:
+    """Fit a sorted table of up to `count` values of `dtype`, which is no worse than `earlier`.
+
+    Each `pinned` value that the histogram has is in the table exactly.
+    """
     x, places = np.unique(_centres(), return_inverse=True)
     weights = np.bincount(places, histogram.astype(F64))
     # With many entries, their optimal density is proportional to the cube root of the values' density.
@@ -58,10 +64,11 @@ def fitted(histogram: Array, count: int, dtype: DType, earlier: Array | None = N
     x, weights = x[weights > 0], weights[weights > 0]
     if len(x) <= count:
         return _rounded(x if len(x) else np.zeros(1), dtype)
+    pins = x[np.isin(x, pinned)]
     start = x[np.searchsorted(shares, (np.arange(count) + 0.5) / count * shares[-1])]
     tables = [] if earlier is None else [earlier]
     for table in [start, *tables]:
-        table = _lloyd(_filled(np.unique(table), count, x, weights, F64), x, weights)
+        table = _lloyd(_filled(np.unique(table), count, x, weights, F64), x, weights, pins)
         tables.append(_filled(_rounded(table, dtype), count, x, weights, dtype))
     return min(tables, key=lambda table: _errors(table, x, weights).sum())
 
@@ -82,12 +89,13 @@ def _filled(table: Array, count: int, x: Array, weights: Array, dtype: DType) ->
     return table
 
 
-def _lloyd(table: Array, x: Array, weights: Array) -> Array:
+def _lloyd(table: Array, x: Array, weights: Array, pins: Array) -> Array:
     masses, moments = (np.concatenate([[0], np.cumsum(y)]) for y in (weights, weights * x))
     for _ in range(_ITERATIONS):
         ends = np.concatenate([[0], np.searchsorted(x, _midpoints(table)), [len(x)]])
         mass, moment = np.diff(masses[ends]), np.diff(moments[ends])
         table, before = np.sort(moment[mass > 0] / mass[mass > 0]), table
+        table[abs(table[:, None] - pins).argmin(0)] = pins
         if np.array_equal(table, before):
             break
     return table
