@@ -131,6 +131,14 @@ def test_scales_by_blocks_on_other_kernels(target, params):
     check_scales(target, SCALES["tokens_by_blocks"], params=params, fuses=params.kernel == "persistent")
 
 
+@pytest.mark.parametrize("results", [1, 2])
+def test_a_tile_of_96_tokens_is_stored_whole(target, results):
+    tokens, experts = integers((90, 16), E4M3, 1), integers((1, 16, 64), E4M3, 2)
+    given = target.input(tokens), target.input(experts, COLUMNS), target.input(np.int32([90]))
+    for got in gs.grouped_matmul(*given, epilogue=lambda acc: (acc,) * results, params=hopper(64, 96)):
+        target.check(got, tokens.astype(F32) @ experts[0].astype(F32), BF16)
+
+
 def check_codebook(target, bits, group, dtype=BF16, shape=(N, K), **keywords):
     n, k = shape
     q, (table, scales) = coded(target, (G * n, k), bits, group, dtype)

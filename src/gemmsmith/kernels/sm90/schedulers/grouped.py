@@ -189,7 +189,8 @@ class GroupEpilogue(EpilogueSpec):
     slots: int = 1  # subtiles that each warp can have on their way out
 
     def subtiles(self, tiling: Tiling) -> Subtiles:
-        return Subtiles(tuple([x.dtype for x in self.output.outs]), tiling.block_n, 1, self.store_mode)
+        dtypes = tuple([x.dtype for x in self.output.outs])
+        return Subtiles(dtypes, tiling.block_n, 1, self.store_mode, is_one_box=True)
 
     def _warps(self, tiling: Tiling, *, defers: bool) -> Warps:
         held = self.subtiles(tiling).registers(0) if defers else 0
