@@ -23,7 +23,7 @@ SHRUNK = {
     "complex.LARGE": 48,
     "complex.SMALL": 24,
     "semirings.SQUARE": (150, 24, 64),
-    "semirings.SLOW": (24, 150, 64),
+    "semirings.ODD": (24, 150, 63),
     "diagonal.SIDES": (24, 40),
     "einsum.LARGEST_BYTES": 20_000,
     "quantized.WEIGHT": (24, 256),
@@ -75,7 +75,7 @@ def without_a_step(case, a):
     elif case.suite == "sparse":  # of a dense operand, most of which may meet no block
         length = a.shape[axis] * 3 // 4
     a = a.clone()
-    a.narrow(axis, 0, length).fill_(NEUTRAL.get(case.name, 0))
+    a.narrow(axis, 0, length).fill_(NEUTRAL.get(case.name.split()[0].rstrip(","), 0))
     return a
 
 

@@ -267,7 +267,7 @@ MISTAKES = {
         r"c \+ acc",
     ),
     "x64": (lambda x: gs.matmul(x, x, out_dtype="float64"), TypeError, "jax_enable_x64"),
-    "semiring": (gradient(lambda x: gs.matmul(x, x, operator=gs.MIN_PLUS)), NotImplementedError, "semiring"),
+    "semiring": (gradient(lambda x: gs.matmul(x, x, operator=gs.BOOLEAN)), NotImplementedError, "semiring"),
     "not_analytic": (
         gradient(lambda x: gs.matmul(x * 1j, x * 1j, epilogue=abs)),
         NotImplementedError,

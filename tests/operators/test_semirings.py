@@ -68,6 +68,46 @@ def test_booleans_multiply_as_in_numpy(target, split):
     target.check(gs.matmul(*numbers, operator=BOOLEAN, params=params), a @ b, F32)
 
 
+@anywhere
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+def test_log_sum_exp_of_extremes(target, dtype):
+    most, inf = np.finfo(dtype).max / 2, np.inf
+    rows = [(0, -30), (-30, 0), (inf, inf), (1, inf), (-inf, -inf), (np.nan, 1), (1, np.nan), (inf, np.nan)]
+    a = np.array([*rows, (most, -most), (-most, -most), (-1e4, -1e4), (-inf, 3), (inf, -inf)], dtype)
+    result = gs.matmul(
+        target.input(a), target.input(np.zeros((2, 1), dtype)), operator=LOG_SUM_EXP, params=SMALL
+    )
+    expected = reference(a, np.zeros((2, 1)), np.logaddexp, np.add)
+    np.testing.assert_allclose(target.result(result), expected, rtol=32 * np.finfo(dtype).eps)
+
+
+@on("simulator", "torch_gpu")
+@pytest.mark.parametrize("params", [None, SMALL])
+def test_any_byte_but_zero_is_true(target, params):
+    a, b = ((x > 1.1) * np.uint8(y) for x, y in zip(operands(20, 24, 40, F32, normal), (128, 2), strict=True))
+    x, y = (target.input(z).view(target.input(z > 0).dtype) for z in (a, b))
+    target.check(gs.matmul(x, y, params=params), (a > 0) @ (b > 0), bool)
+
+
+@on("simulator", "torch_gpu")
+def test_booleans_on_tensor_cores_take_numbers_and_epilogues(target):
+    a, b = (np.where(x > 1.1, x, -0.0).astype(F32) for x in operands(20, 24, 40, F32, normal))
+    a[0], b[3, ::2] = 1e-40, np.nan
+    inputs = target.input(a), target.input(b)
+    result = gs.matmul(*inputs, operator=BOOLEAN, epilogue=lambda acc: acc / 2 + 1)
+    target.check(result, ((a != 0) @ (b != 0)) / 2 + 1, F32)
+    counts = gs.matmul(*inputs, operator=BOOLEAN, epilogue=lambda acc: gs.sum(acc, axis=-1))
+    target.check(counts, ((a != 0) @ (b != 0)).sum(-1), F32)
+    assert gs.explain(a > 0, b > 0, device="sm_80").kernel == "mma"
+    assert gs.explain(a > 0, b > 0, device=H200).kernel != "portable"
+
+
+@on("torch_gpu")
+def test_a_long_sum_of_bytes_is_never_zero(target):
+    x = target.input(np.full((2, 2**18), 128, np.uint8)).view(target.torch.bool)
+    target.check(gs.matmul(x, x.T), np.ones((2, 2), bool))
+
+
 @on("simulator", "numpy", "cupy_gpu")
 @pytest.mark.parametrize(
     ("dtype", "sign"),

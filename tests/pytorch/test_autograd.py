@@ -291,8 +291,8 @@ def test_a_cuda_graph_of_both_passes(target):
 
 REFUSED = {
     "`out=`": lambda a, b: gs.matmul(a, b, out=torch.empty(3, 5)),
-    "semiring": lambda a, b: gs.matmul(a, b, operator=gs.MIN_PLUS),
-    "operator": lambda a, b: gs.einsum("ij,jk", a, b, operator=gs.MIN_PLUS),
+    "semiring": lambda a, b: gs.matmul(a, b, operator=gs.BOOLEAN),
+    "operator": lambda a, b: gs.matmul(a, b, operator=gs.Operator(lambda sums, a, b: None)),
     "tile epilogue": lambda a, b: gs.matmul(a, b, tile_epilogue=gs.TileEpilogue(lambda tile: None)),
     "integers": lambda a, b: gs.matmul(a, b, out_dtype="int32"),
     "Layout": lambda a, b: gs.matmul(gs.Layout(a, (3, 4), lambda i, j: (i, j)), b),

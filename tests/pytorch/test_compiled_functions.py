@@ -284,8 +284,9 @@ def test_a_mistake_raises_the_eager_error(epilogue):
 def test_the_cause_of_a_graph_break_is_named():
     with pytest.raises(torch._dynamo.exc.Unsupported, match="use this call of PyTorch's `lgamma`"):
         compiled(lambda x: gs.linear(x, W, epilogue=torch.lgamma))[0](X)
+    own = gs.Operator(lambda sums, a, b: None)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="can't compile a product with `operator=`"):
-        compiled(lambda x: gs.linear(x, W, operator=gs.MIN_PLUS))[0](X)
+        compiled(lambda x: gs.linear(x, W, operator=own))[0](X)
 
 
 @exhaustive

@@ -217,8 +217,10 @@ def test_complex_gradients_across_a_graph_break():
 
 @exhaustive
 def test_what_the_operator_cannot_hold_breaks_the_graph():
+    min_plus = gs.MIN_PLUS.recorded().typed(np.dtype("float32"))
+
     def paths(x):
-        return gs.linear(x + 1, x, operator=gs.MIN_PLUS, transform_b=gs.sqrt, max_sms=2) * 2
+        return gs.linear(x + 1, x, operator=min_plus, transform_b=gs.sqrt, max_sms=2) * 2
 
     x = torch.rand(4, 4)
     assert torch.equal(torch.compile(paths, backend="aot_eager")(x), paths(x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from gemmsmith.api.scaling import with_scales
@@ -13,12 +14,13 @@ from gemmsmith.core.fragments import TileEpilogue, TileFunction
 from gemmsmith.core.mma_operators import MmaOperator
 from gemmsmith.core.operators import PLUS_TIMES, Operator
 from gemmsmith.core.params import Params
-from gemmsmith.core.semirings import Semiring
+from gemmsmith.core.semirings import RecordedSemiring, Semiring
 from gemmsmith.expression import Recording, line_of_array, record
 from gemmsmith.expression.limits import check_right_operands
 from gemmsmith.frontends.routing import dispatch
 from gemmsmith.lang import F32
 from gemmsmith.lowering.entry import is_real_and_dense
+from gemmsmith.lowering.indices import with_indices
 from gemmsmith.planner.launches import Recipe
 
 Function: TypeAlias = Callable[..., Any]
@@ -35,6 +37,7 @@ class Keywords(TypedDict, total=False):
     transform_a: Function | None  # is applied to each element of a, before the product
     transform_b: Function | None
     operator: Semiring | MmaOperator | Operator | None  # takes the place of plus and times
+    return_indices: bool  # for a semiring of maxima or minima, also returns the k that won
     tile_epilogue: TileEpilogue | None  # comes after `epilogue`
     acc_dtype: Any  # float16 for float16 operands, or float64 for float32 ones
     precision: Literal["split", "tf32"] | None  # lets float32 use tensor cores
@@ -86,6 +89,7 @@ def call_of(
         options = Options(out_dtype, params)
     if keywords:
         call = _with_keywords(Call(a, bs, PLAIN, options), epilogue, parameters, accumulators, **keywords)
+        call = with_indices(call) if keywords.get("return_indices") else call
     else:
         recording = (
             PLAIN
@@ -161,6 +165,7 @@ def _with_keywords(
     transform_a: Function | None = None,
     transform_b: Function | None = None,
     operator: Semiring | MmaOperator | Operator | None = None,
+    return_indices: bool = False,
     tile_epilogue: TileEpilogue | None = None,
     acc_dtype: Any = None,
     precision: str | None = None,
@@ -220,7 +225,10 @@ def _operator_part(operator: Any) -> Part:
             f"not {operator!r}"
         )
     recorded = operator if isinstance(operator, Operator) else operator.recorded()
-    return Part(recorded, (), recorded.numbers)
+    numbers = recorded.numbers
+    if numbers and isinstance(recorded, RecordedSemiring):  # a compiler's symbols can't be in a spec
+        recorded = replace(recorded, numbers=(0,) * len(numbers))
+    return Part(recorded, (), numbers)
 
 
 def _checked_sms(max_sms: Any) -> int:

@@ -12,6 +12,8 @@ from gemmsmith.core.call import Operand, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import types_of_any
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.operators import Operator
+from gemmsmith.core.semirings import SELECTIONS, RecordedSemiring, has_indices
+from gemmsmith.core.term_sums import TermSum, arrays_of, is_term_sum
 from gemmsmith.expression import Expression, Reverse, keeps_range, reverse, with_acc_as_array
 from gemmsmith.expression.form import parse
 from gemmsmith.formats.blocks import SampledColumns, SampledRows
@@ -47,6 +49,16 @@ def _slopes_read_wanted(expression: Expression, accs: tuple[bool, ...], arrays: 
     return any(x in dependent for place, x in enumerate(values) if place in backward.reads)
 
 
+def _check_operator(spec: Spec) -> None:
+    kind = spec.operator and spec.operator.kind
+    if not isinstance(kind, RecordedSemiring | TermSum):
+        raise refusal("a product with an operator that isn't a semiring")
+    if isinstance(kind, RecordedSemiring) and kind.add_name not in ("add", "logaddexp", *SELECTIONS):
+        raise refusal("a semiring whose add isn't `+`, `logaddexp`, `maximum` or `minimum`")
+    if spec.options.subscripts is not None:
+        raise refusal("an einsum with a semiring. `gs.matmul` has its gradients")
+
+
 class Derivative:
     """The derivative of a call with respect to the arrays whose flag in `wanted` is true.
 
@@ -59,6 +71,8 @@ class Derivative:
         self.types = types_of_any(spec, dtypes)
         reached = [self.reaches(place) for place in range(len(spec.operands))]
         self.accs = (any(reached),) if self.is_einsum else tuple([reached[0] or x for x in reached[1:]])
+        if has_indices(spec.operator):
+            self.accs = tuple([x for is_reached in self.accs for x in (is_reached, False)])
         self.epilogue = self.of_epilogue(None)
         # The same call, with the values that the derivative reads as further results.
         self.saving_spec = self._saving_spec(dtypes) if self.epilogue.saved else spec
@@ -81,6 +95,8 @@ class Derivative:
     def read_slots(self) -> list[int]:
         """Return the slots of the arrays whose values the backward pass reads."""
         spec, count = self.spec, len(self.spec.operands)
+        if spec.operator:
+            return list(range(len(self.wanted)))
         read = [
             x for i, x in enumerate(spec.epilogue.arrays) if self.epilogue.saved + i in self.epilogue.reads
         ]
@@ -97,6 +113,12 @@ class Derivative:
         """Return whether the gradients can be computed without the values of the wanted arrays."""
         spec = self.spec
         of_a, *of_bs = map(self.reaches, range(len(spec.operands)))
+        if spec.operator and is_term_sum(spec.operator):
+            return not _slopes_read_wanted(
+                spec.operator.kind.expression, (), tuple(map(self.wants, arrays_of(spec)))
+            )
+        if spec.operator and (of_a or any(of_bs)):
+            return False
         if of_a + (sum(of_bs) if self.is_einsum else any(of_bs)) > 1:
             return False
         for place, x in enumerate(spec.operands):
@@ -151,7 +173,7 @@ class Derivative:
             raise refusal("a grouped product with transform_b")
         reaches_operands = any(map(self.reaches, range(len(spec.operands))))
         if spec.operator and (reaches_operands or isinstance(spec.operator.kind, Operator)):
-            raise refusal("a product with a semiring or an operator")
+            _check_operator(spec)
         for x in spec.matrices:
             is_wanted = any(self.wanted[slot] for slot in leaves(x))
             if any(type(form) is BlockScales for form in formats_of(x)) and (is_wanted or reaches_operands):

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from gemmsmith.autodiff import semirings, term_sums
 from gemmsmith.autodiff.derivative import Derivative, is_inexact
 from gemmsmith.autodiff.operations import Operations
 from gemmsmith.autodiff.passes import COPY, SUM, Passes, has_structure, plus
 from gemmsmith.core.call import Call, Operand
 from gemmsmith.core.shapes import Shape
+from gemmsmith.core.term_sums import is_term_sum
 from gemmsmith.expression import Recording, Reverse, reverse
 from gemmsmith.formats.groups import SpreadGroups
 from gemmsmith.lang import DType
@@ -37,8 +39,13 @@ def jvp(
     dtype = derivative.product_dtype(numbers, list(filter(is_inexact, results)))
     forward = _Forward(derivative, ops, spec.bind(arrays, numbers), dtype, arrays[0])
     changes = spec.bind([x if y is None else y for x, y in zip(arrays, tangents, strict=True)], numbers)
+    if is_term_sum(spec.operator):
+        return [term_sums.tangent(forward, changes)]
     operands = [forward.through_transform(place, changes) for place in range(len(spec.operands))]
-    accs = forward.of_einsum(operands) if derivative.is_einsum else forward.of_products(operands)
+    if spec.operator and not derivative.is_einsum:
+        accs = forward.or_zeros(semirings.tangents(forward, operands))
+    else:
+        accs = forward.of_einsum(operands) if derivative.is_einsum else forward.of_products(operands)
     _, own, own_numbers = forward.call.epilogue
     given = [*accs, *changes.epilogue.arrays]
     found = forward.push_forward(

@@ -7,11 +7,13 @@ from string import ascii_letters
 from typing import Any, NamedTuple
 
 from gemmsmith.arrays import is_complex, numpy_dtype
+from gemmsmith.autodiff import semirings, term_sums
 from gemmsmith.autodiff.derivative import Derivative
 from gemmsmith.autodiff.gradients import OperandGradients, as_array
 from gemmsmith.autodiff.operations import Operations
 from gemmsmith.autodiff.passes import Passes, gradient_dtype, has_structure
 from gemmsmith.core.call import PLAIN, Call, Operand, Options, as_operand, leaves
+from gemmsmith.core.term_sums import is_term_sum
 from gemmsmith.expression import Expression, Recording, reverse
 from gemmsmith.formats.groups import GroupRows, spread
 from gemmsmith.lang import F32, DType
@@ -48,10 +50,18 @@ def vjp(
         arrays, saved = ([_conjugated(ops, conjugate, x) for x in group] for group in (arrays, saved))
         numbers = [x.conjugate() if type(x) is complex else x for x in numbers]
     backward = _Backward(derivative, ops, spec.bind(arrays, numbers), dtype, given[0])
+    if is_term_sum(spec.operator):
+        for matrix, gradient in term_sums.gradients(backward, given[0], backward.summed):
+            backward.add(matrix, gradient)
+        return [backward.found.get(slot) for slot in range(len(arrays))]
     accs = backward.through_epilogue(saved, cotangents)
     saved.clear()
     by_columns = [next(leaves(x)) in column_major for x in spec.operands]
-    for place, gradient in enumerate(OperandGradients(backward, by_columns).of(accs)):
+    if spec.operator:
+        gradients = semirings.gradients(backward, accs, backward.summed)
+    else:
+        gradients = OperandGradients(backward, by_columns).of(accs)
+    for place, gradient in enumerate(gradients):
         if gradient is not None:
             backward.through_transform(place, gradient)
     return [backward.found.get(slot) for slot in range(len(arrays))]

@@ -12,6 +12,7 @@ from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Call, Operand, Spec, formats_of
 from gemmsmith.core.combinations import check_combination
 from gemmsmith.core.formats import BlockScales, IndexedLayout
+from gemmsmith.core.semirings import has_indices, with_room_for_indices
 from gemmsmith.core.view import View
 from gemmsmith.expression import Recording, integer_outputs, number_dtypes, result_dtypes, widest_integer
 from gemmsmith.lang import BF16, F16, F32, I64, DType
@@ -54,7 +55,7 @@ def types_of(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
         raise TypeError("an operator on complex numbers takes no transform or Layout. Apply it first.")
     sums, usual = arithmetic.types(*multiplied, options.acc_dtype, options.precision, operator)
     _check_scales(call)
-    acc = F32 if sums == F16 else sums
+    acc = F32 if sums == F16 else with_room_for_indices(sums) if has_indices(operator) else sums
     computed = typed(call.epilogue, acc)
     return Types((a, b), multiplied, sums, acc, computed, _results(call, acc, computed, usual), numbers)
 

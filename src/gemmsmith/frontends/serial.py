@@ -21,6 +21,7 @@ from gemmsmith.core.formats import BlockScales, IndexedLayout
 from gemmsmith.core.mma_operators import RecordedMmaOperator
 from gemmsmith.core.params import Params
 from gemmsmith.core.semirings import RecordedSemiring
+from gemmsmith.core.term_sums import TermSum
 from gemmsmith.expression import Expression, Recording
 from gemmsmith.formats.blocks import BlockPattern, Blocks, SampledColumns, SampledRows
 from gemmsmith.formats.coding import Coding
@@ -32,7 +33,7 @@ FORMAT = 2
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(Call, Operand, Options, Part, Recording, Expression, Params, RecordedSemiring),
+        *(Call, Operand, Options, Part, Recording, Expression, Params, RecordedSemiring, TermSum),
         *(BlockPattern, Blocks, BlockScales, Coding, GroupRows, Groups, IndexedLayout, SpreadGroups),
         *(Quantization, SampledColumns, SampledRows),
         RecordedMmaOperator,

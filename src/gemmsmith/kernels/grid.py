@@ -17,14 +17,16 @@ from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
 from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value
 
 
-class TiledKernel(Protocol):
-    """A kernel's params. It is compiled for a problem's types and layouts when it launches one."""
-
+class Tile(Protocol):
     @property
     def block_m(self) -> int: ...
 
     @property
     def block_n(self) -> int: ...
+
+
+class TiledKernel(Tile, Protocol):
+    """A kernel's params. It is compiled for a problem's types and layouts when it launches one."""
 
     @property
     def block_k(self) -> int: ...
@@ -51,7 +53,7 @@ class TiledKernel(Protocol):
 
 
 def launch(
-    program: Program, kernel: TiledKernel, problem: Problem, span: int, group: int, **more: Argument
+    program: Program, kernel: Tile, problem: Problem, span: int, group: int, **more: Argument
 ) -> Launch:
     rows, cols = ceil_div(problem.m, kernel.block_m), ceil_div(problem.n, kernel.block_n)
     arguments = {

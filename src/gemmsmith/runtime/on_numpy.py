@@ -21,6 +21,7 @@ from gemmsmith.core.problem import (
     Problem,
     Result,
 )
+from gemmsmith.core.term_sums import TermSumOperator
 from gemmsmith.expression import IDENTITY, evaluate
 from gemmsmith.formats.groups import GroupRows, Groups, bounds
 from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
@@ -206,6 +207,10 @@ def _accumulators(problem: Problem, memory: _Memory) -> list[Array]:
     if not problem.k:
         shape = memory.shape(problem.result.out)
         return [np.full(shape, zero, dtype) for _ in problem.bs for zero in operator.zeros]
+    if type(operator) is TermSumOperator:
+        groups = [list(map(memory.read, x.operands)) for x in (*problem.transforms, problem.result) if x]
+        numbers = [memory.values[slot] for slot in problem.operator_slots]
+        return [operator.of_groups(groups, memory.shape(problem.result.out), problem.k, numbers)]
     left = None if a.storage and a.storage.format.family else _multiplied(problem, memory, a, 0)
 
     def times(problem: Problem) -> Sequence[Array]:

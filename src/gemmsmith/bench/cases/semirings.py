@@ -1,33 +1,59 @@
-"""Products over semirings, such as max-plus. PyTorch has none, so they have no peer."""
+"""Products over semirings, such as max-plus. PyTorch has none, so most cases have no peer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import gemmsmith as gs
-from gemmsmith.bench.accuracy import Accuracy, scalar_slack
-from gemmsmith.bench.cases.case import Case, Inputs
+from gemmsmith.bench.accuracy import Accuracy
+from gemmsmith.bench.cases.case import Case, Inputs, Peer
 from gemmsmith.bench.cases.tensors import compare, operands, sample, size_text
-from gemmsmith.bench.dtypes import DTYPES
 
 SQUARE = 4096, 4096, 4096
-SLOW = 2048, 2048, 512  # each term takes an exponential
+ODD = 500, 300, 701
+_LOG_SUM_SLACK = 2.0**-19  # of 1 + |result|. The sum of the exponentials is rounded at each term.
 
 _Tensors = Callable[..., Any]
 
 
 def cases() -> list[Case]:
-    rounds_each_sum = scalar_slack(SLOW[2], DTYPES["fp32"])
     return [
         _case("max-plus", gs.MAX_PLUS, torch.amax, torch.add, SQUARE),
         _case("min-plus", gs.MIN_PLUS, torch.amin, torch.add, SQUARE),
+        _with_indices("min-plus with indices", SQUARE),
+        _with_indices("min-plus with indices, small", ODD),
         _case("max-min", gs.MAX_MIN, torch.amax, torch.minimum, SQUARE),
-        _case("log-sum-exp", gs.LOG_SUM_EXP, torch.logsumexp, torch.add, SLOW, slack=rounds_each_sum),
+        _log_sum_exp("log-sum-exp", SQUARE),
+        _log_sum_exp("log-sum-exp, small", ODD),
         _case("boolean", gs.BOOLEAN, torch.amax, torch.minimum, SQUARE, dtype="bool"),
+        _case("boolean, small", gs.BOOLEAN, torch.amax, torch.minimum, ODD, dtype="bool"),
     ]
+
+
+def _log_sum_exp(name: str, size: tuple[int, int, int]) -> Case:
+    return _case(name, gs.LOG_SUM_EXP, torch.logsumexp, torch.add, size, slack=_LOG_SUM_SLACK)
+
+
+def _with_indices(name: str, size: tuple[int, int, int]) -> Case:
+    plain, rows, columns = _case(name, gs.MIN_PLUS, torch.amin, torch.add, size), *map(sample, size[:2])
+
+    def check(results: tuple[Any, Any], a: Any, b: Any) -> Accuracy:
+        """A value counts as wrong if its index is."""
+        (cost, via), expected = results, (a[rows, :, None] + b[None, :, columns]).argmin(1)
+        is_right = torch.ones_like(via, dtype=torch.bool)
+        is_right[torch.tensor(rows)[:, None], columns] = via[rows][:, columns] == expected
+        return plain.check(cost.where(is_right, torch.nan), a, b)
+
+    return replace(
+        plain,
+        ours=lambda a, b: gs.matmul(a, b, operator=gs.MIN_PLUS, return_indices=True),
+        check=check,
+        peers=[Peer("gemmsmith without indices", plain.ours, same_result=False)],
+    )
 
 
 def _case(

@@ -23,12 +23,13 @@ from gemmsmith.core.call import PLAIN, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.operators import Operator
+from gemmsmith.core.semirings import has_indices
 from gemmsmith.expression import integer_outputs, with_weak_arrays
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax.jobs import Buffer, Workspace
 from gemmsmith.frontends.jax.primitive import product_p, results_of
-from gemmsmith.lang import F32
+from gemmsmith.lang import F32, I32
 from gemmsmith.runtime.context import Signature, current
 
 
@@ -89,6 +90,8 @@ def _with_32_bit_integers(spec: Spec, inputs: tuple[Buffer, ...]) -> Spec:
     acc = operand if operand.kind in "iuc" else F32
     integers = integer_outputs(expression, acc, dtypes)
     narrowed = [y.dtype_32 if y and x is None else x for x, y in zip(asked, integers, strict=True)]
+    if has_indices(spec.operator):
+        narrowed[-len(spec.bs) :] = [I32 if x is None else x for x in asked[-len(spec.bs) :]]
     return spec.with_options(out_dtype=tuple(narrowed))
 
 

@@ -17,6 +17,8 @@ from gemmsmith.core import subscripts
 from gemmsmith.core.call import PLAIN, Spec, formats_of
 from gemmsmith.core.dtypes import types_for
 from gemmsmith.core.reductions import output_shapes
+from gemmsmith.core.semirings import RecordedSemiring
+from gemmsmith.core.term_sums import TermSum
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.torch import format_1
 from gemmsmith.frontends.torch.flops import count_flops_of
@@ -43,7 +45,8 @@ def overload_for(tensors: Sequence[Any]) -> Any:
 
 def fits_operator(spec: Spec, tensors: Sequence[Any]) -> bool:
     return (
-        not (spec.tile_epilogue or spec.operator or isinstance(spec.options.params, Recipe))
+        not (spec.tile_epilogue or isinstance(spec.options.params, Recipe))
+        and (not spec.operator or isinstance(spec.operator.kind, RecordedSemiring | TermSum))
         and not any(form for out in spec.outs for form in formats_of(out))
         and is_real_and_dense(spec, tensors)
     )

@@ -1,6 +1,6 @@
 """The kernel for every number type and every GPU: the ladder's double buffering, with plain arithmetic.
 
-It is generic over the operator, and `loading` brings it operands of any strides.
+It is generic over the operator, and `operands.py` brings it operands of any strides.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.operators import PLUS_TIMES, Element, Operator
 from gemmsmith.core.problem import SCALE_BLOCK, VECTOR_BYTES, Problem
+from gemmsmith.core.semirings import has_indices
 from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
@@ -23,8 +24,23 @@ from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReducti
 from gemmsmith.kernels.grid import Grid
 from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
 from gemmsmith.kernels.schedulers.tile_order import Place
+from gemmsmith.kernels.simt import semirings
 from gemmsmith.kernels.simt.operands import THREADS, Loader, Run, Side
-from gemmsmith.lang import I64, Arguments, DType, Index, Program, Registers, Shared, Value, Var, loop, when
+from gemmsmith.lang import (
+    BOOL,
+    I64,
+    U8,
+    Arguments,
+    DType,
+    Index,
+    Program,
+    Registers,
+    Shared,
+    Value,
+    Var,
+    loop,
+    when,
+)
 from gemmsmith.lang.deferred import defer
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
@@ -55,7 +71,8 @@ class Portable:
 
     @property
     def sum_registers(self) -> int:
-        return self.block_m * self.block_n * len(self.operator.zeros) * self.dtype.itemsize // (4 * THREADS)
+        each = 2 if semirings.is_log_sum(self.operator) else len(self.operator.zeros)
+        return self.block_m * self.block_n * each * self.dtype.itemsize // (4 * THREADS)
 
     @property
     def most_shared_bytes(self) -> int:
@@ -93,6 +110,8 @@ class Portable:
         return WarpLayout(self.block_m // squads_m, self.block_n * squads_m // 4, (2, 4, 8))
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
+        if problem.a.dtype == BOOL and not problem.reads_through:  # C++ assumes that a bool is 0 or 1
+            problem = problem.map_operands(lambda x: replace(x, dtype=U8))
         (a, of_a), (b, of_b) = (Side.of(name, problem, self.run) for name in "ab")
         output = Output.of(problem.result, reads=self.run, writes=self.run)
         more = of_a | of_b | operator_arguments(problem.operator_slots)
@@ -120,7 +139,10 @@ class Sums:
     """A thread's: `rows[y][i][x]` is the sum i of its element (y, x)."""
 
     def __init__(self, kernel: Portable, height: int, width: int, swapped: bool, args: Arguments) -> None:
-        operator = self.operator = kernel.operator
+        is_log_sum = semirings.is_log_sum(kernel.operator)
+        operator = self.operator = (
+            semirings.running_log_sum(kernel.operator) if is_log_sum else kernel.operator
+        )
         self.dtype = kernel.dtype if operator.dtype is None else operator.dtype
         self.height, self.width, self.swapped, self.numbers = height, width, swapped, operator.declare(args)
         self.rows = [[Registers.filled(width, x, self.dtype) for x in operator.zeros] for _ in range(height)]
@@ -256,6 +278,8 @@ def _sums(
     def rolled_step(first: Index) -> None:
         for k in loop(first, kernel.block_k, unroll=1):
             sums.multiply(fragments(k))
+        if winners:
+            winners.end_tile()
 
     def unrolled_steps(later: Value) -> None:
         """The one that is in shared memory, and `later` more."""
@@ -281,6 +305,8 @@ def _sums(
                 sums.multiply(ready)
                 for register, value in zip(ready, coming, strict=True):
                     register.set(value)
+            if winners:
+                winners.end_tile()
         rolled_step(0)  # the last step runs once, so it isn't worth unrolling
 
     sums = Sums(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
@@ -289,6 +315,9 @@ def _sums(
         (block.stop - block.first - 1) // kernel.block_k,
         (block.first - block.stop) % kernel.block_k,
     )
+    winners = None
+    if has_indices(kernel.operator):
+        winners = semirings.Winners(kernel.operator, sums.rows, block, kernel.block_k, padding)
     if not kernel.is_unrolled:
         first = Var(padding)
         for _ in loop(0, later, unroll=1):
@@ -304,6 +333,17 @@ def _sums(
         with when(later > 0):
             put_on_other_side(a.fetch(), b.fetch())
             unrolled_steps(later - 1)
+    if winners:
+        rows, cols = (
+            [lang.minimum(first + (start + i), size - 1) for start in starts for i in range(run)]
+            for first, starts, size in (
+                (block.corner.row + row, downs, block.m),
+                (block.corner.col + col, acrosses, block.n),
+            )
+        )
+        winners.search((a.source, b.source), (rows, cols), swapped, sums.numbers)
+    if semirings.is_log_sum(kernel.operator):
+        semirings.finish_log_sums(sums.rows)
     return sums
 
 

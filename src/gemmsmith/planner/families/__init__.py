@@ -10,7 +10,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner.choice import NO_PINS, Choice
-from gemmsmith.planner.families import hopper, mma, portable, streaming
+from gemmsmith.planner.families import booleans, hopper, mma, portable, streaming, term_sums
 from gemmsmith.planner.launches import Fusion, Launches
 
 
@@ -26,7 +26,7 @@ class Family(Protocol):
         """Any packing, and the product. No axis of the problem is empty."""
 
 
-_FASTEST_FIRST: tuple[Family, ...] = (streaming, hopper, mma, portable)
+_FASTEST_FIRST: tuple[Family, ...] = (streaming, hopper, mma, booleans, term_sums, portable)
 # Each of these takes only some shapes. Where it does, the planner prices it against the fastest of the above.
 _FOR_SOME_SHAPES: tuple[Family, ...] = ()
 

@@ -8,6 +8,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.operators import PLUS_TIMES, working_dtype
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
+from gemmsmith.core.semirings import has_indices
 from gemmsmith.kernels.simt.portable import TILES, Portable
 from gemmsmith.lang import U64
 from gemmsmith.planner.choice import Choice
@@ -23,7 +24,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
-    if not problem.reads_through:
+    if not problem.reads_through or has_indices(problem.operator):  # the search for them reads by strides
         return NO_FUSION
     fuses = not (packing.is_faster(problem, device) if pins.pack is None else pins.pack)
     return Fusion(fuses, fuses)

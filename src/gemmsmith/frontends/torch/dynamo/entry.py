@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from gemmsmith.core.call import Formatted
+from gemmsmith.core.semirings import Semiring
 from gemmsmith.expression import Recording, calls, functions
 from gemmsmith.frontends.torch.dynamo.functions import begin_function, end_function, stand_in
 from gemmsmith.frontends.torch.dynamo.node import add_node
@@ -22,7 +23,7 @@ from gemmsmith.frontends.torch.dynamo.node import add_node
 _Function = Callable[..., Any]
 
 _LEAVES = torch.Tensor, bool, int, float, complex, str, torch.dtype
-_PARAMETER_COUNTS = {"transform_a": 1, "transform_b": 1, "index": 2}
+_PARAMETER_COUNTS = {"transform_a": 1, "transform_b": 1, "index": 2, "add": 2, "multiply": 2}
 _HOST_ATTRIBUTES = "_home", "_places"  # a BlockSparse has these only to convert itself
 
 
@@ -70,7 +71,7 @@ def _call_in_graph(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -
     flat_keywords = []
     for key, x in keywords.items():
         if x is not None:
-            if key in ("operator", "tile_epilogue"):
+            if key == "tile_epilogue" or (key == "operator" and not isinstance(x, Semiring)):
                 torch._dynamo.graph_break(msg=f"gemmsmith can't compile a product with `{key}=`.")
             flat_keywords.append(
                 (key, _flattened(x, accumulators if key == "epilogue" else _PARAMETER_COUNTS.get(key)))
