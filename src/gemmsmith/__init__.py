@@ -46,6 +46,7 @@ from gemmsmith.expression.functions import (
     tanh,
     where,
 )
+from gemmsmith.formats.gathers import gather
 from gemmsmith.formats.layouts import Layout
 from gemmsmith.formats.structures import Diagonal, Dual, SplitComplex, Zeros
 
@@ -62,6 +63,7 @@ _LATER = {
     "import_weight": "api.importing.entry",
     "launch": "api.kernel_launch",
     "load": "api.storage",
+    "moe": "api.experts",
     "quantize": "api.quantizing",
     "save": "api.storage",
     "tune": "tuning",
@@ -70,6 +72,7 @@ _LATER = {
 if TYPE_CHECKING:
     from gemmsmith.api.codebook import Codebook
     from gemmsmith.api.einsum import einsum
+    from gemmsmith.api.experts import moe
     from gemmsmith.api.explaining import Explanation, explain
     from gemmsmith.api.importing.entry import import_weight
     from gemmsmith.api.kernel_launch import TensorMap, launch
@@ -127,6 +130,7 @@ __all__ = [
     "exp",
     "explain",
     "expm1",
+    "gather",
     "gelu",
     "gemm",
     "grouped_matmul",
@@ -145,6 +149,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "moe",
     "per_group",
     "plan",
     "quantize",

@@ -13,7 +13,9 @@ from gemmsmith.core.call import Call, Formatted
 from gemmsmith.core.params import Params
 from gemmsmith.expression import Recording
 from gemmsmith.expression.group_arrays import without_per_group
+from gemmsmith.formats.gathers import Gather
 from gemmsmith.formats.groups import group_rows, in_groups
+from gemmsmith.formats.layouts import Layout
 from gemmsmith.lang import I32, I64
 
 GROUPED_KEYWORDS = frozenset(
@@ -70,7 +72,8 @@ def grouped_matmul(
 
 def grouped_operands(tokens: Any, stacks: tuple[Any, ...], offsets: Any) -> tuple[Any, ...]:
     """Check the arguments, and return each stack of experts as a right operand."""
-    (_, k), (groups,) = _checked_shape(tokens, "tokens", "mk"), _checked_shape(offsets, "offsets", "g")
+    _, k = tokens.shape if isinstance(tokens, Gather | Layout) else _checked_shape(tokens, "tokens", "mk")
+    (groups,) = _checked_shape(offsets, "offsets", "g")
     if numpy_dtype(offsets.dtype) not in (I32, I64):
         raise TypeError(f"offsets must be int32 or int64, not {offsets.dtype}")
     for x in stacks:

@@ -7,14 +7,19 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from gemmsmith.arrays import numpy_dtype
+from gemmsmith.autodiff.passes import COPY
 from gemmsmith.core.arithmetic import is_fp8
-from gemmsmith.core.call import Operand, Part, as_operand, transposed
+from gemmsmith.core.call import Call, Operand, Part, as_operand, leaves, transposed
 from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.gathers import is_gathered
 from gemmsmith.core.problem import SCALE_BLOCK, rows_per_scale
+from gemmsmith.expression import Recording
 from gemmsmith.expression.functions import per_group
 from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.expression.traced import apply
+from gemmsmith.formats.gathers import gathered
 from gemmsmith.formats.groups import Groups
+from gemmsmith.frontends.routing import dispatch
 from gemmsmith.kernels import ceil_div
 from gemmsmith.lang import BF16, F16, F32
 
@@ -56,6 +61,16 @@ class _Scale(NamedTuple):
             else:
                 x = x[:, None] if self.is_column else x[(None,) * (2 - len(x.shape))]
         return _Scale(x, in_main_loop=True)
+
+
+def _strided(scale: Any) -> Any:
+    """Copy scales that are gathered, as the epilogue of a product with K = 0. They are few."""
+    if not is_gathered(operand := as_operand(scale)):
+        return scale
+    data, index = leaves(operand)
+    epilogue = Recording(COPY, (gathered(data, index),), ())
+    copy = dispatch(Call(gathered(data[:, :0], index), (data[:0],), epilogue))
+    return copy.T if operand.transposed else copy
 
 
 def _is_number(x: Any) -> bool:
@@ -117,7 +132,7 @@ def with_scales(
     of_bs = scale_b if type(scale_b) is tuple else (scale_b,) * len(bs)
     if len(of_bs) != len(bs):
         raise ValueError(f"scale_b has {len(of_bs)} items for {len(bs)} right operands. Give one for each.")
-    scales = [_scale_of_a(scale_a, a), *map(_scale_of_b, of_bs, bs)]
+    scales = [_scale_of_a(_strided(scale_a), a), *map(_scale_of_b, map(_strided, of_bs), bs)]
     if blocks := [x.value for x in scales if x.in_main_loop]:
         scales = [x.moved_to_main_loop(like=as_operand(blocks[0]).data) for x in scales]
 
@@ -139,6 +154,8 @@ def _encoded(x: Any, scales: Any) -> Operand:
         raise TypeError(
             f"scales by blocks are for real arrays, and this product has a gs.{operand.encoding.kind.name}"
         )
+    if as_operand(scales).layout:
+        raise TypeError("scales by blocks must be an array or `gs.gather` of one, not a gs.Layout")
     return operand._replace(
         encoding=Part(BlockScales(), (transposed(scales) if operand.transposed else scales,))
     )

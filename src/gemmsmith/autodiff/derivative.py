@@ -11,6 +11,7 @@ from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Operand, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import types_of_any
 from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.gathers import is_gathered
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.semirings import SELECTIONS, RecordedSemiring, has_indices
 from gemmsmith.core.term_sums import TermSum, arrays_of, is_term_sum
@@ -101,6 +102,7 @@ class Derivative:
             x for i, x in enumerate(spec.epilogue.arrays) if self.epilogue.saved + i in self.epilogue.reads
         ]
         read += [x for transform in spec.transforms if transform for x in transform.arrays]
+        read += [x.layout.arrays[0] for x in spec.epilogue.arrays if is_gathered(x)]
         for place, x in enumerate(spec.operands):
             others = range(count) if self.is_einsum or not place else (0,)
             if spec.transforms[place > 0] or any(self.reaches(i) for i in others if i != place):
@@ -179,7 +181,8 @@ class Derivative:
             if any(type(form) is BlockScales for form in formats_of(x)) and (is_wanted or reaches_operands):
                 raise refusal("a product with scales by blocks")
             is_sampled = any(type(form) in (SampledRows, SampledColumns) for form in formats_of(x))
-            if is_wanted and type(x) is Operand and (x.layout or x.encoding or is_sampled):
+            has_layout = type(x) is Operand and x.layout and not is_gathered(x)
+            if is_wanted and type(x) is Operand and (has_layout or x.encoding or is_sampled):
                 raise refusal(
                     "with respect to a Codebook or a Layout's data, or the gradient of sparse blocks"
                 )

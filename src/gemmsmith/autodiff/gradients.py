@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.autodiff.operations import Operations
-from gemmsmith.autodiff.passes import COPY, SUM, Passes, has_structure, plus
+from gemmsmith.autodiff.passes import COPY, SUM, Passes, gradient_dtype, has_structure, plus
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import (
     Call,
@@ -21,8 +21,10 @@ from gemmsmith.core.call import (
 )
 from gemmsmith.expression import Expression, Recording
 from gemmsmith.formats.blocks import BlockPattern, Blocks, sampled
+from gemmsmith.formats.gathers import gathered
 from gemmsmith.formats.groups import Groups, SpreadGroups, in_groups, spread
 from gemmsmith.formats.layouts import Layout
+from gemmsmith.formats.row_sums import Routing
 from gemmsmith.lang import DType
 
 _WHERE_EQUAL = Expression("t0 = equal array1 array2; t1 = where t0 array0 #0; return t1")
@@ -87,6 +89,8 @@ class OperandGradients:
         if has_structure(a, BlockPattern):
             left, right = (self._rows(transposed(x)) for x in (d, self.passes.multiplied(place)))
             return self._of_blocks(a, transposed(left), right, addend)
+        if has_structure(a, Routing):
+            return self._of_routing(a, d, self.passes.multiplied(place))
         if tuple(d.shape[:-2]) != tuple(a.shape[:-2]):
             terms, output = subscripts.parse("...mk,...kn->...mn", (len(a.shape), len(b.shape)))
             return self._of_tensor(d, terms, output, [self.passes.multiplied(place)], 0, a.shape, addend)
@@ -101,7 +105,7 @@ class OperandGradients:
         b, column_major = self.call.operands[place], self.column_major[place]
         if has_structure(b, Groups):
             (offsets,), (left, right) = b.structure.arrays, (d, a) if column_major else (a, d)
-            stack = self._product(spread(as_array(self.ops, left), offsets), right)
+            stack = self._product(spread(self._strided(left), offsets), right)
             stack = self.ops.reshape(stack, (offsets.shape[0], left.shape[1], right.shape[1]))
             return transposed(stack) if column_major else stack
         if len(b.shape) == 2:
@@ -112,6 +116,16 @@ class OperandGradients:
             return self._product(transposed(a), d, column_major=column_major)
         terms, output = subscripts.parse("...mk,...kn->...mn", (len(a.shape), len(b.shape)))
         return self._of_tensor(d, terms, output, [a], 1, b.shape)
+
+    def _of_routing(self, a: Operand, d: Any, b: Any) -> Any:
+        """Return the routing weights' gradient. Each is a dot product of a token's row and an expert's."""
+        assert a.structure
+        rows, (of_tokens, of_experts) = a.structure.arrays[0], (b, d) if a.transposed else (d, b)
+        index = self.ops.reshape(rows, (math.prod(rows.shape),))
+        chosen = self._strided(gathered(as_array(self.ops, of_experts), index))
+        chosen = self.ops.reshape(chosen, (*rows.shape, d.shape[1]))
+        options = self.options._replace(out_dtype=gradient_dtype(a.data), subscripts="tjk,tk->tj")
+        return Operand(self.ops.run(Call(chosen, (of_tokens,), options=options)), a.transposed)
 
     def _of_spread(self, d: Any) -> list[Any]:
         """Differentiate the call that gives the experts' gradient. Both results are grouped products."""

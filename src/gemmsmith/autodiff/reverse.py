@@ -12,10 +12,12 @@ from gemmsmith.autodiff.derivative import Derivative
 from gemmsmith.autodiff.gradients import OperandGradients, as_array
 from gemmsmith.autodiff.operations import Operations
 from gemmsmith.autodiff.passes import Passes, gradient_dtype, has_structure
-from gemmsmith.core.call import PLAIN, Call, Operand, Options, as_operand, leaves
+from gemmsmith.core.call import PLAIN, Call, Operand, Options, as_operand, leaves, transposed
+from gemmsmith.core.gathers import is_gathered
 from gemmsmith.core.term_sums import is_term_sum
 from gemmsmith.expression import Expression, Recording, reverse
 from gemmsmith.formats.groups import GroupRows, spread
+from gemmsmith.formats.row_sums import selection
 from gemmsmith.lang import F32, DType
 
 _ONE = Recording(Expression("return #1"), (), ())
@@ -49,7 +51,7 @@ def vjp(
     if (conjugate := ops.framework.conjugate) and is_complex(dtype):
         arrays, saved = ([_conjugated(ops, conjugate, x) for x in group] for group in (arrays, saved))
         numbers = [x.conjugate() if type(x) is complex else x for x in numbers]
-    backward = _Backward(derivative, ops, spec.bind(arrays, numbers), dtype, given[0])
+    backward = _Backward(arrays, derivative, ops, spec.bind(arrays, numbers), dtype, given[0])
     if is_term_sum(spec.operator):
         for matrix, gradient in term_sums.gradients(backward, given[0], backward.summed):
             backward.add(matrix, gradient)
@@ -72,8 +74,9 @@ def _conjugated(ops: Operations, conjugate: Any, x: Any) -> Any:
 
 
 class _Backward(Passes):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, arrays: Sequence[Any], *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.arrays = arrays
         self.found: dict[int, Any] = {}  # each gradient, by its array's slot
 
     def through_epilogue(self, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
@@ -103,12 +106,28 @@ class _Backward(Passes):
             self.add(matrix, self.summed(x, array))
 
     def add(self, matrix: Any, gradient: Any) -> None:
-        """Add to the gradient of one of the spec's matrices. `gradient` has its stored array's shape."""
+        """Add to the gradient of one of the spec's matrices. `gradient` lies as its stored array does."""
         if gradient is not None:
             slot = next(leaves(matrix))
+            if is_gathered(matrix):
+                gradient = self.scattered(gradient, *(self.arrays[i] for i in leaves(matrix)))
             if slot in self.found:
                 gradient = self.ops.apply(lambda x, y: x + y, self.found[slot], gradient)
             self.found[slot] = gradient
+
+    def scattered(self, gradient: Any, data: Any, index: Any) -> Any:
+        """Add the gradient of each gathered row to the row of `data` that it came from, in their order."""
+        ops, shape, dtype, empty = (
+            self.ops,
+            (data.shape[0], 0),
+            numpy_dtype(gradient.dtype),
+            self.ops.framework.empty,
+        )
+        places = ops.apply(lambda x: x.argsort(stable=True), index)
+        rising = ops.apply(lambda x, order: x[order], index, places)
+        matrix = selection(ops.apply(lambda x: empty(shape, dtype, x), index), index, rising, places)
+        options = Options(gradient_dtype(data), max_sms=self.options.max_sms)
+        return ops.run(Call(transposed(matrix), (gradient,), PLAIN, options))
 
     def wide_enough_for(self, array: Any) -> DType:
         dtype = gradient_dtype(array)
@@ -135,6 +154,8 @@ class _Backward(Passes):
         if x is None:
             return None
         stored, is_transposed = as_operand(matrix)[:2]
+        if is_gathered(matrix):
+            stored = Outline(matrix._replace(transposed=False).shape, stored.dtype)
         if is_complex(x.dtype) and not is_complex(stored.dtype):
             x = self.ops.apply(lambda y: y.real, as_array(self.ops, x))
         dtype = gradient_dtype(stored)

@@ -27,6 +27,11 @@ class Indexed:
     def load(self, indices: Sequence[Index], mask: Value | bool = True) -> Value:
         return self._data.load(*self._find(indices, mask))
 
+    def load_vector(self, indices: Sequence[Index], count: int, mask: Value | bool = True) -> list[Value]:
+        """Load neighbours in memory. The caller knows that they are aligned, and inside if the first is."""
+        offset, inside = self._find(indices, mask)
+        return [*self._data.load_vector(offset, count, inside)]
+
     def store(self, indices: Sequence[Index], value: Value | float, mask: Value | bool = True) -> None:
         """`value` is rounded to the array's type."""
         if not self._writable:

@@ -52,7 +52,7 @@ def checked_shape(call: Call) -> Shape:
         check_broadcast(call.transform_b.arrays, b, "a transform_b")
     for x in call.matrices:
         if type(x) is Operand and x.layout:
-            check_broadcast(x.layout.arrays, x.layout.kind.shape, "a Layout's index")
+            check_broadcast(x.layout.arrays, x._replace(transposed=False).shape, "a Layout's index")
         if type(x) is Operand and x.encoding and type(x.encoding.kind) is BlockScales:
             _check_scales(x, is_left=x is call.a, is_grouped=_is_grouped(call))
     whose = "a bias, c or epilogue" if call.options.subscripts is None else "an epilogue's"

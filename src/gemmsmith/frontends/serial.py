@@ -18,6 +18,7 @@ from typing import Any
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.call import Call, Operand, Options, Part, Spec
 from gemmsmith.core.formats import BlockScales, IndexedLayout
+from gemmsmith.core.gathers import GatheredRows
 from gemmsmith.core.mma_operators import RecordedMmaOperator
 from gemmsmith.core.params import Params
 from gemmsmith.core.semirings import RecordedSemiring
@@ -27,6 +28,7 @@ from gemmsmith.formats.blocks import BlockPattern, Blocks, SampledColumns, Sampl
 from gemmsmith.formats.coding import Coding
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
 from gemmsmith.formats.quantization import Quantization
+from gemmsmith.formats.row_sums import Routing, Selection
 
 FORMAT = 2
 
@@ -37,6 +39,7 @@ _CLASSES: dict[str, Any] = {
         *(BlockPattern, Blocks, BlockScales, Coding, GroupRows, Groups, IndexedLayout, SpreadGroups),
         *(Quantization, SampledColumns, SampledRows),
         RecordedMmaOperator,
+        *(GatheredRows, Routing, Selection),
     )
 }
 

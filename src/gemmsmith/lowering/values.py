@@ -14,6 +14,7 @@ from gemmsmith.arrays import COMPLEX32, numpy_dtype
 from gemmsmith.core.call import Call, Operand, Options, Part, formats_of
 from gemmsmith.core.dtypes import Types, types_of
 from gemmsmith.core.formats import BlockScales, IndexedLayout
+from gemmsmith.core.gathers import GatheredRows
 from gemmsmith.core.semirings import RecordedSemiring
 from gemmsmith.core.view import View
 from gemmsmith.formats.structures import (
@@ -78,7 +79,7 @@ def dense_only(what: str) -> TypeError:
 
 def refuse_stored_formats(call: Call) -> None:
     for form in (form for x in call.matrices for form in formats_of(x)):
-        if type(form) not in (IndexedLayout, BlockScales):
+        if type(form) not in (IndexedLayout, GatheredRows, BlockScales):
             raise TypeError(
                 f"a {form.name} goes with real, dense arrays, not with complex, dual or diagonal ones"
             )

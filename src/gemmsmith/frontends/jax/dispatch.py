@@ -22,15 +22,19 @@ from gemmsmith.core.branches import flat_branches, has_different_widths
 from gemmsmith.core.call import PLAIN, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.gathers import GatheredRows
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.semirings import has_indices
 from gemmsmith.expression import integer_outputs, with_weak_arrays
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
+from gemmsmith.formats.row_sums import Selection
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax.jobs import Buffer, Workspace
 from gemmsmith.frontends.jax.primitive import product_p, results_of
 from gemmsmith.lang import F32, I32
 from gemmsmith.runtime.context import Signature, current
+
+_FORMATS = BlockScales, GatheredRows, GroupRows, Groups, Selection, SpreadGroups
 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
@@ -58,7 +62,7 @@ def _checked(spec: Spec, arrays: Sequence[Any]) -> list[Any]:
             "XLA's program. Use an epilogue or a gs.Semiring."
         )
     forms = [form for x in spec.matrices for form in formats_of(x)]
-    others = [form.name for form in forms if type(form) not in (BlockScales, GroupRows, Groups, SpreadGroups)]
+    others = [form.name for form in forms if type(form) not in _FORMATS]
     others += [
         type(x).__name__
         for x in arrays

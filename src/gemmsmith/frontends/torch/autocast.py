@@ -9,7 +9,7 @@ import torch
 
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import is_fp8
-from gemmsmith.core.call import Spec, leaves
+from gemmsmith.core.call import Spec, formats_of, leaves
 from gemmsmith.expression import autocast_dtypes
 from gemmsmith.lang import BF16
 from gemmsmith.lowering.entry import is_real_and_dense
@@ -40,10 +40,11 @@ def casts_for(spec: Spec, tensors: Sequence[Any]) -> Casts | None:
     if isinstance(options.params, Recipe) or not is_real_and_dense(spec, tensors):
         return None
     dtype = torch.get_autocast_dtype(like.device.type)
-    operands = [next(leaves(x)) for x in spec.operands]  # a Codebook's codes stay, and take the other's type
-    slots = tuple(
-        [slot for slot in operands if tensors[slot].dtype in _ELIGIBLE and tensors[slot].dtype != dtype]
-    )
+    operands = [next(leaves(x)) for x in spec.operands]
+    # A Codebook's codes and routing weights stay as they are, and take the other operand's type.
+    adapting = {next(leaves(x)) for x in spec.operands if any(y.takes_others_dtype for y in formats_of(x))}
+    eligible = [slot for slot in operands if tensors[slot].dtype in _ELIGIBLE and slot not in adapting]
+    slots = tuple([slot for slot in eligible if tensors[slot].dtype != dtype])
     if options.out_dtype is not None:
         return Casts(spec, slots, dtype)
     if any(tensors[slot].dtype in _ELIGIBLE for slot in operands):

@@ -15,6 +15,7 @@ from gemmsmith.core.call import Call, formats_of
 from gemmsmith.core.shapes import result_shape
 from gemmsmith.formats.blocks import BlockPattern
 from gemmsmith.formats.groups import SpreadGroups
+from gemmsmith.formats.row_sums import RowSums
 from gemmsmith.formats.structures import AllZeros, DualParts, OnlyDiagonal
 from gemmsmith.lowering.einsum_order import steps_for
 
@@ -68,7 +69,7 @@ def _flops(call: Call) -> int:
                 flops = 2 * math.prod(call.a.data.shape) * b.shape[-1]
             elif type(form) is OnlyDiagonal:
                 flops //= max(1, call.a.shape[-1])
-            elif type(form) is AllZeros:
+            elif type(form) is AllZeros or isinstance(form, RowSums):  # PyTorch counts no such sums
                 flops = 0
         tangents = sum(DualParts in map(type, formats_of(x)) for x in (call.a, b))  # each is another product
         total += flops * (1 + tangents)

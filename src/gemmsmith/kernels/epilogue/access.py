@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gemmsmith.backends.interface import Argument, Number
+from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.indexed import Indexed
 from gemmsmith.core.problem import ROW_STRIDE, VECTOR_BYTES, Indexing, Matrix
 from gemmsmith.expression import Expression, number_dtypes, replay
@@ -45,7 +46,11 @@ class Access(NamedTuple):
         down, across = x.strides[-2:]
         if isinstance(x.indexing, Indexing):
             tables = tuple(table.dtype for table in x.indexing.tables)
-            return cls(x.dtype, True, "strided", 1, Lookup(x.indexing.expression, tables), (down, across))
+            gather = None if written else row_gather(x)
+            vector = cls.of(gather.source, run).vector if gather else 1
+            return cls(
+                x.dtype, True, "strided", vector, Lookup(x.indexing.expression, tables), (down, across)
+            )
         if x.storage:
             vector = math.gcd(run, codebook.longest_run(x.storage)) if across == 1 and not written else 1
             return cls(x.dtype, True, "strided", vector, Coded.of(x.storage), (down, across))
@@ -188,7 +193,10 @@ class _LookedUp(_ByPosition):
         return replay(self.expression, (), looked_up, self.numbers, (i, j))
 
     def load(self, start: Value, down: Index, across: Index, inside: Value, count: int = 1) -> list[Value]:
-        return [self.elements.load(self._indices(start, down, across, inside), inside)]
+        indices = self._indices(start, down, across, inside)
+        if count > 1:  # of one gathered row
+            return self.elements.load_vector(indices, count, inside)
+        return [self.elements.load(indices, inside)]
 
     def store(self, start: Value, down: Index, across: Index, inside: Value, value: Value) -> None:
         self.elements.store(self._indices(start, down, across, inside), value, inside)

@@ -39,6 +39,7 @@ class EpilogueInputs:
         itemsize = x.dtype.itemsize
         if (
             not self.depth
+            or x.lookup
             or x.vector * itemsize != VECTOR_BYTES
             or not (itemsize == 4 or x.dtype in (F16, BF16))
         ):

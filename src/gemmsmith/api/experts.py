@@ -1,0 +1,167 @@
+"""moe: a whole mixture-of-experts layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gemmsmith.api.calls import Function, call_of, check_function, right_operands
+from gemmsmith.api.codebook import Codebook
+from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.arrays import numpy_dtype
+from gemmsmith.core.arithmetic import rank
+from gemmsmith.core.call import Formatted
+from gemmsmith.expression import record
+from gemmsmith.expression.functions import per_group
+from gemmsmith.expression.group_arrays import without_per_group
+from gemmsmith.expression.traced import apply
+from gemmsmith.formats.gathers import Gather
+from gemmsmith.formats.row_sums import routing
+from gemmsmith.frontends.routing import dispatch, sort_by_expert
+from gemmsmith.lang import F32, I32, I64
+
+_MOST_CHOICES = 2**30
+
+
+def moe(
+    x: Any,
+    first: Any,
+    down: Any,
+    experts: Any,
+    weights: Any,
+    *,
+    epilogue: Function | None = None,
+    bias: Any = None,
+    down_bias: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> Any:
+    """Send each token through the experts that it chose, and return the weighted sum of their results.
+
+        y[i] = sum(weights[i, j] * (epilogue(first[e] @ x[i] + bias[e]) @ down[e].T + down_bias[e])
+                   for j, e in enumerate(experts[i]))
+
+    `x` is [..., k], and `experts` and `weights` are [..., top]. An id that is out of range adds nothing.
+    `first` is [g, n, k] or a tuple of such, as in `(gate, up)`, and the epilogue gets an accumulator for
+    each. `bias` is [g, n] or a tuple likewise. `down` is [g, k, n], and `down_bias` is [g, k].
+    The stacks can be quantized. A Codebook holds a stack as one matrix, of [g * n, k] or [g * k, n].
+    """
+    keywords: dict[str, Any] = {"batch_invariant": batch_invariant, "max_sms": max_sms}
+    if under_dynamo():
+        keywords |= {"epilogue": epilogue, "bias": bias, "down_bias": down_bias, "out_dtype": out_dtype}
+        return dynamo().call(moe, x, first, down, experts, weights, out=out, **keywords)
+    check_function("epilogue", epilogue)
+    stacks, _ = right_operands(first, epilogue)
+    biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)
+    _check_routing(x, experts, weights)
+    groups = _group_count(x.shape[-1], stacks, biases, down, down_bias)
+    _check_epilogue(epilogue, len(stacks))
+    call_of(x, stacks, None, None, None, None, keywords)  # checks the keywords before the sort takes one
+
+    leading = tuple(x.shape[:-1])
+    if len(leading) != 1:
+        if out is not None:
+            raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
+        x, experts, weights = (y.reshape(math.prod(leading), y.shape[-1]) for y in (x, experts, weights))
+    offsets, tokens, rows, choices = sort_by_expert(experts, groups, max_sms)
+    firsts = tuple(map(_transposed, stacks))
+    hidden = grouped_matmul(
+        Gather(x, tokens),
+        firsts if len(firsts) > 1 else firsts[0],
+        offsets,
+        epilogue=_after_biases(epilogue, biases),
+        **keywords,
+    )
+    with_bias = _after_biases(None, () if down_bias is None else (down_bias,))
+    results = grouped_matmul(hidden, _transposed(down), offsets, epilogue=with_bias, **keywords)
+    limit = None if max_sms is None else {"max_sms": max_sms}  # a row's sum is always batch-invariant
+    y = dispatch(call_of(routing(weights, rows, choices), (results,), None, out, out_dtype, None, limit))
+    if out is not None:
+        return out
+    return y if len(leading) == 1 else y.reshape(*leading, y.shape[-1])
+
+
+def _transposed(stack: Any) -> Any:
+    if isinstance(stack, Formatted):
+        return stack.T if isinstance(stack, Codebook) else stack.mT  # type: ignore[attr-defined]
+    return stack.swapaxes(1, 2)
+
+
+def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Function | None:
+    if not biases:
+        return epilogue
+
+    def plus_biases(*accs: Any) -> Any:
+        pairs = zip(accs, biases, strict=True)
+        sums = [acc if x is None else apply("add.bias", acc, per_group(x)) for acc, x in pairs]
+        return sums[0] if epilogue is None else epilogue(*sums)
+
+    return plus_biases
+
+
+def _shape_of(x: Any, name: str, *, may_be_quantized: bool = False) -> tuple[int, ...]:
+    if not hasattr(x, "shape") or (isinstance(x, Formatted) and not may_be_quantized):
+        raise TypeError(f"in `gs.moe`, {name} must be an array, not a {type(x).__name__}")
+    return tuple(x.shape)
+
+
+def _check_routing(x: Any, experts: Any, weights: Any) -> None:
+    tokens, ids, factors = _shape_of(x, "x"), _shape_of(experts, "experts"), _shape_of(weights, "weights")
+    if not (tokens and ids) or ids[:-1] != tokens[:-1] or factors != ids:
+        raise ValueError(
+            "x must be [..., k], and experts and weights must both be [..., top] with the same first axes. "
+            f"Their shapes are {tokens}, {ids} and {factors}."
+        )
+    if numpy_dtype(experts.dtype) not in (I32, I64):
+        raise TypeError(f"experts must be int32 or int64, not {experts.dtype}. It comes before weights.")
+    for name, y in (("x", x), ("weights", weights)):
+        if rank(dtype := numpy_dtype(y.dtype)) != rank(F32) or dtype.itemsize == 1:
+            raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
+    if isinstance(count := math.prod(ids), int) and count > _MOST_CHOICES:
+        raise ValueError(f"`gs.moe` takes up to {_MOST_CHOICES:,} ids, not {count:,}. Take fewer tokens.")
+
+
+def _group_count(k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any) -> int:
+    """Check the experts' shapes against each other, and return their number."""
+    last = _shape_of(down, "down", may_be_quantized=True)
+    if isinstance(down, Codebook) and k and last[0] % k == 0:
+        last = last[0] // k, k, last[1]
+    if len(last) != 3:
+        raise ValueError(f"down must have the shape [g, k, n], or [g * k, n] as a Codebook, not {last}")
+    groups, width, n = last
+    for x in stacks:
+        shape = _shape_of(x, "first", may_be_quantized=True)
+        if shape != ((groups * n, k) if isinstance(x, Codebook) else (groups, n, k)):
+            raise ValueError(
+                f"x has K={k} and down has the shape {last}, so the first weights must be [g, n, k] = "
+                f"{(groups, n, k)}, not {shape}. Pass gate and up as a tuple of views."
+            )
+    if biases and len(biases) != len(stacks):
+        raise TypeError(f"with {len(stacks)} first weights, bias must be None or a tuple of as many arrays")
+    for name, x, wanted in (*(("bias", x, n) for x in biases), ("down_bias", down_bias, width)):
+        if x is not None and _shape_of(x, name) != (groups, wanted):
+            raise ValueError(f"{name} must have the shape {(groups, wanted)}, not {tuple(x.shape)}")
+    return groups
+
+
+def _check_epilogue(epilogue: Function | None, count: int) -> None:
+    if epilogue is None:
+        if count > 1:
+            raise TypeError(
+                f"{count} first weights need an epilogue that joins them, such as "
+                "`lambda g, u: gs.silu(g) * u`"
+            )
+        return
+    expression, arrays, _ = record(epilogue, 0, count)
+    if expression.returns_tuple:
+        raise TypeError("the epilogue of `gs.moe` must return one value, and this one returned a tuple")
+    by_expert = without_per_group(expression)[1]
+    for place, x in enumerate(arrays):
+        if place not in by_expert and math.prod(x.shape[:-1]) != 1:
+            raise ValueError(
+                f"the epilogue of `gs.moe` sees tokens in sorted order, so it can't read an array of shape "
+                f"{tuple(x.shape)}. It can read one row, or a row for each expert through `gs.per_group`."
+            )

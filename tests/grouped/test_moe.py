@@ -1,0 +1,236 @@
+"""`gs.moe` is a whole layer of experts, for any routing."""
+
+import numpy as np
+import pytest
+from support.layouts import COLUMNS
+from support.numbers import BF16, F16, F32, assert_equal, integers
+from support.targets import cases, everywhere, on, on_gpu
+
+import gemmsmith as gs
+from gemmsmith.runtime.sorting import sort_by_expert
+
+G, N, K = 5, 24, 40
+
+
+def gated(g, u):
+    return gs.relu(g) * gs.clip(u, -1, 1)
+
+
+def small(shape, seed, dtype=BF16):
+    """Few are not zero, so that every intermediate value is exact in 16 bits."""
+    return np.random.default_rng(seed).choice([-1, 0, 0, 0, 1], shape).astype(dtype)
+
+
+def layer(dtype=BF16, g=G, n=N, k=K):
+    return small((g, n, k), 1, dtype), small((g, n, k), 2, dtype), small((g, k, n), 3, dtype)
+
+
+def routed(t, top=3, groups=G, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.integers(0, groups, (t, top)), rng.choice([0.5, 1, 2], (t, top)).astype(F32)
+
+
+def expected(x, gate, up, down, ids, weights, biases=(0, 0, 0)):
+    """By the definition, with a loop."""
+    x, gate, up, down = (y.astype(F32) for y in (x, gate, up, down))
+    biases = [
+        np.broadcast_to(b, w.shape[:2]).astype(F32) for b, w in zip(biases, (gate, up, down), strict=True)
+    ]
+    y = np.zeros((len(x), down.shape[1]), F32)
+    for (i, j), e in np.ndenumerate(ids):
+        if 0 <= e < len(down):
+            hidden = np.maximum(gate[e] @ x[i] + biases[0][e], 0) * np.clip(
+                up[e] @ x[i] + biases[1][e], -1, 1
+            )
+            y[i] += weights[i, j] * (down[e] @ hidden + biases[2][e])
+    return y
+
+
+def check(target, ids, weights, dtype=BF16, **keywords):
+    x, stacks = small((len(ids), K), 0, dtype), layer(dtype)
+    placed, (gate, up, down) = target.input(x), map(target.input, stacks)
+    given = placed, (gate, up), down, target.input(ids), target.input(weights)
+    y = gs.moe(*given, epilogue=gated, out_dtype=F32, **keywords)
+    target.check(y, expected(x, *stacks, ids, weights))
+
+
+@everywhere
+def test_a_layer(target):
+    check(target, *routed(21))
+
+
+@on("simulator", "torch_gpu")
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+def test_other_types(target, dtype):
+    ids, weights = routed(9)
+    check(target, ids.astype(np.int32), weights.astype(F16), dtype)
+
+
+ROUTINGS = {
+    "no_tokens": np.zeros((0, 2), int),
+    "no_choices": np.zeros((3, 0), int),
+    "one_token": np.array([[4]]),
+    "all_on_one_expert": np.full((37, 2), 3),
+    "repeated": np.array([[1, 1, 1], [0, 4, 0]]),
+    "out_of_range": np.array([[-1, 2], [G, -(2**63)], [2**32 + 1, 0], [-1, -1]]),
+    "none_in_range": np.full((3, 2), -1),
+    "many_choices": routed(2, 11)[0],
+}
+
+
+@on("simulator", "numpy", "torch_gpu")
+@cases("ids", ROUTINGS)
+def test_any_routing(target, ids):
+    check(target, ids, np.where((ids >= 0) & (ids < G), 2, np.nan).astype(F32))
+
+
+@on("simulator", "torch_gpu")
+def test_max_sms_and_batch_invariant(target):
+    check(target, *routed(9), max_sms=2, batch_invariant=True)
+    assert target.on_gpu or max(x.blocks for x in target.simulator.launches) == 2
+
+
+@on("simulator", "torch_gpu")
+@pytest.mark.parametrize("tokens", [700, pytest.param(17_000, marks=pytest.mark.exhaustive)])
+def test_the_kernel_sorts_as_numpy_does(target, tokens):
+    ids = np.random.default_rng(0).integers(-1, 4, (tokens, 3))
+    found = [target.read(x) for x in sort_by_expert(target.input(ids, COLUMNS), 3, None)]
+    target.close()  # leaves the simulator
+    offsets, _, rows, choices = wanted = sort_by_expert(ids, 3, None)
+    for x, y in zip(found, wanted, strict=True):
+        assert_equal(x, y)
+    assert (np.diff(ids.ravel()[choices[: offsets[-1]]]) >= 0).all()
+    assert_equal(rows.ravel()[choices[: offsets[-1]]], np.arange(offsets[-1]))
+
+
+@everywhere
+def test_biases_interleaved_weights_and_batch_axes(target):
+    (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
+    ids[0, 0] = -1
+    biases = [integers((G, n), seed=i) for i, n in enumerate((N, N, K))]
+    both = target.input(np.stack([gate, up], 2).reshape(G, 2 * N, K))
+    given = [target.input(y.reshape(2, 3, -1)) for y in (x, ids, weights)]
+    *bias, down_bias = map(target.input, biases)
+    y = gs.moe(
+        given[0], (both[:, ::2], both[:, 1::2]), target.input(down), *given[1:],
+        epilogue=gated, bias=tuple(bias), down_bias=down_bias, out_dtype=F32,
+    )  # fmt: skip
+    target.check(y, expected(x, gate, up, down, ids, weights, biases).reshape(2, 3, K))
+
+
+@on("simulator", "numpy", "torch_gpu")
+def test_one_first_weight_and_an_out(target):
+    (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
+    out = target.output((6, K), F32)
+    assert gs.moe(*map(target.input, (x, gate, down, ids, weights)), epilogue=gs.relu, out=out) is out
+    target.check(out, expected(x, gate, 0 * up, down, ids, weights, (0, 1, 0)))
+
+
+@on("simulator", "numpy", "torch_gpu")
+def test_codebooks(target):
+    (ids, weights), x = routed(6), small((6, 64), 0)
+    coded = [gs.quantize(target.input(w.reshape(-1, 64)), bits=4) for w in layer(n=64, k=64)]
+    dense = [q.dequantize(BF16).reshape(G, 64, 64) for q in coded]
+    x, ids, weights = map(target.input, (x, ids, weights))
+    found, wanted = (gs.moe(x, (g, u), d, ids, weights, epilogue=gated) for g, u, d in (coded, dense))
+    np.testing.assert_allclose(target.read(found).astype(F32), target.read(wanted).astype(F32), 0.02, 0.02)
+    assert abs(target.read(found).astype(F32)).max() > 4
+
+
+def test_bad_arguments_are_refused():
+    (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
+    rows = np.ones((6, 1), F32)
+    for error, words, given, keywords in [
+        (TypeError, "int32 or int64", (x, gate, down, weights, ids), {}),
+        (TypeError, "need an epilogue", (x, (gate, up), down, ids, weights), {}),
+        (ValueError, "same first axes", (x[1:], gate, down, ids, weights), {}),
+        (ValueError, r"must be \[g, n, k\]", (x, down, down, ids, weights), {}),
+        (ValueError, "down_bias must", (x, gate, down, ids, weights), {"down_bias": np.ones(K)}),
+        (TypeError, "one value", (x, gate, down, ids, weights), {"epilogue": lambda a: (a, a)}),
+        (ValueError, "sorted order", (x, gate, down, ids, weights), {"epilogue": lambda a: a * rows}),
+        (ValueError, "max_sms", (x, gate, down, ids, weights), {"max_sms": 0}),
+    ]:
+        with pytest.raises(error, match=words):
+            gs.moe(*given, **keywords)
+
+
+def ours(x, gate, up, down, weights, bias, down_bias, ids):
+    swiglu = lambda g, u: gs.silu(g) * u  # noqa: E731
+    return gs.moe(x, (gate, up), down, ids, weights, epilogue=swiglu, bias=(bias, None), down_bias=down_bias)
+
+
+def in_pytorch(x, gate, up, down, weights, bias, down_bias, ids):
+    weights, ids = weights * (ids >= 0), ids.clamp(min=0)
+    g, u = ((w[ids] @ x[:, None, :, None])[..., 0] for w in (gate, up))
+    hidden = (g + bias[ids]) * (g + bias[ids]).sigmoid() * u
+    return (((down[ids] @ hidden[..., None])[..., 0] + down_bias[ids]) * weights[..., None]).sum(1)
+
+
+def tensors(target, dtype, t=7, g=3, n=8, k=16):
+    torch = target.torch
+    rng, shapes = (
+        torch.Generator().manual_seed(t),
+        [(t, k), (g, n, k), (g, n, k), (g, k, n), (t, 2), (g, n), (g, k)],
+    )
+    floats = [(torch.randn(x, generator=rng) / 2).to(target.device, dtype).requires_grad_() for x in shapes]
+    return floats, torch.randint(-1, g, (t, 2), generator=rng).to(target.device)
+
+
+def assert_same_gradients(target, function, floats, ids, tolerance):
+    torch, exact = target.torch, [x.detach().double().requires_grad_() for x in floats]
+    results = function(*floats, ids), in_pytorch(*exact, ids)
+    found, wanted = (
+        (y, *torch.autograd.grad(y.square().sum(), xs))
+        for y, xs in zip(results, (floats, exact), strict=True)
+    )
+    for x, y in zip(found, wanted, strict=True):
+        assert (x - y).abs().max() < tolerance * y.abs().max()
+
+
+@on("torch_cpu", "torch_simulator", "torch_gpu")
+def test_gradients_reach_everything(target):
+    floats, ids = tensors(target, target.torch.bfloat16)
+    floats[4] = floats[4].float()
+    assert_same_gradients(target, ours, floats, ids, 0.03)
+
+
+@on("torch_cpu")
+def test_second_derivatives_and_forward_mode(target):
+    floats, ids = tensors(target, target.torch.float64, t=3, n=2, k=2)
+    autograd, function = target.torch.autograd, lambda *xs: ours(*xs, ids)
+    assert autograd.gradcheck(function, floats, check_forward_ad=True, fast_mode=True)
+    assert autograd.gradgradcheck(function, floats, fast_mode=True)
+
+
+@on("torch_cpu", "torch_gpu")
+def test_it_compiles_as_one_graph_for_any_number_of_tokens(target):
+    torch = target.torch
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_gradients(target, compiled, *tensors(target, torch.float32), 1e-4)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_gradients(target, compiled, *tensors(target, torch.float32, t=11), 1e-4)
+
+
+@on("torch_cpu")
+def test_autocast_leaves_the_routing_weights_in_float32(target):
+    torch = target.torch
+    x, w, weights = torch.ones(1, 1), torch.ones(1, 1, 1), torch.tensor([[1 + 2**-12, -1]])
+    with torch.autocast("cpu", torch.bfloat16):
+        y = gs.moe(x, w, w, torch.zeros(1, 2, dtype=torch.int64), weights)
+    assert (y.dtype, y.item()) == (torch.bfloat16, 2**-12)
+
+
+@on_gpu
+def test_a_graph_follows_new_routing(target):
+    torch, x, stacks = target.torch, small((600, K), 0), layer()
+    placed, gate, up, down, ids, weights = map(target.input, (x, *stacks, *routed(600)))
+    run = lambda: gs.moe(placed, (gate, up), down, ids, weights, epilogue=gated, out_dtype=F32)  # noqa: E731
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = run()
+    for seed, groups in ((1, G + 2), (2, 1)):
+        routing = routed(600, groups=groups, seed=seed)
+        for tensor, values in zip((ids, weights), routing, strict=True):
+            tensor.copy_(target.input(values))
+        graph.replay()
+        target.check(y, expected(x, *stacks, *routing))
