@@ -5,7 +5,7 @@ import pytest
 from support import problems
 from support.codebooks import coded
 from support.kernels import KERNELS
-from support.layouts import COLUMNS, ROWS
+from support.layouts import COLUMNS, ROWS, Layout
 from support.numbers import BF16, F32, integers, product
 from support.targets import cases, everywhere, on
 
@@ -18,6 +18,7 @@ K, WIDTHS = 136, (152, 40, 72)
 WEIGHTS = [integers((n, K), seed=i) for i, n in enumerate(WIDTHS)]
 BIASES = [integers((n,), seed=7) for n in WIDTHS]
 X = integers((70, K), seed=9)
+ODD = Layout(offset=1)
 anywhere = on("simulator", "numpy", "torch_gpu")
 
 
@@ -70,6 +71,12 @@ def test_matmul_takes_mixed_layouts_batches_and_an_empty_operand(target):
     results = gs.matmul(target.input(x), tuple(map(target.input, bs, layouts)))
     for result, b in zip(results, bs, strict=True):
         target.check(result, product(x, b))
+
+
+def test_the_copies_of_unaligned_operands_share_a_launch_too(target):
+    x, weights = X[:, :67], [w[:, :67] for w in WEIGHTS]
+    results = gs.linear(target.input(x, ODD), tuple(target.input(w, ODD) for w in weights))
+    check(target, results, [product(x, w.T) for w in weights], 2)
 
 
 @anywhere

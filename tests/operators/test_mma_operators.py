@@ -53,7 +53,7 @@ def test_distances_with_missing_values(target, dtype, keywords):
     "params",
     {
         "swapped": gs.Params(kernel="mma", swap=True, block_m=64, block_n=64, split=1),
-        "split": gs.Params(kernel="mma", swap=False, block_m=128, split=3),
+        "split": gs.Params(kernel="mma", swap=False, block_m=128, block_n=64, split=3),
         "small": gs.Params(kernel="mma", block_m=32, block_n=64, split=1),
         "portable": gs.Params(kernel="portable", swap=True, block_m=32, block_n=64, split=2),
     },
@@ -73,6 +73,14 @@ def test_with_transforms_numbers_and_an_epilogue(target, params):
     a, b = 1 - a.astype(F32), b.astype(F32)
     both = product(a + shift, np.maximum(b, 0) + 1)
     target.check(found, both + 2 * a.sum(axis=1, keepdims=True) - b.sum(axis=0) + bias)
+
+
+def test_the_largest_tile_with_whole_k_tiles(target):
+    a, b, squares, counts = with_gaps(130, 72, 256, F16)
+    params = gs.Params(block_m=128, block_n=128, split=1)
+    found = gs.matmul(target.input(a), target.input(b), operator=DISTANCES, out_dtype=F32, params=params)
+    target.check(found[0], squares)
+    target.check(found[1], counts)
 
 
 @on("simulator", "numpy", "torch_gpu")
@@ -103,8 +111,9 @@ def test_under_jax_jit():
 
 @pytest.mark.exhaustive
 @cases(("dtype", "keywords"), TYPES)
-def test_the_example_does_not_spill(dtype, keywords):
-    a = np.empty((2048, 2048), dtype)
+@pytest.mark.parametrize("shape", [(2048, 2048), (2040, 2048), (2040, 2040)])
+def test_the_example_does_not_spill(dtype, keywords, shape):
+    a = np.empty(shape, dtype)
     assert not complaints(gs.explain(a, a.T, operator=DISTANCES, device="sm_90", **keywords).source)
 
 

@@ -18,7 +18,6 @@ from gemmsmith.lang.trace import Arguments
 from gemmsmith.lang.types import I32
 from gemmsmith.lang.values import Value
 
-PREFIXES = "", "second_", "third_", "fourth_", "fifth_", "sixth_"
 _SAME = Instruction("same", "{0}", lambda x: x, pure=True)
 
 
@@ -45,7 +44,7 @@ def _in_turns(program: Program, args: Arguments) -> None:
 def side_by_side(*programs: Program) -> Program:
     """Return a kernel whose first blocks run the first program, whose next ones run the second, and so on.
 
-    Each program's arguments get one of the `PREFIXES`, and it has `own_blocks` (a new argument) blocks. They
+    Program i has `blocks_{i}` (a new argument) blocks, and its own arguments get the prefix `p{i}_`. They
     all have as many threads as each other, and clusters of one size.
     """
     return defer(
@@ -60,10 +59,10 @@ def _side_by_side(programs: Sequence[Program], args: Arguments) -> None:
     recorder.current().shared_bytes = max(x.shared_bytes for x in programs)
 
     def run_from(place: int, index: Value) -> None:
-        program, prefix, is_last = programs[place], PREFIXES[place], place == len(programs) - 1
-        renamed = {x: replace(x, name=prefix + x.name) for x in program.parameters}
+        program, is_last = programs[place], place == len(programs) - 1
+        renamed = {x: replace(x, name=f"p{place}_{x.name}") for x in program.parameters}
         args.parameters |= {x.name: x for x in renamed.values()}
-        count = args.scalar(f"{prefix}own_blocks", I32)
+        count = args.scalar(f"blocks_{place}", I32)
         with nullcontext() if is_last else when(index < count):
             stand_ins = {"block_index": index.operand, "block_count": count.operand}
             _copy(program.body, recorder.current().scope, stand_ins, renamed)

@@ -20,7 +20,6 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.lang import Program
-from gemmsmith.lang.turns import PREFIXES
 from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.families import hopper, streaming
@@ -29,7 +28,7 @@ from gemmsmith.planner.products import REMEMBERED, grid_point
 from gemmsmith.planner.schedule import Plan, programs_for_other_rows
 from gemmsmith.planner.search import Prices, clusters_at_once, parts_of, prices_of, with_group
 
-MOST_BRANCHES = len(PREFIXES)  # in one launch
+MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
 
 
 class JointPlan(Launches):

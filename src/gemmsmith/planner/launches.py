@@ -15,7 +15,7 @@ from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.copies import codebook_decoder, table_sort, transpose
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.lang import F32, U8, DType, Program
-from gemmsmith.lang.turns import PREFIXES, in_turns, side_by_side
+from gemmsmith.lang.turns import in_turns, side_by_side
 
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
@@ -53,9 +53,9 @@ def can_join(launches: Sequence[Launch]) -> bool:
 def joined(launches: Sequence[Launch]) -> Launch:
     """Return one launch that has the blocks of all these independent ones, in their order."""
     arguments: dict[str, Argument] = {}
-    for prefix, launch in zip(PREFIXES, launches, strict=False):
-        arguments |= {prefix + name: x for name, x in launch.arguments.items()}
-        arguments[f"{prefix}own_blocks"] = launch.blocks
+    for i, launch in enumerate(launches):
+        arguments |= {f"p{i}_{name}": x for name, x in launch.arguments.items()}
+        arguments[f"blocks_{i}"] = launch.blocks
     program = side_by_side(*[x.program for x in launches])
     return Launch(program, sum(x.blocks for x in launches), arguments, launches[0].cluster)
 

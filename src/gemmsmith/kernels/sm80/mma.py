@@ -49,6 +49,7 @@ class Mma:
     blocks_per_multiprocessor: int
     operations_per_us: float = field(compare=False)
     terms: Terms | None = None  # a user's MmaOperator, with the kernel's A on the left
+    masks_k: bool = False  # true if its functions may meet the zeros past the end of K
 
     @property
     def block_m(self) -> int:
@@ -173,7 +174,7 @@ def gemm(
         fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
     terms = kernel.terms
     sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
-    products = terms and TermProducts(terms, sums, block_k, ragged[1], args)
+    products = terms and TermProducts(terms, sums, block_k, ragged[1] if kernel.masks_k else None, args)
     reading, filling = Var(0), Var((stages - 1) * stage_bytes)
     wait(stages - 2, partial(transform, 0, *ragged))
 

@@ -12,13 +12,16 @@ from gemmsmith.lang import F64, U32, Arguments, DType, Value, Var, lift, where
 
 
 class TermProducts:
-    """`depth` is that of the first K tile. The zeros after it stay zeros, whatever the functions give."""
+    """`depth` is that of the first K tile, if it may be ragged. The zeros after it must stay zeros."""
 
-    def __init__(self, terms: Terms, sums: Accumulators, block_k: int, depth: Value, args: Arguments) -> None:
+    def __init__(
+        self, terms: Terms, sums: Accumulators, block_k: int, depth: Value | None, args: Arguments
+    ) -> None:
         self.terms, self.sums, self.block_k = terms, sums, block_k
         self.numbers = [args.scalar(f"operator_number_{i}", x) for i, x in enumerate(terms.number_dtypes)]
         self.per_word = 2 if sums.a_dtype.itemsize == 2 else 1  # values of K
-        self.k_left = Var(depth - lang.thread_index() % 4 * self.per_word)  # from this lane's first value on
+        # What is left of the K tile, from this lane's first value on
+        self.k_left = None if depth is None else Var(depth - lang.thread_index() % 4 * self.per_word)
 
     def add_product(self, a: Sequence[Value], b: Sequence[Value], k: int) -> None:
         """Run every MMA on the fragments that start `k` into the K tile."""
@@ -29,7 +32,7 @@ class TermProducts:
         for accumulator, pairs in enumerate(self.terms.pairs):
             for f, g in pairs:
                 self.sums.add_product(lefts[f], rights[g], accumulator)
-        if ks[-1] + 4 * self.per_word == self.block_k:
+        if self.k_left is not None and ks[-1] + 4 * self.per_word == self.block_k:
             self.k_left.set(self.block_k)
 
     def _factors(
@@ -43,12 +46,14 @@ class TermProducts:
     def _factor(self, function: Expression, word: Value, k: int, dtype: DType) -> Value:
         if function.text.endswith("return acc0"):
             return word
-        wide = self.sums.stored_dtype
+        wide, left = self.sums.stored_dtype, self.k_left
         if self.per_word == 1:
             x = self.terms.factor(function, word.view(dtype).to(wide), self.numbers).to(dtype)
-            return where(self.k_left > k, x, 0.0).view(F64 if dtype == F64 else U32)
+            return (x if left is None else where(left > k, x, 0.0)).view(F64 if dtype == F64 else U32)
         low, high = (
             self.terms.unrounded(function, x.to(wide), self.numbers) for x in lang.unpack_pair(word, dtype)
         )
-        mask = where(self.k_left > k + 1, lift(0xFFFFFFFF, U32), where(self.k_left > k, lift(0xFFFF, U32), 0))
-        return lang.round_pair(low, high, dtype) & mask
+        pair = lang.round_pair(low, high, dtype)
+        if left is None:
+            return pair
+        return pair & where(left > k + 1, lift(0xFFFFFFFF, U32), where(left > k, lift(0xFFFF, U32), 0))

@@ -27,7 +27,7 @@ _SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32
 _TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
 # F64's sums, and the rounding of F32 to tf32, take registers that a warp of 64 x 64 doesn't leave.
 _WIDE_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 64, 32), *_SMALL_TILES
-_OPERATOR_TILES = Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
+_OPERATOR_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
 
 
 def architecture_refusal(device: Device) -> str | None:
@@ -133,7 +133,9 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
         )
     if terms := problem.operator.terms:  # its factors take registers too
         words = len(terms.pairs) * problem.sum_dtype.itemsize // 4
-        tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m == 16 or words < 4)
+        is_light = words <= 2 and problem.a.dtype.itemsize == 2 and problem.k % 64 == 0
+        tallest = 64 if is_light else 32 if words < 4 else 16
+        tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m <= tallest)
     if problem.a.storage and problem.b.storage:  # it would decode both at once, and spill
         tiles = tuple(x for x in tiles if x.block_n > 64)
     if problem.batch_invariant and problem.a.dtype != F64:  # it has no step of 64 bytes
@@ -161,6 +163,8 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
         step_bytes = [64]  # the masks of a longer step's copies would spill
     if problem.batch_invariant:  # the last step is taken first, so a step's length decides the order
         step_bytes = step_bytes[-1:]
+    if problem.operator.terms and problem.k * dtype.itemsize % 128:  # a longer step's masks would spill
+        step_bytes = step_bytes[-1:]
     for blocks in range(256 // tile.threads, 0, -1):
         room = device.shared_bytes_per_multiprocessor // blocks - RESERVED_SHARED_BYTES
         for step in step_bytes:
@@ -180,7 +184,8 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                 if terms := problem.operator.terms:
                     rate /= sum(map(len, terms.pairs))
                     terms = terms.swapped() if problem.swapped else terms
-                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms)
+                masks_k = terms is not None and problem.k % depths[0] != 0
+                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms, masks_k)
     return None
 
 
