@@ -290,6 +290,8 @@ def quantization_of(
         raise ValueError(f"beside codes and scales, {format} takes {allowed}, not {' and '.join(extras)}")
     if activations not in (None, "fp8") or (activations and format != "fp8"):
         raise ValueError(f"activations is None, or 'fp8' for fp8 weights, not {activations!r} for {format}")
+    if (count := math.prod(sizes[:-2]) * -(-n // rows) * -(-k // cols)) > 2**30:
+        raise ValueError(f"a QuantizedWeight has up to {2**30:,} scales, not {count:,}. Split it.")
     block = rows if rows == 128 else min(rows, n), k if cols % 16 or cols > MOST_ROWS else cols
     return Quantization(format, sizes, block, float_dtype(dtype, "dtype").name, tuple(extras), activations)
 

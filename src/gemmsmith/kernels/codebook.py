@@ -11,6 +11,7 @@ from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import FormatArrays
 from gemmsmith.formats.coding import Coding
 from gemmsmith.kernels.division import Divisor
+from gemmsmith.kernels.quantized import rounded_run
 from gemmsmith.lang import F32, I32, I64, U8, Arguments, DType, Global, Index, Value, Var, lift, when, where
 
 
@@ -82,11 +83,7 @@ class Elements:
 
     def load(self, i: Value, j: Value, inside: Value, count: int, dtype: DType) -> list[Value]:
         codes, scale = self.codes_of(i, j, inside, count), self.scale(i, j, inside).to(dtype).to(F32)
-        products = [self.table[code].to(dtype).to(F32) * scale for code in codes]
-        if dtype == F32 or count == 1:
-            return [where(inside, x, 0.0).to(dtype) for x in products]
-        pairs = (lang.round_pair(products[n], products[n + 1], dtype) for n in range(0, count, 2))
-        return [x for pair in pairs for x in lang.unpack_pair(where(inside, pair, 0), dtype)]
+        return rounded_run([self.table[code].to(dtype).to(F32) * scale for code in codes], inside, dtype)
 
     def encoded(self, values: Sequence[Value], scales: Sequence[Value]) -> list[Value]:
         """The table must be the copy that `kernels.copies.table_sort` makes."""

@@ -34,7 +34,7 @@ from gemmsmith.lang.instructions.matrices import (
     unpack_pair,
 )
 from gemmsmith.lang.instructions.mma import mma, mma_f64
-from gemmsmith.lang.instructions.packed import dot_bytes, multiply_pairs
+from gemmsmith.lang.instructions.packed import dot_bytes, fma_pairs, multiply_pairs, repeat_half
 from gemmsmith.lang.instructions.permutes import permute_bytes
 from gemmsmith.lang.instructions.saturation import saturate, saturate_pair
 from gemmsmith.lang.instructions.threads import (
@@ -166,6 +166,7 @@ __all__ = [
     "fence_async_proxy",
     "fence_barrier_init",
     "fma",
+    "fma_pairs",
     "lift",
     "load_matrices",
     "loop",
@@ -183,6 +184,7 @@ __all__ = [
     "print",
     "reciprocal_approx",
     "release_registers",
+    "repeat_half",
     "round_pair",
     "round_tf32",
     "saturate",

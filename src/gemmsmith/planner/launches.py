@@ -12,8 +12,9 @@ from gemmsmith.backends.interface import Argument, Boxes, Launch
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
-from gemmsmith.kernels.copies import codebook_decoder, table_sort, transpose
+from gemmsmith.kernels.copies import column_order, dequantization, table_sort, transpose
 from gemmsmith.kernels.epilogue import elementwise
+from gemmsmith.kernels.operands.lookup import places_of
 from gemmsmith.lang import F32, U8, DType, Program
 from gemmsmith.lang.turns import in_turns, side_by_side
 
@@ -115,8 +116,8 @@ class Launches:
 
     def copy(self, source: Matrix, target: Matrix, purpose: str) -> None:
         self.copies.append((target.distinct_bytes, source.storage is not None))
-        if codebook_decoder.can_copy(source, target):
-            self.add(codebook_decoder.launch(source, target), purpose)
+        if dequantization.can_copy(source, target):
+            self.add(dequantization.launch(source, target), purpose)
             return
         if (
             source.dtype == target.dtype
@@ -154,6 +155,23 @@ class Launches:
         self.copy(distinct, packed, purpose)
         packed = replace(packed, shape=source.shape)
         return packed.transposed() if is_transposed else packed
+
+    def in_stored_order(self, problem: Problem) -> Problem:
+        """If a QuantizedWeight stores K in an order of its own, copy the other operand into that order."""
+
+        def reordered(x: Matrix, places: Matrix) -> Matrix:
+            source = x.distinct_matrices()
+            packed = self.scratch_rows(source)
+            self.add(column_order.launch(source, places, packed), "put K in the order of the weight's groups")
+            return replace(packed, shape=x.shape)
+
+        if places := places_of(problem.a):
+            return problem.with_matrices(
+                problem.a, [reordered(x.transposed(), places).transposed() for x in problem.bs]
+            )
+        if places := places_of(problem.b):
+            return problem.with_matrices(reordered(problem.a, places), problem.bs)
+        return problem
 
     def transformed(self, x: Matrix, transform: Result, name: str) -> Matrix:
         """A copy of `x` as it is multiplied, with its lines running the same way."""

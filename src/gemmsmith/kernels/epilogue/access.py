@@ -12,9 +12,9 @@ from gemmsmith.core.indexed import Indexed
 from gemmsmith.core.problem import ROW_STRIDE, VECTOR_BYTES, Indexing, Matrix
 from gemmsmith.expression import Expression, number_dtypes, replay
 from gemmsmith.formats.groups import GroupRows
-from gemmsmith.kernels import batches, codebook
+from gemmsmith.kernels import batches, codebook, elements
 from gemmsmith.kernels.batches import Batches
-from gemmsmith.kernels.codebook import Coded
+from gemmsmith.kernels.elements import Coded
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import I32, I64, Arguments, DType, Index, Value, lift, saturate, when
 
@@ -52,8 +52,8 @@ class Access(NamedTuple):
                 x.dtype, True, "strided", vector, Lookup(x.indexing.expression, tables), (down, across)
             )
         if x.storage:
-            vector = math.gcd(run, codebook.longest_run(x.storage)) if across == 1 and not written else 1
-            return cls(x.dtype, True, "strided", vector, Coded.of(x.storage), (down, across))
+            vector = math.gcd(run, elements.longest_run(x.storage)) if across == 1 and not written else 1
+            return cls(x.dtype, True, "strided", vector, elements.kind_of(x.storage), (down, across))
         if across != 1:
             return cls(x.dtype, written or down != 0, "strided" if written or across else "same", 1)
         # A vector that is read must lie wholly inside its row. The store deals with a ragged end itself.
@@ -99,7 +99,7 @@ def arguments(name: str, x: Matrix) -> dict[str, Argument]:
             found |= Indexed.arguments(f"{name}_table_{i}", table)
         found |= {f"{name}_number_{i}": Number(slot) for i, slot in enumerate(x.indexing.number_slots)}
     if x.storage:
-        found |= codebook.arguments(name, x.storage)
+        found |= elements.arguments(name, x.storage)
     return found
 
 
@@ -154,11 +154,11 @@ class _ByPosition(Strided):
 
 
 class _Decoded(_ByPosition):
-    """A Codebook, which is decoded as it is read and encoded as it is written."""
+    """Codes, which are decoded as they are read. A Codebook's are also encoded as they are written."""
 
     def _declare_data(self, name: str, args: Arguments) -> None:
         assert isinstance(self.access.lookup, Coded)
-        self.elements = codebook.Elements(name, self.access.lookup, args)
+        self.elements = elements.declare(name, self.access.lookup, args)
 
     def load(self, start: Value, down: Index, across: Index, inside: Value, count: int = 1) -> list[Value]:
         return self.elements.load(*self.position(start, down, across), inside, count, self.access.dtype)
@@ -166,6 +166,7 @@ class _Decoded(_ByPosition):
     def rounded(
         self, start: Value, down: Index, across: int, rows_left: Value, cols_left: Value, run: Sequence[Value]
     ) -> list[Value]:
+        assert isinstance(self.elements, codebook.Elements)
         scales = [
             self.elements.scale(*self.position(start, down, at), (rows_left > down) & (cols_left > at))
             for at in range(across, across + len(run))
@@ -173,6 +174,7 @@ class _Decoded(_ByPosition):
         return self.elements.encoded(run, scales)
 
     def store(self, start: Value, down: Index, across: Index, inside: Value, value: Value) -> None:
+        assert isinstance(self.elements, codebook.Elements)
         self.elements.store(*self.position(start, down, across), inside, value)
 
 

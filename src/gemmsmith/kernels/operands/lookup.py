@@ -1,13 +1,9 @@
-"""A codebook's table and scales, for the kernels that decode 16-bit values into the tensor cores' fragments.
-
-Shared memory has a copy of the table for each lane, in that lane's bank, so lookups never meet. With 4 or 2
-bits, an entry is the pair of values for two codes.
-"""
+"""A Codebook or a QuantizedWeight, as the kernels that decode into the tensor cores' fragments see it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,39 +11,63 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import ROW_STRIDE, Matrix
 from gemmsmith.formats.coding import Coding
-from gemmsmith.kernels.batches import fits_tma
+from gemmsmith.formats.quantization import Quantization
+from gemmsmith.kernels import quantized
+from gemmsmith.kernels.batches import fits_tma, stride_arguments
 from gemmsmith.kernels.division import Divisor
-from gemmsmith.lang import BF16, F16, I32, U32, Arguments, DType, Index, Shared, Value, Var
+from gemmsmith.kernels.quantized import Quantized
+from gemmsmith.lang import BF16, F16, F32, I32, U32, DType, Global, Index, Shared, Value
 
 _ENTRY_BYTES = 128  # a word for each lane
-_PREFETCHED_LINES = 4  # of 64 bytes, in each row of scales
 LONGEST_SPAN = 256
 
 
 class Codes(NamedTuple):
-    """What a kernel knows about a codebook when it is compiled."""
+    """What a kernel knows about a coded operand when it is compiled."""
 
     bits: int
     table: DType
     scales: DType
     span: int  # values of K, from a multiple of this on, that are sure to share a scale
     is_group: bool  # and no more do
+    quantized: Quantized | None = None  # None for a Codebook
 
     @classmethod
     def of(cls, x: Matrix) -> Codes | None:
-        if not (x.storage and isinstance(x.storage.format, Coding)):
+        if not (x.storage and isinstance(form := x.storage.format, Coding | Quantization)):
             return None
-        coding, (_, table, scales) = x.storage.format, x.storage.arrays
-        span = LONGEST_SPAN if coding.group >= x.cols else math.gcd(coding.group, LONGEST_SPAN)
-        return cls(coding.bits, table.dtype, scales.dtype, span, span == coding.group)
+        group = form.group if isinstance(form, Coding) else form.block[1]
+        span = LONGEST_SPAN if group >= x.cols else math.gcd(group, LONGEST_SPAN)
+        if isinstance(form, Coding):
+            return cls(form.bits, *(y.dtype for y in x.storage.arrays[1:]), span, span == group)  # type: ignore[arg-type]
+        kind = Quantized.of(x.storage)  # the other operand is put in the order of the stored columns first
+        kind = kind._replace(extras=tuple([name for name in kind.extras if name != "places"]))
+        return cls(form.bits, F32, kind.scales, span, span == group, kind)
+
+    @property
+    def name(self) -> str:
+        return self.quantized.format if self.quantized else f"{self.bits}_bits"
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.quantized is not None and "zero_points" in self.quantized.extras
 
     @property
     def table_bytes(self) -> int:
+        if self.quantized and self.quantized.format != "nf4":
+            return 0
         return _ENTRY_BYTES * (16 if self.bits == 2 else 256)
 
 
+def places_of(x: Matrix) -> Matrix | None:
+    """Return where each column is stored, if `x` is a QuantizedWeight that has an order."""
+    if x.storage and isinstance(x.storage.format, Quantization):
+        return x.storage.format.named(x.storage.arrays).get("places")
+    return None
+
+
 def codes_of(x: Matrix) -> Matrix:
-    """Return a codebook's bytes, with its batch axes. The matrices of a stack lie one below the other."""
+    """Return the codes' bytes, with its batch axes. The matrices of a stack lie one below the other."""
     assert x.storage
     codes = x.storage.arrays[0]
     strides = tuple([step // ROW_STRIDE * codes.strides[0] for step in x.strides[:-2]])
@@ -60,28 +80,33 @@ def can_decode(x: Matrix) -> bool:
     """`x` has K as its last axis."""
     if x.storage is None or Codes.of(x) is None or x.dtype not in (F16, BF16) or x.is_transposed:
         return False
+    if places_of(x) and any(x.strides[:-2]):  # each expert would need its own copy of the other operand
+        return False
     is_near = all(max(map(abs, y.region.extent)) < 2**31 for y in x.storage.arrays[1:])  # for 32-bit offsets
     return is_near and fits_tma(codes_of(x))
 
 
-def arguments(x: Matrix) -> dict[str, Argument]:
+def arguments(name: str, x: Matrix) -> dict[str, Argument]:
+    """Return what a decoder reads beside the codes."""
     assert x.storage
-    assert isinstance(x.storage.format, Coding)
+    found = stride_arguments(f"{name}_matrix", x, max(x.rows, 1) * ROW_STRIDE)
+    if not isinstance(x.storage.format, Coding):
+        return found | quantized.scale_arguments(name, x.storage)
     _, table, scales = x.storage.arrays
-    found: dict[str, Argument] = {
-        "table": table.region,
-        "table_step": table.strides[0],
-        "scales": scales.region,
-    }
-    sizes = zip(("rows", "cols", "down", "across"), (*scales.shape, *scales.strides), strict=True)
-    found |= {f"scales_{name}": size for name, size in sizes}
-    return found | Divisor.arguments("group_size", x.storage.format.group)
+    found |= {f"{name}_table": table.region, f"{name}_table_step": table.strides[0]}
+    sizes = zip(("rows", "cols", "down", "across"), (x.rows, scales.cols, *scales.strides), strict=True)
+    found |= {f"{name}_scales": scales.region} | {f"{name}_scales_{key}": size for key, size in sizes}
+    return found | Divisor.arguments(f"{name}_group_size", x.storage.format.group)
 
 
 class Table:
-    def __init__(self, codes: Codes, dtype: DType, args: Arguments) -> None:
-        self.codes, self.dtype = codes, dtype
-        self.values, self.step = args.pointer("table", codes.table), args.scalar("table_step", I32)
+    """Shared memory has a copy of the table for each lane, in that lane's bank, so lookups never meet.
+
+    With 4 or 2 bits, an entry is the pair of values for two codes.
+    """
+
+    def __init__(self, codes: Codes, dtype: DType, values: Global, step: Index = 1) -> None:
+        self.codes, self.dtype, self.values, self.step = codes, dtype, values, step
         self.memory = lang.shared(codes.table_bytes, align=_ENTRY_BYTES)
         self.mine = (self.memory + lang.thread_index() % 32 * 4).operand.view(U32)
 
@@ -109,56 +134,3 @@ class Table:
         if self.codes.bits == 4:
             return self._entry(word, place)
         return self._entry(word >> place % 2 * 4 & 0x0F0F0F0F, place // 2)
-
-
-class Scales:
-    def __init__(self, codes: Codes, dtype: DType, args: Arguments) -> None:
-        self.codes, self.dtype, self.data = codes, dtype, args.pointer("scales", codes.scales)
-        self.down, self.across = args.scalar("scales_down", I32), args.scalar("scales_across", I32)
-        self.rows, self.groups = args.scalar("scales_rows", I32), args.scalar("scales_cols", I32)
-        self.group = Divisor.declare(args, "group_size")
-
-    def prefetch(self, top: Value, rows: int, threads: int) -> None:
-        """Bring the first of these rows' scales to the L2, since a step is shorter than DRAM's latency."""
-        row, line = top + lang.thread_index() % rows, lang.thread_index() // rows
-        for first in range(0, _PREFETCHED_LINES, threads // rows):
-            group = (first + line) * (64 // self.codes.scales.itemsize)
-            inside = (row < self.rows) & (group < self.groups)
-            lang.prefetch(self.data, row * self.down + group * self.across, inside)
-
-
-class ScalesAhead:
-    """A thread's scales for some rows, at some distances along K, loaded a step before their use.
-
-    Past the edges any scale will do, since B has zeros there, or the row isn't stored.
-    """
-
-    def __init__(
-        self, scales: Scales, row: Value, downs: Sequence[int], alongs: Sequence[int], k: Index
-    ) -> None:
-        self.scales, self.alongs = scales, alongs
-        self.starts = {down: lang.minimum(row + down, scales.rows - 1) * scales.down for down in downs}
-        self.coming = {place: Var(value) for place, value in self._load(lang.lift(k)).items()}
-
-    def _load(self, k: Value) -> dict[tuple[int, int], Value]:
-        s = self.scales
-        groups = (
-            (k + x) // s.codes.span if s.codes.is_group else s.group.divide(k + x)[0] for x in self.alongs
-        )
-        offsets = dict(
-            zip(self.alongs, (lang.minimum(x, s.groups - 1) * s.across for x in groups), strict=True)
-        )
-        return {
-            (down, x): s.data[start + offset]
-            for down, start in self.starts.items()
-            for x, offset in offsets.items()
-        }
-
-    def take(self) -> dict[tuple[int, int], Value]:
-        """Return the scales by (down, along), with each one twice in a word."""
-        rounded = {place: x.to(self.scales.dtype) for place, x in self.coming.items()}
-        return {place: lang.pack_pair(x, x) for place, x in rounded.items()}
-
-    def fetch(self, k: Value) -> None:
-        for place, value in self._load(k).items():
-            self.coming[place].set(value)

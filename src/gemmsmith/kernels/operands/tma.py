@@ -77,7 +77,7 @@ class SmemTile(NamedTuple):
 
 
 class CodeTile(NamedTuple):
-    """A codebook's part of a stage: `width` bytes of each of `size` rows."""
+    """A coded operand's part of a stage: `width` bytes of each of `size` rows."""
 
     size: int
     width: int
@@ -94,7 +94,7 @@ class CodeTile(NamedTuple):
 
     def arguments(self, name: str, x: Matrix) -> dict[str, Argument]:
         box = self.size // self.multicast_size, self.width
-        return batches.tensor_map_arguments(name, lookup.codes_of(x), box) | lookup.arguments(x)
+        return batches.tensor_map_arguments(name, lookup.codes_of(x), box) | lookup.arguments(name, x)
 
 
 class Load(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
-from gemmsmith.kernels.codebook import Coded
+from gemmsmith.kernels.elements import Coded
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output

@@ -1,4 +1,4 @@
-"""The kernel for a codebook times up to 16 columns, which is bound by shared memory's bandwidth.
+"""The kernel for a Codebook or a QuantizedWeight times up to 16 columns.
 
 wgmma would make four lanes read the same codes, each for its own quarter. With `mma.sync` a lane can decode
 any 16 bytes of a row, so long as it takes the same values of K from B. A block has a band of rows, its warps
@@ -18,7 +18,8 @@ from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands import lookup
-from gemmsmith.kernels.operands.lookup import Codes, Scales, ScalesAhead, Table
+from gemmsmith.kernels.operands.decoders import FactorsAhead, decoder_for
+from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.gemv_operands import Shape, Stream
 from gemmsmith.lang import (
@@ -43,6 +44,7 @@ class Streaming:
     warps: int
     stream: type[Stream]
     least_bytes: int  # of shared memory, taken so that blocks which start early can't crowd together
+    prefetched_steps: int = 0
 
     @property
     def block_m(self) -> int:
@@ -63,7 +65,7 @@ class Streaming:
         result = problem.result.transposed()
         arguments = {
             **Output.arguments(result),
-            **lookup.arguments(problem.a),
+            **lookup.arguments("a", problem.a),
             **self.stream.arguments(self.shape, lookup.codes_of(problem.a), problem.b.transposed()),
         }
         program = _program(self, Output.of(result, reads=_RUN, writes=_RUN))
@@ -72,32 +74,35 @@ class Streaming:
 
 @cache
 def _program(kernel: Streaming, output: Output) -> Program:
-    name = f"streaming_{kernel.shape.dtype.name}_{kernel.codes.bits}_bits_{kernel.block_m}x{kernel.block_n}"
+    name = f"streaming_{kernel.shape.dtype.name}_{kernel.codes.name}_{kernel.block_m}x{kernel.block_n}"
     return defer(partial(gemm, kernel, output), name, threads=32 * kernel.warps)
 
 
 def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     memory, arrays, shape = lang.shared(kernel.data_bytes, align=1024), Arrays(output, args), kernel.shape
-    table, scales = Table(kernel.codes, shape.dtype, args), Scales(kernel.codes, shape.dtype, args)
+    decoder = decoder_for("a", kernel.codes, shape.dtype, args)
     top = lang.block_index() * kernel.block_m
     stream, stride = kernel.stream(shape, args, memory, kernel.warps, top), 4 * shape.span * kernel.warps
     downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
-    first, per_word = lang.warp_index() * (4 * shape.span), 16 // shape.bits
-    scales.prefetch(top, kernel.block_m, 32 * kernel.warps)
-    lang.prefetch(table.values, 0, lang.thread_index() == 0)
+    first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
+    decoder.prefetch(top, kernel.block_m, 32 * kernel.warps)
+    if kernel.prefetched_steps:
+        stream.prefetch(first, stride, kernel.prefetched_steps)
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
 
     fillers = min(256, 32 * kernel.warps, kernel.codes.table_bytes // VECTOR_BYTES)
-    share, mine = table.read(fillers), first + stream.quad * shape.span
-    ahead = ScalesAhead(scales, stream.top + stream.line, range(0, kernel.block_m, 8), [0], mine)
+    share, mine = decoder.table.read(fillers) if decoder.table else [], first + stream.quad * shape.span
+    alongs = range(0, shape.span, stretch)  # of a lane's scales
+    ahead = FactorsAhead(decoder, lang.lift(0), stream.top + stream.line, downs, alongs, mine)
     for step in range(shape.stages):
         for number in range(len(shape.pieces)):
             stream.fetch(number, first + step * stride)
         stream.advance()
-    with when(lang.warp_index() < fillers // 32):
-        table.write(share)
-    lang.sync_block()
+    if decoder.table:
+        with when(lang.warp_index() < fillers // 32):
+            decoder.table.write(share)
+        lang.sync_block()
 
     sums = {(y, x): Registers.filled(4, 0.0) for y in downs for x in acrosses}
     for k in loop(first, stream.k, stride, unroll=1):
@@ -109,11 +114,11 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
             codes = {row: stream.read_codes(row) for down in piece for row in (down, down + 8)}
             for pair, down in product(range(0, shape.span // 2, 2), piece):
                 a = [
-                    lang.multiply_pairs(
-                        table.pair(codes[row][i // per_word], i % per_word), factors[row, 0], shape.dtype
+                    decoder.of_chunk(
+                        codes[down + 8 * half], i, factors[down, 2 * i // stretch * stretch].of_row(half)
                     )
                     for i in (pair, pair + 1)
-                    for row in (down, down + 8)
+                    for half in range(2)
                 ]
                 for across in acrosses:
                     lang.mma(sums[down, across], a, b[across][pair : pair + 2], shape.dtype)

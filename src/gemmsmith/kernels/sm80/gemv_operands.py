@@ -36,7 +36,7 @@ _BOX_DEPTH = 64  # of B
 class Shape:
     dtype: DType
     bits: int
-    block_m: int  # rows of the codebook, in sixteens
+    block_m: int  # rows of the codes, in sixteens
     block_n: int  # 8 or 16
     stages: int
     piece: int  # rows, in sixteens
@@ -173,6 +173,14 @@ class BoxStream(Stream):
                         + deeper * shape.block_n * shape.dtype.itemsize
                     )
                     lang.tma_load(to, self.maps[1], (0, 0, k + deeper), done)
+
+    def prefetch(self, first: Value, stride: int, steps: int) -> None:
+        """Bring the codes of the first steps to the L2."""
+        with when(lang.elect_one()):
+            for k in (first + step * stride for step in range(steps)):
+                with when(k < self.k):
+                    for down in range(0, self.shape.block_m, 16):
+                        lang.tma_prefetch(self.maps[0], (0, self.top + down, k // (8 // self.shape.bits)))
 
     def wait(self, number: int) -> None:
         lang.barrier_wait(self._barrier(number), self.turns & 1)

@@ -15,7 +15,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.operators import Terms
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
-from gemmsmith.kernels import codebook, grid
+from gemmsmith.kernels import elements, grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
@@ -81,7 +81,7 @@ class Mma:
         for name, transform in (("a", of_a), ("b", of_b)):
             more |= Output.arguments(transform, prefix_of(name)) if transform else {}
         for name, x in (("a", problem.a), ("b", problem.b)):
-            more |= codebook.arguments(name, x.storage) if x.storage else {}
+            more |= elements.arguments(name, x.storage) if x.storage else {}
         program = _program(self, a, b, output, (of_a and output_of(of_a), of_b and output_of(of_b)))
         return grid.launch(program, self, problem, span, group, **more)
 

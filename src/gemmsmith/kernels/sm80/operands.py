@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels.batches import fits_tma
-from gemmsmith.kernels.codebook import Coded, Elements
+from gemmsmith.kernels.elements import Coded, declare, kind_of
 from gemmsmith.kernels.grid import Grid, Operand
 from gemmsmith.lang import F64, Arguments, DType, Index, Shared, Value, Var, where
 
@@ -30,7 +30,7 @@ class Side(NamedTuple):
     @classmethod
     def of(cls, x: Matrix, rows: int) -> Side:
         if x.storage:
-            return cls(x.dtype, rows, not x.is_column_major, x.rows % rows != 0, Coded.of(x.storage))
+            return cls(x.dtype, rows, not x.is_column_major, x.rows % rows != 0, kind_of(x.storage))
         return cls(x.dtype, rows, fits_tma(x), x.rows % rows != 0)
 
 
@@ -106,11 +106,11 @@ class Copier:
 
 
 class Decoder(Copier):
-    """A Codebook's runs pass through registers, so they are in the stage when `copy` returns."""
+    """Runs of codes pass through registers, so they are in the stage when `copy` returns."""
 
     def _declare_source(self, name: str, args: Arguments, block: Grid) -> None:
         assert self.layout.side.coded
-        self.elements, self.position = Elements(name, self.layout.side.coded, args), Var(block.first + self.k)
+        self.elements, self.position = declare(name, self.layout.side.coded, args), Var(block.first + self.k)
 
     def advance(self, depth: int) -> None:
         self.position.set(self.position + depth)

@@ -1,75 +1,133 @@
-"""The loader that decodes a codebook's codes, as A, on their way from a stage into registers."""
+"""The loader that decodes codes, as A, on their way from a stage into registers.
+
+The four lanes of a quad have the same rows. So each loads the factors for another stretch of K, and shuffles
+share them out. That takes a quarter of the work, and gives the loads up to four K tiles to arrive.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from gemmsmith import lang
+from gemmsmith.kernels import batches
+from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue.store import swizzled
-from gemmsmith.kernels.operands.lookup import Codes, Scales, ScalesAhead, Table
+from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, decoder_for
+from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.register_mainloop import Fragments
-from gemmsmith.kernels.wgmma import MMA_M, WIDEST_MMA
-from gemmsmith.lang import U8, U32, Arguments, Index, Registers, Shared, Value, when
+from gemmsmith.kernels.wgmma import MMA_M
+from gemmsmith.lang import U8, U32, Arguments, Index, Registers, Shared, Value, Var, when
 
 
 class DecodedOperand:
-    def __init__(self, block: Block, codes: Codes, args: Arguments) -> None:
-        dtype = block.tiling.types.b
-        self.block, self.table, self.scales = block, Table(codes, dtype, args), Scales(codes, dtype, args)
+    def __init__(self, block: Block, codes: Codes, args: Arguments, batch: Batches) -> None:
+        t, self.block = block.tiling, block
+        names = t.operand_names[: t.a_count]
+        self.decoders = [decoder_for(name, codes, t.types.b, args) for name in names]
+        self.matrix_strides = [batch.strides(f"{name}_matrix") for name in names]
 
     def begin(self) -> None:
-        """Copy the table into shared memory."""
-        consumers = self.block.tiling.consumers
-        fillers = 256 if consumers > 1 and self.table.codes.bits > 2 else 128
+        """Copy any tables into shared memory."""
+        consumers, tables = self.block.tiling.consumers, [x.table for x in self.decoders if x.table]
+        if not tables:
+            return
+        fillers = 256 if consumers > 1 and tables[0].codes.bits > 2 else 128
         # Only whole warps branch. Lanes that went apart would cost the main loop its uniform registers.
         with when(self.block.warp < fillers // 32):
-            self.table.write(self.table.read(fillers))
+            for table in tables:
+                table.write(table.read(fillers))
         lang.sync_threads(TABLE_BARRIER, 128 * consumers)
 
     def fragments(self, top: Place, work: Work) -> Fragments:
-        return _Decoder(self, top.row + work.rows_before, work.first_k_tile)
+        return _Fragments(self, top, work.first_k_tile)
 
 
-class _Decoder(Fragments):
-    def __init__(self, operand: DecodedOperand, row: Value, first: Index) -> None:
-        t, tile = operand.block.tiling, operand.block.warp_tile
-        lane = tile.thread % 32
-        self.table, self.codes, self.block_k = operand.table, operand.table.codes, t.block_k
-        downs = [mma_tile * MMA_M + i for mma_tile in range(t.mma_tiles) for i in (0, 8)]
-        self.ahead = ScalesAhead(
-            operand.scales, row, downs, range(0, t.block_k, self.codes.span), first * t.block_k
-        )
-        self.is_crowded = t.block_n > WIDEST_MMA
-        self.width, self.quad = t.block_k * self.codes.bits // 8, (lane % 4).view(U32)
-        word = lane % 4 // 2 * 4 if self.codes.bits == 8 else lang.lift(0)
-        self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + tile.lane_row(lane), word).address
+class _QuadFactors:
+    """One left operand's factors. A stretch of K has one scale, and lies within one K tile."""
+
+    def __init__(self, block: Block, decoder: Decoder, matrix: Value, row: Value, first: Index) -> None:
+        t, self.lane, self.first = block.tiling, block.thread % 32, first
+        self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
+        self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
+        downs, alongs = range(0, t.mma_tiles * MMA_M, MMA_M), range(0, t.block_k, 4 * self.stretch)
+        self.ahead = FactorsAhead(decoder, matrix, row, downs, alongs, self._own_k(lang.lift(first)))
+        words = range(1 + decoder.codes.has_zero_points)
+        self.held = {(down, x): [Var(0, U32) for _ in words] for down in downs for x in alongs}
+
+    def _own_k(self, k_tile: Value) -> Value:
+        return k_tile * self.block_k + self.lane % 4 * self.stretch
 
     def advance(self, k_tile: Value) -> None:
-        self.scales, self.next_k = self.ahead.take(), (k_tile + 1) * self.block_k
-        if not self.is_crowded:
-            self.ahead.fetch(self.next_k)
+        turn = (k_tile - self.first) % self.period
+        with when(turn == 0) if self.period > 1 else nullcontext():
+            for place, factors in self.ahead.take().items():
+                for register, value in zip(self.held[place], factors, strict=False):
+                    register.set(value)  # type: ignore[arg-type]
+            self.ahead.fetch(self._own_k(k_tile + self.period))
+        self.source = (self.lane & 28) + turn * (self.block_k // self.stretch)
+        self.shuffled: dict[tuple[int, int], Factors] = {}
+
+    def at(self, down: int, k: int) -> Factors:
+        """Return the factors of the rows `down` and 8 below it, at `k` in this K tile."""
+        place = down, k // self.stretch
+        if place not in self.shuffled:
+            words = self.held[down, k - k % (4 * self.stretch)]
+            self.shuffled[place] = Factors(*[lang.shuffle(x, self.source + place[1] % 4) for x in words])
+        return self.shuffled[place]
+
+
+class _Fragments(Fragments):
+    def __init__(self, operand: DecodedOperand, top: Place, first: Index) -> None:
+        self.tiling, self.decoders, tile = operand.block.tiling, operand.decoders, operand.block.warp_tile
+        self.factors = [
+            _QuadFactors(operand.block, decoder, batches.offset(top.batch, strides), top.row, first)
+            for decoder, strides in zip(operand.decoders, operand.matrix_strides, strict=True)
+        ]
+        lane, codes = tile.thread % 32, operand.decoders[0].codes
+        self.bits, self.width, self.quad = (
+            codes.bits,
+            self.tiling.block_k * codes.bits // 8,
+            (lane % 4).view(U32),
+        )
+        # A QuantizedWeight keeps each lane's 4-bit codes in a word of their own, which ldmatrix delivers.
+        self.by_matrices = codes.quantized is not None and codes.bits == 4
+        row, byte = tile.lane_row(lane), lane % 4 // 2 * 4 if codes.bits == 8 else lang.lift(0)
+        row, byte = (lane % 16, lane & 16) if self.by_matrices else (row, byte)
+        self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + row, byte).address
+
+    def advance(self, k_tile: Value) -> None:
+        self.matrices: dict[tuple[int, int], Registers] = {}
+        for factors in self.factors:
+            factors.advance(k_tile)
 
     def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
+        operand, own = divmod(mma_tile, self.tiling.mma_tiles)
+        top = operand * self.tiling.block_m + own * MMA_M  # in the stage
         for half in range(2):
-            down = mma_tile * MMA_M + 8 * half
-            for i, pair in enumerate(self._pairs(stage, down, k)):
-                scale = self.scales[down, (k + 8 * i) // self.codes.span * self.codes.span]
-                fragments[i // 2][i % 2 * 2 + half] = lang.multiply_pairs(pair, scale, self.table.dtype)
-        if self.is_crowded and k + 32 == self.block_k:  # these scales' registers are now free
-            self.ahead.fetch(self.next_k)
+            for i, (word, pair) in enumerate(self._codes(stage, top, half, k)):
+                factors = self.factors[operand].at(own * MMA_M, k + 8 * i).of_row(half)
+                fragments[i // 2][i % 2 * 2 + half] = self.decoders[operand].of_word(word, pair, factors)
 
-    def _pairs(self, stage: Shared, down: int, k: int) -> list[Value]:
-        """Return the table's values for this lane's two of each 8 codes, for the 32 from `k` on."""
-        bits, pair = self.codes.bits, self.table.pair
+    def _codes(self, stage: Shared, top: int, half: int, k: int) -> list[tuple[Value, Index]]:
+        """Return the word and the pair in it for this lane's two of each 8 codes, for the 32 from `k` on."""
 
-        def words(byte: int) -> Shared:
+        def words(down: int, column: int) -> Shared:
             # With the stage inside the xor, the compiler can't keep a register for each place.
-            return Shared((stage.address + self.byte ^ k * bits // 8 + byte) + down * self.width, U32)
+            return Shared((stage.address + self.byte ^ column * self.bits // 8) + down * self.width, U32)
 
-        if bits == 8:
-            return [pair(words(i)[0], self.quad % 2) for i in range(0, 32, 8)]
-        places = [self.quad] if bits == 4 else [self.quad, self.quad + 4]
-        return [pair(word, place) for word in words(0).load_vector(0, bits) for place in places]
+        if self.by_matrices:
+            for column in range(
+                0, self.tiling.block_k, 64
+            ):  # all at once, so that only the first is waited for
+                if (top, column) not in self.matrices:
+                    self.matrices[top, column] = lang.load_matrices(words(top, column))
+            word = self.matrices[top, k - k % 64][k // 32 % 2 * 2 + half]
+            return [(word, pair) for pair in range(4)]
+        if self.bits == 8:
+            return [(words(top + 8 * half, k + i)[0], self.quad % 2) for i in range(0, 32, 8)]
+        pairs = [self.quad] if self.bits == 4 else [self.quad, self.quad + 4]
+        return [(word, pair) for word in words(top + 8 * half, k).load_vector(0, self.bits) for pair in pairs]

@@ -127,7 +127,7 @@ def mainloop_for(block: Block, args: Arguments, batch: Batches) -> Mainloop:
     if tiling.types.promotes:
         return Fp8Mainloop(block, tiling.scales and ScalePipeline(block, tiling.scales, args, batch))
     if tiling.codes:
-        return RegisterMainloop(block, DecodedOperand(block, tiling.codes, args))
+        return RegisterMainloop(block, DecodedOperand(block, tiling.codes, args, batch))
     if tiling.transform:
         return RegisterMainloop(block, TransformedOperand(block, tiling.transform, args, batch))
     return PlainMainloop(block)

@@ -34,7 +34,6 @@ class Work(NamedTuple):
     k_tiles: Value  # one or more
     first_k_tile: Index = 0
     columns: Value | None = None  # how many of the tile's columns count, if that differs between tiles
-    rows_before: Index = 0  # of A's codebook, which belong to the matrices before this tile's
 
     def corner(self) -> Place:
         """Return the first element of this block's part. Working it out again spares registers."""

@@ -23,7 +23,7 @@ class Fragments(Protocol):
         """Prepare for a K tile, counted from the start of K, before its stage has arrived."""
 
     def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
-        """Fill two fragments, from `k` in the K tile on."""
+        """Fill two fragments, from `k` in the K tile on. `mma_tile` counts through all the left operands."""
 
 
 class RegisterOperand(Protocol):
@@ -69,7 +69,7 @@ class RegisterMainloop(Mainloop):
         t, tile, corner, first = self.tiling, self.block.warp_tile, work.corner(), work.first_k_tile
         row = corner.row + tile.first_row(0) + tile.lane_row(tile.thread % 32)
         source = self.operand.fragments(Place(corner.batch, row, lang.lift(0)), work)
-        units = [(mma_tile, k) for k in range(0, t.block_k, _UNIT) for mma_tile in range(t.mma_tiles)]
+        units = [(mma_tile, k) for k in range(0, t.block_k, _UNIT) for mma_tile in range(len(acc))]
         together = 2 if t.block_n <= _SHORT and len(units) >= 4 else 1
         sets = [[[Registers.filled(4, 0, U32) for _ in range(2)] for _ in range(together)] for _ in range(2)]
         previous = Var(0)

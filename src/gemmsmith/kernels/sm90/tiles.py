@@ -158,12 +158,12 @@ class Tiling:
         """The shared memory for the tables of scales, or for a codebook's table with room to align it."""
         if self.scales:
             return self.scales.shared_bytes
-        return self.codes.table_bytes + 128 if self.codes else 0
+        return self.a_count * self.codes.table_bytes + 128 if self.codes and self.codes.table_bytes else 0
 
     @cached_property
     def name(self) -> str:
         majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
-        majors += f"_{self.codes.bits}_bits" if self.codes else ""
+        majors += f"_{self.codes.name}" if self.codes else ""
         return f"{self.types.name}_{majors}_{self.block_m}x{self.block_n}"
 
     @cached_property

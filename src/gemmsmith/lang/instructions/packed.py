@@ -6,10 +6,11 @@ from functools import cache
 
 import numpy as np
 
+from gemmsmith.lang.instructions.ptx import call_of
 from gemmsmith.lang.machine import AMPERE, TURING
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.recorder import mistake
-from gemmsmith.lang.types import C_NAMES, F32, HALF_FLOATS, U16, U32, Array, DType
+from gemmsmith.lang.types import C_NAMES, F64, HALF_FLOATS, U16, U32, Array, DType, convert
 from gemmsmith.lang.values import Index, Value, compute, lift
 
 
@@ -38,28 +39,52 @@ DEVICE unsigned dot_bytes(unsigned x, unsigned y, unsigned total) {
 
 def multiply_pairs(x: Value, y: Value, dtype: DType) -> Value:
     """Return the products of the halves of two U32, as F16 or BF16, each rounded once."""
+    return fma_pairs(x, y, lift(0x80008000, U32), dtype)  # adds -0
+
+
+def fma_pairs(x: Value, y: Value, z: Value, dtype: DType) -> Value:
+    """Return `x * y + z` for each half of three U32, as F16 or BF16, rounded once. Subnormals count."""
     if dtype not in HALF_FLOATS:
         raise mistake(f"a pair is of F16 or BF16, not {dtype}")
-    return compute(_multiply_pairs(dtype), U32, lift(x, U32), lift(y, U32))
+    return compute(_fma_pairs(dtype), U32, lift(x, U32), lift(y, U32), lift(z, U32))
 
 
 @cache
-def _multiply_pairs(dtype: DType) -> Instruction:
-    def meaning(x: Array, y: Array) -> Array:
-        def product(shift: int) -> Array:
-            left, right = (np.asarray(word >> shift).astype(U16).view(dtype).astype(F32) for word in (x, y))
-            half: Array = np.asarray(left * right).astype(dtype).view(U16).astype(U32) << shift
-            return half
+def _fma_pairs(dtype: DType) -> Instruction:
+    def meaning(*words: Array) -> Array:
+        def half(shift: int) -> Array:
+            x, y, z = (np.asarray(word >> shift).astype(U16).view(dtype).astype(F64) for word in words)
+            bits: Array = convert(np.asarray(x * y + z), dtype).view(U16).astype(U32) << shift
+            return bits
 
-        pair: Array = product(0) | product(16)
+        pair: Array = half(0) | half(16)
         return pair
 
-    name = f"multiply_{C_NAMES[dtype]}_pairs"
+    name = f"fma_{C_NAMES[dtype]}_pairs"
     definition = f"""\
-DEVICE unsigned {name}(unsigned x, unsigned y) {{
-  asm("fma.rn.{C_NAMES[dtype]}x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(0x80008000u));  // adds -0
+DEVICE unsigned {name}(unsigned x, unsigned y, unsigned z) {{
+  asm("fma.rn.{C_NAMES[dtype]}x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
+}}"""
+    return Instruction("fma_pairs", call_of(name, 3), meaning, pure=True, definition=definition, needs=AMPERE)
+
+
+def repeat_half(x: Value, half: int) -> Value:
+    """Return a U32 that has the low (0) or the high (1) half of `x` twice."""
+    return compute(_repeat_half(half), U32, lift(x, U32))
+
+
+@cache
+def _repeat_half(half: int) -> Instruction:
+    def meaning(x: Array) -> Array:
+        return (x >> 16 * half & 0xFFFF) * 0x10001
+
+    name, part = f"repeat_half_{half}", ("low", "high")[half]
+    definition = f"""\
+DEVICE unsigned {name}(unsigned x) {{
+  asm("{{.reg .b16 low, high; mov.b32 {{low, high}}, %0; mov.b32 %0, {{{part}, {part}}};}}" : "+r"(x));
   return x;
 }}"""
     return Instruction(
-        "multiply_pairs", f"{name}({{0}}, {{1}})", meaning, pure=True, definition=definition, needs=AMPERE
+        "repeat_half", call_of(name, 1), meaning, pure=True, definition=definition, needs=AMPERE
     )

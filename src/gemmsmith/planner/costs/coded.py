@@ -1,4 +1,4 @@
-"""How long a Hopper kernel that decodes a codebook will take."""
+"""How long a Hopper kernel that decodes its weights will take."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gemmsmith.planner.costs.work import Sizes, Traits, tiles_of
 def weight_us(codes: Codes, columns: Any, device: Device) -> Any:
     """Return an SM's time to decode one weight and multiply it by that many columns."""
     r = device.rates.coded
-    return np.maximum(r.decoding[str(codes.bits)] + columns * r.reading, columns * r.multiplying)
+    return np.maximum(r.decoding[codes.name] + columns * r.reading, columns * r.multiplying)
 
 
 def microseconds(x: Traits, parts: Any, sizes: Sizes, codes: Codes, problem: Problem, device: Device) -> Any:

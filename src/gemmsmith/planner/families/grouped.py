@@ -15,7 +15,7 @@ from gemmsmith.kernels import ceil_div, grouped_grid
 from gemmsmith.kernels.epilogue import elementwise, grouped_elementwise
 from gemmsmith.kernels.epilogue.group_edges import zeroing_launch
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.kernels.operands.lookup import can_decode
+from gemmsmith.kernels.operands.lookup import Codes, can_decode, places_of
 from gemmsmith.kernels.schedulers.groups import most_pieces
 from gemmsmith.kernels.simt.portable import Portable
 from gemmsmith.kernels.sm80.mma import Mma
@@ -50,7 +50,7 @@ def _as_multiplied(problem: Problem) -> Problem:
         Matrix(x.slot, transform.out.dtype if transform else x.dtype, x.shape, x.strides)
         for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
     )
-    return replace(problem, a=a, b=b, transforms=(None, None))
+    return replace(problem, a=a, b=b, more_bs=(), transforms=(None, None))
 
 
 def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
@@ -73,10 +73,13 @@ def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     """`add` makes any copy of the experts itself, since it knows that they are a stack."""
-    if not problem.more_bs or problem.transforms[1] or any(_experts(x).storage for x in problem.bs):
+    if not problem.more_bs or problem.transforms[1]:
         return Fusion(b=True)
     plain = _plain(problem)
-    are_alike = len({(x.strides, x.alignment) for x in plain.bs[-2:]}) == 1
+    pair = [x.transposed() for x in plain.bs[-2:]]
+    if any(x.storage and (pins.pack or not _can_decode(x)) for x in pair):
+        return Fusion(b=True)
+    are_alike = len({(x.strides, x.alignment, Codes.of(x)) for x in pair}) == 1
     has_room = (pins.block_n or 0) < 256 and kernel_for(_as_multiplied(plain), device, pins) == "persistent"
     return Fusion(b=True, b_count=2 if are_alike and has_room else 1)
 
@@ -111,11 +114,15 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
 
 
+def _can_decode(experts: Matrix) -> bool:
+    return can_decode(experts) and not places_of(experts)
+
+
 def _can_fuse(problem: Problem) -> bool:
     """Return whether the Hopper kernel can decode or transform the experts as it loads them."""
     experts, transform = problem.b.transposed(), problem.transforms[1]
     if not transform:
-        return can_decode(experts)
+        return _can_decode(experts)
     return not experts.storage and transform.out.dtype == experts.dtype and can_apply(transform.transposed())
 
 

@@ -60,6 +60,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
+    problem = launches.in_stored_order(problem)
     start = len(launches.launches)
     a = _packed(launches, problem, problem.a, "a")
     bs = [_packed(launches, problem, x.transposed(), "b") for x in problem.bs]

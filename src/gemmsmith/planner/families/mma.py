@@ -79,11 +79,12 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 
 
 def _can_decode(problem: Problem) -> bool:
-    """Whether each Codebook gives runs of 16 bytes, and has no transform."""
+    """Whether each coded operand is one matrix, gives runs of 16 bytes, and has no transform."""
     of_a, of_b = problem.transforms
     return all(
         not transform
         and x.dtype in (F16, BF16)
+        and not any(x.strides[:-2])
         and Access.of(x.transposed() if x.is_column_major else x, 8).vector == 8
         for x, transform in ((problem.a, of_a), *((b.transposed(), of_b) for b in problem.bs))
         if x.storage

@@ -46,7 +46,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
     kinds = [codes for x in coded if (codes := Codes.of(x))]
     if columns > 8 and any(x.bits == 2 for x in kinds):
         return "multiplies 2-bit codes by up to 8 rows"  # a step of more wouldn't fit in registers
-    if any(x.span * x.bits < 128 for x in kinds):
+    if any(x.span * x.bits < 128 and not x.quantized for x in kinds):
         return "needs each 16 bytes of codes to share a scale"
     if problem.operator is not PLUS_TIMES or problem.result.tile:
         return "takes no operator and no tile epilogue"
@@ -59,7 +59,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
     swap = _swaps(problem)
-    oriented = problem.transposed() if swap else problem
+    oriented = launches.in_stored_order(problem.transposed() if swap else problem)
     b = launches.readable(oriented.b.transposed(), "a" if swap else "b", by_rows=True).transposed()
     params, kernel = _best(oriented.a, round_up(oriented.n, 8), swap, device, pins)
     launch = kernel.launch(oriented.with_matrices(oriented.a, [b]))

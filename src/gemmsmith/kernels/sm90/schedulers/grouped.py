@@ -170,7 +170,7 @@ class _GroupScheduler(Scheduler):
         for tile in loop(self.first, self.groups.tiles, self.stride, unroll=1):
             row, start, tokens, group = self.queue.take(self.block.thread % 32)
             corner = Place([group], row, start)
-            yield Work(tile, lambda _: corner, self.k_tiles, 0, tokens, group * self.arrays.rows)  # noqa: B023
+            yield Work(tile, lambda _: corner, self.k_tiles, 0, tokens)  # noqa: B023
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Another group's tokens reach only their own columns, which nobody stores."""

@@ -1,0 +1,200 @@
+"""A QuantizedWeight inside a kernel: its scales and zero points, and its elements at any position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Argument, Region
+from gemmsmith.core.problem import FormatArrays
+from gemmsmith.formats.quantization import BITS, NESTED_BLOCK, Quantization, scale_shift
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.division import Divisor
+from gemmsmith.lang import E4M3, F32, I32, I64, U8, U32, Arguments, DType, Index, Value, lift, where
+
+E2M1_BITS = 0x81C081C0  # of a pair of bfloat16: the sign, and the three bits around the binary point
+
+
+class Quantized(NamedTuple):
+    """What a kernel knows about a QuantizedWeight when it is compiled."""
+
+    format: str
+    scales: DType
+    extras: tuple[str, ...]
+    by_row: bool  # true if each row has scales of its own
+
+    @classmethod
+    def of(cls, storage: FormatArrays) -> Quantized:
+        form = _form(storage)
+        return cls(form.format, storage.arrays[1].dtype, form.extras, form.block[0] == 1)
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.format]
+
+
+def _form(storage: FormatArrays) -> Quantization:
+    assert isinstance(storage.format, Quantization)
+    return storage.format
+
+
+def longest_run(storage: FormatArrays) -> int:
+    """Return the most elements of a row that `Elements.load` takes."""
+    return math.gcd(8, _form(storage).shape[-1])
+
+
+def scale_arguments(name: str, storage: FormatArrays) -> dict[str, Argument]:
+    form = _form(storage)
+    (down, across), arrays = form.blocks, form.named(storage.arrays)
+    found: dict[str, Argument] = {f"{name}_{key}": x.region for key, x in arrays.items() if key != "codes"}
+    found |= {f"{name}_blocks_down": down, f"{name}_blocks_across": across}
+    found |= Divisor.arguments(f"{name}_block_rows", form.block[0])
+    return found | Divisor.arguments(f"{name}_block_cols", form.block[1])
+
+
+def arguments(name: str, storage: FormatArrays) -> dict[str, Argument]:
+    codes, (n, k) = storage.arrays[0], _form(storage).shape[-2:]
+    words = Region(codes.slot, U32, (codes.rows, codes.cols // 4), (codes.cols // 4, 1))
+    found: dict[str, Argument] = {name: words, f"{name}_pitch": codes.cols // 4, f"{name}_cols": k}
+    return found | Divisor.arguments(f"{name}_rows", max(n, 1)) | scale_arguments(name, storage)
+
+
+class Loaded(NamedTuple):
+    """What a thread loads for one block. Nothing is computed from it yet, so the loads needn't have ended."""
+
+    scale: Value
+    zero_point: Value | None
+    outer_scale: Value | None
+
+
+class BlockFactors:
+    """The scales and the zero points of all the matrices of a weight."""
+
+    def __init__(self, name: str, kind: Quantized, args: Arguments) -> None:
+        self.kind, dtypes = kind, {"scales": kind.scales, "zero_points": U8, "places": I32}
+        self.arrays = {x: args.pointer(f"{name}_{x}", dtypes.get(x, F32)) for x in ("scales", *kind.extras)}
+        self.down, self.across = (args.scalar(f"{name}_blocks_{x}", I32) for x in ("down", "across"))
+        self.block_rows, self.block_cols = (
+            Divisor.declare(args, f"{name}_block_{x}") for x in ("rows", "cols")
+        )
+
+    def of_matrix(self, matrix: Value, inside: Value | bool = True) -> Value | None:
+        """Load the one number that all of a matrix's scales are multiplied by, divided by, or offset by."""
+        names = [x for x in ("tensor_scale", "tensor_divisor", "scale_offset") if x in self.arrays]
+        return self.arrays[names[0]].load(matrix, inside) if names else None
+
+    def load(self, matrix: Value, row: Value, down: int, group: Value, inside: Value | bool = True) -> Loaded:
+        """Load for a group of the row `row + down`. `down` is even, and becomes an immediate offset."""
+        if not self.kind.by_row:
+            row, down = self.block_rows.divide(row + down)[0], 0
+        inside, line = (row < self.down - down) & inside, matrix * self.across + group
+        zero_point = outer_scale = None
+        if "zero_points" in self.arrays:
+            each = 8 // self.kind.bits
+            start = line * ((self.down + (each - 1)) // each) + row // each
+            zero_point = self.arrays["zero_points"].load(start + down // each, inside)
+        if "outer_scales" in self.arrays:
+            count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
+            place = matrix * count + ((row + down) * self.across + group) // NESTED_BLOCK
+            outer_scale = self.arrays["outer_scales"].load(place, inside)
+        return Loaded(
+            self.arrays["scales"].load(line * self.down + row + down, inside), zero_point, outer_scale
+        )
+
+    def scale(self, loaded: Loaded, of_matrix: Value | None, *, is_exact: bool = False) -> Value:
+        """Return a block's scale in float32."""
+        code = loaded.scale
+        if loaded.outer_scale is not None:
+            assert of_matrix is not None
+            return self.arrays["scale_table"][code.to(I32)] * loaded.outer_scale + of_matrix
+        if self.kind.format == "mxfp4":  # the least, 2 ** -127, is subnormal
+            return lang.maximum(code.to(U32) << 23, lift(1 << 22, U32)).view(F32)
+        scale = (code.view(E4M3) if self.kind.format == "nvfp4" else code).to(F32)
+        if of_matrix is None:
+            return scale
+        if "tensor_scale" in self.arrays:
+            return scale * of_matrix
+        return scale / of_matrix if is_exact else scale * (1.0 / of_matrix)
+
+    def zero_point(self, loaded: Loaded, row: Value, down: int) -> Value:
+        """Return the code of a block's zero, as a U32."""
+        if loaded.zero_point is None:
+            return lift(2 ** (self.kind.bits - 1), U32)
+        if self.kind.bits == 8:
+            return loaded.zero_point.to(U32)
+        block = row if self.kind.by_row else self.block_rows.divide(row + down)[0]
+        return loaded.zero_point.to(U32) >> (block % 2 * 4).view(U32) & 15
+
+
+def e2m1_pair(word: Value, pair: Index) -> Value:
+    """Return two e2m1 as bfloat16, times 2 ** -126. See `formats.quantization.bit_place`."""
+    # The product is three shifted copies of the last pair's bits, no two of which meet.
+    last = (word & 0x001B001B) * 0x4108
+    if isinstance(pair, int):
+        return (last if pair == 3 else word >> 3 * pair | word << 32 - 3 * pair if pair else word) & E2M1_BITS
+    turn = (3 * pair).view(U32)
+    return where(pair == 3, last, word >> turn | word << (32 - turn & 31)) & E2M1_BITS
+
+
+class Elements:
+    """Row `i` counts through all the matrices of a stack, and column `j` is the weight's own."""
+
+    def __init__(self, name: str, kind: Quantized, args: Arguments) -> None:
+        self.kind, self.factors = kind, BlockFactors(name, kind, args)
+        self.words, self.pitch = args.pointer(name, U32), args.scalar(f"{name}_pitch", I64)
+        self.rows, self.cols = Divisor.declare(args, f"{name}_rows"), args.scalar(f"{name}_cols", I64)
+
+    def load(self, i: Value, j: Value, inside: Value, count: int, dtype: DType) -> list[Value]:
+        """`count` divides `j` and the longest run."""
+        matrix, row = self.rows.divide(i)
+        runs = [(j, count)]
+        if (places := self.factors.arrays.get("places")) is not None:
+            runs = [(places.load(self.cols * matrix + (j + n), inside), 1) for n in range(count)]
+        products, of_matrix = list[Value](), self.factors.of_matrix(matrix, inside)
+        for col, length in runs:
+            loaded = self.factors.load(matrix, row, 0, self.factors.block_cols.divide(col)[0], inside)
+            values = self._values(i, col, inside, length, self.factors.zero_point(loaded, row, 0), dtype)
+            scale = self.factors.scale(loaded, of_matrix, is_exact=dtype == F32)
+            if dtype != F32:
+                factor = 2.0 ** scale_shift(self.kind.format, dtype)
+                scale = (scale * factor).to(dtype).to(F32) * (1 / factor)
+            products += [x * scale for x in values]
+        return rounded_run(products, inside, dtype)
+
+    def _values(
+        self, i: Value, j: Value, inside: Value, count: int, zero: Value, dtype: DType
+    ) -> list[Value]:
+        format, bits = self.kind.format, self.kind.bits
+        each = 2 if bits == 4 else 4  # neighbours in a word
+        first = self.pitch * i + (j // 32 * 4 + j % 8 // 2 if bits == 4 else j // 4)
+        length = ceil_div(count, each)
+        words = (
+            self.words.load_vector(first, length, inside) if length > 1 else [self.words.load(first, inside)]
+        )
+        start, pair, values = (j % each).view(U32) if count < each else lift(0, U32), j % 32 // 8, []
+        for n in range(count):
+            word, place = words[n // each], start + n % each
+            if "fp4" in format:
+                value = (e2m1_pair(word, pair) >> 16 * place << 16).view(F32) * 2.0**126
+            elif format == "nf4":
+                code = word >> (8 * pair).view(U32) >> 4 * place & 15
+                value = self.factors.arrays["table"][code.view(I32)].to(dtype).to(F32)
+            elif format == "fp8":
+                value = (word >> 8 * place).to(U8).view(E4M3).to(F32)
+            else:
+                code = (
+                    word >> (4 * pair).view(U32) >> 16 * place & 15 if bits == 4 else word >> 8 * place & 255
+                )
+                value = (code | 0x4B000000).view(F32) - (zero | 0x4B000000).view(F32)  # both are 2 ** 23 more
+            values.append(value)
+        return values
+
+
+def rounded_run(products: Sequence[Value], inside: Value, dtype: DType) -> list[Value]:
+    """Return a run of decoded values in `dtype`, or zeros if it isn't inside the matrix."""
+    if dtype == F32 or len(products) == 1:
+        return [where(inside, x, 0.0).to(dtype) for x in products]
+    pairs = (lang.round_pair(products[n], products[n + 1], dtype) for n in range(0, len(products), 2))
+    return [x for pair in pairs for x in lang.unpack_pair(where(inside, pair, 0), dtype)]
