@@ -76,7 +76,7 @@ def test_with_transforms_numbers_and_an_epilogue(target, params):
 
 
 def test_the_largest_tile_with_whole_k_tiles(target):
-    a, b, squares, counts = with_gaps(130, 72, 256, F16)
+    a, b, squares, counts = with_gaps(128, 128, 256, F16)
     params = gs.Params(block_m=128, block_n=128, split=1)
     found = gs.matmul(target.input(a), target.input(b), operator=DISTANCES, out_dtype=F32, params=params)
     target.check(found[0], squares)

@@ -135,7 +135,7 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
     if terms := problem.operator.terms:  # its factors take registers too
         words = len(terms.pairs) * problem.sum_dtype.itemsize // 4
         is_light = words <= 2 and problem.a.dtype.itemsize == 2 and problem.k % 64 == 0
-        tallest = 64 if is_light else 32 if words < 4 else 16
+        tallest = 64 if is_light and _divides(_OPERATOR_TILES[0], problem) else 32 if words < 4 else 16
         tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m <= tallest)
     if problem.a.storage and problem.b.storage:  # it would decode both at once, and spill
         tiles = tuple(x for x in tiles if x.block_n > 64)
