@@ -8,7 +8,9 @@ from typing import Any
 from gemmsmith.autodiff.operations import Framework
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import Call, Operand, Spec, as_operand, formats_of, leaves
-from gemmsmith.core.shapes import branch_shapes, result_shape
+from gemmsmith.core.reductions import output_shapes, reductions_of
+from gemmsmith.core.shapes import result_shape
+from gemmsmith.expression.reductions import reduces, split, with_axes
 from gemmsmith.formats.groups import Groups, SpreadGroups
 
 _NEW_INDEX = "*"  # no term has it
@@ -20,7 +22,8 @@ def has_vectors(call: Call) -> bool:
 
 def run_as_matrices(framework: Framework, call: Call) -> Any:
     """Run a product of a vector as that of a row or a column."""
-    shapes = branch_shapes(call, result_shape)
+    shapes = output_shapes(call)
+    call = _with_axes_from_end(call, call, -1 if len(call.bs[0].shape) == 1 else 0)
     if len(call.bs[0].shape) == 1:
         call = call.with_matrices(as_array, b=True, result=True)
         call = call.with_matrices(lambda x: x[..., None], b=True, result=True)
@@ -33,8 +36,25 @@ def run_as_matrices(framework: Framework, call: Call) -> Any:
     return tuple([x.reshape(shape) for x, shape in zip(found, shapes, strict=True)])
 
 
+def _with_axes_from_end(call: Call, like: Call, shift: int = 0) -> Call:
+    """Count each reduction's axis from the end of the shape of `like`, so that it stays put as axes come."""
+    if not reduces(expression := call.epilogue.expression):
+        return call
+    axes = {
+        old.axis: new.axis + shift
+        for old, new in zip(split(expression).reductions, reductions_of(like), strict=True)
+    }
+    return call._replace(epilogue=call.epilogue._replace(expression=with_axes(expression, axes)))
+
+
 def can_batch(spec: Spec, batched: Collection[int]) -> bool:
     """Return whether `run_batched` takes the call. If not, the framework loops over the batch."""
+    if reduces(spec.epilogue.expression):  # an array that meets a reduced value may have an axis fewer
+        read = [
+            i for x in split(spec.epilogue.expression).reduced if x.arithmetic for i in x.arithmetic.arrays
+        ]
+        if any(slot in batched for i in read for slot in leaves(spec.epilogue.arrays[i])):
+            return False
     for x in spec.matrices:
         forms = set(map(type, formats_of(x)))
         if forms & {Groups, SpreadGroups} or (forms and any(slot in batched for slot in leaves(x))):
@@ -58,6 +78,7 @@ def run_batched(
     unbatched = spec.bind([_Sizes(tuple(x.shape[slot in batched :])) for slot, x in enumerate(arrays)])
     rank, is_einsum = len(result_shape(unbatched)), spec.options.subscripts is not None
     call = spec.bind([_Batched(x) if slot in batched else x for slot, x in enumerate(arrays)], numbers)
+    call = _with_axes_from_end(call, unbatched)
 
     def aligned(x: Any, rank: int | None) -> Any:
         """Put the new axis before `rank` others, so that it broadcasts against the result's."""

@@ -76,7 +76,8 @@ class Derivative:
             self.accs = tuple([x for is_reached in self.accs for x in (is_reached, False)])
         self.epilogue = self.of_epilogue(None)
         # The same call, with the values that the derivative reads as further results.
-        self.saving_spec = self._saving_spec(dtypes) if self.epilogue.saved else spec
+        self.saved = self.epilogue.saved
+        self.saving_spec = self._saving_spec(dtypes) if self.saved else spec
 
     def wants(self, matrix: Any) -> bool:
         """Return whether a matrix of the spec needs a gradient."""

@@ -13,6 +13,7 @@ from gemmsmith.core import subscripts
 from gemmsmith.core.call import (
     Call,
     Operand,
+    Options,
     Part,
     as_operand,
     for_transpose,
@@ -25,7 +26,7 @@ from gemmsmith.formats.gathers import gathered
 from gemmsmith.formats.groups import Groups, SpreadGroups, in_groups, spread
 from gemmsmith.formats.layouts import Layout
 from gemmsmith.formats.row_sums import Routing
-from gemmsmith.lang import DType
+from gemmsmith.lang import F32, DType
 
 _WHERE_EQUAL = Expression("t0 = equal array1 array2; t1 = where t0 array0 #0; return t1")
 _BEFORE_EDGES = Expression(
@@ -47,8 +48,9 @@ def as_array(ops: Operations, x: Any, *, transposed: bool = False) -> Any:
 class OperandGradients:
     """`column_major` says, for each operand, whether the array that it stores is column-major."""
 
-    def __init__(self, passes: Passes, column_major: Sequence[bool]) -> None:
+    def __init__(self, passes: Passes, column_major: Sequence[bool], unrounded: Sequence[bool]) -> None:
         self.passes, self.ops, self.call, self.options = passes, passes.ops, passes.call, passes.options
+        self.unrounded = [x and passes.dtype.itemsize < 4 for x in unrounded]
         pairs = zip(column_major, self.call.operands, strict=True)
         self.column_major = [flag != as_operand(x).transposed for flag, x in pairs]
 
@@ -67,10 +69,15 @@ class OperandGradients:
             if (d := accs.pop(0)) is None:
                 continue
             if reaches(0):
+                self.options = self._options_for(0)
                 found[0] = self._of_a(d, place, found[0])
             if reaches(place):
+                self.options = self._options_for(place)
                 found[place] = self._of_b(d, a, place)
         return found
+
+    def _options_for(self, place: int) -> Options:
+        return self.passes.options._replace(out_dtype=F32) if self.unrounded[place] else self.passes.options
 
     def _product(self, x: Any, y: Any, addend: Any = None, *, column_major: bool = False) -> Any:
         if column_major and not any(form for matrix in (x, y) for form in formats_of(matrix)):

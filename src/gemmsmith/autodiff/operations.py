@@ -18,6 +18,7 @@ class Framework(NamedTuple):
     empty: Callable[[tuple[int, ...], DType, Any], Any]  # takes a shape, a type and an array on the device
     arange: Callable[[int, Any], Any]
     broadcast_to: Callable[[Any, tuple[int, ...]], Any]
+    concatenate: Callable[[Sequence[Any], int], Any]
     conjugate: Callable[[Any], Any] | None  # None if its gradients of complex values aren't conjugated
 
 

@@ -38,11 +38,13 @@ def vjp(
     saved: list[Any],
     cotangents: Sequence[Any],
     column_major: Collection[int] = (),
+    unrounded: Collection[int] = (),
 ) -> list[Any]:
     """Return a gradient for each of `arrays`. None stands for zeros, there and in `cotangents`.
 
     `saved` holds the further results of the derivative's `saving_spec`, and is emptied to make room. The
     gradients of the arrays in the slots `column_major` are made column-major too, where that costs nothing.
+    Operands in the slots `unrounded` get theirs in float32 at least, for the caller to add up.
     """
     spec, given = derivative.spec, [x for x in cotangents if x is not None]
     if not given:
@@ -62,7 +64,8 @@ def vjp(
     if spec.operator:
         gradients = semirings.gradients(backward, accs, backward.summed)
     else:
-        gradients = OperandGradients(backward, by_columns).of(accs)
+        is_unrounded = [next(leaves(x)) in unrounded for x in spec.operands]
+        gradients = OperandGradients(backward, by_columns, is_unrounded).of(accs)
     for place, gradient in enumerate(gradients):
         if gradient is not None:
             backward.through_transform(place, gradient)

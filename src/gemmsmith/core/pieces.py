@@ -52,11 +52,8 @@ class Cut(NamedTuple):
             return x if axis is None else _sliced(x, axis, start, stop, slicer)
 
         def function(x: Recording, axis: int | None, position: _Position) -> Recording:
-            arrays = tuple([part(y, axis) for y in x.arrays])
-            if axis is None or not x.expression.uses_position:
-                return x._replace(arrays=arrays)
-            shifts = [number(start if i == axis else 0) for i in position]
-            return Recording(shifted(x.expression), arrays, (*x.numbers, *shifts))
+            x = x._replace(arrays=tuple([part(y, axis) for y in x.arrays]))
+            return x if axis is None else _counting_from(x, [number(start * (i == axis)) for i in position])
 
         a, *bs = map(part, call.operands, self.operand_axes)
         of_a, of_b = (
@@ -70,6 +67,17 @@ class Cut(NamedTuple):
             transform_b=of_b,
             outs=tuple(map(partial(part, axis=self.axis), call.outs)),
         )
+
+    def positioned(self, call: Call, function: Recording, start: int) -> Recording:
+        """Return a function of a piece's elements that sees their positions in the whole call."""
+        return _counting_from(function, [start * (i == self.axis) for i in matrix_axes(call)])
+
+
+def _counting_from(function: Recording, first: Sequence[Any]) -> Recording:
+    expression, arrays, numbers = function
+    return (
+        Recording(shifted(expression), arrays, (*numbers, *first)) if expression.uses_position else function
+    )
 
 
 def cuts_of(call: Call) -> list[Cut]:
@@ -85,7 +93,7 @@ def cuts_of(call: Call) -> list[Cut]:
     return sorted(found, key=lambda x: -(x.size // x.grain))
 
 
-def stored_axis(x: Any, axis: int) -> int:
+def _stored_axis(x: Any, axis: int) -> int:
     """Return the axis of a dense matrix's array that is this axis of the matrix."""
     if type(x) is not Operand or not x.transposed or axis < -2:
         return axis
@@ -118,7 +126,7 @@ def _can_slice(x: Any) -> bool:
 def _sliced(x: Any, axis: int, start: int, stop: int, slicer: Slicer) -> Any:
     if type(x) is not Operand:
         return slicer(x, axis, start, stop)
-    own, encoding = stored_axis(x, axis), x.encoding
+    own, encoding = _stored_axis(x, axis), x.encoding
     if encoding and _unless_broadcast(scales := encoding.arrays[0], own):
         step = 1 if scales.shape[own] == x.shape[axis] else SCALE_BLOCK
         encoding = encoding._replace(arrays=(_sliced(scales, own, start // step, -(-stop // step), slicer),))

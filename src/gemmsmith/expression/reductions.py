@@ -8,7 +8,7 @@ apart, into what is computed for each element, the reductions, and the arithmeti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -60,6 +60,7 @@ class Split(NamedTuple):
     whole: tuple[int, ...]  # the places of the outputs that aren't reduced
     reductions: tuple[Reduction, ...]
     reduced: tuple[ReducedOutput, ...]
+    operands: tuple[str, ...]  # the name of what each reduction reads
 
 
 class Dependencies:
@@ -121,7 +122,9 @@ def split(expression: Expression) -> Split:
             inputs = {x: read.index(i) for x, i in indices.items() if i in read}
             reduced.append(ReducedOutput(place, read, _extract(parsed, [name], inputs)))
     values = _extract(parsed, [*(parsed.results[i] for i in whole), *(name for _, name in found)], {})
-    return Split(values, tuple(whole), tuple([x for x, _ in found]), tuple(reduced))
+    return Split(
+        values, tuple(whole), tuple([x for x, _ in found]), tuple(reduced), tuple([name for _, name in found])
+    )
 
 
 def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) -> Extract:
@@ -143,11 +146,24 @@ def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) 
     return Extract(Expression("; ".join(statements)), tuple(arrays), tuple([i for i, _ in numbers]))
 
 
-def with_axes(expression: Expression, change: Callable[[int], int]) -> Expression:
-    """Return the expression with `change` applied to the axis of each reduction."""
+def with_more_reductions(expression: Expression, more: Sequence[tuple[int, str]]) -> Expression:
+    """Return the expression with more outputs. Each is a kind of reduction, of what one of its own reads."""
+    parsed, parts = parse(expression.text), split(expression)
+    names = [f"t{len(parsed.steps) + i}" for i in range(len(more))]
+    steps = "".join(
+        f"{name} = {parts.reductions[i]._replace(kind=kind).operation} {parts.operands[i]}; "
+        for name, (i, kind) in zip(names, more, strict=True)
+    )
+    return Expression(
+        f"{expression.text.rpartition('return')[0]}{steps}return {' '.join([*parsed.results, *names])}"
+    )
+
+
+def with_axes(expression: Expression, axes: Mapping[int, int]) -> Expression:
+    """Return the expression with another axis in the place of each reduction's."""
     statements = [statement.split(" ") for statement in expression.text.split("; ")]
     for words in statements:
         if words[1] == "=" and base_of(words[2]) in REDUCTIONS:
             old = Reduction.of(words[2])
-            words[2] = old._replace(axis=change(old.axis)).operation
+            words[2] = old._replace(axis=axes[old.axis]).operation
     return Expression("; ".join(map(" ".join, statements)))

@@ -13,10 +13,10 @@ from jax.interpreters import ad, batching
 
 from gemmsmith.arrays import CPU, numpy_dtype
 from gemmsmith.autodiff.batching import can_batch, has_vectors, run_as_matrices, run_batched
-from gemmsmith.autodiff.derivative import Derivative, derivative_of
-from gemmsmith.autodiff.forward import jvp
+from gemmsmith.autodiff.derivative import Derivative, is_inexact
 from gemmsmith.autodiff.operations import Framework, Operations
-from gemmsmith.autodiff.reverse import Outline, vjp
+from gemmsmith.autodiff.reverse import Outline
+from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, jvp, vjp
 from gemmsmith.backends.interface import Backend
 from gemmsmith.core.branches import flat_branches, has_different_widths
 from gemmsmith.core.call import PLAIN, Spec, formats_of, leaves
@@ -29,6 +29,7 @@ from gemmsmith.expression import integer_outputs, with_weak_arrays
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
 from gemmsmith.formats.row_sums import Selection
 from gemmsmith.frontends import serial
+from gemmsmith.frontends.jax import linear_maps
 from gemmsmith.frontends.jax.jobs import Buffer, Workspace
 from gemmsmith.frontends.jax.primitive import product_p, results_of
 from gemmsmith.lang import F32, I32
@@ -115,6 +116,7 @@ def _framework(simulator: Backend | None) -> Framework:
         empty=lambda shape, dtype, like: jnp.zeros(shape, dtype),
         arange=lambda count, like: jnp.arange(count),
         broadcast_to=jnp.broadcast_to,
+        concatenate=jnp.concatenate,
         conjugate=None,
     )
 
@@ -147,7 +149,7 @@ def _with_same_sharding(arrays: Sequence[Any]) -> list[Any]:
     return alike
 
 
-def _derivative(spec: Spec, arrays: Sequence[Any], wanted: Sequence[bool]) -> Derivative:
+def _derivative(spec: Spec, arrays: Sequence[Any], wanted: Sequence[bool]) -> AnyDerivative:
     try:
         return derivative_of(spec, tuple([x.dtype for x in arrays]), tuple(wanted))
     except NotImplementedError as error:
@@ -172,9 +174,42 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: str, simulato
         *arrays, call=serial.serialized(derivative.saving_spec, numbers), simulator=simulator
     )
     results, saved = results[: spec.epilogue.expression.outputs], results[spec.epilogue.expression.outputs :]
-    found = jvp(derivative, Operations(framework), arrays, numbers, saved, tangents)
+    if isinstance(derivative, Derivative):
+        found = jvp(derivative, Operations(framework), arrays, numbers, saved, tangents)
+    else:
+        found = _as_one_step(derivative, Operations(framework), [*arrays, *saved], numbers, tangents, results)
     zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, [zero if x is None else x for x, zero in zip(found, zeros, strict=True)]
+
+
+def _as_one_step(
+    derivative: AnyDerivative,
+    ops: Operations,
+    known: Sequence[Any],
+    numbers: Sequence[Any],
+    tangents: Sequence[Any],
+    results: Sequence[Any],
+) -> list[Any]:
+    """Return the tangents by one linear map, whose transpose is `vjp`. `known` ends in the saved values."""
+    count, slots = len(tangents), [slot for slot, x in enumerate(tangents) if x is not None]
+    types = {
+        i: jax.typeof(x).to_tangent_aval() for i, x in enumerate(results) if is_inexact(numpy_dtype(x.dtype))
+    }
+    outputs = range(len(results))
+
+    def forward(known: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+        each = list(map(dict(zip(slots, given, strict=True)).get, range(count)))
+        found = jvp(derivative, ops, known[:count], numbers, known[count:], each)
+        return [ad.instantiate_zeros(ad.Zero(x)) if found[i] is None else found[i] for i, x in types.items()]
+
+    def transpose(known: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+        each = list(map(dict(zip(types, given, strict=True)).get, outputs))
+        found = vjp(derivative, ops, known[:count], numbers, list(known[count:]), each)
+        return [None if found[i] is None else found[i].astype(known[i].dtype) for i in slots]
+
+    linear_map = linear_maps.LinearMap(forward, transpose, len(known), tuple(types.values()))
+    found = linear_maps.applied(linear_map, known, [tangents[i] for i in slots]) if types and slots else []
+    return list(map(dict(zip(types, found, strict=False)).get, outputs))
 
 
 def _branches(call: str) -> Iterator[tuple[str, list[int]]]:
@@ -217,10 +252,10 @@ def _transpose(cotangents: Sequence[Any], *given: Any, call: str, simulator: Bac
     if has_different_widths(spec.bind(arrays)):
         return _transpose_of_branches(cotangents, given, call, simulator)
     derivative = _derivative(spec, arrays, wanted)
-    if not derivative.is_linear():
+    if not (isinstance(derivative, Derivative) and derivative.is_linear()):
         raise TypeError("this product isn't linear in the arrays that it is transposed for")
     ops, saved = Operations(_framework(simulator)), list[Any]()
-    if count := derivative.epilogue.saved:
+    if count := derivative.saved:
         # The saved values don't depend on the unknown arrays, so zeros can stand for those.
         known = [jnp.zeros(*x) if type(x) is Outline else x for x in arrays]
         saved += _run(simulator, derivative.saving_spec, known, numbers)[-count:]

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from gemmsmith.arrays.torch_tensors import native_dtype
-from gemmsmith.autodiff.derivative import Derivative, derivative_of, is_inexact, refusal
+from gemmsmith.autodiff.derivative import is_inexact, refusal
 from gemmsmith.autodiff.operations import Framework, Operations, Tape
-from gemmsmith.autodiff.reverse import Outline, vjp
+from gemmsmith.autodiff.reverse import Outline
+from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
 from gemmsmith.expression import with_pytorch_slopes
 from gemmsmith.frontends.torch.guards import is_autocasting
@@ -28,6 +29,7 @@ def framework_with(run: Callable[[Spec, list[Any], Sequence[Any]], Any]) -> Fram
         empty=lambda shape, dtype, like: like.new_empty(shape, dtype=native_dtype(dtype)),
         arange=lambda count, like: torch.arange(count, device=like.device),
         broadcast_to=torch.broadcast_to,
+        concatenate=torch.cat,
         conjugate=torch.conj,
     )
 
@@ -43,7 +45,7 @@ def with_remedy(error: NotImplementedError) -> NotImplementedError:
     )
 
 
-def derivative_for(spec: Spec, tensors: Sequence[Any], wanted: Sequence[bool]) -> Derivative:
+def derivative_for(spec: Spec, tensors: Sequence[Any], wanted: Sequence[bool]) -> AnyDerivative:
     try:
         return derivative_of(_with_slopes(spec), tuple([x.dtype for x in tensors]), tuple(wanted))
     except NotImplementedError as error:
@@ -78,7 +80,7 @@ class Node:
         self.framework, self.returns_tuple = framework, spec.epilogue.expression.returns_tuple
         self.wanted = [x.requires_grad for x in tensors]
         self.derivative = derivative = derivative_for(spec, tensors, self.wanted)
-        self.count, self.saves_values = len(derivative.types.results), derivative.epilogue.saved > 0
+        self.count, self.saves_values = len(derivative.types.results), derivative.saved > 0
         self.whole = [i for i, dtype in enumerate(derivative.types.results) if not is_inexact(dtype)]
         # An output such as an id has no gradient to lose. One that was rounded to an integer would lose it.
         is_asked = spec.options.out_dtype is not None and not spec.options.autocast

@@ -11,10 +11,9 @@ from torch.autograd import forward_ad
 
 from gemmsmith.arrays.torch_tensors import has_tangent
 from gemmsmith.autodiff.batching import can_batch, has_vectors, run_as_matrices, run_batched
-from gemmsmith.autodiff.derivative import Derivative, refusal
-from gemmsmith.autodiff.forward import jvp
+from gemmsmith.autodiff.derivative import refusal
 from gemmsmith.autodiff.operations import Framework, Operations
-from gemmsmith.autodiff.reverse import vjp
+from gemmsmith.autodiff.rules import AnyDerivative, jvp, vjp
 from gemmsmith.core.call import Spec, formats_of
 from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import DualParts, LoweredFormat, SplitParts
@@ -90,9 +89,9 @@ class _Settings:
     def run(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         return _as_tuple(self.framework.run(self.spec, list(tensors), self.numbers))
 
-    def saved(self, derivative: Derivative, tensors: Sequence[Any]) -> list[Any]:
+    def saved(self, derivative: AnyDerivative, tensors: Sequence[Any]) -> list[Any]:
         """Compute the values that the derivative reads. An outer transform must see how they were made."""
-        count = derivative.epilogue.saved
+        count = derivative.saved
         return (
             [*self.framework.run(derivative.saving_spec, list(tensors), self.numbers)[-count:]]
             if count

@@ -29,6 +29,7 @@ RECORDED = "gemmsmith_function"  # the key in a node's `meta` for the flattened 
 _IS_DIVISOR = "gemmsmith_divisor"
 
 _NUMPY_WRAPPERS = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
+_PAIRS = "max", "min"  # these may give values and indices, which Dynamo can unpack if they have an axis
 _QUERIES = "__get__", "__repr__", "dim", "numel", "result_type", "size", "storage_offset", "stride"
 
 
@@ -47,7 +48,7 @@ class _StandIn(FakeTensor):  # type: ignore[misc]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__
         if utils.get_current_node() is not None and name not in _QUERIES and not name.startswith("is_"):
-            return _new_stand_in()
+            return _new_stand_in(is_pair=name in _PAIRS)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 
@@ -56,13 +57,13 @@ def _any_method(self: _StandIn, *args: Any, **kwargs: Any) -> Any:
     return _new_stand_in()
 
 
-for _name in {*foreign.METHODS, "__round__"} - vars(_StandIn).keys():
+for _name in {*foreign.METHODS, "__round__"} - {*_PAIRS} - vars(_StandIn).keys():
     setattr(_StandIn, _name, _any_method)
 
 
-def _new_stand_in() -> Any:
+def _new_stand_in(*, is_pair: bool = False) -> Any:
     with torch._C._DisableFuncTorch():  # `torch.func.grad` would wrap the fake tensor in one of its own
-        fake = torch.empty((), dtype=torch.float32, device="cpu")
+        fake = torch.empty((2,) * is_pair, dtype=torch.float32, device="cpu")
     fake.__class__ = _StandIn
     return fake
 
