@@ -15,10 +15,11 @@ from gemmsmith.core.call import leaves
 from gemmsmith.core.params import Params
 from gemmsmith.frontends.routing import signature_of
 from gemmsmith.lowering.entry import lower
-from gemmsmith.lowering.program import Product
+from gemmsmith.lowering.program import Copy, Product, Quantize
+from gemmsmith.planner.launches import in_words
 from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime.context import Signature, backend_for, current
-from gemmsmith.runtime.steps import FALLBACK_GPU, needs_kernel, plan_of
+from gemmsmith.runtime.steps import FALLBACK_GPU, needs_kernel, plan_of, quantizing_launch
 
 _ON_THE_CPU = "The arrays are on the CPU, outside gs.simulate. For a GPU's kernel, pass device='sm_90'."
 
@@ -105,7 +106,7 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
     elif not any(gpu is model for model in MODELS.values()):
         label = gpu_label(gpu, simulated=False)
     program = lower(signature.spec, views, gpu)
-    products = [x for x in program.steps if isinstance(x, Product)]
+    products = [x for x in program.steps if not isinstance(x, Copy)]
     alike = {key: _explained(x, gpu, label) for key, x in {x.signature: x for x in products}.items()}
     passes = [alike[x.signature] for x in products]
     returned = {view.slot for x in program.results for view in leaves(x)}
@@ -117,7 +118,10 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
     )
 
 
-def _explained(step: Product, gpu: Device | None, label: str | None) -> Explanation:
+def _explained(step: Product | Quantize, gpu: Device | None, label: str | None) -> Explanation:
+    if isinstance(step, Quantize):
+        launches = [in_words(quantizing_launch(step), "quantize the activations")] if gpu else []
+        return Explanation("elementwise", None, "The weight asks for activations in fp8.", launches, "")
     if gpu is None and not needs_kernel(step.problem):
         return Explanation("numpy", None, _ON_THE_CPU, [], "")
     device = gpu or FALLBACK_GPU

@@ -87,6 +87,8 @@ class QuantizedWeight(Formatted):
         shape = (*codes.shape[:-1], codes.shape[-1] * 2) if packed else codes.shape
         extras = [name for name, x in given.items() if x is not None]
         form = quantization_of(format, shape, block, dtype, extras, activations)
+        if activations:  # the fp8 tensor cores' main loop reads float32
+            scales = placed(to_host(scales).astype(F32), codes)
         arrays = {"scales": copy_of(_for_blocks(scales, form, "scales"))}
         if zero_points is not None:
             zeros = _as_codes(format, _beside(zero_points, codes, "zero_points"), "zero_points")

@@ -11,6 +11,7 @@ from gemmsmith.autodiff.operations import Operations
 from gemmsmith.core.call import PLAIN, Call, Operand, Options, formats_of, leaves
 from gemmsmith.core.shapes import Shape, result_shape
 from gemmsmith.expression import Expression, Recording, Reverse, with_acc_as_array
+from gemmsmith.formats.activations import with_exact_activations
 from gemmsmith.formats.groups import GroupRows, Groups, in_groups
 from gemmsmith.lang import BF16, F16, F32, DType
 
@@ -121,7 +122,7 @@ class Passes:
 
     def retyped(self, x: Any) -> Any:
         if any(form.takes_others_dtype for form in formats_of(x)):
-            return x
+            return with_exact_activations(x)  # a derivative passes straight through their rounding
         if type(x) is Operand and x.structure:
             return x._replace(data=self.converted(x.data, self.dtype))
         return self.converted(x, self.dtype)

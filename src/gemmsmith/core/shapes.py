@@ -100,7 +100,10 @@ def _is_grouped(call: Call) -> bool:
 def _check_scales(x: Operand, *, is_left: bool, is_grouped: bool) -> None:
     assert x.encoding
     name, order = ("scale_a", 1) if is_left else ("scale_b", -1)
-    shape, (size, k) = tuple(x.encoding.arrays[0].shape), x.shape[-2:][::order]
+    shape, (size, k) = (
+        tuple(x.encoding.arrays[0].shape),
+        (x.shape[-2:][::order] if len(x.shape) > 1 else (1, *x.shape)),
+    )
     shape = transposed_axes(shape, 1) if x.transposed else shape
     batch, shape = shape[:-2], shape[-2:]
     own = tuple(x.shape[:-2])

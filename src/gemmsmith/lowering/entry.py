@@ -14,6 +14,7 @@ from gemmsmith.core.call import Call, Spec, formats_of
 from gemmsmith.core.checks import check_devices
 from gemmsmith.core.view import View
 from gemmsmith.expression.reductions import reduces
+from gemmsmith.formats.activations import asks_for_fp8
 from gemmsmith.formats.structures import Diagonal, Dual, LoweredFormat, Zeros
 from gemmsmith.lowering.program import Program
 from gemmsmith.planner.joint import MOST_BRANCHES
@@ -23,20 +24,45 @@ def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap
     """`views[i]` must have the slot i. With no `gpu`, the program is for NumPy."""
     program = Program(views, gpu, spec.options.max_sms, _rewrite)
     program.outs_overlap = outs_overlap
-    if (
+    if _quantizes_activations(spec, views):
+        program.results = _with_fp8_activations(program, _as_call(spec, views))
+    elif (
         spec.options.subscripts is None
         and is_real_and_dense(spec, views)
         and not reduces(spec.epilogue.expression)
     ):
         is_branched = len(spec.bs) > 1 and _runs_as_branches(spec.bind(views), gpu)
         program.results = (
-            program.add_branches(spec, views) if is_branched else program.add_product(spec, views, None)
+            program.add_branches(spec, views, None) if is_branched else program.add_product(spec, views, None)
         )
     else:
-        check_devices(views)
-        count = len(spec.bind(views).flatten()[2])
-        program.results = _rewrite(program, spec.bind(views, list(map(itemgetter, range(count)))))
+        program.results = _rewrite(program, _as_call(spec, views))
     return program
+
+
+def _as_call(spec: Spec, views: Sequence[View]) -> Call:
+    """Return the call as the rewrites take it, in which a number is a function of the caller's numbers."""
+    check_devices(views)
+    count = len(spec.bind(views).flatten()[2])
+    return spec.bind(views, list(map(itemgetter, range(count))))
+
+
+def _quantizes_activations(spec: Spec, views: Sequence[View]) -> bool:
+    if not (any(map(asks_for_fp8, spec.operands)) and is_real_and_dense(spec, views)):
+        return False
+    from gemmsmith.lowering.activations import can_quantize
+
+    return can_quantize(spec.bind(views))
+
+
+def _with_fp8_activations(program: Program, call: Call) -> tuple[Any, ...]:
+    from gemmsmith.lowering.activations import quantized
+
+    call = quantized(program, call)
+    if reduces(call.epilogue.expression) or not _runs_as_branches(call, program.gpu):
+        return program.lower(call)
+    spec, views, numbers = call.flatten()
+    return program.add_branches(spec, views, tuple(numbers))
 
 
 def _runs_as_branches(call: Call, gpu: Device | None) -> bool:

@@ -55,6 +55,24 @@ class Copy(NamedTuple):
         return self.source, self.target
 
 
+class Quantize(NamedTuple):
+    """A step that copies floats as e4m3, with a scale for each `span` of their last axis."""
+
+    source: View
+    codes: View
+    scales: View
+    span: int
+    max_sms: int | None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.source, self.codes, self.scales
+
+    @property
+    def signature(self) -> Hashable:
+        return self
+
+
 class Program:
     """A list of steps. A View's slot is its index among the call's arrays, followed by `buffers`."""
 
@@ -68,7 +86,7 @@ class Program:
         self.gpu, self.max_sms, self._rewrite = gpu, max_sms, rewrite
         self.device, self.first_buffer = views[0].device if views else CPU, len(views)
         self.buffers: list[View] = []  # each is row-major, and is either a result or scratch memory
-        self.steps: list[Product | Copy] = []
+        self.steps: list[Product | Copy | Quantize] = []
         self.results: tuple[Any, ...] = ()  # Views, or pairs of them
         self.outs_overlap = False  # true if a step that writes an out might spoil a later step's input
 
@@ -101,19 +119,23 @@ class Program:
         self.steps.append(Product(problem, spec, (*views, *results), numbers, number_dtypes))
         return results
 
-    def add_branches(self, spec: Spec, views: Sequence[View]) -> tuple[View, ...]:
+    def add_branches(
+        self, spec: Spec, views: Sequence[View], numbers: tuple[Number, ...] | None
+    ) -> tuple[View, ...]:
         """Add the whole call as one step, in which each branch is a problem of its own."""
         problems, results, branches = list[Problem](), list[View](), branches_of(spec)
+        own = list(views) if numbers is None else [x._replace(slot=i) for i, x in enumerate(views)]
         for later, branch in zip(reversed(range(len(branches))), branches, strict=True):
-            problem, new_results, _ = check(branch, [*views, *results], 0 if spec.outs else later)
+            problem, new_results, _ = check(branch, own, 0 if spec.outs else later)
             problems.append(problem)
+            own += new_results
             results += [self.new(x.shape, x.dtype) for x in new_results]
         dtypes = dict(types_for(spec, views).numbers)
         if spec.operator:
             dtypes |= zip(spec.operator.numbers, problem.operator.number_dtypes or (), strict=True)
         number_dtypes = tuple([dtypes[i] for i in range(len(dtypes))])
         self.steps.append(
-            Product(problems[0], spec, (*views, *results), None, number_dtypes, (*problems[1:],))
+            Product(problems[0], spec, (*views, *results), numbers, number_dtypes, (*problems[1:],))
         )
         return tuple(results)
 

@@ -61,6 +61,13 @@ def joined(launches: Sequence[Launch]) -> Launch:
     return Launch(program, sum(x.blocks for x in launches), arguments, launches[0].cluster)
 
 
+def in_words(x: Launch, purpose: str) -> str:
+    return (
+        f"{x.program.name}: {purpose} ({x.blocks:,} block{'s' * (x.blocks != 1)} of "
+        f"{x.program.threads} threads, {x.program.shared_bytes:,} bytes of shared memory)"
+    )
+
+
 class Launches:
     """The addresses of its scratch buffers follow the call's own values."""
 
@@ -82,11 +89,7 @@ class Launches:
     @property
     def steps(self) -> list[str]:
         """One for each launch, in words."""
-        return [
-            f"{x.program.name}: {purpose} ({x.blocks:,} block{'s' * (x.blocks != 1)} of "
-            f"{x.program.threads} threads, {x.program.shared_bytes:,} bytes of shared memory)"
-            for x, purpose in zip(self.launches, self.purposes, strict=True)
-        ]
+        return list(map(in_words, self.launches, self.purposes))
 
     def add(self, launch: Launch, purpose: str, stand_in: Callable[[], Launch | None] | None = None) -> None:
         if stand_in:

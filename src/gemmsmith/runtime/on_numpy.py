@@ -23,6 +23,7 @@ from gemmsmith.core.problem import (
 )
 from gemmsmith.core.term_sums import TermSumOperator
 from gemmsmith.expression import IDENTITY, evaluate
+from gemmsmith.formats import activations
 from gemmsmith.formats.groups import GroupRows, Groups, bounds
 from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
 from gemmsmith.runtime import numpy_blocks
@@ -37,6 +38,14 @@ def bind(problems: Sequence[Problem]) -> Launcher:
 
 def bind_copy(source: Region, target: Region) -> Launcher:
     return lambda values, stream: np.copyto(array_at(target, values[1]), array_at(source, values[0]))
+
+
+def bind_quantize(regions: Sequence[Region], span: int) -> Launcher:
+    def launch(values: Sequence[Any], stream: int) -> None:
+        source, codes, scales = map(array_at, regions, values)
+        codes[...], scales[...] = activations.quantize(source, span)
+
+    return launch
 
 
 def array_at(region: Region, address: Any) -> Array:

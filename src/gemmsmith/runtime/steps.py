@@ -10,14 +10,14 @@ import numpy as np
 
 from gemmsmith.arrays import CPU, Allocator, Library
 from gemmsmith.backends.device import MODELS, Device
-from gemmsmith.backends.interface import Backend, Launcher
+from gemmsmith.backends.interface import Backend, Launch, Launcher
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels.copies import permute
+from gemmsmith.kernels.copies import activations, permute
 from gemmsmith.lowering.batch_axes import for_kernels
-from gemmsmith.lowering.program import Copy, Product
+from gemmsmith.lowering.program import Copy, Product, Quantize
 from gemmsmith.planner.joint import JointPlan
-from gemmsmith.planner.launches import Launches, Overlap, Recipe
+from gemmsmith.planner.launches import Launches, Overlap, Recipe, within
 from gemmsmith.planner.schedule import best_schedule
 from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime import on_numpy, overlaps
@@ -41,16 +41,28 @@ def plan_of(step: Product, gpu: Device, label: str | None, overlap: Overlap = "n
     return best_schedule(problem, gpu, params or _NO_PINS, overlap, label)
 
 
-def bind_step(step: Product | Copy, library: Library, backend: Backend | None, *, waits: bool) -> Launcher:
+def bind_step(
+    step: Product | Copy | Quantize, library: Library, backend: Backend | None, *, waits: bool
+) -> Launcher:
     """Return the step's launcher. Unless `waits` is true, stand-ins may run while its kernels compile."""
     if isinstance(step, Copy):
         return _bind_copy(*step, backend)
+    if isinstance(step, Quantize):
+        if backend is None:
+            return on_numpy.bind_quantize([x.region for x in step.views], step.span)
+        return backend.bind([quantizing_launch(step)])
     if backend is not None:
         return _bind_kernels(step, library, backend, waits)
     if needs_kernel(step.problem):
         return _bind_own_simulator(step, library)
     launch = on_numpy.bind(step.problems)  # it reads all its inputs before it writes
     return overlaps.guarded(step, lambda overlap: launch)
+
+
+def quantizing_launch(step: Quantize) -> Launch:
+    source, codes, scales = (x._replace(slot=slot) for slot, x in enumerate(step.views))
+    launch = activations.launch(source, codes, scales, step.span)
+    return within(launch, step.max_sms) if step.max_sms else launch
 
 
 def _bind_copy(source: Any, target: Any, backend: Backend | None) -> Launcher:

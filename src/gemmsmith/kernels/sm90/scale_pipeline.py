@@ -123,6 +123,7 @@ class KTileScales:
         self.tiling, self.table, self.row, self.is_extreme = block.tiling, table, row, is_extreme
         self.tile, self.lane = block.warp_tile, block.thread % 32
         self.places: list[tuple[int | None, int | None]] = []
+        self.factors: dict[tuple[int | None, int | None], tuple[Registers, int]] = {}
 
     def load(self, accumulator: int, count: int) -> None:
         """Read the scales for the `count` sums of an MMA tile, unless the last one had the same."""
