@@ -28,6 +28,10 @@ SHRUNK = {
     "einsum.LARGEST_BYTES": 20_000,
     "quantized.WEIGHT": (24, 256),
     "quantized.ROWS": {8: (1, 20), 4: (16,), 2: (1,)},
+    "block_scales.WEIGHTS": [(144, 256)],
+    "block_scales.ROWS": (16,),
+    "block_scales.OTHERS": (),
+    "block_scales.LAYERS": [(16, 128, 256)],
     "grouped.LAYERS": {"few": (8, 2, 24, 64), "many": (64, 6, 24, 64)},
     "grouped.TOKENS": {"training": 100, "decoding": 2},
     "sparse.SIDES": {"fp32": 128, "bf16": 256},
@@ -48,7 +52,8 @@ def shrink(monkeypatch):
     for name, value in SHRUNK.items():
         monkeypatch.setattr(f"gemmsmith.bench.cases.{name}", value)
     return [
-        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync") else c for c in cases_of(NAMES)
+        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync", "block_scales") else c
+        for c in cases_of(NAMES)
     ]
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
-    "structured": ("quantized", "grouped", "sparse"),
+    "structured": ("quantized", "block_scales", "grouped", "sparse"),
     "kernels": ("widths", "mma_sync"),
     "pytorch": ("training", "decoding", "invariant"),
 }
