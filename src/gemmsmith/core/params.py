@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-KERNELS = "persistent", "ping_pong", "split_k", "mma", "portable", "streaming"
+KERNELS = "persistent", "ping_pong", "split_k", "stream_k", "mma", "portable", "streaming"
 
 
 @dataclass(frozen=True, kw_only=True)

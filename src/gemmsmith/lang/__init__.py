@@ -26,6 +26,7 @@ from gemmsmith.lang.instructions.copies import (
     copy_element_async,
 )
 from gemmsmith.lang.instructions.debugging import assert_, print
+from gemmsmith.lang.instructions.flags import fence_global, load_flag, store_flag
 from gemmsmith.lang.instructions.matrices import (
     load_matrices,
     pack_pair,
@@ -165,9 +166,11 @@ __all__ = [
     "exp2_approx",
     "fence_async_proxy",
     "fence_barrier_init",
+    "fence_global",
     "fma",
     "fma_pairs",
     "lift",
+    "load_flag",
     "load_matrices",
     "loop",
     "matrix_descriptor",
@@ -191,6 +194,7 @@ __all__ = [
     "saturate_pair",
     "shared",
     "shuffle",
+    "store_flag",
     "store_matrices",
     "sync_block",
     "sync_threads",

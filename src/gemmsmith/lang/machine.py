@@ -81,6 +81,17 @@ class Machine(Protocol):
 
     def store_shared(self, addresses: Array, data: Array) -> None: ...
 
+    # Flags between blocks, for one thread.
+
+    def let_others_run(self) -> None:
+        """Pause until every other cluster has ended or has paused too."""
+
+    def load_flag(self, pointer: Handle, index: Array) -> Array: ...
+
+    def store_flag(self, pointer: Handle, index: Array, value: Array) -> None: ...
+
+    def fence_global(self) -> None: ...
+
     # Threads' own asynchronous copies, of one chunk each.
 
     def load_chunk(self, pointer: Handle, index: Array, byte_counts: Array) -> Array:

@@ -20,10 +20,11 @@ from gemmsmith.kernels.operands.lookup import LONGEST_SPAN, Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.dense import Persistent
 from gemmsmith.kernels.sm90.schedulers.split_k import RUN, Reduction, SplitK
+from gemmsmith.kernels.sm90.schedulers.stream_k import StreamK
 from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling, Transform
 from gemmsmith.kernels.wgmma import MMA_M, Types
-from gemmsmith.lang import I32
+from gemmsmith.lang import F16, I32
 from gemmsmith.planner.costs import effort
 from gemmsmith.planner.menu import CODED, NARROW, TURNED, UNSPLIT, TileConfig, menu_for
 
@@ -118,7 +119,7 @@ def candidates(
         whole_menu += NARROW
     menu = [x for x in whole_menu if kernel in (None, x.kernel)]
     if not menu:
-        raise ValueError("params: the ping_pong kernel doesn't take fp8, codes or precision='split'")
+        raise ValueError(f"params: the {kernel} kernel doesn't take fp8, codes or precision='split'")
     configs = dict.fromkeys(x._replace(**changes) for x in menu)  # type: ignore[arg-type]
     if changes:  # a pinned tile may rule out every cluster on the menu
         plain = {name: 1 for name in ("cluster_m", "cluster_n", "split") if name not in changes}
@@ -163,6 +164,9 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
         raise ValueError(f"the {config.kernel} kernel doesn't split K. Use kernel='split_k'.")
     if config.kernel == "ping_pong" and (config.block_m > 128 or config.block_m * config.block_n > 128 * 192):
         raise ValueError("in the ping_pong kernel one warpgroup holds a tile: up to 64 x 256 or 128 x 192")
+    is_direct = not (form.types.promotes or form.types.sums == F16 or form.transform or form.codes)
+    if config.kernel == "stream_k" and not is_direct:
+        raise ValueError("the stream_k kernel takes no fp8, codes, transform, fp16 sums or precision='split'")
     if config.kernel == "split_k" and (form.b_count > 1 or form.staged_output.tile):
         raise ValueError("the split_k kernel takes no tile epilogue, and one right operand at a time")
     if config.kernel == "split_k" and form.staged_output.reductions:
@@ -214,7 +218,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         reduction = Reduction(form.summed_output, form.out_is_column_major)
         kernel = KernelSpec(replace(tiling, trimmed=config.block_m), SplitK(config.split), reduction)
     else:
-        kernel = KernelSpec(tiling, Persistent(), Staged(form.staged_output, form.store_mode))
+        scheduler = StreamK() if config.kernel == "stream_k" else Persistent()
+        kernel = KernelSpec(tiling, scheduler, Staged(form.staged_output, form.store_mode))
     epilogue = kernel.epilogue
     if ping_pong and not kernel.warps.fit:
         raise ValueError(

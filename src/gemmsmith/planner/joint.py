@@ -26,7 +26,7 @@ from gemmsmith.planner.families import hopper, streaming
 from gemmsmith.planner.launches import Launches, Overlap, can_join, joined
 from gemmsmith.planner.products import REMEMBERED, grid_point
 from gemmsmith.planner.schedule import Plan, programs_for_other_rows
-from gemmsmith.planner.search import Prices, clusters_at_once, parts_of, prices_of, with_group
+from gemmsmith.planner.search import Priced, Prices, clusters_at_once, parts_of, prices_of, with_group
 
 MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
 
@@ -162,10 +162,15 @@ def _fitted_tiles(prices: Prices, m: int, widths: tuple[int, ...]) -> Params:
                 candidate,
             )
 
+    def can_share(x: Priced) -> bool:
+        return x.candidate.params.kernel != "stream_k"  # with which each branch would take all the SMs
+
     best = prices.best(m)
+    if not can_share(best):
+        best = next(filter(can_share, search.ranked(m)), best)
     time_us, rows, candidate = min(ways(*best), key=itemgetter(0))
     if time_us > best.time_us:
-        others = [x for x in search.ranked(m) if x.time_us <= time_us]
+        others = [x for x in search.ranked(m) if x.time_us <= time_us and can_share(x)]
         _, rows, candidate = min((way for x in (best, *others) for way in ways(*x)), key=itemgetter(0))
     return updated(with_group(candidate, search.device, search.pins), block_m=rows)
 

@@ -27,6 +27,8 @@ MENU = (
     *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 224, 144)),
     TileConfig("persistent", 256, 160, cluster_n=2),
     *(TileConfig("persistent", 192, n, cluster_n=2) for n in (192, 160, 144, 96)),
+    # The same with a long K, where Stream-K fills the last wave
+    TileConfig("stream_k", 128, 256, cluster_m=2),
     # About one wave
     *(TileConfig("persistent", m, n) for m, n in ((256, 144), (64, 112))),
     *(TileConfig("persistent", 192, n) for n in (192, 112, 96, 64)),
@@ -83,6 +85,7 @@ _TWO_BLOCKS = (TileConfig("persistent", 64, 64, blocks=2), TileConfig("split_k",
 # For tf32, 8-bit integers, and fp16 summed in fp16
 _DIRECT = (
     TileConfig("persistent", 128, 256, cluster_m=2),
+    TileConfig("stream_k", 128, 256, cluster_m=2),
     TileConfig("persistent", 128, 192),
     TileConfig("persistent", 64, 128),
     *_TWO_BLOCKS,

@@ -209,7 +209,8 @@ class Search:
         x, _, (_, _, tiles) = self._tiles(entries, ms)
         types = next(iter(self.forms.values())).types
         steps = ceil_div(self.problem.k, x.block_k * types.planes * x.split * entries.parts) * types.products
-        steps *= ceil_div(tiles * entries.parts, x.room)
+        waves = tiles * entries.parts / x.room
+        steps *= np.where(x.is_stream_k, waves, np.ceil(waves))
         return hopper.floor_us(steps, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)
 
     def _times(self, entries: _Entries, ms: Array) -> Array:

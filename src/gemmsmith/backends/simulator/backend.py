@@ -123,8 +123,10 @@ def _simulate(launch: Launch, values: Sequence[int | float], device: Device) -> 
             arguments[slot] = mapped_array(arguments[slot], boxes)
     slots = arguments + code.values[len(arguments) :]
     grid = Grid(program, code, slots, launch.blocks, device.warp_size, Counter(), log)
-    for first_block in range(0, launch.blocks, launch.cluster):
-        Cluster(grid, first_block, launch.cluster).run()
+    clusters = (Cluster(grid, first, launch.cluster) for first in range(0, launch.blocks, launch.cluster))
+    paused = [x for x in clusters if not x.run()]
+    while paused:
+        paused = [x for x in paused if not x.run()]
     log.check(program.name)
     return LaunchRecord(
         program.name, launch.blocks, program.threads, launch.cluster, program.shared_bytes, **grid.counters

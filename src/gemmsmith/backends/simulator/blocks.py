@@ -20,7 +20,7 @@ import numpy as np
 from gemmsmith.backends.simulator.barriers import Barrier, ClusterBarrier, Meeting
 from gemmsmith.backends.simulator.clocks import Clocks
 from gemmsmith.backends.simulator.copies import AsyncCopies
-from gemmsmith.backends.simulator.global_races import AccessLog
+from gemmsmith.backends.simulator.global_races import AccessLog, Flags
 from gemmsmith.backends.simulator.lanes import Lanes, thread_name
 from gemmsmith.backends.simulator.reports import HazardError, SimulationError
 from gemmsmith.backends.simulator.shared_memory import SharedMemory
@@ -239,6 +239,7 @@ class Cluster:
     def __init__(self, grid: Grid, first_block: int, size: int) -> None:
         self.grid, self.first_block = grid, first_block
         self.blocks = [Block(self, rank) for rank in range(size)]
+        self.flags, self.is_paused = Flags(grid.log.published), False
 
     @cached_property
     def clocks(self) -> Clocks:
@@ -261,10 +262,15 @@ class Cluster:
             raise HazardError(f"there is no rank {rank} in a cluster of {len(self.blocks)}")
         return self.blocks[rank]
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Run to the end, or until the cluster has only a flag to load. Return whether it has ended."""
+        self.is_paused = False
         while any(block.running for block in self.blocks):
             if not sum(block.advance() for block in self.blocks):
+                if self.is_paused:
+                    return False
                 stuck = [place for block in self.blocks for place in block.stuck()]
                 places = "".join(f"\n  {line}: {what}" for line, what in stuck)
                 raise SimulationError(f"deadlock in {self.grid.program.name}:{places}", stuck[0][0])
         self.blocks.clear()  # they refer back to the cluster, and are too large to leave to the collector
+        return True

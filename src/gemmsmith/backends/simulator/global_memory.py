@@ -39,6 +39,9 @@ class Pointer:
             and other.address + other_low < self.address + high
         )
 
+    def address_of(self, offsets: Array) -> Array:
+        return offsets + (self.address - self.origin)
+
     def strided(self, window: Array) -> Array:
         """Return the region's elements, in the window or in anything of its size."""
         itemsize = self.region.dtype.itemsize

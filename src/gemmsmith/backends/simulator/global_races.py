@@ -31,7 +31,27 @@ class Access(NamedTuple):
     block: int
     line: Line
     time: int
-    known: Mapping[int, int]  # for each block of the cluster, the time up to which this access comes after it
+    known: Mapping[int, int]  # for some blocks, the time up to which this access comes after it
+
+
+class Flags:
+    """What one cluster has learned through flags, as the time up to which it comes after each other block."""
+
+    def __init__(self, published: dict[int, dict[int, int]]) -> None:
+        self.published = published  # by the flag's address. The whole launch shares it.
+        self.fenced: dict[int, int] = {}  # when each of the cluster's blocks last passed a fence
+        self.seen: dict[int, int] = {}  # by loads that no fence has followed yet
+        self.acquired: dict[int, int] = {}
+
+    def note_store(self, addresses: Array, block: int) -> None:
+        self.published |= {x: {block: self.fenced.get(block, -1)} for x in addresses.tolist()}
+
+    def note_load(self, addresses: Array) -> None:
+        for address in addresses.tolist():
+            self.seen |= self.published.get(address, {})
+
+    def note_fence(self, block: int, time: int) -> None:
+        self.fenced[block], self.acquired = time, self.acquired | self.seen
 
 
 class AccessLog:
@@ -39,6 +59,7 @@ class AccessLog:
         self.pointers = pointers
         self.watched = {name for name, x in pointers.items() if any(x.overlaps(pointers[y]) for y in written)}
         self.accesses: list[Access] = []
+        self.published: dict[int, dict[int, int]] = {}  # see Flags
 
     def check(self, kernel: str) -> None:
         """Raise a SimulationError if two blocks touch the same bytes, one writes, and nothing orders them."""

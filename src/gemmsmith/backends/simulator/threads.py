@@ -17,7 +17,7 @@ from gemmsmith.backends.simulator.units import Accumulator, Queue, RegisterArray
 from gemmsmith.backends.simulator.vectors import is_uniform, least, some
 from gemmsmith.lang.machine import CHUNK_BYTES, WARPGROUP, MappedArray
 from gemmsmith.lang.program import Step
-from gemmsmith.lang.types import U8, Array
+from gemmsmith.lang.types import I32, U8, Array
 
 
 def as_table(registers: Sequence[Array], threads: int) -> Array:
@@ -122,14 +122,15 @@ class Threads:
         self, kind: Kind, pointer: Pointer, offsets: Array, width: int, data: Array | None = None
     ) -> None:
         if pointer.name in self.block.grid.log.watched:
-            self._log(kind, pointer.name, offsets + (pointer.address - pointer.origin), width, data)
+            self._log(kind, pointer.name, pointer.address_of(offsets), width, data)
 
     def _log(self, kind: Kind, name: str, addresses: Array, width: int, data: Array | None) -> None:
-        cluster, time, known = self.block.cluster, 0, {}
-        if len(cluster.blocks) > 1:  # only the blocks of one cluster can synchronise
-            time, clocks = self._tick(), cluster.clocks
+        cluster, time = self.block.cluster, self._tick()
+        known = cluster.flags.acquired
+        if len(cluster.blocks) > 1:
+            clocks = cluster.clocks
             latest = clocks.release(self._agents)[: clocks.threads].reshape(-1, self.block.size).max(axis=1)
-            known = dict(enumerate(latest.tolist(), cluster.first_block))
+            known = known | dict(enumerate(latest.tolist(), cluster.first_block))
         access = Access(kind, name, addresses, width, data, self.block.index, self.line, time, known)
         self.block.grid.log.accesses.append(access)
 
@@ -180,6 +181,26 @@ class Threads:
         if least(addresses) >= 0:
             counters["bank_conflicts"] += bank_conflicts(self.lanes, addresses.tobytes(), width)
         return addresses
+
+    # Flags between blocks
+
+    def let_others_run(self) -> None:
+        cluster = self.block.cluster
+        cluster.is_paused = True
+        self._wait(lambda: not cluster.is_paused, lambda: "the other clusters")
+
+    def load_flag(self, pointer: Pointer, index: Array) -> Array:
+        offsets = self._locate(pointer, "reads", self._spread(index), 4)
+        self.block.cluster.flags.note_load(pointer.address_of(offsets))
+        return pointer.load(offsets, 4).view(I32)[:, 0]
+
+    def store_flag(self, pointer: Pointer, index: Array, value: Array) -> None:
+        offsets = self._locate(pointer, "writes", self._spread(index), 4)
+        self.block.cluster.flags.note_store(pointer.address_of(offsets), self.block.index)
+        pointer.store(offsets, self._spread(value), 4)
+
+    def fence_global(self) -> None:
+        self.block.cluster.flags.note_fence(self.block.index, self._tick())
 
     # Threads' own asynchronous copies
 

@@ -60,6 +60,7 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
             if not scheduler.reads_memory:
                 follow_previous_kernel()
             mainloop.begin()
+            scheduler.begin(mainloop)
             epilogue = kernel.epilogue.bind(scheduler, mainloop, args, arrays, memory + epilogue_start)
             consume(scheduler, mainloop, epilogue)
         with otherwise():
@@ -109,7 +110,7 @@ class PlainMainloop(Mainloop):
             lang.wgmma_fence()
             for i, right in enumerate(b):
                 for sums, left in zip(acc, a, strict=True):
-                    self.wgmma(sums, left[i], right, accumulate=True if i else k_tile > 0)
+                    self.wgmma(sums, left[i], right, accumulate=True if i else work.adds_at(k_tile))
             lang.wgmma_commit()
             lang.wgmma_wait(1)  # this K tile stays in flight, and the one before has left its stage
             with when(k_tile > 0):

@@ -34,10 +34,16 @@ class Work(NamedTuple):
     k_tiles: Value  # one or more
     first_k_tile: Index = 0
     columns: Value | None = None  # how many of the tile's columns count, if that differs between tiles
+    rows_before: Index = 0  # of A's codebook, which belong to the matrices before this tile's
+    resumes: Value | None = None  # true if the accumulators already hold the sums of the earlier K tiles
 
     def corner(self) -> Place:
         """Return the first element of this block's part. Working it out again spares registers."""
         return self.locate(self.tile)
+
+    def adds_at(self, k_tile: Value) -> Value:
+        """Return whether a K tile is added to the accumulators. Otherwise it replaces them."""
+        return k_tile > 0 if self.resumes is None else (k_tile > 0) | self.resumes
 
     def each_k_tile(self) -> Iterator[Value]:
         # The bound is `k_tiles`, written so that the compiler sees that it is positive. If there seemed to be
@@ -103,6 +109,9 @@ class Scheduler(ABC):
     def started(self) -> AbstractContextManager[None]:
         """Return the context in which the producer and the consumers run. It may skip an idle block."""
         return nullcontext()
+
+    def begin(self, mainloop: Mainloop) -> None:  # noqa: B027
+        """Run in every consumer before its first tile, for any work that doesn't end in the epilogue."""
 
     @abstractmethod
     def loads(self) -> Iterator[Sequence[Load]]:

@@ -29,6 +29,7 @@ def microseconds(count: Count, r: Rates) -> Any:
     start += r.crowding_factor * w.may_crowd * w.memory_us
     end = w.exposed_stores * store + r.hidden_epilogue * w.hidden_epilogue
     end += w.rounds * (r.split * splits + r.split_block * w.split)
+    end += r.saved * w.saved
     adding = r.adding * (w.parts > 0) + r.part * w.parts + r.parts_factor * w.parts_us
     least = r.least + r.least_block * full.blocks + r.least_stage * w.stages
     least += r.least_cleared_row * w.cleared_rows

@@ -15,6 +15,7 @@ from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels.sm90 import dense_operands
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.split_k import RUN, SplitK
+from gemmsmith.kernels.sm90.schedulers.stream_k import TEAMS, Shares, StreamK
 from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import ROW_BYTES
@@ -38,6 +39,7 @@ class Traits(NamedTuple):
     resident: Any  # blocks on an SM
     room: Any  # clusters that run at once, with one block on each SM
     is_split_k: Any
+    is_stream_k: Any
     ping_pong: Any
     defers_store: Any
     boxes: Any  # that store 64 columns
@@ -57,7 +59,7 @@ class Traits(NamedTuple):
         return cls(
             t.block_m, t.block_n, t.rows, t.block_k, t.mma_tiles, t.stages, t.cluster_m, t.cluster_n, split,
             kernel.blocks_per_multiprocessor, device.clusters[kernel.cluster - 1], is_split_k,
-            t.ping_pong, *store, effort.of_epilogue(epilogue.output),
+            isinstance(kernel.scheduler, StreamK), t.ping_pong, *store, effort.of_epilogue(epilogue.output),
         )  # fmt: skip
 
 
@@ -108,7 +110,8 @@ class Work(NamedTuple):
     thread_columns: Any  # that one thread converts
     narrow_boxes: Any  # more than those columns would need if each box were whole
     # Of the whole product
-    rounds: Any
+    rounds: Any  # not a whole number with Stream-K
+    saved: Any  # accumulators that a block saves for a neighbour, with Stream-K
     exposed_stores: Any  # tiles of an SM whose store no MMA overlaps
     waits_for_room: Any  # how often a block can't start until another has ended
     may_crowd: Any  # 1 if blocks that could each have an SM may start in pairs instead
@@ -162,6 +165,14 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     tiles = ceil_div(clusters, x.room)
     rounds = ceil_div(tiles, x.resident)
     at_once = np.where(is_split_k, np.minimum(clusters, x.room * x.resident), ceil_div(clusters, rounds))
+    in_last = clusters - (rounds - 1) * at_once
+    if np.any(x.is_stream_k):
+        streams = (x.is_stream_k > 0) & (tiles > 1)
+        shared = np.minimum.reduce(
+            [Shares.of(clusters, x.room, np.minimum(y, x.room)).duration for y in TEAMS]
+        )
+        rounds = np.where(streams, np.minimum(shared, rounds), rounds)
+        at_once, in_last = (np.where(streams, clusters / rounds, y) for y in (at_once, in_last))
     scatters = x.stores_by_threads * (1 - x.is_split_k) * out.is_column_major
 
     def round_of(active: Any) -> Round:
@@ -201,6 +212,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         thread_columns=x.mma_tiles * columns,
         narrow_boxes=x.mma_tiles * columns * (x.boxes - 1) / 64,
         rounds=rounds,
+        saved=x.is_stream_k * x.block_m * x.block_n,
         exposed_stores=np.where(overlaps_stores, np.minimum(tiles, x.resident), rounds),
         waits_for_room=np.where(is_split_k, rounds, 1) - (2 * clusters <= x.room * x.resident),
         may_crowd=x.resident > tiles,
@@ -223,7 +235,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         ragged_stores=stored / x.split * (x.stores_by_threads - scatters) * (parts == 1),
         scattered_stores=x.block_m * columns * scatters,
     )
-    return Count(work, round_of(at_once), round_of(clusters - (rounds - 1) * at_once))
+    return Count(work, round_of(at_once), round_of(in_last))
 
 
 def _loads(

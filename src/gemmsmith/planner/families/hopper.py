@@ -18,7 +18,7 @@ from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.sm90.gemm import KernelSpec
-from gemmsmith.kernels.sm90.schedulers import dense, split_k
+from gemmsmith.kernels.sm90.schedulers import dense, split_k, stream_k
 from gemmsmith.kernels.sm90.schedulers.split_k import RUN, Reduction, SplitK
 from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from gemmsmith.planner import skew, stand_ins
@@ -30,7 +30,7 @@ from gemmsmith.planner.families.hopper_fusion import would_copy_codebook
 from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.search import Prices, Search, clusters_at_once, parts_of, prices_of, with_group
 
-KERNELS: tuple[str, ...] = ("persistent", "ping_pong", "split_k")
+KERNELS: tuple[str, ...] = ("persistent", "ping_pong", "split_k", "stream_k")
 _MOST_SPLIT_DEPTH = 2**29  # the planes' coordinates have 32 bits
 _FLOATS = frozenset((F16, BF16, F32))
 _OPERAND_TYPES = _FLOATS | {E4M3, E5M2, I8, U8}
@@ -96,11 +96,14 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
     (best, time_us), search = prices.best(problem.m), prices.search
     params = with_group(best, search.device, search.pins)
     count, group = parts_of(params), params.group or 1
+    launch_of = partial(_launch, best, count, group, search.device)
+    if isinstance(best.kernel.scheduler, stream_k.StreamK):
+        launch_of = partial(_stream_k_launch, launches, best, group, search.device)
     launch = parts.add(
         launches,
         problem.transposed() if params.swap else problem,
         count,
-        partial(_launch, best, count, group, search.device),
+        launch_of,
         partial(_stand_in_launch, best, count, search),
         warp_layout(best.kernel.tiling.columns),
     )
@@ -127,6 +130,14 @@ def _launch(candidate: Candidate, count: int, group: int, device: Device, proble
         )
         kernel = _in_parts(kernel, output, is_transposed)
     return split_k.launch(kernel, problem, group)
+
+
+def _stream_k_launch(
+    launches: Launches, best: Candidate, group: int, device: Device, problem: Problem
+) -> Launch:
+    clusters = clusters_at_once(best, device)
+    scratch = launches.scratch_rows(Matrix(0, I32, (stream_k.scratch_words(best.kernel, clusters),), (1,)))
+    return stream_k.launch(best.kernel, problem, group, clusters, scratch)
 
 
 @lru_cache(maxsize=1024)
