@@ -77,7 +77,7 @@ def bound(m, pins=NO_PINS, waits=False):
 
 
 def kernel_run_by(start, fake, stream=0):
-    start([2**40] * 8, stream)
+    start([2**40] * 16, stream)
     return fake.launches[-1].program.name
 
 

@@ -103,6 +103,22 @@ def test_the_driver_gets_a_tensor_map_with_its_innermost_axis_first(fake):
 
 
 @pytest.mark.parametrize("cluster", [1, 4])
+def test_in_a_graph_a_kernel_starts_early_only_after_one_of_ours(fake, cluster):
+    program = lang.trace(lambda args: lang.wait_for_previous_kernel(), "empty", threads=32)
+    start, stream = cuda.gpu(0).bind([Launch(program, 8, {}, cluster)] * 2), fake.new_stream(fake.primary())
+    fake.capturing.add(stream)
+    start([], stream)
+    start([], stream)
+    fake.order.append("another library's kernel")
+    start([], stream)
+    fake.capturing.clear()
+    start([], stream)
+    early = ["PROGRAMMATIC_STREAM_SERIALIZATION" in x.attributes for x in fake.launches]
+    assert early == [False, True, True, True, False, True, True, True]
+    assert all(("CLUSTER_DIMENSION" in x.attributes) == (cluster > 1) for x in fake.launches)
+
+
+@pytest.mark.parametrize("cluster", [1, 4])
 @pytest.mark.parametrize("early", [False, True])
 def test_the_driver_gets_the_launch_config(fake, cluster, early):
     def kernel(args):

@@ -31,6 +31,7 @@ class FakeDriver:
         self.entry_points = {
             b"cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[pointer] * 4)(self._launch),
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, pointer)(self._get_current),
+            b"cuStreamIsCapturing": ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer)(self._is_capturing),
             b"cuTensorMapReplaceAddress": ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer)(
                 self._replace_address
             ),
@@ -114,8 +115,13 @@ class FakeDriver:
         before, self.capture_mode = self.capture_mode, mode
         return self.ok, before
 
-    def cuStreamIsCapturing(self, stream):
-        return self.ok, self.driver.CUstreamCaptureStatus(int(stream in self.capturing))
+    def _is_capturing(self, stream, cell):
+        ctypes.c_int.from_address(cell).value = stream in self.capturing
+        return 0
+
+    def cuStreamGetCaptureInfo(self, stream):
+        """Each entry of `order` is a node, which follows the one before."""
+        return self.ok, 1, stream, None, [len(self.order)], None, 1
 
     def cuModuleLoadData(self, module):
         assert self.capture_mode.name.endswith("RELAXED"), "this would end another thread's capture"

@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
-from cuda.bindings import driver
-
 from gemmsmith.backends.cuda import binaries
+from gemmsmith.backends.cuda.capture import is_capturing
 from gemmsmith.backends.cuda.context import Context
 from gemmsmith.backends.interface import Launch, Launcher, StandIns
 
@@ -64,7 +63,7 @@ def _switching_launcher(
     def start(values: Sequence[int | float], stream: int) -> None:
         nonlocal final, has_failed
         if final is None:
-            if _is_capturing(stream):  # a graph would keep the stand-in for ever
+            if is_capturing(stream):  # a graph would keep the stand-in for ever
                 final = bind_final()
             elif not has_failed and all(x.done() for x in compiles):
                 try:
@@ -76,9 +75,3 @@ def _switching_launcher(
         (final or interim)(values, stream)
 
     return start
-
-
-def _is_capturing(stream: int) -> bool:
-    """Errors mean no. They come from a default stream that has no context, or can't be captured."""
-    error, status = driver.cuStreamIsCapturing(stream)
-    return not error and bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)

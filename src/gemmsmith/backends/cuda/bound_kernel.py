@@ -14,6 +14,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from gemmsmith.backends.cuda.binaries import Binary
+from gemmsmith.backends.cuda.capture import capturing_kernels, is_capturing
 from gemmsmith.backends.cuda.driver import DEFAULT_STREAMS, check_code, entry_point
 from gemmsmith.backends.cuda.tensor_maps import MAP_BYTES, TensorMapArgument
 from gemmsmith.backends.cuda.textures import TextureArgument, Textures
@@ -23,7 +24,7 @@ from gemmsmith.lang.machine import HOPPER
 # A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes' address and count.
 # Two CUlaunchAttributes follow it, each an id and a value of 64 bytes.
 _CONFIG = struct.Struct("=7I4xQQI4x" + "I4x3I52x" * 2)
-_STREAM_WORD, _FIRST_ATTRIBUTE, _ATTRIBUTE_BYTES = 4, 56, 72
+_STREAM_WORD, _COUNT_WORD, _FIRST_ATTRIBUTE, _ATTRIBUTE_BYTES = 4, 6, 56, 72
 _CLUSTER = int(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
 _EARLY_START = int(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
 _WORDS = {"scalar": 1, "pointer": 1, "texture": 2, "tensor_map": MAP_BYTES // 8}  # in 8-byte words
@@ -83,6 +84,7 @@ class BoundKernel:
             base + _FIRST_ATTRIBUTE + _ATTRIBUTE_BYTES * (not has_cluster), has_cluster + starts_early,
             _CLUSTER, launch.cluster, 1, 1, _EARLY_START, 1, 0, 0,
         )  # fmt: skip
+        self.attribute_count_word, self.starts_early = first + _COUNT_WORD, starts_early
         function.pack_table(buffer, skipped + 8 * function.table_word, *[base + x for x in function.offsets])
 
         self.numbers: list[tuple[Any, int]] = []  # the cells that hold the call's numbers, with their slots
@@ -132,6 +134,14 @@ class BoundKernel:
         if error := self.launch():
             check_code(error)
 
+    def start_late(self, values: Sequence[Any], stream: int) -> None:
+        """Start the kernel without the attribute that lets it overlap the previous one, which is the last."""
+        self.buffer[self.attribute_count_word] -= self.starts_early
+        try:
+            self.start(values, stream)
+        finally:
+            self.buffer[self.attribute_count_word] += self.starts_early
+
     def _move(self, values: Sequence[Any], addresses: Any) -> None:
         self.addresses, buffer = None, self.buffer  # in case a move fails
         for word, slot in self.pointers:
@@ -141,6 +151,13 @@ class BoundKernel:
         if len(_saved_arguments) >= _MOST_SAVED:
             _saved_arguments.clear()
         _saved_arguments[self.key, addresses] = self.address_bytes.tobytes()
+
+
+def _capture(kernels: Sequence[BoundKernel], values: Sequence[int | float], stream: int) -> None:
+    """Other libraries' kernels rarely let the next start early, and asking for that then only delays it."""
+    with capturing_kernels(stream) as follows_ours:
+        for i, kernel in enumerate(kernels):
+            (kernel.start if i or follows_ours else kernel.start_late)(values, stream)
 
 
 def launcher(kernels: Sequence[BoundKernel], context: int, find_context: Launcher) -> Callable[..., None]:
@@ -158,7 +175,8 @@ def launcher(kernels: Sequence[BoundKernel], context: int, find_context: Launche
         nonlocal held, held_stream
         with lock:  # calls share each kernel's buffer, so it mustn't change until the driver has copied it
             if (not find_current() and current.value == context) or is_checked:
-                if values == held and stream == held_stream:
+                is_captured = stream and is_capturing(stream)  # the default stream can't be
+                if values == held and stream == held_stream and not is_captured:
                     for launch in launches:
                         if error := launch():
                             check_code(error)
@@ -167,6 +185,9 @@ def launcher(kernels: Sequence[BoundKernel], context: int, find_context: Launche
                     known_streams.add(stream)
                 if stream in known_streams:
                     held = None
+                    if is_captured:
+                        _capture(kernels, values, stream)
+                        return
                     for kernel in kernels:
                         kernel.start(values, stream)
                     if not has_numbers:  # scalars can't be compared, since 0.0 equals -0.0

@@ -225,6 +225,9 @@ class OutputStore:
         }
         names = {f"{out_name(i)}_map": x for i, x in enumerate(subtiles.dtypes) if self.by_tma}
         self.maps = [(args.tensor_map(name, x), arrays.batch.strides(name)) for name, x in names.items()]
+        for out_map, _ in self.maps:
+            with when(tile.thread == 0):
+                lang.prefetch_tensor_map(out_map)
 
     def hold(self, mma_tile: int, i: int, pairs: Runs) -> None:
         """Round and keep each output's values for the accumulators `i` and `i + 1`, with `i` rising."""
