@@ -7,6 +7,7 @@ from support.codebooks import coded
 from support.kernels import KERNELS
 from support.layouts import COLUMNS, ROWS, Layout
 from support.numbers import BF16, F32, integers, product
+from support.quantized import quantized
 from support.targets import cases, everywhere, on
 
 import gemmsmith as gs
@@ -62,6 +63,23 @@ def test_codebooks_are_decoded_in_one_launch(target, m, widths):
     books, x = [coded(target, (n, 256), 4, 128) for n in widths], integers((m, 256))
     results = gs.linear(target.input(x), tuple(book for book, _ in books))
     check(target, results, [product(x, (values * scales).T) for _, (values, scales) in books])
+
+
+@pytest.mark.parametrize(("m", "kind"), [(2, "int4"), (24, "fp8")])
+def test_quantized_weights_are_decoded_in_one_launch(target, m, kind):
+    weights, x = [quantized(target, kind, (n, 256)) for n in (128, 32)], integers((m, 256))
+    results = gs.linear(target.input(x), tuple(w for w, _ in weights))
+    check(target, results, [product(x, values.T) for _, values in weights])
+
+
+@anywhere
+def test_sparse_weights_and_experts_may_have_different_widths(target):
+    x, weights = target.input(X[:, :128]), [integers((n, 128)) for n in (64, 96)]
+    sparse = tuple(gs.BlockSparse.from_dense(target.input(w)) for w in weights)
+    experts, offsets = tuple(target.input(w[None]).swapaxes(1, 2) for w in weights), np.array([70], np.int32)
+    for results in (gs.linear(x, sparse), gs.grouped_matmul(x, experts, target.input(offsets))):
+        for result, w in zip(results, weights, strict=True):
+            target.check(result, product(X[:, :128], w.T))
 
 
 @anywhere

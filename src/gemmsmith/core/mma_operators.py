@@ -36,9 +36,9 @@ class MmaOperator:
         counts: list[int] = []
 
         def factors(a: Any, b: Any) -> tuple[Any, ...]:
-            found = self.function(a, b, lambda x, y: _Sum(((x, y),)))
+            found = self.function(a, b, lambda x, y: SumOfMmas(((x, y),)))
             sums = found if isinstance(found, tuple) else (found,)
-            if not sums or not all(isinstance(x, _Sum) for x in sums):
+            if not sums or not all(isinstance(x, SumOfMmas) for x in sums):
                 _refuse()
             counts[:] = [len(x.pairs) for x in sums]
             return tuple([factor for x in sums for pair in x.pairs for factor in pair])
@@ -67,19 +67,19 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class _Sum:
+class SumOfMmas:
     """What `mma` returns while the user's function is recorded."""
 
     pairs: tuple[tuple[Any, Any], ...]
 
-    def __add__(self, other: Any) -> _Sum:
-        return _Sum(self.pairs + other.pairs) if isinstance(other, _Sum) else _refuse()
+    def __add__(self, other: Any) -> SumOfMmas:
+        return SumOfMmas(self.pairs + other.pairs) if isinstance(other, SumOfMmas) else _refuse()
 
-    def __neg__(self) -> _Sum:
-        return _Sum(tuple([(apply("multiply", x, -1.0), y) for x, y in self.pairs]))
+    def __neg__(self) -> SumOfMmas:
+        return SumOfMmas(tuple([(apply("multiply", x, -1.0), y) for x, y in self.pairs]))
 
-    def __sub__(self, other: Any) -> _Sum:
-        return self + -other if isinstance(other, _Sum) else _refuse()
+    def __sub__(self, other: Any) -> SumOfMmas:
+        return self + -other if isinstance(other, SumOfMmas) else _refuse()
 
     __radd__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
 

@@ -45,13 +45,13 @@ def side_by_side(*programs: Program) -> Program:
     """Return a kernel whose first blocks run the first program, whose next ones run the second, and so on.
 
     Program i has `blocks_{i}` (a new argument) blocks, and its own arguments get the prefix `p{i}_`. They
-    all have as many threads as each other, and clusters of one size.
+    all have the same numbers of threads and of blocks on an SM, and clusters of one size.
     """
     return defer(
         partial(_side_by_side, programs),
         "_and_".join(x.name for x in programs),
         threads=programs[0].threads,
-        blocks_per_multiprocessor=min(x.blocks_per_multiprocessor for x in programs),
+        blocks_per_multiprocessor=programs[0].blocks_per_multiprocessor,
     )
 
 

@@ -47,7 +47,7 @@ def within(launch: Launch, most: int) -> Launch:
 
 
 def can_join(launches: Sequence[Launch]) -> bool:
-    kinds = {(x.program.threads, x.cluster) for x in launches}
+    kinds = {(x.program.threads, x.program.blocks_per_multiprocessor, x.cluster) for x in launches}
     return len(launches) > 1 and len(kinds) == 1 and sum(x.blocks for x in launches) < 2**31
 
 
@@ -58,7 +58,8 @@ def joined(launches: Sequence[Launch]) -> Launch:
         arguments |= {f"p{i}_{name}": x for name, x in launch.arguments.items()}
         arguments[f"blocks_{i}"] = launch.blocks
     program = side_by_side(*[x.program for x in launches])
-    return Launch(program, sum(x.blocks for x in launches), arguments, launches[0].cluster)
+    starts_early = all(x.may_start_early for x in launches)
+    return Launch(program, sum(x.blocks for x in launches), arguments, launches[0].cluster, starts_early)
 
 
 def in_words(x: Launch, purpose: str) -> str:
