@@ -1,22 +1,29 @@
-"""quantize: fit a Codebook to a weight, on the device that holds it."""
+"""quantize: make a QuantizedWeight or a Codebook of a weight, on the device that holds it."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from types import EllipsisType
+from typing import Any, overload
 
 import numpy as np
 
 from gemmsmith.api.codebook import Codebook, checked_table, coding_of, float_dtype, new_codes, padded
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.transfers import detached, library_for, to_host, view_of
+from gemmsmith.api.quantized_weight import QuantizedWeight, check_format, quantization_of
+from gemmsmith.api.repacking import new_array
+from gemmsmith.api.transfers import detached, library_for, placed, to_host, view_of
 from gemmsmith.arrays import decoded
 from gemmsmith.formats import fitting
 from gemmsmith.formats.coding import Coding
+from gemmsmith.formats.quantization import BITS
+from gemmsmith.formats.rounding import MOST_E2M1, MOST_E4M3, scale_dtype
 from gemmsmith.lang.types import F32, F64, U8, Array, DType
+from gemmsmith.runtime import rounding
 from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.runtime.quantizing import ByKernels, ByNumPy
 
+_GROUPS = {"int4": 128, "int8": 128, "fp8": 128, "mxfp4": 32, "nvfp4": 16, "nf4": 64}  # by default
 _ROUNDS = {8: 1, 4: 1, 2: 3}  # for each width of code. A round refits the scales, and then the table.
 _STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # between the multiples of a scale that are tried
 # At 4 bits the table keeps zero, and 1 for a group's largest element. A free table has less squared error,
@@ -24,18 +31,94 @@ _STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # between the multiples of a scale that a
 _PINNED = {8: (), 4: (0, 1), 2: ()}
 
 
-def quantize(w: Any, bits: int = 8, *, group: int | None = 128, table: Any = None) -> Codebook:
-    """Return `w` as codes of 8, 4 or 2 bits, with a scale for each `group` of a row's elements.
+@overload
+def quantize(w: Any, bits: int = 8, *, group: int | None = 128, table: Any = None) -> Codebook: ...
+@overload
+def quantize(
+    w: Any, *, format: str, group: int | None = ..., activations: str | None = None
+) -> QuantizedWeight: ...
+def quantize(
+    w: Any,
+    bits: int | None = None,
+    *,
+    format: str | None = None,
+    group: int | EllipsisType | None = ...,
+    table: Any = None,
+    activations: str | None = None,
+) -> Codebook | QuantizedWeight:
+    """Return `w` as codes, with a scale for each `group` of a row's elements. None is a whole row.
 
-    `group=None` is a scale for each row. The table is fitted by k-means, unless one is given. The same
-    weight gives the same bits on every device.
+    `format` is "int4", "int8", "fp8", "mxfp4", "nvfp4" or "nf4", and gives a QuantizedWeight of a matrix or a
+    stack of experts. Without it, this gives a Codebook of 8, 4 or 2 `bits`, whose table is fitted by k-means
+    unless one is given. The same weight gives the same bits on every device.
     """
     if under_dynamo():
-        return dynamo().call_eagerly(quantize, w, bits, group=group, table=table)  # type: ignore[no-any-return]
+        keywords = {"format": format, "group": group, "table": table, "activations": activations}
+        return dynamo().call_eagerly(quantize, w, bits, **keywords)  # type: ignore[no-any-return]
     w = detached(decoded(w))
+    if format is None:
+        if activations is not None:
+            raise ValueError("activations is for format='fp8', and no format was given")
+        return _codebook(w, 8 if bits is None else bits, 128 if group is ... else group, table)
+    check_format(format)
+    if table is not None or bits not in (None, BITS[format]):
+        raise ValueError(
+            f"{format} has {BITS[format]} bits and its own values. bits and table make a Codebook."
+        )
+    if group is not ... and group != _GROUPS[format] and "fp4" in format:
+        raise ValueError(
+            f"{format} has a scale for each {_GROUPS[format]} weights, so group can't be {group}"
+        )
+    return _in_format(w, format, _GROUPS[format] if group is ... else group, activations)
+
+
+def _in_format(w: Any, format: str, group: int | None, activations: str | None) -> QuantizedWeight:
+    held, block = view_of(w), (group if format == "fp8" and group else 1, group)
+    dtype = float_dtype(held.dtype, "the weight")
+    form = quantization_of(format, held.shape, block, dtype, ["table"] * (format == "nf4"), activations)
+    stack, count = held.shape[:-2], math.prod(held.shape[:-2])
+    dtypes = {"low": F32, "high": F32, "scales": scale_dtype(format, dtype)}
+    dtypes |= {"zero_points": U8} if format == "int4" else {}
+    arrays = {name: new_array((count, *form.blocks), x, w) for name, x in dtypes.items()}
+    arrays["codes"], tensor_scale = new_array((count, *held.shape[-2:]), U8, w), np.ones(count, F32)
+    if 0 in held.shape:
+        for x in arrays.values():
+            x[...] = 0
+    else:
+        backend, library = backend_for(held.device, current.get().simulator), library_for(w)
+        passes = (
+            rounding.ByKernels(w, form, library, backend) if backend else rounding.ByNumPy(w, form, library)
+        )
+        with np.errstate(all="ignore"):
+            passes.ranges(arrays)
+            ends = zip(arrays["low"], arrays["high"], strict=True)
+            peaks = np.array([(-float(low.min()), float(high.max())) for low, high in ends], F32).max(axis=1)
+            if not np.isfinite(peaks).all():
+                _refuse_non_finite(w)
+            tensor_scale = np.maximum(
+                peaks / (MOST_E4M3 * MOST_E2M1), 2.0**-117
+            )  # so that no scale is subnormal
+            passes.round_blocks(arrays | {"tensor_scale": placed(tensor_scale, w)})
+    of_blocks = {
+        name: arrays[name].reshape(*stack, *form.blocks)
+        for name in ("scales", "zero_points")
+        if name in arrays
+    }
+    return QuantizedWeight(
+        format,
+        arrays["codes"].reshape(held.shape),
+        **of_blocks,
+        block=form.block,
+        dtype=dtype,
+        tensor_scale=tensor_scale if format == "nvfp4" else None,
+        activations=activations,
+    )
+
+
+def _codebook(w: Any, bits: int, group: int | None, table: Any) -> Codebook:
     held = view_of(w)
     if len(held.shape) != 2:
-        raise ValueError(f"quantize takes a matrix, not an array of shape {held.shape}")
+        raise ValueError(f"without a format, quantize takes a matrix, not an array of shape {held.shape}")
     coding, dtype = coding_of(held.shape, bits, group), float_dtype(held.dtype, "the weight")
     entries = None if table is None else checked_table(table, bits, dtype)
     codes = new_codes(coding, w)
@@ -58,7 +141,8 @@ def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, 
     )
     passes.peaks()
     peaks = to_host(scales).astype(F32)
-    _check_finite(w, peaks)
+    if not np.isfinite(peaks).all():
+        _refuse_non_finite(w)
     # A negative multiple tries the table's mirror image.
     multiples = (1 + _STEPS[coding.bits] * np.array([0, -1, 1, -2, 2, 3, 0, 1])) * np.repeat([1, -1], [6, 2])
     if table is None:
@@ -84,13 +168,12 @@ def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, 
     return table
 
 
-def _check_finite(w: Any, peaks: Array) -> None:
-    rows = np.flatnonzero(~np.isfinite(peaks).all(axis=1))
-    if len(rows):
-        values = to_host(w)[rows[0]].astype(F32)
-        col = np.flatnonzero(~np.isfinite(values))[0]
-        raise ValueError(
-            f"non-finite weights can't be quantized, and w[{rows[0]}, {col}] is {values[col]}"
-            + (f". {len(rows):,} rows have such values" if len(rows) > 1 else "")
-            + ". Replace them first."
-        )
+def _refuse_non_finite(w: Any) -> None:
+    values = to_host(w)
+    is_bad = ~np.isfinite(values)
+    place, rows = np.unravel_index(is_bad.argmax(), is_bad.shape), int(is_bad.any(axis=-1).sum())
+    raise ValueError(
+        f"non-finite weights can't be quantized, and w{list(map(int, place))} is {float(values[place])}"
+        + (f". {rows:,} rows have such values" if rows > 1 else "")
+        + ". Replace them first."
+    )

@@ -85,23 +85,22 @@ class BlockFactors:
         names = [x for x in ("tensor_scale", "tensor_divisor", "scale_offset") if x in self.arrays]
         return self.arrays[names[0]].load(matrix, inside) if names else None
 
-    def load(self, matrix: Value, row: Value, down: int, group: Value, inside: Value | bool = True) -> Loaded:
-        """Load for a group of the row `row + down`. `down` is even, and becomes an immediate offset."""
-        if not self.kind.by_row:
-            row, down = self.block_rows.divide(row + down)[0], 0
-        inside, line = (row < self.down - down) & inside, matrix * self.across + group
+    def load(self, matrix: Value, row: Value, group: Value, inside: Value | bool = True) -> Loaded:
+        """Load for a row's group. A row past the edge gets the last one's, which is quicker than a mask."""
+        block, line = lang.minimum(self._block_of(row), self.down - 1), matrix * self.across + group
         zero_point = outer_scale = None
         if "zero_points" in self.arrays:
             each = 8 // self.kind.bits
-            start = line * ((self.down + (each - 1)) // each) + row // each
-            zero_point = self.arrays["zero_points"].load(start + down // each, inside)
+            start = line * ((self.down + (each - 1)) // each)
+            zero_point = self.arrays["zero_points"].load(start + block // each, inside)
         if "outer_scales" in self.arrays:
             count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
-            place = matrix * count + ((row + down) * self.across + group) // NESTED_BLOCK
+            place = matrix * count + (block * self.across + group) // NESTED_BLOCK
             outer_scale = self.arrays["outer_scales"].load(place, inside)
-        return Loaded(
-            self.arrays["scales"].load(line * self.down + row + down, inside), zero_point, outer_scale
-        )
+        return Loaded(self.arrays["scales"].load(line * self.down + block, inside), zero_point, outer_scale)
+
+    def _block_of(self, row: Value) -> Value:
+        return row if self.kind.by_row else self.block_rows.divide(row)[0]
 
     def scale(self, loaded: Loaded, of_matrix: Value | None, *, is_exact: bool = False) -> Value:
         """Return a block's scale in float32."""
@@ -118,14 +117,13 @@ class BlockFactors:
             return scale * of_matrix
         return scale / of_matrix if is_exact else scale * (1.0 / of_matrix)
 
-    def zero_point(self, loaded: Loaded, row: Value, down: int) -> Value:
+    def zero_point(self, loaded: Loaded, row: Value) -> Value:
         """Return the code of a block's zero, as a U32."""
         if loaded.zero_point is None:
             return lift(2 ** (self.kind.bits - 1), U32)
         if self.kind.bits == 8:
             return loaded.zero_point.to(U32)
-        block = row if self.kind.by_row else self.block_rows.divide(row + down)[0]
-        return loaded.zero_point.to(U32) >> (block % 2 * 4).view(U32) & 15
+        return loaded.zero_point.to(U32) >> (self._block_of(row) % 2 * 4).view(U32) & 15
 
 
 def e2m1_pair(word: Value, pair: Index) -> Value:
@@ -154,8 +152,8 @@ class Elements:
             runs = [(places.load(self.cols * matrix + (j + n), inside), 1) for n in range(count)]
         products, of_matrix = list[Value](), self.factors.of_matrix(matrix, inside)
         for col, length in runs:
-            loaded = self.factors.load(matrix, row, 0, self.factors.block_cols.divide(col)[0], inside)
-            values = self._values(i, col, inside, length, self.factors.zero_point(loaded, row, 0), dtype)
+            loaded = self.factors.load(matrix, row, self.factors.block_cols.divide(col)[0], inside)
+            values = self._values(i, col, inside, length, self.factors.zero_point(loaded, row), dtype)
             scale = self.factors.scale(loaded, of_matrix, is_exact=dtype == F32)
             if dtype != F32:
                 factor = 2.0 ** scale_shift(self.kind.format, dtype)

@@ -5,7 +5,7 @@ Both keep the scales, and change them in place.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,26 @@ from gemmsmith.kernels.copies.codebook_fit import TEAM, THREADS
 from gemmsmith.lang import Program
 from gemmsmith.lang.types import F32, F64, I64, U32, Array
 
-_AT_ONCE = 2**16  # elements. With this many, NumPy's temporaries stay in the cache.
+AT_ONCE = 2**16  # elements. With this many, NumPy's temporaries stay in the cache.
+
+
+def launch_pass(
+    program: Program,
+    threads: int,
+    arrays: Mapping[str, Any],
+    numbers: Mapping[str, float],
+    library: Library,
+    backend: Backend,
+) -> None:
+    arguments: dict[str, Argument] = {**numbers}
+    addresses: list[int] = []
+    for name, x in arrays.items():
+        _, address, description = library.inspect(x)
+        view = View.of(library, description, len(addresses))
+        arguments[name] = view.region
+        addresses.append(address)
+    launch = backend.bind([Launch(program, ceil_div(threads, THREADS), arguments, may_start_early=False)])
+    launch(addresses, library.stream(view.device))
 
 
 class ByKernels:
@@ -60,16 +79,13 @@ class ByKernels:
     def _run(self, program: Program, arrays: dict[str, Any], row_threads: int = 0, **numbers: float) -> None:
         """Launch with `row_threads` threads for each row, or else with TEAM threads for each group."""
         coding, (rows, cols), (down, across) = self.coding, self.view.shape, self.view.strides
-        arguments: dict[str, Argument] = {"rows": rows, "cols": cols, "down": down, "across": across}
-        arguments |= {"group": coding.group, "groups": coding.groups, **numbers}
-        addresses: list[int] = []
-        for name, x in ({"w": self.w, "scales": self.scales} | arrays).items():
-            _, address, description = self.library.inspect(x)
-            arguments[name] = View.of(self.library, description)._replace(slot=len(addresses)).region
-            addresses.append(address)
-        blocks = ceil_div(rows * (row_threads or coding.groups * TEAM), THREADS)
-        launch = self.backend.bind([Launch(program, blocks, arguments, may_start_early=False)])
-        launch(addresses, self.library.stream(self.view.device))
+        numbers |= {"rows": rows, "cols": cols, "down": down, "across": across}
+        numbers |= {"group": coding.group, "groups": coding.groups}
+        threads, arrays = (
+            rows * (row_threads or coding.groups * TEAM),
+            {"w": self.w, "scales": self.scales} | arrays,
+        )
+        launch_pass(program, threads, arrays, numbers, self.library, self.backend)
 
 
 class ByNumPy:
@@ -79,7 +95,7 @@ class ByNumPy:
         self.inside = self._in_teams(np.ones((1, coding.shape[1]), F32)) > 0
 
     def _bands(self) -> Iterator[slice]:
-        height = max(1, _AT_ONCE // self.coding.shape[1])
+        height = max(1, AT_ONCE // self.coding.shape[1])
         return (slice(top, top + height) for top in range(0, len(self.w), height))
 
     def _in_teams(self, rows: Array) -> Array:

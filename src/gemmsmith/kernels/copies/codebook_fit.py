@@ -52,7 +52,7 @@ class _Group(_Weights):
             self.scales[self.number] = scale.to(self.scales.dtype)
 
 
-def _over_team(name: str, x: Value) -> Value:
+def over_team(name: str, x: Value) -> Value:
     for bit in (8, 4, 2, 1):
         x = lang.apply(name, x, lang.shuffle(x, lang.thread_index() ^ bit))
     return x
@@ -71,7 +71,7 @@ def peaks(args: Arguments, dtype: DType) -> None:
     group, most = _Group(args, dtype), Var(0, U32)
     for w in group.elements():
         most.set(lang.maximum(most, w.view(U32) << 1 | ~w.view(U32) >> 31))
-    key = _over_team("maximum", most)
+    key = over_team("maximum", most)
     group.set_scale(where(key > 1, (key >> 1 | ~key << 31).view(F32), 0.0))
 
 
@@ -105,7 +105,7 @@ def rescale(args: Arguments, dtype: DType) -> None:
             miss = x - entry
             for total, term in zip(sums, (miss * miss, miss * entry, entry * entry), strict=True):
                 total.set(total + term)
-        misses, slope, entries = (_over_team("add", total) for total in sums)
+        misses, slope, entries = (over_team("add", total) for total in sums)
         refined = storable(scale + scale * where(entries > 0, slope / entries, 0.0))
         change, size = (refined - scale) / scale, scale / first
         error = (misses + change * (change * entries - (slope + slope))) * (size * size)
@@ -131,7 +131,7 @@ def encode(args: Arguments, dtype: DType, bits: int) -> None:
 
 
 @cache
-def program(kernel: Callable[..., None], dtype: DType, *more: int) -> Program:
+def program(kernel: Callable[..., None], dtype: DType, *more: object) -> Program:
     return defer(partial(_call, kernel, (dtype, *more)), f"{kernel.__name__}_{dtype.name}", threads=THREADS)
 
 

@@ -50,12 +50,12 @@ class Decoder(ABC):
         return None
 
     @abstractmethod
-    def load(self, matrix: Value, row: Value, down: int, group: Value) -> Loaded:
-        """Start to load the factors of a group in the row `row + down`, which may be past the edge."""
+    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
+        """Start to load the factors of a group in a row, which may be past the edge."""
 
     @abstractmethod
-    def factors(self, rows: Sequence[Loaded], row: Value, down: int, of_matrix: Value | None) -> Factors:
-        """Return the factors of the rows `row + down` and 8 below it, from what was loaded for them."""
+    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
+        """Return the factors of a row and the one 8 below it, from what was loaded for them."""
 
     @abstractmethod
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
@@ -96,11 +96,11 @@ class _CodebookDecoder(Decoder):
             lang.prefetch(self.scales, row * self.down + group * self.across, inside)
         lang.prefetch(self.table.values, 0, lang.thread_index() == 0)
 
-    def load(self, matrix: Value, row: Value, down: int, group: Value) -> Loaded:
-        start = (matrix * self.rows + lang.minimum(row + down, self.rows - 1)) * self.down
+    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
+        start = (matrix * self.rows + lang.minimum(row, self.rows - 1)) * self.down
         return Loaded(self.scales[start + group * self.across], None, None)
 
-    def factors(self, rows: Sequence[Loaded], row: Value, down: int, of_matrix: Value | None) -> Factors:
+    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
         return Factors(lang.pack_pair(*(x.scale.to(self.dtype) for x in rows)))
 
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
@@ -133,8 +133,8 @@ class _QuantizedDecoder(Decoder):
     def of_matrix(self, matrix: Value) -> Value | None:
         return self.blocks.of_matrix(matrix)
 
-    def load(self, matrix: Value, row: Value, down: int, group: Value) -> Loaded:
-        return self.blocks.load(matrix, row, down, group)
+    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
+        return self.blocks.load(matrix, row, group)
 
     def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
         if self.kind.bits == 4:
@@ -180,12 +180,12 @@ class _QuantizedDecoder(Decoder):
     def _times(self, pair: Value, x: float) -> Value:
         return lang.multiply_pairs(pair, self._constant(x), self.dtype)
 
-    def factors(self, rows: Sequence[Loaded], row: Value, down: int, of_matrix: Value | None) -> Factors:
+    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
         low, high = (self.blocks.scale(x, of_matrix) * 2.0**self.shift for x in rows)
         scale = lang.round_pair(low, high, self.dtype)
         if rows[0].zero_point is None:
             return Factors(scale)
-        low, high = (self.blocks.zero_point(x, row, down + 8 * i) for i, x in enumerate(rows))
+        low, high = (self.blocks.zero_point(x, row + 8 * i) for i, x in enumerate(rows))
         return Factors(scale, self._times(low | high << 16 | self.exponent, -self.unit))
 
 
@@ -217,14 +217,14 @@ class FactorsAhead:
             group = (k + along) // codes.span if codes.is_group else decoder.group_size.divide(k + along)[0]
             group = lang.minimum(group, decoder.groups - 1)
             for down in (first + i for first in self.downs for i in (0, 8)):
-                found[down, along] = decoder.load(self.matrix, self.row, down, group)
+                found[down, along] = decoder.load(self.matrix, self.row + down, group)
         return found
 
     def take(self) -> dict[tuple[int, int], Factors]:
         """Return the factors by (down, along)."""
         return {
             (down, along): self.decoder.factors(
-                [self.coming[down + i, along] for i in (0, 8)], self.row, down, self.of_matrix
+                [self.coming[down + i, along] for i in (0, 8)], self.row + down, self.of_matrix
             )
             for down in self.downs
             for along in self.alongs

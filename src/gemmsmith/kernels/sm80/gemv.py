@@ -94,10 +94,11 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     fillers = min(256, 32 * kernel.warps, kernel.codes.table_bytes // VECTOR_BYTES)
     share, mine = decoder.table.read(fillers) if decoder.table else [], first + stream.quad * shape.span
     alongs = range(0, shape.span, stretch)  # of a lane's scales
-    ahead = FactorsAhead(decoder, lang.lift(0), stream.top + stream.line, downs, alongs, mine)
     for step in range(shape.stages):
         for number in range(len(shape.pieces)):
             stream.fetch(number, first + step * stride)
+            if step == number == 0:  # the first codes needn't wait for the scales' addresses
+                ahead = FactorsAhead(decoder, lang.lift(0), top + stream.line, downs, alongs, mine)
         stream.advance()
     if decoder.table:
         with when(lang.warp_index() < fillers // 32):
