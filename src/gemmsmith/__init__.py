@@ -62,6 +62,7 @@ _LATER = {
     "explain": "api.explaining",
     "import_weight": "api.importing.entry",
     "launch": "api.kernel_launch",
+    "linear_cross_entropy": "api.cross_entropy",
     "load": "api.storage",
     "moe": "api.experts",
     "quantize": "api.quantizing",
@@ -71,6 +72,7 @@ _LATER = {
 
 if TYPE_CHECKING:
     from gemmsmith.api.codebook import Codebook
+    from gemmsmith.api.cross_entropy import linear_cross_entropy
     from gemmsmith.api.einsum import einsum
     from gemmsmith.api.experts import moe
     from gemmsmith.api.explaining import Explanation, explain
@@ -138,6 +140,7 @@ __all__ = [
     "launch",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "load",
     "log",
     "log1p",

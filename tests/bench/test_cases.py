@@ -38,6 +38,7 @@ SHRUNK = {
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
     "mlp.WIDTHS": (32, 128),
     "training.TOKENS": 40,
+    "cross_entropy.SIZES": {"odd": (40, 301, 64)},
     "widths.LAYERS": {"q, k, v": (64, (24, 8, 8), (16,))},
     "mma_sync.SIZES": [(40, 24, 64)],
     "invariant.SHAPES": [Shape(name="layer", m=16, n=24, k=64, trans_b=True)],

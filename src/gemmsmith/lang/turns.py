@@ -12,10 +12,10 @@ from typing import Any
 from gemmsmith.lang import recorder
 from gemmsmith.lang.control import loop, otherwise, when
 from gemmsmith.lang.deferred import defer
-from gemmsmith.lang.instructions.threads import block_count, block_index, sync_block
+from gemmsmith.lang.instructions.threads import block_count, block_index, sync_block, wait_for_previous_kernel
 from gemmsmith.lang.program import Instruction, Operand, Parameter, Program, Scope, Statement, Step, Symbol
 from gemmsmith.lang.trace import Arguments
-from gemmsmith.lang.types import I32
+from gemmsmith.lang.types import BOOL, I32
 from gemmsmith.lang.values import Value
 
 _SAME = Instruction("same", "{0}", lambda x: x, pure=True)
@@ -71,6 +71,21 @@ def _side_by_side(programs: Sequence[Program], args: Arguments) -> None:
                 run_from(place + 1, index - count)
 
     run_from(0, block_index())
+
+
+@cache
+def only_if(program: Program) -> Program:
+    """Return a kernel that runs `program` if its new argument `condition` points to a true value."""
+    options = {"threads": program.threads, "blocks_per_multiprocessor": program.blocks_per_multiprocessor}
+    return defer(partial(_only_if, program), f"{program.name}_if_flagged", **options)
+
+
+def _only_if(program: Program, args: Arguments) -> None:
+    args.parameters |= {x.name: x for x in program.parameters}
+    recorder.current().shared_bytes = program.shared_bytes
+    wait_for_previous_kernel()
+    with when(args.pointer("condition", BOOL)[0]):
+        _copy(program.body, recorder.current().scope, {})
 
 
 def _copy(

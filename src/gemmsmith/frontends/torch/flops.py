@@ -30,17 +30,17 @@ def count_flops_of(operator: Any, rebuilt: Callable[..., Any]) -> None:
         spec, arrays, _ = rebuilt(tensors, sizes, description)
         return _flops(spec.bind(arrays))
 
-    _register(operator, formula)
+    register_formula(operator, formula)
 
 
 def report_flops(call: Call) -> None:
     """Tell any counter of a call that ran outside the operator."""
     if any(hasattr(mode, "counter") for mode in _get_current_dispatch_mode_stack()):
-        _register(torch.ops.gemmsmith.other_product, lambda flops, **_: flops)
+        register_formula(torch.ops.gemmsmith.other_product, lambda flops, **_: flops)
         torch.ops.gemmsmith.other_product(_flops(call))
 
 
-def _register(operator: Any, formula: Callable[..., int]) -> None:
+def register_formula(operator: Any, formula: Callable[..., int]) -> None:
     """Register the formula once the program has imported the counter, whose import is slow."""
     counter = sys.modules.get("torch.utils.flop_counter")
     if counter is None or operator in counter.flop_registry:

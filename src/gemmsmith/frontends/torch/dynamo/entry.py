@@ -77,7 +77,7 @@ def _call_in_graph(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -
                 (key, _flattened(x, accumulators if key == "epilogue" else _PARAMETER_COUNTS.get(key)))
             )
     result = add_node(name, _flattened(args), tuple(flat_keywords))
-    return result if keywords["out"] is None else keywords["out"]
+    return result if keywords.get("out") is None else keywords["out"]
 
 
 def _flattened(x: Any, parameter_count: int | None = None) -> Any:

@@ -1,0 +1,33 @@
+"""A product that the GPU skips, unless a flag in its memory is set. The host never reads the flag."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Region
+from gemmsmith.core.problem import Problem
+from gemmsmith.lang import BOOL
+from gemmsmith.lang.turns import only_if
+from gemmsmith.planner.choice import NO_PINS
+from gemmsmith.planner.launches import Launches, Overlap, Recipe
+from gemmsmith.planner.schedule import Plan
+
+
+@dataclass(frozen=True)
+class IfFlagged(Recipe):
+    """The flag is the first boolean array of the epilogue, and has one element. NumPy's path ignores it.
+
+    If the product is skipped, its elementwise outs keep their values, and its reduced ones are undefined.
+    """
+
+    def launches(
+        self, problem: Problem, device: Device, overlap: Overlap, gpu: str | None = None
+    ) -> Launches:
+        slot = next(x.slot for x in problem.result.operands if x.dtype == BOOL)
+        plan, flag = Plan(problem, device, NO_PINS, overlap), {"condition": Region(slot, BOOL, (1,), (1,))}
+        plan.launches = [
+            replace(x, program=only_if(x.program), arguments={**x.arguments, **flag}) for x in plan.launches
+        ]
+        plan.is_pinned = True  # a stand-in would always run
+        return plan
