@@ -13,8 +13,9 @@ from gemmsmith.backends.device import H200
 from gemmsmith.planner.grouped import MENU
 
 
-def hopper(block_m, block_n, cluster_m=1, **more):
-    return gs.Params(kernel="persistent", block_m=block_m, block_n=block_n, cluster_m=cluster_m, **more)
+def hopper(block_m, block_n, cluster_m=1, cluster_n=1, kernel="persistent", **more):
+    tile = {"block_m": block_m, "block_n": block_n, "cluster_m": cluster_m, "cluster_n": cluster_n}
+    return gs.Params(kernel=kernel, **tile, **more)
 
 
 PAIRS = hopper(128, 256, 2)
@@ -54,16 +55,17 @@ def test_a_layer(target):
     assert target.simulator is None or len(target.simulator.launches) == 1
 
 
-@cases("params", KERNELS | {"pairs": PAIRS})
+@cases("params", KERNELS | {"pairs": PAIRS, "halves": hopper(128, 160, 1, 2, "ping_pong")})
 def test_uneven_groups(target, params):
     check(target, np.cumsum([0, 1, 0, 0, 300, 64, 17, 0]), 390, n=136, params=params)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("tile", [*MENU, (64, 32, 2), (64, 16, 1)], ids=str)
+@pytest.mark.parametrize("tile", [*MENU, (64, 32, 2), (64, 16, 1), (64, 96, 2, 2)], ids=str)
 def test_every_width_of_every_tile(target, tile):
     layout = ROWS if tile[1] in (16, 128) else COLUMNS
-    sizes = [0, *range(9, tile[1], 16), tile[1], 2 * tile[1] + 1]
+    most = tile[1] * (tile[3] if len(tile) > 3 else 1)
+    sizes = [0, *range(9, most, 16), most, 2 * most + 1]
     params = hopper(*tile, group=2)
     check(target, np.cumsum(sizes), sum(sizes), n=136, k=136, params=params, layouts=(ROWS, layout, ROWS))
 

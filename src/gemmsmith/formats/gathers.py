@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.arrays import is_complex, numpy_dtype
@@ -17,13 +16,13 @@ def gathered(data: Any, index: Any) -> Operand:
     return Operand(data, layout=Part(_GATHERED_ROWS, (transposed(index),)))
 
 
-@dataclass(frozen=True, eq=False)
 class Gather(Formatted):
     """What `gs.gather` returns."""
 
-    data: Any
-    rows: Any  # the index
-    is_transposed: bool = False
+    attributes = "data", "rows", "is_transposed"
+
+    def __init__(self, data: Any, index: Any, *, is_transposed: bool = False) -> None:
+        self.data, self.rows, self.is_transposed = data, index, is_transposed
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,7 +35,7 @@ class Gather(Formatted):
 
     @property
     def T(self) -> Gather:  # noqa: N802
-        return Gather(self.data, self.rows, not self.is_transposed)
+        return Gather(self.data, self.rows, is_transposed=not self.is_transposed)
 
     def as_operand(self) -> Operand:
         if (dtype := numpy_dtype(self.rows.dtype)) not in (I32, I64):

@@ -12,6 +12,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import cut_short, zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.grid import Grid, Operand
+from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.schedulers.groups import Groups, most_pieces
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt import operands as simt_operands
@@ -72,6 +73,8 @@ def launch(kernel: Portable | Mma, problem: Problem, offsets: Matrix, band: int)
     if isinstance(kernel, Portable):
         for name in "ab":  # their scales
             arguments |= simt_operands.Side.of(name, problem, kernel.run)[1]
+    else:
+        arguments |= gather.arguments(problem.a)
     program = traced("grouped", GroupGrid, kernel, a, b, output, offsets.dtype)
     blocks = across * most_pieces(problem.m, offsets.shape[0], kernel.block_m)
     return Launch(program, blocks, arguments)

@@ -16,6 +16,7 @@ from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.store import StoreMode, store_mode_for
+from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import LONGEST_SPAN, Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.dense import Persistent
@@ -49,6 +50,7 @@ class Form(NamedTuple):
     transform: Transform | None
     codes: Codes | None
     turns_well: bool  # the result is column-major, and costs no more to finish for that
+    gather: Gather | None
 
     @classmethod
     def of(cls, problem: Problem) -> Form:
@@ -59,8 +61,8 @@ class Form(NamedTuple):
         reads_vectors = all(0 in x.strides[-2:] for x in result.inputs)
         return cls(
             types,
-            fits_tma(problem.a) or problem.a.storage is not None,
-            fits_tma(problem.b.transposed()),
+            fits_tma(problem.a) or problem.a.indexing is not None,
+            fits_tma(problem.b.transposed()) or problem.b.indexing is not None,
             Output.of(result, reads=8, writes=8),
             store_mode,
             Output.of(result.transposed() if down else result, reads=RUN, writes=RUN),
@@ -69,6 +71,7 @@ class Form(NamedTuple):
             Transform(Output.of(transform, reads=1, writes=1), is_ragged) if transform else None,
             Codes.of(problem.a),
             is_stmatrix and types.is_plain and problem.is_plain and reads_vectors,
+            Gather.of(problem),
         )
 
 
@@ -165,8 +168,10 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
     if config.kernel == "ping_pong" and (config.block_m > 128 or config.block_m * config.block_n > 128 * 192):
         raise ValueError("in the ping_pong kernel one warpgroup holds a tile: up to 64 x 256 or 128 x 192")
     is_direct = not (form.types.promotes or form.types.sums == F16 or form.transform or form.codes)
-    if config.kernel == "stream_k" and not is_direct:
-        raise ValueError("the stream_k kernel takes no fp8, codes, transform, fp16 sums or precision='split'")
+    if config.kernel == "stream_k" and (form.gather or not is_direct):
+        raise ValueError(
+            "the stream_k kernel takes no fp8, codes, transform, gather, fp16 sums or precision='split'"
+        )
     if config.kernel == "split_k" and (form.b_count > 1 or form.staged_output.tile):
         raise ValueError("the split_k kernel takes no tile epilogue, and one right operand at a time")
     if config.kernel == "split_k" and form.staged_output.reductions:
@@ -176,6 +181,9 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
         math.lcm(grain, form.b_count * Fragment.WIDTH) if form.staged_output.tile else grain
     ):
         raise ValueError(f"block_n={config.block_n} doesn't divide into this product's strips of columns")
+    if form.gather and (config.cluster_n if form.gather.is_a else config.cluster_m) > 1:
+        name = "cluster_n" if form.gather.is_a else "cluster_m"
+        raise ValueError(f"gathered rows can't be multicast, so {name} must be 1")
     if config.cluster_m not in (1, 2, 4) or config.cluster_n not in (1, 2, 4):
         raise ValueError("cluster_m and cluster_n must be 1, 2 or 4")
     largest = max(size for size, count in enumerate(device.clusters, start=1) if count)
@@ -196,7 +204,8 @@ def _check_types(tiling: Tiling) -> None:
         raise ValueError(f"for integers, block_n must be 8, 24 or a multiple of 16, not {block_n}")
     if types.planes > 1 and tiling.mma_tiles > 1:
         raise ValueError(f"with precision='split', block_m must be 192 or less, not {tiling.rows}")
-    if (types.promotes or tiling.transform or tiling.codes) and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:
+    is_crowded = types.promotes or tiling.transform or tiling.codes or tiling.gather
+    if is_crowded and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:
         raise ValueError(
             f"for this product, a {tiling.block_m} x {block_n} tile needs more registers than a thread can "
             "have. Use a smaller block_n."
@@ -212,6 +221,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
     tiling = Tiling(form.types, form.a_k_major, form.b_k_major, *shape, 0, form.b_count, ping_pong, transform)
     if form.codes:
         tiling = replace(tiling, codes=form.codes, layers=layers_for(form.codes, config.block_n))
+    if form.gather:
+        tiling = replace(tiling, gather=form.gather)
     _check_types(tiling)
     fewest = max(2, form.types.planes)
     if config.kernel == "split_k":

@@ -14,11 +14,12 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.store import StoreMode, store_mode_for
+from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.grouped import Grouped, GroupEpilogue
 from gemmsmith.kernels.sm90.tiles import Tiling, Transform
-from gemmsmith.kernels.wgmma import Types
+from gemmsmith.kernels.wgmma import MMA_M, Types
 from gemmsmith.lang import DType
 from gemmsmith.lang.types import Array
 from gemmsmith.planner.candidates import MOST_STAGES, layers_for
@@ -26,14 +27,25 @@ from gemmsmith.planner.choice import reason_for
 from gemmsmith.planner.costs import grouped
 from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point
 
-# Columns of the result, tokens, and blocks that share those tokens
-MENU = (128, 256, 2), (128, 256, 1), (128, 192, 2), (128, 128, 2), (128, 128, 1), (128, 64, 1), (64, 64, 1)
-_SCALED_MENU = (
-    (128, 96, 2),
-    (128, 96, 1),
-)  # for two stacks, the widest that leave registers for a scale for each token
-_CODED_MENU = (128, 32, 1), (64, 32, 1)  # a tile of codes has only two widths of MMA
-_WIDTHS = 16, 32, 64, 96, 128, 192, 256
+KERNELS = "persistent", "ping_pong"
+
+
+class Shape(NamedTuple):
+    block_m: int  # columns of the result
+    block_n: int  # the most tokens
+    cluster_m: int = 1  # blocks that share those tokens
+    cluster_n: int = 1  # blocks that share those columns of an expert
+    kernel: str = "persistent"
+
+
+MENU = (
+    *(Shape(128, 256, 2), Shape(128, 256), Shape(128, 192, 2), Shape(128, 160, 1, 2)),
+    *(Shape(128, 128, 2), Shape(128, 128), Shape(128, 64), Shape(64, 64)),
+)
+# For two stacks, these are the widest that leave registers for a scale for each token.
+_SCALED_MENU = Shape(128, 96, 2), Shape(128, 96, 1, 2), Shape(128, 96)
+_CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only two widths of MMA
+_ALLOWED = (64, 128), (16, 32, 64, 96, 128, 144, 160, 192, 256), (1, 2), (1, 2), KERNELS  # for each field
 _MOST_SUMS = 192  # of a thread
 
 
@@ -68,7 +80,7 @@ class Prices:
     @property
     def stand_in(self) -> KernelSpec:
         """No grouped kernel splits K, so they all give the same bits."""
-        return min(self.ways, key=lambda x: (x[0].cluster_m, abs(x[1].tiling.block_n - 128)))[1]
+        return min(self.ways, key=lambda x: (x[1].cluster, abs(x[1].tiling.block_n - 128)))[1]
 
 
 prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
@@ -77,21 +89,25 @@ prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
 def _ways(
     problem: Problem, scheduler: Grouped, device: Device, pins: Params
 ) -> list[tuple[Params, KernelSpec]]:
-    if pins.swap is False or (pins.cluster_n or 1) > 1:
-        raise ValueError("params: on Hopper a grouped product is swapped, and its clusters lie along block_m")
-    for name, allowed in (("block_m", (64, 128)), ("block_n", _WIDTHS), ("cluster_m", (1, 2))):
-        if getattr(pins, name) not in (None, *allowed):
+    if pins.swap is False:
+        raise ValueError("params: on Hopper a grouped product is swapped")
+    pinned = {name: value for name, value in pins.pinned().items() if name in Shape._fields}
+    for name, allowed in zip(Shape._fields, _ALLOWED, strict=True):
+        if pinned.get(name) not in (None, *allowed):
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
+    if problem.a.indexing and pinned.setdefault("cluster_m", 1) != 1:
+        raise ValueError("params: gathered rows can't be multicast, so cluster_m must be 1")
+    if 2 in (pins.cluster_m, pins.cluster_n):
+        pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
     stacks, found = len(problem.bs), []
     menu = MENU + (_SCALED_MENU if problem.scales[0] else _CODED_MENU if problem.b.storage else ())
-    shapes = ((pins.block_m or m, pins.block_n or n, pins.cluster_m or c) for m, n, c in menu)
-    for m, n, cluster in dict.fromkeys(shapes):
-        is_possible = stacks * n // 2 <= _MOST_SUMS and device.clusters[cluster - 1]
-        if is_possible and (kernel := _fitted(problem, scheduler, m, n, cluster, device, pins.stages)):
-            params = Params(
-                kernel="persistent", swap=True, block_m=m, block_n=n, stages=kernel.tiling.stages,
-                cluster_m=cluster, cluster_n=1, split=1,
-            )  # fmt: skip
+    for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
+        mma_tiles = stacks * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
+        is_possible = (
+            mma_tiles * x.block_n // 2 <= _MOST_SUMS and device.clusters[x.cluster_m * x.cluster_n - 1]
+        )
+        if is_possible and (kernel := _fitted(problem, scheduler, x, device, pins.stages)):
+            params = Params(swap=True, stages=kernel.tiling.stages, split=1, **x._asdict())
             found.append((params, kernel))
     if not found:
         raise ValueError("params: this GPU has no room for that grouped kernel. Use less block_n or stages.")
@@ -99,24 +115,35 @@ def _ways(
 
 
 def _fitted(
-    problem: Problem, scheduler: Grouped, m: int, n: int, cluster: int, device: Device, stages: int | None
+    problem: Problem, scheduler: Grouped, shape: Shape, device: Device, stages: int | None
 ) -> KernelSpec | None:
     result, experts, transform = problem.result.transposed(), problem.b.transposed(), problem.transforms[1]
     store_mode: StoreMode = "transposed" if store_mode_for(result.outs) == "transposed" else "threads"
     # A group starts at any token, so no vector can run along them.
     output = Output.of(result, reads=1, writes=1)
-    types, codes = Types.of(problem.with_matrices(problem.a, [problem.b]).transposed()), Codes.of(experts)
+    transposed = problem.with_matrices(problem.a, [problem.b]).transposed()
+    types, codes, gather = Types.of(transposed), Codes.of(experts), Gather.of(transposed)
     tiling = Tiling(
-        types, bool(codes) or fits_tma(experts), True, m, n, cluster, 1, 0, a_count=len(problem.bs)
+        types,
+        bool(codes) or fits_tma(experts),
+        True,
+        *shape[:4],
+        0,
+        ping_pong=shape.kernel == "ping_pong",
+        a_count=len(problem.bs),
+        gather=gather,
     )
     if codes:
-        tiling = replace(tiling, codes=codes, layers=layers_for(codes, n))
+        tiling = replace(tiling, codes=codes, layers=layers_for(codes, shape.block_n))
     if transform:
         is_ragged = problem.k % types.block_k != 0
         tiling = replace(
             tiling, transform=Transform(Output.of(transform.transposed(), reads=1, writes=1), is_ragged)
         )
-    if not (tiling.is_plain or GroupEpilogue(output, store_mode).warps(tiling).fit):
+    if tiling.ping_pong and not tiling.is_plain:
+        return None
+    is_safe = tiling.is_plain and not gather  # the registers' estimate is generous for these
+    if not (is_safe or GroupEpilogue(output, store_mode).warps(tiling).fit):
         return None
     for count in [stages] if stages else range(MOST_STAGES, 1, -1):
         tiling = replace(tiling, stages=count)

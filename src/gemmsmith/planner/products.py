@@ -9,8 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gemmsmith.core.problem import Matrix, Problem, Result
+from gemmsmith.core.gathers import row_gather
+from gemmsmith.core.problem import ROW_STRIDE, Matrix, Problem, Result
 from gemmsmith.kernels.batches import fits_tma
+from gemmsmith.kernels.operands.gather import can_gather
 from gemmsmith.lang.types import Array
 
 REMEMBERED = 512  # products, and entries of each cache that is keyed by one
@@ -59,7 +61,7 @@ def product_of(problem: Problem) -> Product:
             x.shape[-1],
             strides if is_plain else _layout(x),
             x.alignment,
-            x.indexing,
+            x.indexing and _indexing(x),
         )
     product = _interned(tuple(key))
     if not hasattr(product, "problem"):
@@ -73,6 +75,12 @@ def _layout(x: Matrix) -> Hashable:
     strides = tuple([step if step in (0, 1) else -math.gcd(step, 128) for step in x.strides])
     grain = math.gcd(x.rows, 16) if x.strides[-2] == 1 else 0  # M then limits the width of a vector
     return strides, grain, x.is_column_major, fits_tma(x), fits_tma(x.transposed())
+
+
+def _indexing(x: Matrix) -> Hashable:
+    """A gathered matrix's index grows with M, and usually so does its source."""
+    found = row_gather(x)
+    return (found.index.dtype, found.source.strides, can_gather(x)) if found else x.indexing
 
 
 def _function(x: Result) -> Hashable:
@@ -89,7 +97,9 @@ def with_rows(problem: Problem, m: int) -> Problem:
     """Return the problem with another M, to plan and never to run. A single row's stride is guessed."""
 
     def resized(x: Matrix, varies: bool = False) -> Matrix:
-        down = x.shape[-1] if varies and problem.m == 1 and not x.indexing else x.strides[-2]
+        down = x.strides[-2]
+        if varies and problem.m == 1:
+            down = ROW_STRIDE if row_gather(x) else down if x.indexing else x.shape[-1]
         return x.viewed((*x.shape[:-2], m, x.shape[-1]), (*x.strides[:-2], down, x.strides[-1]))
 
     result, (of_a, of_b) = problem.result, problem.transforms

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from gemmsmith.backends.device import Device
+from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
@@ -144,7 +145,9 @@ class Plan(Launches):
 def programs_for_other_rows(
     problems: Sequence[Problem], plan_of: Callable[[Sequence[Problem]], Launches]
 ) -> list[Program]:
-    if any(x.indexing for problem in problems for x in (problem.a, *problem.result.outs)):
+    if any(
+        (x.a.indexing and not row_gather(x.a)) or any(y.indexing for y in x.result.outs) for x in problems
+    ):
         return []  # M is part of a format or a layout
     programs, rows, planned = list[Program](), list(_OTHER_ROWS), set[int]()
     kinds: dict[Hashable, list[Hashable]] = {}

@@ -11,13 +11,23 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gemmsmith import lang
+from gemmsmith.kernels import round_up
 from gemmsmith.kernels.epilogue.group_edges import cut_short
 from gemmsmith.kernels.epilogue.output import Cursor
-from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, SUBTILE_ROWS, OutputStore, swizzled
+from gemmsmith.kernels.epilogue.store import (
+    SUBTILE_BYTES,
+    SUBTILE_ROWS,
+    OutputStore,
+    StoreMode,
+    Subtiles,
+    swizzled,
+)
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import Index, Registers, Shared, Value, loop, otherwise, when
+from gemmsmith.kernels.wgmma import MMA_M
+from gemmsmith.lang import DType, Index, Registers, Shared, Value, loop, otherwise, when
 
 _RUN = 8  # A thread stores this many values at once.
+_WIDEST = 64  # tokens in a subtile
 
 
 class Span(NamedTuple):
@@ -29,26 +39,39 @@ class Span(NamedTuple):
     group: Index = 0  # needed only if the epilogue reads an array with a row for each group
 
 
+def subtiles_for(dtypes: tuple[DType, ...], tokens: int, mma_tiles: int, store_mode: StoreMode) -> Subtiles:
+    """Each subtile must be one box, so the columns are rounded up. The last never holds so many tokens."""
+    columns = round_up(tokens, _WIDEST) if tokens > _WIDEST else 1 << (tokens - 1).bit_length()
+    return Subtiles(dtypes, columns, mma_tiles, store_mode)
+
+
 class GroupedStore(OutputStore):
     """Without TMA, threads store straight from registers, which for float32 fills whole sectors."""
 
     def finish(self, acc: Sequence[Registers], span: Span, *, holds: bool) -> None:
         """Apply the epilogue and store the tile. With `holds`, it stays in registers for `send_held`."""
-        subtiles, tile, batch = self.subtiles, self.tile, [lang.lift(span.group)]
-        row, width = span.row + tile.first_row(0) + tile.lane_row(self.lane), subtiles.box_width(0)
+        count = self.subtiles.mma_tiles
+        for mma_tile in range(count):
+            own = span._replace(row=span.row + mma_tile * MMA_M)
+            self._finish(acc[mma_tile::count], mma_tile, own, holds)
+
+    def _finish(self, acc: Sequence[Registers], mma_tile: int, span: Span, holds: bool) -> None:
+        tile, batch, columns = self.tile, [lang.lift(span.group)], 2 * len(acc[0])
+        row, width = span.row + tile.first_row(0) + tile.lane_row(self.lane), self.subtiles.box_width(0)
         arrays = cut_short(self.arrays, cols=span.start + span.tokens)
-        for first in range(0, subtiles.columns, width):
+        subtiles = [x for x in self.subtiles.in_order if x.mma_tile == mma_tile]
+        for first in range(0, columns, width):
             with when(first < span.tokens):
-                for col in range(first, first + width, 8):
+                for col in range(first, min(first + width, columns), 8):
                     # With one cursor for all, the compiler would keep every column's offset in registers.
                     cursor = Cursor(arrays, Place(batch, row, span.start + tile.lane_col(self.lane) + col))
                     for i, down in ((col // 2, 0), (col // 2 + 2, 8)):
                         runs = cursor.finish([[x[i], x[i + 1]] for x in acc], down)
                         if self.by_tma:
-                            self.hold(0, i, runs)
+                            self.hold(mma_tile, i, runs)
                         else:
                             cursor.store_each(runs, down)
-                for number, subtile in enumerate(subtiles.in_order):
+                for number, subtile in enumerate(subtiles):
                     if self.by_tma and not holds and subtile.start == first:
                         with self._sending(lang.lift(number), subtile.out, lang.lift(first), span) as box:
                             self._write(subtile, first, box)

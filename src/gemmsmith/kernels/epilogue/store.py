@@ -71,12 +71,10 @@ class Subtiles:
     columns: int
     mma_tiles: int
     store_mode: StoreMode
-    is_one_box: bool = False  # true if a subtile narrows to one box, where it would be several
 
     def _width(self, out: int) -> int:
         """Transposed subtiles all have one width, since the grouped store sends every output's together."""
-        width = SUBTILE_ROW_BYTES // (2 if self.store_mode == "transposed" else self.dtypes[out].itemsize)
-        return math.gcd(self.columns, width) if self.is_one_box else width
+        return SUBTILE_ROW_BYTES // (2 if self.store_mode == "transposed" else self.dtypes[out].itemsize)
 
     def box_width(self, out: int) -> int:
         return math.gcd(self.columns, self._width(out))

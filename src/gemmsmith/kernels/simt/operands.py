@@ -61,7 +61,13 @@ class Side(NamedTuple):
         aligned = y.alignment >= count * x.dtype.itemsize and math.gcd(*y.strides[:-1]) % count == 0
         by_vector = y.strides[-1] == 1 and aligned and y.cols % run == 0 and not x.indexing
         # A Codebook's rows lie as the runs do.
-        layout = Access.of(y, run) if x.storage else Access.of(x, 1) if x.indexing else None
+        layout = (
+            Access.of(y, run)
+            if x.storage
+            else Access.of(x, 1 if x.is_column_major else run)
+            if x.indexing
+            else None
+        )
         transform: Result | None = problem.transforms[which]
         if transform:
             transform = transform.transposed() if x.is_column_major != bool(which) else transform

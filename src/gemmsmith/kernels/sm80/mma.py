@@ -20,8 +20,9 @@ from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
-from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Layout, Side
+from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Gatherer, Layout, Side
 from gemmsmith.kernels.sm80.terms import TermProducts
 from gemmsmith.kernels.sm80.transforms import Transformer, in_lines, output_of, prefix_of
 from gemmsmith.lang import (
@@ -82,6 +83,7 @@ class Mma:
             more |= Output.arguments(transform, prefix_of(name)) if transform else {}
         for name, x in (("a", problem.a), ("b", problem.b)):
             more |= elements.arguments(name, x.storage) if x.storage else {}
+        more |= gather.arguments(problem.a) | gather.arguments(problem.b.transposed())
         program = _program(self, a, b, output, (of_a and output_of(of_a), of_b and output_of(of_b)))
         return grid.launch(program, self, problem, span, group, **more)
 
@@ -114,7 +116,9 @@ def gemm(
     stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
     ring = lang.shared(stages * stage_bytes, align=128)
     a_in, b_in = (
-        (Decoder if x.side.coded else Copier)(name, x, tile.threads, args, block)
+        (Decoder if x.side.coded else Gatherer if x.side.index_dtype else Copier)(
+            name, x, tile.threads, args, block
+        )
         for name, x in (("a", a_layout), ("b", b_layout))
     )
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)

@@ -8,10 +8,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gemmsmith import lang
+from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.elements import Coded, declare, kind_of
 from gemmsmith.kernels.grid import Grid, Operand
+from gemmsmith.kernels.operands.gather import GatherSource
 from gemmsmith.lang import F64, Arguments, DType, Index, Shared, Value, Var, where
 
 _BANK_BYTES = 128  # of all the banks, side by side
@@ -26,11 +28,14 @@ class Side(NamedTuple):
     runs_along_k: bool
     is_ragged: bool  # the last tile passes the last row
     coded: Coded | None = None
+    index_dtype: DType | None = None  # if its rows are gathered
 
     @classmethod
     def of(cls, x: Matrix, rows: int) -> Side:
         if x.storage:
             return cls(x.dtype, rows, not x.is_column_major, x.rows % rows != 0, kind_of(x.storage))
+        if found := row_gather(x):
+            return cls(x.dtype, rows, True, True, index_dtype=found.index.dtype)
         return cls(x.dtype, rows, fits_tma(x), x.rows % rows != 0)
 
 
@@ -103,6 +108,26 @@ class Copier:
         if cols_left is not None:
             size = lang.maximum(lang.minimum(cols_left, self.run), 0) * self.layout.itemsize
         return size if lines_left is None else where(lines_left > 0, size, 0)
+
+
+class Gatherer(Copier):
+    """A thread looks up its rows once, and keeps them for all of K."""
+
+    def _declare_source(self, name: str, args: Arguments, block: Grid) -> None:
+        assert self.layout.side.index_dtype
+        self.gathered = GatherSource(self.layout.side.index_dtype, args)
+        self.position, downs = Var(block.first + self.k), range(0, self.layout.lines, self.lines_at_once)
+        self.rows = dict(zip(downs, self.gathered.rows_from(self.row, downs, self.rows_left), strict=True))
+
+    def advance(self, depth: int) -> None:
+        self.position.set(self.position + depth)
+
+    def copy(self, stage: Shared, ahead: Index = 0, depth: Value | None = None) -> None:
+        for lines, cols in self.passes:
+            row, byte = self.rows[lines], (self.position + (ahead + cols)) * self.layout.itemsize
+            inside = row >= 0 if depth is None else (row >= 0) & (depth > self.k + cols)
+            to, offset = self.layout.moved(stage, self.byte, lines, cols), self.gathered.offset(row, byte)
+            lang.copy_async(to, self.gathered.bytes, offset, where(inside, VECTOR_BYTES, 0))
 
 
 class Decoder(Copier):

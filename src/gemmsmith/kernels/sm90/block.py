@@ -9,7 +9,7 @@ from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels.sm90.pipeline import Pipeline
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import WarpTile
-from gemmsmith.lang import U32, Index, Shared, TensorMap, loop, when
+from gemmsmith.lang import U32, Index, Shared, TensorMap, Value, loop, when
 
 # The named barriers. Barrier 0 is `sync_block`'s, and a kernel has only one scheduler.
 SCHEDULER_BARRIERS, TABLE_BARRIER, CLEARED_BARRIER = (1, 2), 3, 4
@@ -21,7 +21,7 @@ class Block:
     def __init__(self, tiling: Tiling, stages: Shared, cluster: Index) -> None:
         self.tiling, self.cluster, self.consumer_warps = tiling, cluster, 4 * tiling.consumers
         pitch = tiling.a.stage_bytes if tiling.b_lies_apart else tiling.stage_bytes
-        self.pipeline = Pipeline(stages, tiling.stages, pitch)
+        self.pipeline = Pipeline(stages, tiling.stages, pitch, 32 * tiling.gather_warps)
         self.thread, self.warp = lang.thread_index(), lang.warp_index()
         self.warpgroup = lang.lift(0) if tiling.ping_pong else self.warp // 4  # among those that share a tile
         self.rank = lang.block_index() % cluster
@@ -70,6 +70,13 @@ class Block:
             return stage + t.a_count * t.left.stage_bytes
         ratio = t.a.stage_bytes // t.b.stage_bytes
         return first + (t.stages * t.a.stage_bytes + (stage.address - first.address) // ratio)
+
+    def shares(self) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
+        """Return, for A's tile and for B's, the share that this block fetches and the ranks that get it."""
+        t = self.tiling
+        same_rows = sum(1 << j * t.cluster_m for j in range(t.cluster_n)) << self.first_rank + self.rank_m
+        same_cols = (1 << t.cluster_m) - 1 << self.rank - self.rank_m
+        return (self.rank_n, same_rows), (self.rank_m, same_cols)
 
     def outlive_neighbours(self) -> None:
         """Hold the producer, and so the block, until its neighbours' last arrivals at its barriers."""

@@ -10,6 +10,7 @@ from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import batches, ceil_div, round_up
 from gemmsmith.kernels.batches import Batches
+from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.tma import CodeTile, Load, SmemTile
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
@@ -26,6 +27,11 @@ _MOST_PREFETCHED_BYTES, _MOST_PREFETCHED_K_TILES = 12 * 2**20, 16
 
 def _shrinks(tile: SmemTile | CodeTile) -> bool:
     return isinstance(tile, SmemTile) and tile.k_major and tile.layers == 1
+
+
+def _by_tma(tiling: Tiling) -> slice:
+    """Return which of A and the Bs TMA loads. A gathered operand has a loader of its own."""
+    return slice(None) if tiling.gather is None else slice(1, None) if tiling.gather.is_a else slice(1)
 
 
 def box_rows(tile: SmemTile, rows: int) -> int:
@@ -54,6 +60,9 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
     fetched_bytes = 2 * ROW_BYTES if min(down, across) > _FEW_READERS and not prefetched else ROW_BYTES
     found: dict[str, Argument] = {"prefetched_k_tiles": prefetched}
     for name, (tile, x, readers, other, used) in zip(tiling.operand_names, operands, strict=False):
+        if name not in tiling.operand_names[_by_tma(tiling)]:
+            found |= gather.arguments(x)
+            continue
         is_broadcast = matrices > 1 and x.distinct_matrices().batches < matrices
         found[f"{name}_streams"] = int(readers <= _FEW_READERS and x.shape[-2] >= other and not is_broadcast)
         if isinstance(tile, SmemTile) and _shrinks(tile):
@@ -65,18 +74,18 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
 
 
 class DenseOperands:
-    """Each list here has an entry for A, and then one for each B."""
+    """Each list here has an entry for A, and then one for each B, apart from any that is gathered."""
 
     def __init__(self, block: Block, args: Arguments, batch: Batches) -> None:
-        t, names = block.tiling, block.tiling.operand_names
-        self.block, self.tiles = block, [t.left, *[t.b] * t.b_count]
-        dtypes = t.left_dtype, *[t.types.b] * t.b_count
+        t, self.block, self.own = block.tiling, block, _by_tma(block.tiling)
+        names, self.tiles = t.operand_names[self.own], [t.left, *[t.b] * t.b_count][self.own]
+        dtypes = [t.left_dtype, *[t.types.b] * t.b_count][self.own]
         self.maps = [args.tensor_map(*x) for x in zip(names, dtypes, strict=True)]
         self.batch_strides = [batch.strides(name) for name in names]
 
     def set_up(self, args: Arguments, releasers: int, first_work: Work | None) -> None:
         """Set up the block, and prefetch for `first_work` if that is known."""
-        names = self.block.tiling.operand_names
+        names = self.block.tiling.operand_names[self.own]
         self.prefetched_k_tiles = args.scalar("prefetched_k_tiles", I32)
         self.streams = [args.scalar(f"{name}_streams", I32) for name in names]
         self.box_rows = [
@@ -114,10 +123,9 @@ class DenseOperands:
 
     def _shares(self, corner: Place) -> list[tuple[Value, Value, Value]]:
         """Return this block's share of each operand's tile, the tile's start, and the ranks that get it."""
-        b, t = self.block, self.block.tiling
-        same_rows = sum(1 << j * t.cluster_m for j in range(t.cluster_n)) << b.first_rank + b.rank_m
-        same_cols = (1 << t.cluster_m) - 1 << b.rank - b.rank_m
-        return [(b.rank_n, corner.row, same_rows), *[(b.rank_m, corner.col, same_cols)] * t.b_count]
+        (of_a, same_rows), (of_b, same_cols) = self.block.shares()
+        of_bs = [(of_b, corner.col, same_cols)] * self.block.tiling.b_count
+        return [(of_a, corner.row, same_rows), *of_bs][self.own]
 
     def _prefetch(self, work: Work) -> None:
         """Of the blocks that read the same rows of an operand, each brings another K tile into the L2."""
@@ -125,7 +133,7 @@ class DenseOperands:
         with when((self.block.warp == _PREFETCHER) & (self.prefetched_k_tiles > 0)), when(lang.elect_one()):
             corner = work.corner()
             turn_of_a = corner.col // (t.columns * t.cluster_n)
-            turns = turn_of_a, *[corner.row // (t.block_m * t.cluster_m)] * t.b_count
+            turns = [turn_of_a, *[corner.row // (t.block_m * t.cluster_m)] * t.b_count][self.own]
             layers = self.layers(corner)
             operands = zip(
                 self.tiles, self.box_rows, self._shares(corner), self.maps, layers, turns, strict=True
@@ -138,7 +146,7 @@ class DenseOperands:
 
     def _clear_unfilled_rows(self) -> None:
         """Write zeros, in every stage, to the rows that a shrunken box never fills."""
-        start = 0
+        start = self.block.tiling.a.stage_bytes if self.own.start else 0
         for tile, filled in zip(self.tiles, self.filled_bytes, strict=True):
             if _shrinks(tile):
                 self.block.clear_unfilled(start, filled, tile.stage_bytes)

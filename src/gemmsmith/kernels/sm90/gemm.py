@@ -3,6 +3,7 @@
 Every product on Hopper runs `gemm`. Products differ only in their parts:
 
 - The tile scheduler says which tiles a block computes, and what each K tile loads. See `schedulers/`.
+- TMA loads the operands, apart from one whose rows are gathered. See `gathered_operand.py`.
 - The main loop multiplies. The plain one is below. `promotion.py` has those that add up K tiles in float32,
   and `register_mainloop.py` has the one whose A is transformed or decoded on its way through registers.
 - The epilogue turns accumulators into the result. Most schedulers use `staged_epilogue.py`.
@@ -23,6 +24,7 @@ from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.decoded_operand import DecodedOperand
+from gemmsmith.kernels.sm90.gathered_operand import gather
 from gemmsmith.kernels.sm90.parts import (
     Epilogue,
     EpilogueSpec,
@@ -72,6 +74,11 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
                     lang.wait_for_previous_kernel()
                     for work in scheduler.tiles():
                         mainloop.load_for(work)
+            if kernel.tiling.gather:
+                first = block.consumer_warps + 1 + kernel.tiling.loader_warps
+                with when((block.warp >= first) & (block.warp < first + kernel.tiling.gather_warps)):
+                    lang.wait_for_previous_kernel()
+                    gather(block, args, scheduler.gathered_tiles())
 
 
 def follow_previous_kernel() -> None:
@@ -85,8 +92,9 @@ def produce(scheduler: Scheduler, block: Block) -> None:
         stage, filled = block.pipeline.next_empty(sum(load.filled_bytes for load in loads))
         if not scheduler.reads_memory:
             lang.wait_for_previous_kernel()  # only here, so that the first addresses are ready by then
-        to = stage
-        for i, load in enumerate(loads, start=1):
+        has_a = not (block.tiling.gather and block.tiling.gather.is_a)
+        to = stage if has_a else block.b_tiles(stage)
+        for i, load in enumerate(loads, start=1 if has_a else 2):
             load.issue(to, filled, block.tiling.block_k)
             to = block.b_tiles(stage) if i == block.tiling.a_count else to + load.tile.stage_bytes
 
@@ -145,7 +153,9 @@ class KernelSpec:
 
     @cached_property
     def warps(self) -> Warps:
-        return self.epilogue.warps(self.tiling)._replace(loaders=self.tiling.loader_warps)
+        return self.epilogue.warps(self.tiling)._replace(
+            loaders=self.tiling.loader_warps + self.tiling.gather_warps
+        )
 
     @cached_property
     def cluster(self) -> int:

@@ -121,6 +121,10 @@ class Scheduler(ABC):
     def tiles(self) -> Iterator[Work]:
         """Loop over the same tiles, in the consumers and in the main loop's loader warp."""
 
+    def gathered_tiles(self) -> Iterator[Work]:
+        """Loop over all of the block's tiles, in the warps that gather an operand."""
+        return self.tiles()
+
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Run the main loop for one tile. A scheduler can make it wait its turn, or narrow it."""
         mainloop.multiply(acc, work, overlap)

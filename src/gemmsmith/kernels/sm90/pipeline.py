@@ -9,14 +9,16 @@ BARRIER_BYTES = 16  # of one stage
 
 
 class Pipeline:
-    def __init__(self, data: Shared, stages: int, stage_bytes: int) -> None:
-        self.data, self.stages, self.stage_bytes = data, stages, stage_bytes
+    def __init__(self, data: Shared, stages: int, stage_bytes: int, copiers: int = 0) -> None:
+        """`copiers` threads fill a part of each stage with `copy_async`, beside the producer."""
+        self.data, self.stages, self.stage_bytes, self.copiers = data, stages, stage_bytes, copiers
         self.filled, self.drained = lang.shared(stages, U64, align=8), lang.shared(stages, U64, align=8)
         self.stage, self.phase = Var(0), Var(0)
 
     def initialise(self, warp: Value, releases: int) -> None:
         """Set up the barriers. A stage will count as drained after `releases` arrivals."""
-        for turn, (barriers, arrivals) in enumerate([(self.filled, 1), (self.drained, releases)]):
+        counts = (self.filled, 1 + self.copiers), (self.drained, releases)
+        for turn, (barriers, arrivals) in enumerate(counts):
             with when(warp == turn), when(lang.elect_one()):  # a lane for each would cost a fence for each
                 for stage in range(self.stages):
                     lang.barrier_init(barriers + stage, arrivals)
@@ -29,10 +31,18 @@ class Pipeline:
         lang.barrier_arrive_expect(done, self.stage_bytes if expected is None else expected)
         return self._advance(), done
 
+    def next_drained(self) -> tuple[Shared, Shared]:
+        """Wait for a drained stage; return it and the barrier to arrive at once it is filled."""
+        filled = self.filled + self.stage
+        lang.barrier_wait(self.drained + self.stage, self.phase ^ 1)
+        return self._advance(), filled
+
     def next_full(self) -> tuple[Shared, Shared]:
         """Wait for a filled stage; return it and the barrier that releases it."""
         drained = self.drained + self.stage
         lang.barrier_wait(self.filled + self.stage, self.phase)
+        if self.copiers:
+            lang.fence_async_proxy()  # or wgmma may not see what threads copied
         return self._advance(), drained
 
     def skip(self, count: Value) -> None:

@@ -11,6 +11,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.operands import block_scales
+from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.operands.tma import WIDEST_BOX, CodeTile, SmemTile
 from gemmsmith.kernels.sm90.scale_table import ScaleTable, TileScales
@@ -20,6 +21,9 @@ from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
 _LOADER_REGISTERS = 40  # of the warp that copies scales
+_GATHER_REGISTERS = 40  # of a warp that gathers, beside two for each of a thread's rows
+GATHER_WARPS = 2
+GATHERED_AT_ONCE = 8  # rows that those warps copy together, which is one period of the swizzle
 _ROW_GRAIN = 8  # a tile starts at a multiple of this
 _STAGE_ALIGNMENT = 8 * ROW_BYTES  # the widest swizzle repeats after 8 rows
 
@@ -53,6 +57,7 @@ class Tiling:
     k_bytes: int = ROW_BYTES  # of a K tile in one layer. Only a small sparse block has fewer.
     narrow_boxes: bool = False  # true if a tile of B that isn't K-major isn't padded to the widest box
     a_box_width: int = WIDEST_BOX  # is less if only A's first rows are loaded, and A isn't K-major
+    gather: Gather | None = None
 
     @cached_property
     def is_plain(self) -> bool:
@@ -125,6 +130,16 @@ class Tiling:
         """The warps that follow the consumers' tiles, and run `Mainloop.load_for`."""
         return int(self.scales is not None)
 
+    @property
+    def gathered(self) -> SmemTile:
+        assert self.gather
+        return self.a if self.gather.is_a else self.b
+
+    @property
+    def gather_warps(self) -> int:
+        """The warps after those, which fill a gathered operand's part of each stage."""
+        return GATHER_WARPS if self.gather else 0
+
     @cached_property
     def registers(self) -> int:
         """The registers that a thread's main loop needs for accumulators, fragments and scales."""
@@ -135,6 +150,9 @@ class Tiling:
 
     def warps(self, more_registers: int) -> Warps:
         warps = Warps(self.consumers, self.registers + more_registers)
+        if self.gather:
+            rows = round_up(self.gathered.size // GATHERED_AT_ONCE, 4)
+            return warps._replace(producer_registers=_GATHER_REGISTERS + 2 * rows)
         if self.scales:
             return warps._replace(producer_registers=_LOADER_REGISTERS)
         is_tight = (self.types.promotes or self.codes) and not warps.fit
@@ -164,6 +182,7 @@ class Tiling:
     def name(self) -> str:
         majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
         majors += f"_{self.codes.name}" if self.codes else ""
+        majors += "_gathered" if self.gather else ""
         return f"{self.types.name}_{majors}_{self.block_m}x{self.block_n}"
 
     @cached_property

@@ -16,7 +16,7 @@ class Warps(NamedTuple):
     consumers: int  # warpgroups
     registers: int  # that each consumer thread needs
     producer_registers: int = 32  # the fewest that it is left with
-    loaders: int = 0  # warps after the producer's, which load for the main loop
+    loaders: int = 0  # warps after the producer's, which load for the main loop or gather an operand
 
     @property
     def register_limit(self) -> int:
@@ -34,7 +34,7 @@ class Warps(NamedTuple):
 
     @property
     def two_blocks_fit(self) -> bool:
-        return self.registers <= _even_share(2 * self.consumers + 1)
+        return self.registers <= _even_share(2 * self.consumers + 1 + self.loaders // 2)
 
     def become_producer(self) -> None:
         if self._trades:

@@ -37,6 +37,22 @@ def barrier_arrive(barrier: Shared) -> None:
     execute(ptx("barrier_arrive", text, meaning, barrier="shared"), barrier.pointer)
 
 
+def barrier_arrive_after_copies(barrier: Shared) -> None:
+    """Count this thread once all its `copy_async`s so far have landed. It goes on at once.
+
+    Those who wait for the phase then see the copies. Don't mix this with groups of copies that are pending.
+    """
+
+    def meaning(machine: Machine, addresses: Array) -> None:
+        machine.commit_async_stores()
+        machine.wait_for_async_stores(0)
+        for part, (address,) in machine.by_value(addresses):
+            part.barrier_arrive(machine.rank, address)
+
+    text = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];"
+    execute(ptx("barrier_arrive_after_copies", text, meaning, barrier="shared"), barrier.pointer)
+
+
 def barrier_arrive_in(rank: Index, barrier: Shared) -> None:
     """Arrive at the barrier with this address in the cluster's block `rank`."""
 

@@ -8,6 +8,7 @@ from functools import partial
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.arithmetic import is_fp8
+from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import ROW_STRIDE, Matrix, Problem, Result
 from gemmsmith.expression import IDENTITY
@@ -27,10 +28,11 @@ from gemmsmith.lang import F16, F32
 from gemmsmith.planner import grouped, tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
 from gemmsmith.planner.families import hopper, mma, portable
+from gemmsmith.planner.families.gathering import as_if_strided, gathers
 from gemmsmith.planner.launches import Fusion, Launches
 from gemmsmith.planner.products import product_of
 
-KERNELS: tuple[str, ...] = ("persistent", "mma", "portable")
+KERNELS: tuple[str, ...] = (*grouped.KERNELS, "mma", "portable")
 _PURPOSE = "the groups' products and their epilogue"
 
 
@@ -54,7 +56,7 @@ def _as_multiplied(problem: Problem) -> Problem:
 
 
 def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
-    """Only the problem's types count, as they are after any transform."""
+    """Only the types count, as they are after any transform. Either Hopper kernel gives "persistent"."""
     if pins.kernel not in (None, *KERNELS):
         raise ValueError(f"params: a grouped product's kernel is one of {', '.join(KERNELS)}")
     if (pins.split or 1) > 1:
@@ -66,22 +68,28 @@ def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
         "mma": mma.refusal(problem, device),
         "portable": None,
     }
-    if pins.kernel and refusals[pins.kernel]:
-        raise ValueError(f"params: the {pins.kernel} kernel {refusals[pins.kernel]}")
-    return pins.kernel or next(name for name, refusal in refusals.items() if not refusal)
+    pinned = "persistent" if pins.kernel in grouped.KERNELS else pins.kernel
+    if pinned and refusals[pinned]:
+        raise ValueError(f"params: the {pins.kernel} kernel {refusals[pinned]}")
+    return pinned or next(name for name, refusal in refusals.items() if not refusal)
 
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     """`add` makes any copy of the experts itself, since it knows that they are a stack."""
-    if not problem.more_bs or problem.transforms[1]:
-        return Fusion(b=True)
     plain = _plain(problem)
+    name = kernel_for(_as_multiplied(plain), device, pins)
+    if name == "portable":
+        reads_a = row_gather(problem.a) is not None and not (pins.pack or problem.transforms[0])
+    else:
+        reads_a = gathers(problem, pins) and not (name == "mma" and is_fp8(problem.a.dtype))
+    if not problem.more_bs or problem.transforms[1]:
+        return Fusion(reads_a, b=True)
     pair = [x.transposed() for x in plain.bs[-2:]]
     if any(x.storage and (pins.pack or not _can_decode(x)) for x in pair):
-        return Fusion(b=True)
+        return Fusion(reads_a, b=True)
     are_alike = len({(x.strides, x.alignment, Codes.of(x)) for x in pair}) == 1
-    has_room = (pins.block_n or 0) < 256 and kernel_for(_as_multiplied(plain), device, pins) == "persistent"
-    return Fusion(b=True, b_count=2 if are_alike and has_room else 1)
+    has_room = (pins.block_n or 0) < 256 and name == "persistent"
+    return Fusion(reads_a, b=True, b_count=2 if are_alike and has_room else 1)
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
@@ -109,8 +117,10 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     packs = is_changed and (bool(pins.pack) or name != "persistent" or not _can_fuse(plain))
     if packs:
         plain = _with_plain_experts(launches, plain)
-    add_it = _add_persistent if name == "persistent" else _add_tiled
-    choice = add_it(launches, plain, offsets, device, updated(pins, kernel=name))
+    if name == "persistent":
+        choice = _add_persistent(launches, plain, offsets, device, pins)
+    else:
+        choice = _add_tiled(launches, plain, offsets, device, updated(pins, kernel=name))
     return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
 
 
@@ -147,7 +157,7 @@ def _with_plain_experts(launches: Launches, problem: Problem) -> Problem:
 def _add_persistent(
     launches: Launches, problem: Problem, offsets: Matrix, device: Device, pins: Params
 ) -> Choice:
-    a = launches.readable(problem.a, "the tokens", by_rows=True)
+    a = problem.a if problem.a.indexing else launches.readable(problem.a, "the tokens", by_rows=True)
     by_rows = a.dtype.itemsize == 1  # wgmma transposes only 16-bit values
     bs = [
         x if x.storage else launches.readable(x.transposed(), "the experts", by_rows=by_rows).transposed()
@@ -158,8 +168,10 @@ def _add_persistent(
     _, params, kernel = prices.table[problem.m]
 
     def band_for(t: Tiling) -> int:
-        width = t.block_m * t.multicast_size * t.a_count
-        return pins.group or square_group(device.clusters[t.multicast_size - 1], t.block_n, width)
+        width = t.block_m * t.cluster_m * t.a_count
+        return pins.group or square_group(
+            device.clusters[t.multicast_size - 1], t.block_n * t.cluster_n, width
+        )
 
     def launch_of(x: KernelSpec) -> Launch:
         return grouped_scheduler.launch(
@@ -177,7 +189,7 @@ def _add_tiled(launches: Launches, problem: Problem, offsets: Matrix, device: De
     a, b = problem.a, problem.b
     if pins.kernel == "mma":
         dtype = F16 if is_fp8(a.dtype) else None
-        a = launches.readable(a, "the tokens", dtype=dtype, by_rows=True)
+        a = a if a.indexing else launches.readable(a, "the tokens", dtype=dtype, by_rows=True)
         by_rows = a.dtype.itemsize == 1  # ldmatrix transposes only 16-bit values
         b = launches.readable(b.transposed(), "the experts", dtype=dtype, by_rows=by_rows).transposed()
     problem = problem.with_matrices(a, [b])
@@ -207,6 +219,8 @@ def _as_batches(problem: Problem, groups: int) -> Problem:
     """Return a batched product to price, whose groups are all alike and have a ragged tile."""
     used = min(groups, problem.m)
     rows = ceil_div(problem.m, used) | 1
+    if problem.a.indexing:
+        problem = as_if_strided(problem)
     a, b = problem.a.viewed((used, rows, problem.k)), problem.b.viewed((used, problem.k, problem.n))
     out = problem.result.out
     out = out.viewed((used, rows, problem.n), (1, *out.strides[-2:]))  # only its size and direction count

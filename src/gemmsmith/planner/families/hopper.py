@@ -85,7 +85,7 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
 
 def _packed(launches: Launches, problem: Problem, x: Matrix, name: str) -> Matrix:
     """`x` has K as its last axis."""
-    if x.storage:
+    if x.indexing:  # the kernel decodes or gathers it
         return x
     if problem.precision == "split":
         return _in_planes(launches, x, name)

@@ -14,10 +14,11 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
-from gemmsmith.kernels.operands.lookup import can_decode
+from gemmsmith.kernels.operands.lookup import can_decode, places_of
 from gemmsmith.kernels.sm90.transformed_operand import can_apply
-from gemmsmith.lang import BF16, F16
+from gemmsmith.lang import BF16, F16, F32
 from gemmsmith.planner.costs import copies
+from gemmsmith.planner.families.gathering import as_if_strided, gathers
 from gemmsmith.planner.launches import NO_FUSION, Fusion
 from gemmsmith.planner.products import REMEMBERED, Product, bytes_at, product_of
 from gemmsmith.planner.search import Prices, prices_of
@@ -42,7 +43,10 @@ class _Way(NamedTuple):
 
 
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
-    """Return the quickest that the pins allow."""
+    """Return the quickest that the pins allow. Gathering A's rows combines with whatever else is fused."""
+    # TMA rounds float32, and threads wouldn't. Weights with K in an order of their own need a copy of A.
+    if gathers(problem, pins) and problem.a.dtype != F32 and not places_of(problem.b):
+        return fusion(as_if_strided(problem), device, pins)._replace(a=True)
     is_fp8_tuple = is_fp8(problem.a.dtype) and problem.more_bs and not problem.reads_through
     if problem.is_plain or not (problem.a.dtype in (F16, BF16) or is_fp8_tuple):
         return NO_FUSION

@@ -18,6 +18,7 @@ from gemmsmith.planner.choice import Choice
 from gemmsmith.planner.costs import packing
 from gemmsmith.planner.costs.tiled import mma_operations_per_us
 from gemmsmith.planner.families import tiled
+from gemmsmith.planner.families.gathering import gathers
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 
 KERNELS: tuple[str, ...] = ("mma",)
@@ -75,7 +76,8 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
         )
 
     (of_a, of_b), bs = problem.transforms, [x.transposed() for x in problem.bs]
-    return Fusion(fuses([problem.a], of_a, problem.n), fuses(bs, of_b, problem.m))
+    is_gathered = gathers(problem, pins) and problem.a.dtype == _read_as(problem, problem.a.dtype, device)
+    return Fusion(is_gathered or fuses([problem.a], of_a, problem.n), fuses(bs, of_b, problem.m))
 
 
 def _can_decode(problem: Problem) -> bool:
@@ -112,7 +114,7 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     operands = []
     for name, x in (("a", problem.a), ("b", problem.b.transposed())):
         dtype = _read_as(problem, x.dtype, device)
-        operands.append(x if x.storage else launches.readable(x, name, dtype=dtype, by_rows=_by_rows(dtype)))
+        operands.append(x if x.indexing else launches.readable(x, name, dtype=dtype, by_rows=_by_rows(dtype)))
     packed = problem.with_matrices(operands[0], [operands[1].transposed(), *problem.more_bs])
     return tiled.add("mma", menu, launches, packed, device, pins)
 

@@ -12,14 +12,13 @@ from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
 from gemmsmith.kernels.sm90 import dense_operands
-from gemmsmith.kernels.sm90.block import SCHEDULER_BARRIERS, Block
+from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.dense_operands import DenseOperands
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Scheduler, SchedulerSpec, Work
+from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.lang import I32, Arguments, Index, Registers, Shared, Value, loop, when
-
-_BOTH_WARPGROUPS = 256  # threads
 
 
 @dataclass(frozen=True)
@@ -95,22 +94,14 @@ class PersistentScheduler(DenseScheduler):
 
 
 class PingPongScheduler(PersistentScheduler):
-    """Two warpgroups take alternate tiles. While one multiplies, the other runs its last tile's epilogue."""
+    def gathered_tiles(self) -> Iterator[Work]:
+        return super().tiles()
 
     def tiles(self) -> Iterator[Work]:
-        me = self.block.warp // 4
-        self.my_turn, self.their_turn = SCHEDULER_BARRIERS[0] + me, SCHEDULER_BARRIERS[1] - me
-        self.block.pipeline.skip(me * self.k_tiles)
-        for tile in loop(self.first + me * self.stride, self.count, 2 * self.stride, unroll=1):
+        self.turns = Turns(self.block, self.first, self.count, self.stride, self.k_tiles)
+        for tile in self.turns.tiles():
             yield self.work(tile)
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        def pass_the_turn(k_tile: Value) -> None:
-            with when((k_tile == self.k_tiles - 1) & (work.tile + self.stride < self.count)):
-                lang.arrive_threads(self.their_turn, _BOTH_WARPGROUPS)
-            overlap(k_tile)
-
-        with when(work.tile > self.first):  # or a wait could pass on a phase that is the other's
-            lang.sync_threads(self.my_turn, _BOTH_WARPGROUPS)
-        mainloop.multiply(acc, work, pass_the_turn)
-        self.block.pipeline.skip(self.k_tiles)
+        with self.turns.turn(work.tile, overlap) as passing:
+            mainloop.multiply(acc, work, passing)

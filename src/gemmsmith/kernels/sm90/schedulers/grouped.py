@@ -3,13 +3,15 @@
 The experts are A and the tokens are B, since B's side of an MMA can have almost any width. Each tile takes
 the narrowest MMA that covers its tokens, and fetches no more of them than that.
 
-The producer's warp finds each tile, and passes it to the consumers through shared memory. The blocks of a
-cluster have the same tokens, and so the same group.
+The producer's warp finds each tile, and passes it to the other warps through shared memory. The blocks of a
+cluster work on one group. Along `cluster_m` they share tokens, and along `cluster_n` they share the expert's
+weights and take half of the tokens each.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,9 +20,10 @@ from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import zero_the_rest
-from gemmsmith.kernels.epilogue.grouped_store import GroupedStore, Span
+from gemmsmith.kernels.epilogue.grouped_store import GroupedStore, Span, subtiles_for
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, StoreMode, Subtiles
+from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.groups import Groups, most_pieces
 from gemmsmith.kernels.schedulers.tile_order import Place
@@ -36,11 +39,12 @@ from gemmsmith.kernels.sm90.parts import (
     Work,
 )
 from gemmsmith.kernels.sm90.pipeline import Pipeline
+from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.lang import I32, Arguments, DType, Registers, Shared, Value, Var, loop, otherwise, when, where
 
-GRAIN = 16  # every MMA's width is a multiple of this
+_GRAIN, _FINE_GRAIN = 16, 8  # of an MMA's width
 _QUEUED_TILES, _TILE_BYTES = 4, 16
 _SPARE_REGISTERS = 40  # for addresses, counters and the epilogue's arithmetic
 _OPERAND_REGISTERS = 24  # more, if an epilogue reads arrays
@@ -54,7 +58,7 @@ class Grouped(SchedulerSpec):
     offsets_dtype: DType
 
     def kernel_name(self, tiling: Tiling) -> str:
-        return f"grouped_{tiling.name}"
+        return f"grouped_{'ping_pong_' * tiling.ping_pong}{tiling.name}"
 
     def bind(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared) -> Scheduler:
         return _GroupScheduler(block, args, arrays, memory, self.offsets_dtype)
@@ -67,19 +71,27 @@ def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, mos
     arguments = t.arguments(transposed) | Groups.arguments(offsets, problem.m, across, band)
     for name, experts in zip(t.operand_names, problem.bs, strict=False):
         arguments |= t.left.arguments(name, experts.transposed())
-    for width in mma_widths(t):
-        arguments |= t.b.arguments(f"tokens_{width}", problem.a, width // t.multicast_size)
-    clusters = min(most_clusters, across * most_pieces(problem.m, offsets.shape[0], t.block_n))
+    arguments |= gather.arguments(problem.a)
+    for width in () if t.gather else mma_widths(t):
+        arguments |= t.b.arguments(f"tokens_{width}", problem.a, width // t.cluster_m)
+    pieces = most_pieces(problem.m, offsets.shape[0], t.block_n * t.cluster_n)
+    clusters = min(most_clusters, across * pieces)
     return kernel.launch(clusters, transposed.result, arguments)
+
+
+def grain_of(tiling: Tiling) -> int:
+    """Return the step between the MMAs' widths. A pair of halves would waste twice as much."""
+    return _FINE_GRAIN if tiling.is_plain and (tiling.cluster_m, tiling.cluster_n) == (1, 2) else _GRAIN
 
 
 def mma_widths(tiling: Tiling) -> list[int]:
     """Return the widths that a tile's MMAs can have. Each is a main loop to compile."""
     block_n = tiling.block_n
     if tiling.codes or tiling.transform:  # ptxas gives each loop's fragments their own registers
-        return [block_n // 2, block_n] if block_n > GRAIN else [block_n]
-    # The pieces of a large group are mostly in the upper half.
-    return [x for x in range(GRAIN, block_n + 1, GRAIN) if block_n <= 128 or x > 128 or x % 32 == 0]
+        return [block_n // 2, block_n] if block_n > _GRAIN else [block_n]
+    if (grain := grain_of(tiling)) == _FINE_GRAIN:  # the pieces of a large group are mostly in the upper half
+        return [x for x in range(grain, block_n + 1, grain) if 2 * x > block_n or x % 32 == 0]
+    return [x for x in range(grain, block_n + 1, grain) if block_n <= 128 or x > 128 or x % 32 == 0]
 
 
 def _narrowest(widths: Sequence[int], tokens: Value) -> Iterator[int]:
@@ -101,12 +113,11 @@ def _move(sources: Sequence[Registers], targets: Sequence[Registers]) -> None:
 
 
 class _TileQueue(Pipeline):
-    """Carries four numbers for each tile from one thread to every consumer warp."""
+    """Carries four numbers for each tile from one thread to every warp that works on it."""
 
     def put(self, numbers: Sequence[Value]) -> None:
-        filled = self.filled + self.stage
-        lang.barrier_wait(self.drained + self.stage, self.phase ^ 1)
-        self._advance().view(I32).store_vector(0, numbers)
+        entry, filled = self.next_drained()
+        entry.view(I32).store_vector(0, numbers)
         lang.barrier_arrive(filled)
 
     def take(self, lane: Value) -> list[Value]:
@@ -121,65 +132,93 @@ class _TileQueue(Pipeline):
 
 class _GroupScheduler(Scheduler):
     reads_memory = True
+    turns: Turns | None = None
 
     def __init__(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared, dtype: DType) -> None:
         self.block, self.arrays, t = block, arrays, block.tiling
         self.k_tiles, self.last_row = args.scalar("k_tiles", I32), args.scalar("last_row", I32)
         self.widths, names = mma_widths(t), t.operand_names[: t.a_count]
         self.experts = [(args.tensor_map(x, t.left_dtype), arrays.batch.strides(x)[0]) for x in names]
-        self.token_maps = {x: args.tensor_map(f"tokens_{x}", t.types.b) for x in self.widths}
+        self.token_maps = {x: args.tensor_map(f"tokens_{x}", t.types.b) for x in self.widths if not t.gather}
         self.queue = _TileQueue(memory, _QUEUED_TILES, _TILE_BYTES)
-        self.groups = Groups(args, dtype, t.block_n, GRAIN)
+        self.groups = Groups(args, dtype, t.block_n * t.cluster_n, _GRAIN)
         self.first, self.stride = lang.block_index() // block.cluster, lang.block_count() // block.cluster
 
     def set_up(self, releasers: int) -> None:
-        self.queue.initialise(
-            self.block.warp, releases=self.block.consumer_warps + self.block.tiling.loader_warps
-        )
+        t = self.block.tiling
+        self.queue.initialise(self.block.warp, releases=4 * t.partners + t.loader_warps + t.gather_warps)
         self.block.set_up([*(x for x, _ in self.experts), *self.token_maps.values()], releasers)
 
     def loads(self) -> Iterator[Sequence[Load]]:
-        t, rank, coming = self.block.tiling, self.block.rank, Var(self.first)
+        block, t, coming = self.block, self.block.tiling, Var(self.first)
         for _ in self.groups.windows():
             for tile in loop(coming + 0, self.groups.tiles, self.stride, unroll=1):
                 group, start, stop, across = self.groups.find(tile)
-                row = (across * t.cluster_m + rank) * t.block_m
-                tokens = where(
-                    row < self.arrays.rows, stop - start, 0
-                )  # a block past the edge stores nothing
+                start, tokens = self._share_of(start, stop)
+                row = (across * t.cluster_m + block.rank_m) * t.block_m
+                stored = where(row < self.arrays.rows, tokens, 0)  # a block past the edge stores nothing
                 row = lang.minimum(row, self.last_row)
                 with when(lang.elect_one()):
-                    self.queue.put([row, start, tokens, group])
-                    for width in _narrowest(self.widths, stop - start):
-                        for k_tile in loop(0, self.k_tiles, unroll=1):
-                            of_tokens = Load.whole(t.b, self.token_maps[width], 0, start, k_tile, rank)
-                            of_experts = [
-                                Load.whole(t.left, x, group * step, row, k_tile, rank)
-                                for x, step in self.experts
-                            ]
-                            yield [*of_experts, of_tokens.first_rows(width)]
+                    self.queue.put([row, start, stored, group])
+                    yield from self._loads_of(Place([group], row, start), tokens)
                 coming.set(tile + self.stride)
         if t.multicast_size > 1:
             with when(lang.elect_one()):
-                self.block.outlive_neighbours()
+                block.outlive_neighbours()
+
+    def _share_of(self, start: Value, stop: Value) -> tuple[Value, Value]:
+        """Return the first of this block's tokens among its cluster's, and their number, which may be 0."""
+        if (count := self.block.tiling.cluster_n) == 1:
+            return start, stop - start
+        grain = grain_of(self.block.tiling)
+        each = ((stop - start - 1) // (count * grain) + 1) * grain
+        start = lang.minimum(start + self.block.rank_n * each, stop)
+        return start, lang.minimum(stop - start, each)
+
+    def _loads_of(self, corner: Place, tokens: Value) -> Iterator[Sequence[Load]]:
+        t, (of_a, of_b) = self.block.tiling, self.block.shares()
+        for width in [0] if t.gather else _narrowest(self.widths, tokens):
+            for k_tile in loop(0, self.k_tiles, unroll=1):
+                loads = [
+                    Load(t.left, x, corner.batch[0] * step, corner.row, k_tile, t.left.stage_bytes, *of_a)
+                    for x, step in self.experts
+                ]
+                if width:
+                    loads.append(
+                        Load(t.b, self.token_maps[width], 0, corner.col, k_tile, 0, *of_b).first_rows(width)
+                    )
+                yield loads
 
     def tiles(self) -> Iterator[Work]:
         self.groups.add_up()
         with when(self.block.warp < self.block.consumer_warps):
             zero_the_rest(self.arrays, self.groups.end, 32 * self.block.consumer_warps, is_transposed=True)
-        for tile in loop(self.first, self.groups.tiles, self.stride, unroll=1):
-            row, start, tokens, group = self.queue.take(self.block.thread % 32)
-            corner = Place([group], row, start)
-            yield Work(tile, lambda _: corner, self.k_tiles, 0, tokens)  # noqa: B023
+        if not self.block.tiling.ping_pong:
+            yield from map(self._take, loop(self.first, self.groups.tiles, self.stride, unroll=1))
+            return
+        self.turns = Turns(self.block, self.first, self.groups.tiles, self.stride, self.k_tiles)
+        self.queue.skip(self.turns.me)
+        for tile in self.turns.tiles():
+            yield self._take(tile)
+            self.queue.skip(lang.lift(1))
+
+    def _take(self, tile: Value) -> Work:
+        row, start, tokens, group = self.queue.take(self.block.thread % 32)
+        return Work(tile, lambda _: Place([group], row, start), self.k_tiles, 0, tokens)
+
+    def gathered_tiles(self) -> Iterator[Work]:
+        self.groups.add_up()
+        return map(self._take, loop(self.first, self.groups.tiles, self.stride, unroll=1))
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Another group's tokens reach only their own columns, which nobody stores."""
         assert work.columns is not None
-        for width in _narrowest(self.widths, work.columns):
-            narrow = mainloop.accumulators(width)
-            _move(acc, narrow)  # these are the same registers, so it is free
-            mainloop.multiply(narrow, work, overlap)
-            _move(narrow, acc)
+        with self.turns.turn(work.tile, overlap) if self.turns else nullcontext(overlap) as overlap:
+            for width in _narrowest(self.widths, work.columns):
+                narrow = mainloop.accumulators(width)
+                _move(acc, narrow)  # these are the same registers, so it is free
+                mainloop.multiply(narrow, work, overlap)
+                _move(narrow, acc)
 
 
 @dataclass(frozen=True)
@@ -190,17 +229,18 @@ class GroupEpilogue(EpilogueSpec):
 
     def subtiles(self, tiling: Tiling) -> Subtiles:
         dtypes = tuple([x.dtype for x in self.output.outs])
-        return Subtiles(dtypes, tiling.block_n, 1, self.store_mode, is_one_box=True)
+        return subtiles_for(dtypes, tiling.block_n, tiling.mma_tiles, self.store_mode)
 
     def _warps(self, tiling: Tiling, *, defers: bool) -> Warps:
-        held = self.subtiles(tiling).registers(0) if defers else 0
+        held = tiling.block_n * self.output.out.dtype.itemsize // 8 if defers else 0
         own = held + _SPARE_REGISTERS + _OPERAND_REGISTERS * bool(self.output.inputs)
-        return Warps(tiling.consumers, tiling.registers + own)  # this producer has no registers to spare
+        warps = tiling.warps(own)  # this producer has no registers to spare
+        return warps._replace(producer_registers=max(32, warps.producer_registers))
 
     def defers(self, tiling: Tiling) -> bool:
         """Return whether a finished tile waits in registers, rounded, for the next one's first MMAs."""
         can_defer = self.store_mode == "transposed" and len(self.output.outs) == 1
-        return can_defer and self._warps(tiling, defers=True).fit
+        return can_defer and not tiling.ping_pong and self._warps(tiling, defers=True).fit
 
     def warps(self, tiling: Tiling) -> Warps:
         return self._warps(tiling, defers=self.defers(tiling))
