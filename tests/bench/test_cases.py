@@ -28,6 +28,7 @@ SHRUNK = {
     "einsum.LARGEST_BYTES": 20_000,
     "quantized.WEIGHT": (24, 256),
     "quantized.ROWS": {8: (1, 20), 4: (16,), 2: (1,)},
+    "formats.ROWS": {("int4", 24, 256): (1,), ("nvfp4", 24, 256): (20,)},
     "block_scales.WEIGHTS": [(144, 256)],
     "block_scales.ROWS": (16,),
     "block_scales.OTHERS": (),
@@ -53,7 +54,7 @@ def shrink(monkeypatch):
     for name, value in SHRUNK.items():
         monkeypatch.setattr(f"gemmsmith.bench.cases.{name}", value)
     return [
-        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync", "block_scales") else c
+        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync", "formats", "block_scales") else c
         for c in cases_of(NAMES)
     ]
 

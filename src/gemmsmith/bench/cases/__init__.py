@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
-    "structured": ("quantized", "block_scales", "grouped", "sparse"),
+    "structured": ("quantized", "formats", "block_scales", "grouped", "sparse"),
     "kernels": ("widths", "mma_sync"),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
 }
