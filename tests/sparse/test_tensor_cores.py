@@ -11,6 +11,7 @@ from support.targets import cases, on_gpu
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
+from gemmsmith.backends.simulator.threads import Threads
 
 SIZES = 16, 32, 64, 128
 NAMES = {"persistent": "sparse_wgmma", "mma": "sparse_mma"}
@@ -203,3 +204,19 @@ def test_it_compiles_cleanly(kernel, side, right):
     a, b = gs.BlockSparse.from_dense(integers((1024, 256)), block=(side, side)), np.empty((256, 4096), BF16)
     pair = (np.empty((4096, 256), BF16), a.T) if right else (a, b)
     assert not complaints(gs.explain(*pair, params=gs.Params(kernel=kernel), device=H200).source)
+
+
+@pytest.mark.parametrize("block", [(16, 16), (32, 16), (16, 32)])
+@pytest.mark.parametrize("right", [False, True])
+def test_an_update_in_place_reads_no_other_blocks_elements(target, monkeypatch, block, right):
+    load_chunk = Threads.load_chunk
+
+    def checked_for_races(self, pointer, index, byte_counts, *more):
+        self.load_global(pointer, index, np.broadcast_to(byte_counts == 16, self.lanes.count), 16)
+        return load_chunk(self, pointer, index, byte_counts, *more)
+
+    monkeypatch.setattr(Threads, "load_chunk", checked_for_races)
+    a, b, values = masked((64, 64), block), integers((64, 64)), integers((64, 64), seed=3)
+    operands, c = (sparse(target, a, block), target.input(b)), target.updated(values)
+    gs.gemm(*operands[:: -1 if right else 1], c, out=c)
+    target.check(c, (product(b, a) if right else product(a, b)) + values)

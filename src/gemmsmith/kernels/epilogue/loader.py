@@ -141,12 +141,17 @@ class EpilogueLoader:
             row, col = self.lane // row_lanes, self.lane % row_lanes * x.access.vector
             for down in range(0, SUBTILE_ROWS, 32 // row_lanes):
                 to = swizzled(self._box(x, number), EPILOGUE_COLS, row + down, col)
-                self._copy(x, to, self._place(corner, row, col), mma_tile * MMA_M + down, start)
+                # Columns past the tile are another block's, which may be updating them in place.
+                is_own = start + col < self.columns if start + EPILOGUE_COLS > self.columns else None
+                self._copy(x, to, self._place(corner, row, col), mma_tile * MMA_M + down, start, is_own)
         lang.copy_async_commit()
 
     def _inside(self, place: Place, down: int, across: int) -> Value:
         return (self.arrays.rows - place.row > down) & (self.arrays.cols - place.col > across)
 
-    def _copy(self, x: Strided, to: Shared, place: Place, down: int, across: int) -> None:
-        size = where(self._inside(place, down, across), VECTOR_BYTES, 0)
+    def _copy(
+        self, x: Strided, to: Shared, place: Place, down: int, across: int, mask: Value | None = None
+    ) -> None:
+        inside = self._inside(place, down, across)
+        size = where(inside if mask is None else inside & mask, VECTOR_BYTES, 0)
         lang.copy_async(to, x.data, x.index(x.start(place), down, across), size)
