@@ -12,7 +12,12 @@ from typing import Any
 from gemmsmith.lang import recorder
 from gemmsmith.lang.control import loop, otherwise, when
 from gemmsmith.lang.deferred import defer
-from gemmsmith.lang.instructions.threads import block_count, block_index, sync_block, wait_for_previous_kernel
+from gemmsmith.lang.instructions.threads import (
+    block_count,
+    block_index,
+    sync_block,
+    wait_for_previous_kernel,
+)
 from gemmsmith.lang.program import Instruction, Operand, Parameter, Program, Scope, Statement, Step, Symbol
 from gemmsmith.lang.trace import Arguments
 from gemmsmith.lang.types import BOOL, I32
@@ -85,6 +90,28 @@ def _only_if(program: Program, args: Arguments) -> None:
     recorder.current().shared_bytes = program.shared_bytes
     wait_for_previous_kernel()
     with when(args.pointer("condition", BOOL)[0]):
+        _copy(program.body, recorder.current().scope, {})
+
+
+@cache
+def conditional(program: Program) -> Program:
+    """Return a kernel that runs `program` only if `condition[0]` equals `wanted`, which are new arguments.
+
+    An earlier kernel writes that int32, so the host never waits for it.
+    """
+    return defer(
+        partial(_conditional, program),
+        program.name,
+        threads=program.threads,
+        blocks_per_multiprocessor=program.blocks_per_multiprocessor,
+    )
+
+
+def _conditional(program: Program, args: Arguments) -> None:
+    args.parameters |= {x.name: x for x in program.parameters}
+    recorder.current().shared_bytes = program.shared_bytes
+    wait_for_previous_kernel()  # also when it skips, or the next kernel could pass the one before
+    with when(args.pointer("condition", I32)[0] == args.scalar("wanted", I32)):
         _copy(program.body, recorder.current().scope, {})
 
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Argument, Boxes, Launch
+from gemmsmith.backends.interface import Argument, Boxes, Launch, Region
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.copies import column_order, dequantization, table_sort, transpose
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.operands.lookup import places_of
-from gemmsmith.lang import F32, U8, DType, Program
-from gemmsmith.lang.turns import in_turns, side_by_side
+from gemmsmith.lang import F32, I32, U8, DType, Program
+from gemmsmith.lang.turns import conditional, in_turns, side_by_side
 
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
@@ -102,6 +104,28 @@ class Launches:
         """Return a launch with the same bits as the one at that place, whose kernel many Ms share."""
         launch = self.stand_ins[place]() if place in self.stand_ins else None
         return within(launch, self.max_sms) if launch and self.max_sms else launch
+
+    @contextmanager
+    def only_if(self, flag: Region, wanted: int) -> Iterator[None]:
+        """The launches that are added inside do nothing unless `flag`, an int32 on the GPU, is `wanted`."""
+
+        def wrapped(x: Launch) -> Launch:
+            arguments = {**x.arguments, "condition": flag, "wanted": wanted}
+            return replace(x, program=conditional(x.program), arguments=arguments)
+
+        def wrapped_stand_in(make: Callable[[], Launch | None]) -> Launch | None:
+            return (x := make()) and wrapped(x)
+
+        start = len(self.launches)
+        yield
+        self.launches[start:] = map(wrapped, self.launches[start:])
+        for place in [x for x in self.stand_ins if x >= start]:
+            self.stand_ins[place] = partial(wrapped_stand_in, self.stand_ins[place])
+
+    def scratch_flag(self) -> Region:
+        """Return a new int32, for `only_if`."""
+        self.scratch_bytes.append(I32.itemsize)
+        return Region(self.first_scratch_slot + len(self.scratch_bytes) - 1, I32, (1,), (1,))
 
     def programs_for_other_rows(self) -> list[Program]:
         """Return the programs that let this product run at any other M."""
