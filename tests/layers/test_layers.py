@@ -282,7 +282,7 @@ def test_layers_compile_whole(make):
 
 
 def test_wrong_arguments_are_named():
-    with pytest.raises(TypeError, match=r"must be a gs\.Codebook, not Tensor"):
+    with pytest.raises(TypeError, match=r"QuantizedWeight or a gs\.Codebook, not Tensor"):
         gt.QuantizedLinear(torch.ones(N, K))
     with pytest.raises(ValueError, match="not a transpose"):
         gt.QuantizedLinear(quantized().operand().T)

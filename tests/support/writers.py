@@ -91,7 +91,7 @@ def scaled_bytes(w, dtype, block, name="weight_scale", scale_dtype=torch.bfloat1
 
 def e2m1(w, scales):
     x = w.float().unflatten(1, (scales.shape[1], -1)) / scales[..., None]
-    sizes = torch.bucketize(x.abs(), (E2M1[1:] + E2M1[:-1]) / 2)
+    sizes = torch.bucketize(x.abs().contiguous(), (E2M1[1:] + E2M1[:-1]) / 2)
     codes, values = (sizes + 8 * (x < 0)).flatten(1).byte(), E2M1[sizes].copysign(x) * scales[..., None]
     return codes[:, ::2] | codes[:, 1::2] << 4, values.flatten(1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,23 @@ from gemmsmith.lang.types import Array
 
 QUALITY = "quality"
 TITLES = {FITTED: "Fitted", NF4: "NF4", SYMMETRIC: "Uniform", ASYMMETRIC: "Uniform with an offset"}
+
+
+def show_perplexity(model: str, text: Path | None, as_json: bool) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ValueError("--model needs PyTorch and transformers: pip install torch transformers")
+    from gemmsmith.bench.perplexity import default_text, measure_perplexity
+
+    found = []
+    for one in measure_perplexity(model, text.read_text(encoding="utf-8") if text else default_text()):
+        note(f"{one.method}: {one.perplexity:.2f}")
+        found.append(one)
+    if as_json:
+        print_json({"model": model, "rows": [*map(asdict, found)]})
+        return
+    columns = [Column("Method"), *(Column(x, numeric=True) for x in ("Bits", "Perplexity", "KL divergence"))]
+    rows = [[x.method, f"{x.bits:.2f}", f"{x.perplexity:.2f}", f"{x.divergence:.4f}"] for x in found]
+    print_tables([Table(f"Predictions of {printable(model)}", columns, rows)])
 
 
 def show_quality(path: Path, pattern: str, stored_kn: bool, as_json: bool) -> None:

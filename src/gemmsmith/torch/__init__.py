@@ -1,10 +1,12 @@
 """gemmsmith in PyTorch: layers, and `convert`, which puts them into a model."""
 
 from gemmsmith.frontends.torch import dispatch as _registered  # noqa: F401 (saved programs need the operator)
+from gemmsmith.torch.accounting import Coverage, coverage
 from gemmsmith.torch.converting import convert
 from gemmsmith.torch.integrations import register_with_transformers
 from gemmsmith.torch.layers import Linear, QuantizedLinear, SparseLinear
+from gemmsmith.torch.sharding import make_shardable
 
-__all__ = ["Linear", "QuantizedLinear", "SparseLinear", "convert"]
+__all__ = ["Coverage", "Linear", "QuantizedLinear", "SparseLinear", "convert", "coverage", "make_shardable"]
 
 register_with_transformers()

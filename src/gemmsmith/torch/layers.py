@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -11,13 +12,14 @@ from gemmsmith.api.calls import Function
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import under_dynamo
 from gemmsmith.api.products import linear
+from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
-from gemmsmith.torch.integrations import transformers_support
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
 from gemmsmith.torch.specs import DENSE, specs_of
-from gemmsmith.torch.weight_tensor import WeightTensor
-from gemmsmith.torch.weights import CodedWeight, SparseWeight, Weight
+from gemmsmith.torch.stored import Stored, stored_parameter
+from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
+from gemmsmith.torch.weights.arrangement import Arrangement
 
 
 def overrides_functions(kind: Any) -> bool:
@@ -25,28 +27,17 @@ def overrides_functions(kind: Any) -> bool:
     return getattr(kind.__torch_function__, "__func__", kind.__torch_function__) not in inherited
 
 
-class Linear(nn.Linear):  # type: ignore[misc]
-    """`nn.Linear` through `gs.linear`, with the same parameters and `state_dict`."""
+class Layer(nn.Module):  # type: ignore[misc]
+    """The forward method of all our linear layers, whether or not they are an `nn.Linear`."""
 
-    takes_tf32: ClassVar[bool] = True
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        epilogue: Function | None = None,
-        batch_invariant: bool = False,
-    ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.epilogue, self.batch_invariant = epilogue, batch_invariant
+    arrangements: Mapping[str, Arrangement] = {"weight": Arrangement(("matrix",))}
+    is_transposed: ClassVar[bool] = False  # true if `weight` is [in, out]
+    epilogue: Function | None
+    batch_invariant: bool
 
     def operand(self) -> Any:
         """Return the weight as `gs.linear` takes it."""
-        return self.weight
+        return self.weight.T if self.is_transposed else self.weight
 
     def forward(self, input: Any) -> Any:
         # `nn.Module.__getattr__` costs 0.5 µs, so this reads the dictionaries behind it. Pruning,
@@ -54,13 +45,13 @@ class Linear(nn.Linear):  # type: ignore[misc]
         if input.is_nested:
             return self._nested(input)
         if type(input) is not torch.Tensor and self._overrides_linear(input):
-            return nn.functional.linear(input, self.weight, self.bias)
+            return nn.functional.linear(input, Layer.operand(self), self.bias)
         parameters, matrix = self._parameters, None
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if "weight" in parameters:
-            operand = parameters["weight"]
+            operand = parameters["weight"].T if self.is_transposed else parameters["weight"]
         elif (matrix := self._modules.get("matrix")) is None:
-            operand = self.weight
+            operand = self.operand()
         elif "forward" in matrix.__dict__:  # accelerate has put its hook there
             input, operand = matrix(input)
             matrix.release()
@@ -68,7 +59,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
         else:
             operand = matrix.get()
 
-        is_tf32 = input.dtype in TF32_TYPES and self.takes_tf32 and allows_tf32(input)
+        is_tf32 = input.dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
         precision, batch_invariant = "tf32" if is_tf32 else None, self.batch_invariant
         if self.epilogue is None and not under_dynamo() and (matrix is not None or operand.ndim == 2):
             if matrix is None:
@@ -119,11 +110,51 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return text + ", batch_invariant=True" * self.batch_invariant
 
 
-class _FormattedLinear(Linear):
+class Linear(Layer, nn.Linear):  # type: ignore[misc]
+    """`nn.Linear` through `gs.linear`, with the same parameters and `state_dict`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        epilogue: Function | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.epilogue, self.batch_invariant = epilogue, batch_invariant
+
+
+class StoredLayer(Stored, Layer):
     """A layer whose weight is stored in the child module `matrix`."""
 
-    takes: ClassVar[type]  # the class of the constructor's `weight`
-    keeps: ClassVar[type[Weight]]  # the class of `matrix`
+    weight = stored_parameter("weight")
+
+    def operand(self) -> Any:
+        return self.matrix.get()
+
+
+class TransposedLayer(Layer):
+    """What `convert` adds to transformers' `Conv1D`. It is no `nn.Linear`, since its weight is [in, out]."""
+
+    arrangements: Mapping[str, Arrangement] = {"weight": Arrangement(("matrix",), transposed=True)}
+    is_transposed = True
+    __repr__ = nn.Module.__repr__
+
+    def extra_repr(self) -> str:
+        return f"nf={self.out_features}, nx={self.in_features}{super().extra_repr()}"
+
+
+class StoredTransposedLayer(StoredLayer, TransposedLayer):
+    """A quantized or sparse `Conv1D`."""
+
+
+class _StoredLinear(StoredLayer, Linear):
+    # For each class that the constructor takes as `weight`, the class of `matrix`
+    keeps: ClassVar[Mapping[type, type[Weight]]]
 
     def __init__(
         self,
@@ -133,61 +164,30 @@ class _FormattedLinear(Linear):
         epilogue: Function | None = None,
         batch_invariant: bool = False,
     ) -> None:
-        if not isinstance(weight, self.takes):
-            raise TypeError(f"weight must be a gs.{self.takes.__name__}, not {type(weight).__name__}")
-        if bias is not None and tuple(bias.shape) != weight.shape[:1]:  # type: ignore[attr-defined]
+        kind = next((kind for taken, kind in self.keeps.items() if isinstance(weight, taken)), None)
+        if kind is None:
+            names = " or a ".join(f"gs.{x.__name__}" for x in self.keeps)
+            raise TypeError(f"weight must be a {names}, not {type(weight).__name__}")
+        if len(weight.shape) != 2:
+            raise ValueError(f"a linear layer takes one matrix, not a stack of shape {weight.shape}")
+        if bias is not None and tuple(bias.shape) != weight.shape[:1]:
             raise ValueError(f"bias must have one element for each row of {weight}, not {tuple(bias.shape)}")
         nn.Module.__init__(self)
-        self.matrix = self.keeps.of(weight)
+        self.matrix = kind.of(weight)
         self.out_features, self.in_features = self.matrix.shape
         self.register_parameter(
             "bias", bias if isinstance(bias, nn.Parameter | None) else nn.Parameter(torch.as_tensor(bias))
         )
         self.epilogue, self.batch_invariant = epilogue, batch_invariant
 
-    def operand(self) -> Any:
-        return self.matrix.get()
 
-    @property
-    def weight(self) -> Any:
-        """A tensor that decodes `matrix` when its values are read, and stores what is written to it."""
-        return WeightTensor.of(self.matrix)
+class QuantizedLinear(_StoredLinear):
+    """A layer with a frozen copy of a `gs.QuantizedWeight` or a `gs.Codebook` of shape [out, in]."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif isinstance(value, WeightTensor) and value.is_whole(self.matrix):
-            if not value.matrix.shares_memory_with(self.matrix):
-                self.matrix = value.matrix.tied().train(self.training)
-        elif isinstance(value, nn.Parameter | WeightTensor):
-            matrix = self.matrix.holding(value.detach().clone())
-            self.matrix = matrix.requires_grad_(value.requires_grad).train(self.training)
-        else:
-            raise TypeError(f"weight must be a Parameter or a layer's weight, not {type(value).__name__}")
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if support := transformers_support():
-            support.catch_unprepared_save(destination)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        # `save_pretrained` leaves an empty `weight`. Under `strict=False`, any other would be dropped.
-        if (dense := state.get(prefix + "weight")) is not None and dense.numel():
-            more[-1].append(
-                f'"{prefix}weight" is dense, and the layer is a {type(self).__name__}. '
-                "Load the state_dict first, and then convert."
-            )
-        super()._load_from_state_dict({k: x for k, x in state.items() if x is not dense}, prefix, *more)
+    keeps: ClassVar = {QuantizedWeight: PackedWeight, Codebook: CodedWeight}
 
 
-class QuantizedLinear(_FormattedLinear):
-    """A layer with a copy of a `gs.Codebook` of shape [out, in]. Gradients reach its input and its bias."""
-
-    takes, keeps = Codebook, CodedWeight
-
-
-class SparseLinear(_FormattedLinear):
+class SparseLinear(_StoredLinear):
     """A layer with a copy of a `gs.BlockSparse` of shape [out, in]. `matrix.values` is a Parameter."""
 
-    takes, keeps = BlockSparse, SparseWeight
-    takes_tf32 = False  # the sparse kernels have no such mode
+    keeps: ClassVar = {BlockSparse: SparseWeight}

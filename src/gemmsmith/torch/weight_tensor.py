@@ -13,7 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from gemmsmith.torch.read_only import read_only, written_arguments
-from gemmsmith.torch.weights import Weight, is_exporting
+from gemmsmith.torch.weights.arrangement import Arranged
+from gemmsmith.torch.weights.base import is_exporting
 
 # So that `layer.weight is layer.weight`. The keys are the `id`s of the modules, which the values keep alive.
 _WEIGHTS: weakref.WeakValueDictionary[int, WeightTensor] = weakref.WeakValueDictionary()
@@ -22,12 +23,12 @@ _WEIGHTS: weakref.WeakValueDictionary[int, WeightTensor] = weakref.WeakValueDict
 class WeightTensor(torch.Tensor):  # type: ignore[misc]
     """A layer's `weight`, which follows the layer as a Parameter does, or a view of its present memory."""
 
-    matrix: Weight
+    matrix: Arranged
     is_view: bool
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, matrix: Weight, geometry: Any = None) -> Any:
+    def __new__(cls, matrix: Arranged, geometry: Any = None) -> Any:
         floats = matrix.floats()
         like = _meta(matrix.shape, floats.dtype) if geometry is None else geometry
         # To PyTorch's C++ it is a meta tensor that reports another device. If it were a CPU or CUDA tensor,
@@ -46,24 +47,24 @@ class WeightTensor(torch.Tensor):  # type: ignore[misc]
         return self
 
     @staticmethod
-    def of(matrix: Weight) -> Any:
+    def of(matrix: Arranged) -> Any:
         if torch.compiler.is_compiling():
             return matrix.dense() if is_exporting() else read_only(matrix.dense())
         floats = matrix.floats()
-        for module in matrix.ties():
+        for module in matrix.weights[0].ties():
             weight = _WEIGHTS.get(id(module))
-            if weight is not None and module.floats() is floats and weight._is_current():
+            if weight is not None and module.floats() is floats and weight._is_current(matrix):
                 return weight
         with torch.inference_mode(False):  # which also turns gradients on, as they are for a Parameter
             weight = _Differentiated.apply(floats, matrix) if floats.requires_grad else WeightTensor(matrix)
-        _WEIGHTS[id(matrix)] = weight
+        _WEIGHTS[id(matrix.weights[0])] = weight
         return weight
 
-    def is_whole(self, like: Weight) -> bool:
+    def is_whole(self, like: Arranged) -> bool:
         """Return whether it is all of a matrix that has the class and the shape of `like`."""
         return (
-            type(self.matrix) is type(like)
-            and self.shape == self.matrix.shape == like.shape
+            self.matrix.is_like(like)
+            and self.shape == like.shape
             and self.is_contiguous()
             and self.dtype == self.matrix.floats().dtype
         )
@@ -99,9 +100,10 @@ class WeightTensor(torch.Tensor):  # type: ignore[misc]
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if self.is_view:
             return super().requires_grad_(requires_grad)
-        if requires_grad and not list(self.matrix.parameters()):
+        if requires_grad and not self.matrix.weights[0].is_trainable:
             raise RuntimeError("a quantized weight can't be trained. Train an adapter, such as LoRA.")
-        self.matrix.requires_grad_(requires_grad)
+        for weight in self.matrix.weights:
+            weight.set_trainable(requires_grad)
         return self
 
     @property
@@ -154,7 +156,9 @@ class WeightTensor(torch.Tensor):  # type: ignore[misc]
             return func(like, *args[1:], **kwargs)
         return _run_dense(func, args, kwargs)
 
-    def _is_current(self) -> bool:
+    def _is_current(self, matrix: Arranged) -> bool:
+        if not self.matrix.is_like(matrix):
+            return False
         floats = self.matrix.floats()
         held = self.dtype, self.device, super().requires_grad
         is_linked = not floats.requires_grad or getattr(self.grad_fn, "values", None) is floats
@@ -183,13 +187,14 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
     """Passes the gradient of a sparse layer's `weight` on to its blocks."""
 
     @staticmethod
-    def forward(ctx: Any, values: Any, matrix: Weight) -> Any:
+    def forward(ctx: Any, values: Any, matrix: Arranged) -> Any:
         ctx.values, ctx.matrix = values, matrix.alias()
         return WeightTensor(matrix)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        return ctx.matrix.blocks_of(gradient), None
+        (weight,), (piece,) = ctx.matrix.weights, ctx.matrix.arrangement.split(gradient)
+        return weight.blocks_of(piece), None
 
 
 def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
@@ -198,10 +203,10 @@ def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
     if torch.is_grad_enabled() and any(x.requires_grad for x in written):
         raise RuntimeError("this weight requires a gradient. Write to it under `torch.no_grad()`.")
 
-    decoded: list[tuple[Weight, Any]] = []  # views of one matrix must see each other's writes
+    decoded: list[tuple[Arranged, Any]] = []  # views of one matrix must see each other's writes
     views: dict[int, Any] = {}
 
-    def dense_of(matrix: Weight) -> Any:
+    def dense_of(matrix: Arranged) -> Any:
         for other, dense in decoded:
             if other.shares_memory_with(matrix):
                 return dense
@@ -225,7 +230,7 @@ def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
     return tree_map(lambda y: next((x for x in written if views[id(x)] is y), y), result)
 
 
-def _meta(shape: tuple[int, int], dtype: Any) -> Any:
+def _meta(shape: tuple[int, ...], dtype: Any) -> Any:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 

@@ -18,29 +18,31 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmsmith.torch.converting import leave_fused_paths, replace_class
-from gemmsmith.torch.layers import Linear, QuantizedLinear, SparseLinear
+from gemmsmith.torch.classes import dequantize_layer, replace_class
+from gemmsmith.torch.converting import leave_fused_paths
+from gemmsmith.torch.eligibility import arrangements_in, is_ours, pieces_of, weights_of
+from gemmsmith.torch.stored import Stored
+from gemmsmith.torch.weights import kind_with
 
-_METHOD = "gemmsmith"
-_FORMS: dict[str, Any] = {"quantized": QuantizedLinear, "sparse": SparseLinear, "dense": Linear}
+METHOD = "gemmsmith"
+_PART = re.compile(r"\.((gate|up|down)_)?matrix\.\w+$")
 
 
-@register_quantization_config(_METHOD)
+@register_quantization_config(METHOD)
 class GemmsmithConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """`layers` maps the name of each of our layers to its description."""
 
-    def __init__(self, layers: dict[str, Any], quant_method: str = _METHOD) -> None:
+    def __init__(self, layers: dict[str, Any], quant_method: str = METHOD) -> None:
         self.quant_method, self.layers = quant_method, layers
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # which means that it only opens checkpoints. `convert` does the quantizing.
     is_trainable = is_qat_trainable = is_compileable = True
@@ -55,18 +57,23 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         """List the layers in the model's config, and return the tensors that its `state_dict` also needs."""
         layers, tensors, owners = dict[str, Any](), {}, dict[int, str]()
         for name, layer in model.named_modules(remove_duplicate=False):
-            if not isinstance(layer, Linear):
+            if not is_ours(layer):
                 continue
-            form = next(key for key, kind in _FORMS.items() if isinstance(layer, kind))
-            settings = {"batch_invariant": layer.batch_invariant, "has_epilogue": layer.epilogue is not None}
-            layers[name] = {"format": form} | {key: True for key, x in settings.items() if x}
-            if form != "dense":
-                parts = layer.matrix.parts()
-                layers[name]["shapes"] = {key: list(x.shape) for key, x in parts.items()}
-                tensors[f"{name}.weight"] = torch.empty(0, 0, dtype=torch.uint8, device="cpu")
-                if (owner := owners.setdefault(id(layer.matrix.floats()), name)) != name:
-                    layers[name]["tied_to"] = owner  # safetensors takes no shared memory, so these are copies
-                    tensors |= {f"{name}.matrix.{key}": x.detach().clone() for key, x in parts.items()}
+            has_epilogue = getattr(layer, "epilogue", None) is not None
+            settings = {"batch_invariant": layer.batch_invariant, "has_epilogue": has_epilogue}
+            settings["has_bias"] = getattr(layer, "bias", None) is not None
+            saved = layers[name] = {key: True for key, x in settings.items() if x}
+            if not isinstance(layer, Stored):
+                continue
+            for key in layer.arrangements:
+                tensors[f"{name}.{key}"] = torch.empty(0, 0, dtype=torch.uint8, device="cpu")
+            saved["shapes"] = {}
+            for child, weight in layer.stored_weights().items():
+                parts = weight.parts()
+                saved["shapes"][child] = {key: list(x.shape) for key, x in parts.items()}
+                if (owner := owners.setdefault(id(weight.floats()), name)) != name:
+                    saved["tied_to"] = owner  # safetensors takes no shared memory, so these are copies
+                    tensors |= {f"{name}.{child}.{key}": x.detach().clone() for key, x in parts.items()}
         if tensors:
             model.config.quantization_config = self.quantization_config = GemmsmithConfig(layers)
             model._weight_conversions = _only_renamings(_conversions_to_undo(model))
@@ -79,48 +86,69 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
     ) -> None:
         if not _has_our_weights(checkpoint_files, self.quantization_config.layers):
             self.quantization_config.layers = {}  # a dense model has been saved with a converted one's config
-        replaced = set()
+        placeholders = set()
         for name, layer, saved in self._layers_in(model):
             if saved.get("has_epilogue") and getattr(layer, "epilogue", None) is None:
                 raise ValueError(
                     f"{name} was saved with an epilogue, which a checkpoint can't hold. "
                     "Build the model with its layers, and use `load_state_dict`."
                 )
-            form, matrix = _FORMS[saved["format"]], None
-            if form is not Linear:
-                replaced.add(f"{name}.weight")
-                matrix = form.keeps.blank(layer.weight, saved["shapes"])
-            replace_class(layer, form, saved.get("batch_invariant", False), matrix)
+            if saved.get("has_bias"):
+                add_bias(layer)
+            weights = {}
+            if shapes := saved.get("shapes"):
+                placeholders |= {re.escape(f"{name}.{key}") + "$" for key in arrangements_in(layer)}
+                for child, like in pieces_of(layer).items():
+                    weights[child] = kind_with(shapes[child]).blank(like, shapes[child])
+            replace_class(layer, saved.get("batch_invariant", False), weights)
+        self.prepare_to_load(model, placeholders)
+
+    def prepare_to_load(self, model: Any, ignored: set[str]) -> None:
+        """Follow the change of the model's layers. `ignored` has patterns for keys that it doesn't need."""
         leave_fused_paths(model)
         for module in _pretrained_models_in(model):
             module.all_tied_weights_keys = {
                 target: source
                 for target, source in module.all_tied_weights_keys.items()
-                if not any(_is_formatted(module, x.rpartition(".")[0]) for x in (target, source))
+                if not any(_is_stored(module, x.rpartition(".")[0]) for x in (target, source))
             }
-        placeholders = {re.escape(key) + "$" for key in replaced}
-        model._keys_to_ignore_on_load_unexpected = placeholders.union(
+        model._keys_to_ignore_on_load_unexpected = ignored.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
+        self._dtypes = {name: x.dtype for name, x in model.state_dict().items() if x.is_floating_point()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """Keep only the conversions that rename tensors, unless the checkpoint has turned out to be dense."""
         return _only_renamings(weight_conversions) if self.quantization_config.layers else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._cast_renamed_tensors(model)
         for name, layer in model.named_modules():
-            if _is_formatted(layer) and not any(x.is_meta for x in layer.matrix.parts().values()):
-                try:
-                    layer.matrix.check()
-                except (TypeError, ValueError) as error:
-                    raise ValueError(f"the checkpoint's weight for {name} is damaged: {error}") from None
-            elif isinstance(layer, nn.Linear) and layer.out_features and not layer.weight.numel():
+            if isinstance(layer, Stored):
+                _check_loaded(name, layer)
+            elif getattr(layer, "out_features", 1) and any(x.shape == (0, 0) for x in weights_of(layer)):
                 raise ValueError(f"{name} was saved quantized or sparse, but the config doesn't list it")
         for _, layer, saved in self._layers_in(model):
             owner = _local_name(model, saved["tied_to"]) if "tied_to" in saved else None
-            if owner is not None and "forward" not in vars(layer.matrix):  # accelerate has placed that one
-                layer.weight = model.get_submodule(owner).weight
+            # accelerate has placed a weight that has a hook.
+            if owner is not None and not any("forward" in vars(x) for x in layer.stored_weights().values()):
+                for key in layer.arrangements:
+                    setattr(layer, key, getattr(model.get_submodule(owner), key))
         model.is_quantized = False  # or it would refuse `half` and `float`, which our layers take
+
+    def _cast_renamed_tensors(self, model: Any) -> None:
+        """Under a quantizer, transformers 5.17 leaves each tensor that it renames in the file's dtype."""
+        plan = model._get_dtype_plan(model.config.dtype)
+        for name, x in model.state_dict(keep_vars=True).items():
+            if x.is_floating_point() and x.dtype != self._dtypes.get(name, x.dtype):
+                planned = (dtype for key, dtype in plan.items() if re.search(key.replace("*", ".*"), name))
+                x.data = x.data.to(next(planned, self._dtypes[name]))
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for layer in [x for x in model.modules() if isinstance(x, Stored)]:
+            dequantize_layer(layer)
+            layer.to(dtype)
+        return model
 
     def _layers_in(self, model: Any) -> list[tuple[str, Any, dict[str, Any]]]:
         """Return the saved layers that this model has. Its head may differ from the saved one."""
@@ -131,10 +159,16 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         return found
 
 
+def add_bias(layer: Any) -> None:
+    """Make room for a bias that the checkpoint has, if the model's class builds the layer without one."""
+    if layer.bias is None:
+        layer.bias = torch.nn.Parameter(layer.weight.new_empty(layer.out_features))
+
+
 def attach_quantizers(model: Any) -> None:
     """Give our quantizer to each transformers model in `model` that has a quantized or sparse layer."""
     for module in _pretrained_models_in(model):
-        if getattr(module, "hf_quantizer", None) is None and any(map(_is_formatted, module.modules())):
+        if getattr(module, "hf_quantizer", None) is None and any(map(_is_stored, module.modules())):
             module.hf_quantizer = GemmsmithQuantizer(GemmsmithConfig({}))
 
 
@@ -186,8 +220,17 @@ def _pretrained_models_in(model: Any) -> list[Any]:
     return [x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)]
 
 
-def _is_formatted(module: Any, name: str = "") -> bool:
-    return isinstance(module.get_submodule(name), QuantizedLinear | SparseLinear)
+def _is_stored(module: Any, name: str = "") -> bool:
+    return isinstance(module.get_submodule(name), Stored)
+
+
+def _check_loaded(name: str, layer: Stored) -> None:
+    for weight in layer.stored_weights().values():
+        if not any(x.is_meta for x in weight.parts().values()):
+            try:
+                weight.check()
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"the checkpoint's weight for {name} is damaged: {error}") from None
 
 
 def _local_name(model: Any, name: str) -> str | None:
@@ -195,7 +238,7 @@ def _local_name(model: Any, name: str) -> str | None:
     prefix = f"{model.base_model_prefix}."
     for candidate in (name, name.removeprefix(prefix), prefix + name):
         try:
-            if isinstance(model.get_submodule(candidate), nn.Linear):
+            if arrangements_in(model.get_submodule(candidate)):
                 return candidate
         except AttributeError:
             continue
@@ -209,7 +252,8 @@ def _has_our_weights(files: Sequence[str] | None, layers: dict[str, Any]) -> boo
     found = 0
     for file in files:
         with safe_open(file, framework="pt") as opened:
-            found += sum(key.split(".")[-2:-1] == ["matrix"] for key in opened.keys())  # noqa: SIM118
-    if 0 < found < (listed := sum(len(saved.get("shapes", ())) for saved in layers.values())):
+            found += sum(bool(_PART.search(key)) for key in opened.keys())  # noqa: SIM118
+    listed = sum(len(parts) for saved in layers.values() for parts in saved.get("shapes", {}).values())
+    if 0 < found < listed:
         raise ValueError(f"the config lists {listed} quantized or sparse tensors, and the files have {found}")
     return found > 0

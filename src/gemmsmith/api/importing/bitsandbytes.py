@@ -39,7 +39,7 @@ def read_nf4(
     nested_dtype: Any = None,
 ) -> Arguments:
     """`quant_state` has the later arguments as JSON. For experts that were saved apart, it is a list."""
-    given = {"shape": shape, "blocksize": blocksize, "nested_offset": nested_offset}
+    given: dict[str, Any] = {"shape": shape, "blocksize": blocksize, "nested_offset": nested_offset}
     given |= {"nested_blocksize": nested_blocksize, "quant_type": quant_type}
     is_list = isinstance(quant_state, list | tuple)
     states = [given | _parsed(x) for x in (quant_state if is_list else [quant_state])]

@@ -1,8 +1,4 @@
-"""Storing a changed weight in a Codebook that already holds the old one.
-
-Quantizing it afresh would move the elements that didn't change. It would also round a small update away:
-a fine-tune usually moves each weight by a fraction of a 4-bit step.
-"""
+"""Storing a changed weight in a Codebook that already holds the old one."""
 
 from __future__ import annotations
 
@@ -13,35 +9,21 @@ from torch.nn.functional import pad
 
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.quantizing import quantize
-
-_TOLERATED_LOSS = 0.1  # the share of an update that rounding to nearest may drop
+from gemmsmith.torch.weights.rounding import is_much_closer, keeping_the_update, rounded
 
 
 def requantize(old: Codebook, weight: Any) -> Codebook:
     """Return a Codebook with the bits and groups of `old` that holds `weight`."""
     group = old.group if old.group < old.shape[1] else None
     before, target = old.dequantize().float(), weight.float()
-    update = target - before
-
-    def error(q: Codebook) -> float:
-        return float(torch.dist(q.dequantize().float(), target))
-
-    def loss(q: Codebook) -> float:
-        return abs(float(((target - q.dequantize()) * update).sum() / update.square().sum()))
-
     rescaled = quantize(weight, old.bits, group=group, table=old.table)  # which refuses NaN and infinity
     grid = _Grid(old, before, target)
     scales = grid.best_scales(old.scales, grid.least_squares_scales(), rescaled.scales)
     best = grid.encode(scales, 0.5)
     # The table may be the user's choice, so it is replaced only where it has become a poor one.
-    if error(refitted := quantize(weight, old.bits, group=group)) < 0.7 * error(best):
+    if is_much_closer(refitted := quantize(weight, old.bits, group=group), best, target):
         return refitted
-    if loss(best) > _TOLERATED_LOSS:
-        # Stochastic rounding keeps the update on average. With the same thresholds each time, the opposite
-        # update takes most elements back.
-        thresholds = torch.rand(grid.target.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return min(best, grid.encode(scales, thresholds.to(target.device)), key=loss)
-    return best
+    return keeping_the_update(best, lambda x: grid.encode(scales, x), grid.target.shape, before, target)  # type: ignore[no-any-return]
 
 
 def unpack(codes: Any, bits: int) -> Any:
@@ -88,15 +70,9 @@ class _Grid:
         return Codebook(codes, old.table, scales, shape=old.shape, bits=old.bits, group=old.group)
 
     def _codes(self, scales: Any, thresholds: Any) -> Any:
-        """An element moves on to the next entry once it has crossed the share `thresholds` of the gap."""
-        entries, order = self.table.sort()
         divisors = scales.float()[..., None]
-        x = (self.target / divisors).nan_to_num()
-        above = torch.searchsorted(entries, x, out_int32=True).clamp_(1, len(entries) - 1)
-        fraction = (x - entries[above - 1]) / entries.diff()[above - 1]
         is_rising = (self.target > self.before) == (divisors > 0)
-        takes_above = fraction > torch.where(is_rising, thresholds, 1 - thresholds)
-        codes = order.to(torch.uint8)[above - 1 + takes_above]
+        codes = rounded((self.target / divisors).nan_to_num(), self.table, is_rising, thresholds)
         is_unchanged = (self.target == self.before) & (scales == self.old.scales)[..., None]
         return torch.where(is_unchanged, self.old_codes, codes)
 

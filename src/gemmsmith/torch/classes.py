@@ -1,0 +1,109 @@
+"""Changing a layer's class in place, so that its hooks and whatever refers to it remain."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from gemmsmith.torch.eligibility import arrangements_in, has_plain_forward, is_ours
+from gemmsmith.torch.experts import Experts, QuantizedExperts, is_experts, store_by_rows
+from gemmsmith.torch.integrations import is_offloaded
+from gemmsmith.torch.layers import (
+    Layer,
+    Linear,
+    QuantizedLinear,
+    SparseLinear,
+    StoredTransposedLayer,
+    TransposedLayer,
+)
+from gemmsmith.torch.stored import Stored
+from gemmsmith.torch.weights import SparseWeight, Weight
+
+
+def replace_class(layer: Any, batch_invariant: bool, weights: Mapping[str, Weight] | None = None) -> None:
+    """Make a layer one of ours. `weights` become its submodules, and replace its dense parameters."""
+    keeps_forward, form = not has_plain_forward(layer), _form_for(layer, weights or {})
+    if weights:
+        for name in arrangements_in(layer):
+            delattr(layer, name)
+        for name, weight in weights.items():
+            setattr(layer, name, weight.train(layer.training))
+    elif form is Experts:
+        store_by_rows(layer)
+    if not is_ours(layer):
+        layer.batch_invariant = False
+        if issubclass(form, Layer):
+            layer.epilogue = None
+        if issubclass(form, TransposedLayer):
+            layer.in_features, layer.out_features = layer.nx, layer.nf
+    layer.batch_invariant = layer.batch_invariant or batch_invariant
+    if not isinstance(layer, form):
+        _set_class(layer, form, keeps_forward)
+
+
+def _form_for(layer: Any, weights: Mapping[str, Weight]) -> type:
+    if is_experts(layer):
+        return QuantizedExperts if weights else Experts
+    if not isinstance(layer, nn.Linear):
+        return StoredTransposedLayer if weights else TransposedLayer
+    if not weights:
+        return Linear
+    return SparseLinear if isinstance(weights["matrix"], SparseWeight) else QuantizedLinear
+
+
+def _set_class(layer: Any, form: type, keeps_forward: bool) -> None:
+    own: type = getattr(layer, "_converted_from", Linear if isinstance(layer, Stored) else type(layer))
+    if getattr(vars(layer).get("forward"), "__func__", None) is type(layer).forward:
+        del layer.forward  # a wrapper has been taken off, and has left the old class's method behind
+    layer.__class__ = form if own in (nn.Linear, Linear) else blend(own, form, keeps_forward)
+    if "_old_forward" in vars(layer):  # accelerate's hook would go on calling the old class's
+        layer._old_forward = type(layer).forward.__get__(layer)
+
+
+@cache
+def blend(own: type, form: Any, keeps_forward: bool) -> type:
+    """Return a class with the methods of `own`, which is a user's or a library's, and our `forward`."""
+
+    def reduce(self: Any, protocol: int) -> Any:  # pickle can't find this class by its name
+        return blank, (own, form, keeps_forward), self.__getstate__()
+
+    members = {"_converted_from": own, "__reduce_ex__": reduce}
+    if not keeps_forward:
+        members["forward"] = form.forward
+    return type(own.__name__, (own, form) if issubclass(own, nn.Linear) else (form, own), members)
+
+
+def blank(own: type, form: type, keeps_forward: bool = False) -> Any:
+    return object.__new__(blend(own, form, keeps_forward))
+
+
+def _dequantize_trained_copies(parent: Any, name: str, child: Any) -> None:
+    """peft trains a copy of each module in `modules_to_save`, such as a classifier's head.
+
+    A quantized weight is no Parameter, so the copy would stay as it is, and nothing would say so.
+    """
+    if name == "modules_to_save" and isinstance(child, nn.ModuleDict):
+        child._holds_trained_copies = True
+    elif "_holds_trained_copies" in vars(parent):
+        for layer in [x for x in child.modules() if isinstance(x, Stored)]:
+            if not any(x.is_trainable for x in layer.stored_weights().values()):
+                dequantize_layer(layer)
+
+
+register_module_module_registration_hook(_dequantize_trained_copies)
+
+
+def dequantize_layer(layer: Any) -> None:
+    """Give a quantized or sparse layer dense parameters again."""
+    if any(map(is_offloaded, layer.stored_weights().values())):
+        raise RuntimeError("an offloaded quantized layer can't be trained. Keep it on its device.")
+    parameters = {name: nn.Parameter(layer.arranged(name).dense()) for name in layer.arrangements}
+    for name in layer.stored_weights():
+        delattr(layer, name)
+    _set_class(layer, _form_for(layer, {}), not has_plain_forward(layer))
+    for name, x in parameters.items():
+        setattr(layer, name, x)

@@ -1,0 +1,141 @@
+"""transformers' fused experts through `gs.moe`.
+
+Such a module keeps all its experts in 3-D parameters, and `use_experts_implementation` in transformers gives
+it the attributes that describe them. This file reads those, and doesn't import transformers.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import nn
+
+from gemmsmith.api.experts import moe
+from gemmsmith.expression import record
+from gemmsmith.torch.stored import Stored, stored_parameter
+from gemmsmith.torch.weights.arrangement import Arrangement
+
+
+def is_experts(module: Any) -> bool:
+    """Return whether the module's forward method is all that transformers' interface for experts says."""
+    if isinstance(module, Experts):
+        return True
+    forward = type(module).forward
+    is_decorated = inspect.isfunction(forward) and "experts_interface" in forward.__code__.co_freevars
+    return is_decorated and hasattr(module, "is_concatenated")
+
+
+def arrangements_of(experts: Any) -> dict[str, Arrangement]:
+    transposed = experts.is_transposed
+    down = Arrangement(("down_matrix",), transposed)
+    if not experts.has_gate:
+        return {"up_proj": Arrangement(("up_matrix",), transposed), "down_proj": down}
+    gate_up = Arrangement(("gate_matrix", "up_matrix"), transposed, not experts.is_concatenated)
+    return {"gate_up_proj": gate_up, "down_proj": down}
+
+
+def why_no_kernel(experts: Any) -> str | None:
+    """Return why `gs.moe` can't compute these experts, or None if it can."""
+    if getattr(experts, "has_post_expert_norm", False):
+        return "a norm follows each expert"
+    if any(x._forward_hooks or x._forward_pre_hooks for x in experts.children()):
+        return "the experts' activation has a hook"
+    try:
+        record(_activation(experts), accumulators=2 if experts.has_gate else 1)
+    except (AttributeError, TypeError) as error:
+        return f"the experts' activation can't be an epilogue ({str(error).partition('. ')[0]})"
+    return None
+
+
+def store_by_rows(experts: Any) -> None:
+    """Lay out dense experts whose gate and up alternate along the last axis, so that TMA can read each.
+
+    The parameter keeps its shape and values. In its first layout, each call would copy it.
+    """
+    for name, arrangement in arrangements_of(experts).items():
+        if arrangement.transposed and arrangement.interleaved:
+            parameter = getattr(experts, name)
+            parameter.data = parameter.data.mT.contiguous().mT
+
+
+def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    """The forward method of converted experts, and transformers' `experts_implementation="gemmsmith"`."""
+    if getattr(self, "has_post_expert_norm", False):
+        raise ValueError(f"gemmsmith can't run {type(self).__name__}, since a norm follows each expert")
+    stacks, biases = list[Any](), []
+    for name, arrangement in arrangements_of(self).items():
+        if isinstance(self, Stored):
+            stacks.append([self._modules[x].placed(hidden_states) for x in arrangement.names])
+        else:
+            stacks.append(arrangement.split(getattr(self, name)))
+        if self.has_bias:
+            biases.append(arrangement.split_rows(getattr(self, f"{name}_bias"), -1))
+    first, (down,) = stacks
+    keywords: dict[str, Any] = {"epilogue": _activation(self)}
+    if biases:
+        keywords |= {"bias": biases[0] if self.has_gate else biases[0][0], "down_bias": biases[1][0]}
+    if getattr(self, "batch_invariant", False):
+        keywords["batch_invariant"] = True
+    first = tuple(first) if self.has_gate else first[0]
+    return moe(hidden_states, first, down, top_k_index, top_k_weights, **keywords)
+
+
+class Experts(nn.Module):  # type: ignore[misc]
+    """What `convert` adds to the class of dense experts."""
+
+    forward = run_experts
+
+
+class QuantizedExperts(Stored, Experts):
+    """Experts whose projections are in the submodules `gate_matrix`, `up_matrix` and `down_matrix`."""
+
+    gate_up_proj, up_proj, down_proj = map(stored_parameter, ("gate_up_proj", "up_proj", "down_proj"))
+
+    @property
+    def arrangements(self) -> dict[str, Arrangement]:  # type: ignore[override]
+        return arrangements_of(self)
+
+
+def _activation(experts: Any) -> Callable[..., Any]:
+    plain = _WithoutHooks(experts)
+    if not experts.has_gate:
+        return lambda up: plain.act_fn(up)
+    apply_gate = experts._apply_gate.__func__
+    return lambda gate, up: apply_gate(plain, _GateAndUp(gate, up, not experts.is_concatenated))
+
+
+class _WithoutHooks:
+    """The experts' attributes. The activation sees traced values, which no hook could move or read."""
+
+    def __init__(self, experts: Any) -> None:
+        self.experts = experts
+
+    def __getattr__(self, name: str) -> Any:
+        x = getattr(self.experts, name)
+        return type(x).forward.__get__(x) if isinstance(x, nn.Module) else x
+
+
+class _GateAndUp:
+    """Stands in for the tensor that `_apply_gate` cuts in two, since our kernel has the halves apart."""
+
+    def __init__(self, gate: Any, up: Any, interleaved: bool) -> None:
+        self.halves, self.interleaved = (gate, up), interleaved
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Any, Any]:
+        if self.interleaved or (chunks, dim) != (2, -1):
+            self._refuse()
+        return self.halves
+
+    def __getitem__(self, index: Any) -> Any:
+        is_alternate = isinstance(index, tuple) and len(index) == 2 and index[0] is Ellipsis
+        if not (self.interleaved and is_alternate and index[1] in _ALTERNATE):
+            self._refuse()
+        return self.halves[index[1].start or 0]
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError("`_apply_gate` must cut its argument into gate and up as `is_concatenated` says")
+
+
+_ALTERNATE = slice(None, None, 2), slice(0, None, 2), slice(1, None, 2)

@@ -1,0 +1,101 @@
+"""`from_pretrained`: a dense or quantized checkpoint as a model that runs on gemmsmith."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from gemmsmith.torch.accounting import shown
+from gemmsmith.torch.converting import convert
+from gemmsmith.transformers import importer, quantizer
+from gemmsmith.transformers.files import QUANTIZED
+from gemmsmith.transformers.methods import method_for
+
+_HUB_KEYWORDS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_MODEL_KEYWORDS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    model_class: Any = None,
+    activations: str | None = "auto",
+    **keywords: Any,
+) -> Any:
+    """Open a checkpoint, and return the model with gemmsmith's layers. Quantized weights stay quantized.
+
+    `model_class` is the one that saved the checkpoint, unless you give another. `activations` is "fp8" or
+    None, as in `gs.import_weight`, and "auto" follows the checkpoint. The other keywords, such as `dtype` and
+    `device_map`, are those of transformers' `from_pretrained`.
+    """
+    if activations not in ("auto", "fp8", None):
+        raise ValueError(f"activations must be 'auto', 'fp8' or None, not {activations!r}")
+    if "quantization_config" in keywords:
+        raise TypeError(
+            "from_pretrained takes no quantization_config. To quantize a dense model, use `convert`."
+        )
+    hub = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
+    config, keywords = _config(name_or_folder, keywords)
+    source = _take_quantization(config) or _modelopt_config(name_or_folder, hub)
+    if source and source.get("quant_method") != quantizer.METHOD:
+        method_for(source)  # which refuses an unknown one before anything is downloaded
+        overrides = {} if activations == "auto" else {"activations": activations}
+        source = importer.ImportConfig(source, overrides).to_dict()
+    if source:
+        config.quantization_config = source
+
+    wants_report = keywords.pop("output_loading_info", False)
+    model, report = (model_class or _saved_class(config)).from_pretrained(
+        name_or_folder, config=config, output_loading_info=True, **keywords
+    )
+    if not source and (unread := sorted(filter(QUANTIZED.search, report["unexpected_keys"]))):
+        raise ValueError(f"this checkpoint has {shown(unread)}, and its config has no quantization_config")
+    if source and model_class is None and report["missing_keys"]:
+        raise ValueError(f"this checkpoint lacks {shown(sorted(report['missing_keys']))}")
+    convert(model)
+    return (model, report) if wants_report else model
+
+
+def _config(name_or_folder: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the model's config, and the keywords that weren't settings for it."""
+    given = keywords.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), keywords
+    for_config = {key: x for key, x in keywords.items() if key not in _MODEL_KEYWORDS}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        given or name_or_folder, return_unused_kwargs=True, **for_config
+    )
+    shared = *_HUB_KEYWORDS, *_MODEL_KEYWORDS, "trust_remote_code"
+    return config, {key: x for key, x in keywords.items() if key in unused or key in shared}
+
+
+def _take_quantization(config: Any) -> dict[str, Any] | None:
+    """Remove the quantization_config, which may be the text model's, and return it."""
+    found = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config(decoder=True))]
+    source = found[0] or found[1]
+    return source and dict(source.to_dict() if hasattr(source, "to_dict") else source)  # type: ignore[no-any-return]
+
+
+def _modelopt_config(name_or_folder: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Older releases of ModelOpt describe the quantization in a file of their own."""
+    path = cached_file(
+        name_or_folder,
+        "hf_quant_config.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )
+    if path is None:
+        return None
+    return {"quant_method": "modelopt", **json.loads(Path(path).read_bytes()).get("quantization", {})}
+
+
+def _saved_class(config: Any) -> Any:
+    name = (config.architectures or [""])[0]
+    return getattr(transformers, name, None) or transformers.AutoModelForCausalLM
