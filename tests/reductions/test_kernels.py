@@ -12,6 +12,7 @@ from gemmsmith.lowering import reductions as lowering
 PARAMS = {
     "persistent": gs.Params(kernel="persistent", block_m=128, block_n=80, cluster_m=2),
     "ping_pong": gs.Params(kernel="ping_pong", block_m=128, block_n=160),
+    "stream_k": gs.Params(kernel="stream_k", block_m=64, block_n=64),
     "swapped": gs.Params(kernel="persistent", block_m=64, block_n=48, swap=True),
     "split_k": gs.Params(kernel="split_k", block_m=64, block_n=64, split=2),
     "mma": gs.Params(kernel="mma", block_m=64, block_n=128, split=1),
@@ -80,6 +81,42 @@ def test_nan_infinities_and_ties_follow_numpy(target, name):
         [(x, -1) for x in ("sum", "max", "argmax", "argmin", "logsumexp")],
     )
     check(target, a, b, wanted, lambda x: x + on_device, product(a, b) + extra, params=PARAMS[name])
+
+
+@pytest.mark.parametrize(("rows", "cluster"), [(300, 1), (40, 1), (300, 2)])
+def test_a_block_keeps_its_rows_states_along_a_strip(target, rows, cluster):
+    a, b = integers((2, rows, 72)), integers((2, 72, 410), seed=1)
+    params = gs.Params(kernel="ping_pong", block_m=128, block_n=32, cluster_m=cluster, cluster_n=1)
+    keywords = {"params": params, "max_sms": 4}
+    found = gs.explain(a, b, epilogue=lambda acc: acc.argmin(-1), device="sm_90", **keywords)
+    assert "strips" in found.steps[1]
+    check(target, a, b, [("argmin", -1), ("logsumexp", -1)], lambda x: x + 90, **keywords)
+
+
+def test_an_index_tells_neighbouring_floats_apart(target):
+    tiny, most = np.finfo(F32).smallest_subnormal, np.finfo(F32).max
+    pairs = [
+        (0.0, -0.0),
+        (-0.0, 0.0),
+        (tiny, 0),
+        (0, -tiny),
+        (-0.0, -tiny),
+        (1 + 2**-23, 1),
+        (-1, -1 - 2**-23),
+    ]
+    pairs += [(np.inf, most), (-most, -np.inf), (-np.inf, np.nan), (np.inf, np.inf)]
+    values = np.array([[x] * 17 + [y] * 15 for x, y in pairs], F32)
+    values = np.concatenate([values, -values])
+    a, b, on_device = *operands(len(values), 32, 16), target.input(values)
+    check(
+        target,
+        a,
+        b,
+        [("argmin", -1), ("argmax", -1)],
+        lambda _: on_device,
+        values,
+        params=PARAMS["ping_pong"],
+    )
 
 
 def test_a_fused_reduction_never_stores_the_product():

@@ -15,7 +15,7 @@ from gemmsmith.kernels.epilogue.tile_reduction import ROWS, WarpLayout
 from gemmsmith.lang import DType
 from gemmsmith.planner.launches import Launches
 
-KERNELS = "persistent", "ping_pong", "mma", "portable"  # those that can reduce their tiles
+KERNELS = "persistent", "ping_pong", "stream_k", "mma", "portable"  # those that can reduce their tiles
 
 T = TypeVar("T")
 
@@ -29,15 +29,25 @@ def depend_on_tiles(problem: Problem) -> bool:
 
 
 def add_fused(
-    launches: Launches, problem: Problem, layout: WarpLayout, launch_of: Callable[[Problem], Launch]
+    launches: Launches,
+    problem: Problem,
+    layout: WarpLayout,
+    launch_of: Callable[[Problem], Launch],
+    row_parts: int | None = None,
 ) -> Launch:
     """Add a product whose warps each leave a partial state for their lines, and the passes that follow.
 
+    A row has a state for each warp along it, unless `row_parts` gives their number.
     Another tile would add in another order, so no kernel can stand in for this one.
     """
     result, reductions = problem.result, []
     for reducing, out in _with_outs(problem):
-        states = _states(launches, reducing, out, ceil_div(out.cols, layout.side(reducing.axis)))
+        count = (
+            row_parts
+            if row_parts and reducing.axis == ROWS
+            else ceil_div(out.cols, layout.side(reducing.axis))
+        )
+        states = _states(launches, reducing, out, count)
         reductions.append(reducing._replace(partials=tuple([_by_rows(x, reducing) for x in states])))
     result = replace(result, reductions=tuple(reductions))
     launch = launch_of(problem.with_matrices(problem.a, problem.bs, result))

@@ -15,7 +15,7 @@ import numpy as np
 
 from gemmsmith import lang
 from gemmsmith.core.problem import Reducing
-from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, when, where
+from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, where
 
 State: TypeAlias = list[Value]
 
@@ -54,6 +54,10 @@ class Monoid(ABC):
 
     def identity(self) -> State:
         return [self.padding]
+
+    def combine_into(self, state: Sequence[Var], other: State) -> None:
+        for register, value in zip(state, self.combined(list(state), other), strict=True):
+            register.set(value)
 
     def final(self, state: State, count: Value) -> Value:
         """Return the reduction of `count` values, given their state."""
@@ -113,15 +117,22 @@ class _Index(_Extreme):
         # match adds a power of two instead, and the sum's exponent is that of the first.
         assert offsets[-1] - offsets[0] < 2 * _LARGEST_EXPONENT
         assert not _has_long_run(offsets)
-        mask = lift(0.0)
+        mask, is_minimum, limit = lift(0.0), self.kind == "argmin", self._limit(best)
         for x, offset in zip(values, offsets, strict=True):
-            mask = lang.fma(
-                where(x == best, 1.0, 0.0), 2.0 ** (_LARGEST_EXPONENT + offsets[0] - offset), mask
-            )
-        found = Var(2 * _LARGEST_EXPONENT + offsets[0] - (mask.view(I32) >> 23))
-        with when(_is_nan(best)):
-            found.set(_first(list(map(_is_nan, values)), offsets))
-        return [best, first + found * step]
+            is_match = ~(x >= limit) if is_minimum else ~(x <= limit)
+            mask = lang.fma(where(is_match, 1.0, 0.0), 2.0 ** (_LARGEST_EXPONENT + offsets[0] - offset), mask)
+        return [best, first + (2 * _LARGEST_EXPONENT + offsets[0] - (mask.view(I32) >> 23)) * step]
+
+    def _limit(self, best: Value) -> Value:
+        """Return a float32 that every value reaches, except the best ones. No NaN reaches anything.
+
+        It is the next float after the best, which for the worst infinity is NaN. If the best is NaN, it is
+        the other infinity.
+        """
+        is_minimum = self.kind == "argmin"
+        bits = ((best if is_minimum else -best) + 0.0).view(I32)  # adding zero makes both zeros +0
+        limit = where(_is_nan(best), -math.inf, _add(bits, bits >> 31 | 1).view(F32))
+        return limit if is_minimum else -limit
 
     def _is_best(self, x: Value, best: Value) -> Value:
         return (x == best) | _is_nan(x) if self.dtype.kind == "f" else x == best

@@ -166,7 +166,7 @@ class Cursor:
         stored, operands = (
             [self.run(x, down, across, count) for x in xs] for xs in (arrays.stored, arrays.operands)
         )
-        rounded_to, results = [x.dtype for x in (*output.outs, *output.reductions)], []
+        rounded_to, results = [x.dtype for x in output.outs] + [x.dtype for x in output.reductions], []
         for i in range(count):
             position = None
             if output.expression.uses_position:

@@ -73,9 +73,9 @@ def launch(
         (f"target{i}", y) for i, y in enumerate(targets)
     ]
     matrices = {key: value for name, y in named for key, value in access.arguments(name, y).items()}
-    dtypes = (tuple([y.dtype for y in group]) for group in (sources, targets))
+    read, written = (tuple([y.dtype for y in group]) for group in (sources, targets))
     kernel = _Kernel(
-        reducing._replace(axis=-1, partials=()), *dtypes, reads_states, spans > 1, len(x.shape) - 2
+        reducing._replace(axis=-1, partials=()), read, written, reads_states, spans > 1, len(x.shape) - 2
     )
     grid = row_by_row(down, spans) | batches.size_arguments(x)
     return Launch(_program(kernel), x.batches * down * spans, {**arguments, **matrices, **grid})
@@ -110,7 +110,7 @@ def reduce_rows(kernel: _Kernel, args: Arguments) -> None:
         if not kernel.reads_states:
             loaded = [monoid.of([x for (x,) in loaded], corner.col + first, range(_TOGETHER), sharers)]
         for other in loaded:
-            _combine_into(monoid, state, other)
+            monoid.combine_into(state, other)
     _combine_sharers(monoid, state, bits, turn, where(is_column_major, rows, 1))
 
     found = state if kernel.writes_states else [monoid.final(list(state), args.scalar("count", I32))]
@@ -127,11 +127,6 @@ def _load(monoid: Monoid, sources: Sequence[Strided], corner: Place, offset: Val
     ]
 
 
-def _combine_into(monoid: Monoid, state: Sequence[Var], other: State) -> None:
-    for register, value in zip(state, monoid.combined(list(state), other), strict=True):
-        register.set(value)
-
-
 def _combine_sharers(monoid: Monoid, state: Sequence[Var], bits: Value, turn: Value, apart: Value) -> None:
     """Leave a row's state in the thread whose turn is first. The threads that share it are `apart` apart."""
     memory, thread = [lang.shared(_THREADS, dtype) for dtype in monoid.fields], lang.thread_index()
@@ -142,4 +137,4 @@ def _combine_sharers(monoid: Monoid, state: Sequence[Var], bits: Value, turn: Va
                 field[thread] = value
         lang.sync_block()
         with when(turn < half):
-            _combine_into(monoid, state, [field[thread + half * apart] for field in memory])
+            monoid.combine_into(state, [field[thread + half * apart] for field in memory])

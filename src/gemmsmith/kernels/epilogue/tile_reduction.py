@@ -39,9 +39,12 @@ class WarpLayout(NamedTuple):
 class TileReduction:
     """All the reductions of one thread's elements, which are counted from a cursor."""
 
-    def __init__(self, cursor: Cursor, layout: WarpLayout) -> None:
+    def __init__(self, cursor: Cursor, layout: WarpLayout, *, has_all_columns: bool | None = None) -> None:
+        """`has_all_columns` says whether the tile lies before the last column, if the caller knows."""
         pairs = zip(cursor.arrays.output.reductions, cursor.arrays.partials, strict=True)
         self.each = [_Lines(x, partials, cursor, layout) for x, partials in pairs]
+        for lines in self.each:
+            lines.is_whole = has_all_columns if lines.axis == ROWS else None
         self.first = len(cursor.arrays.outs)
 
     def take(self, runs: Mapping[tuple[int, int], Runs]) -> None:
@@ -58,6 +61,31 @@ class TileReduction:
                 lines.store()
 
 
+class RunningRows:
+    """The states of a thread's rows, which stay in registers from one tile to the next along those rows."""
+
+    def __init__(self, reductions: Sequence[Reducing], downs: Sequence[int]) -> None:
+        self.monoids = list(map(monoid_of, reductions))
+        self.states = [
+            {down: [Var(x) for x in monoid.identity()] for down in downs} for monoid in self.monoids
+        ]
+
+    def take(self, tile: TileReduction) -> None:
+        for monoid, states, lines in zip(self.monoids, self.states, tile.each, strict=True):
+            for down, state in lines.finished():
+                monoid.combine_into(states[down], state)
+
+    def store(self, cursor: Cursor, layout: WarpLayout, part: Value) -> None:
+        """Store the states as that part of their rows, and start again. The whole warp must call this."""
+        for monoid, states, lines in zip(
+            self.monoids, self.states, TileReduction(cursor, layout).each, strict=True
+        ):
+            lines.store_states([(down, list(x)) for down, x in states.items()], part, lift(True, BOOL))
+            for state in states.values():
+                for register, value in zip(state, monoid.identity(), strict=True):
+                    register.set(value)
+
+
 class _Lines:
     """One reduction's lines in one thread."""
 
@@ -70,6 +98,7 @@ class _Lines:
         self.first, (self.lines_left, self.items_left) = (
             (place.col, sides) if self.axis == ROWS else (place.row, sides[::-1])
         )
+        self.is_whole: bool | None = None  # whether no element is past the edge, if that is known
         self.waiting: dict[int, dict[int, Value]] = {}  # by the line, and then by the offset along it
         self.states: dict[int, State] = {}
 
@@ -81,22 +110,41 @@ class _Lines:
             self._fold()
 
     def _fold(self) -> None:
-        lines = {line: {i: Var(values[i]) for i in sorted(values)} for line, values in self.waiting.items()}
+        lines = {line: dict(sorted(values.items())) for line, values in self.waiting.items()}
         self.waiting = {}
-        with when(self.items_left <= max(map(max, lines.values()))):  # so only a tile at the edge pays
-            for offset, value in (pair for values in lines.values() for pair in values.items()):
-                value.set(where(self.items_left > offset, value, self.monoid.padding))
+        if self.is_whole is None:
+            registers = {line: {i: Var(x) for i, x in values.items()} for line, values in lines.items()}
+            with when(self.items_left <= max(map(max, lines.values()))):  # so only a tile at the edge pays
+                for offset, value in (pair for values in registers.values() for pair in values.items()):
+                    value.set(self._masked(offset, value))
+            lines = {line: dict(values) for line, values in registers.items()}
+        elif not self.is_whole:
+            lines = {
+                line: {i: self._masked(i, x) for i, x in values.items()} for line, values in lines.items()
+            }
         for line, values in lines.items():
             state = self.monoid.of(list(values.values()), self.first, list(values))
             self.states[line] = (
                 self.monoid.combined(self.states[line], state) if line in self.states else state
             )
 
-    def store(self) -> None:
+    def _masked(self, offset: int, value: Value) -> Value:
+        return where(self.items_left > offset, value, self.monoid.padding)
+
+    def finished(self) -> list[tuple[int, State]]:
+        """Return each line with its state in this thread, and forget them."""
         if self.waiting:
             self._fold()
-        lines: list[tuple[Index, State]] = list(self.states.items())
-        self.states, thread, leads = {}, lang.thread_index(), lift(True, BOOL)
+        lines, self.states = list(self.states.items()), {}
+        return lines
+
+    def store(self) -> None:
+        side = self.layout.side(self.axis)
+        self.store_states(self.finished(), self.first // side, self.items_left + self.first % side > 0)
+
+    def store_states(self, lines: Sequence[tuple[Index, State]], part: Value, has_part: Value) -> None:
+        """Combine the lanes' states of each line, and store the results as that part of the lines."""
+        thread, leads = lang.thread_index(), has_part
         for bit in self.layout.lanes(self.axis):
             is_upper = thread & bit != 0
             if len(lines) % 2:
@@ -107,9 +155,7 @@ class _Lines:
                 (where(is_upper, j, i), self._met(_chosen(is_upper, y, x), _chosen(is_upper, x, y), bit))
                 for (i, x), (j, y) in zip(lines[::2], lines[1::2], strict=True)
             ]
-        place, side = self.cursor.place, self.layout.side(self.axis)
-        part = self.first // side
-        leads &= self.items_left + self.first % side > 0
+        place = self.cursor.place
         corner = Place(place.batch, *((place.row, part) if self.axis == ROWS else (part, place.col)))
         for field, partials in enumerate(self.partials):
             start = partials.start(corner)

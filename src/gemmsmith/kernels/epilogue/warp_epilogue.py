@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gemmsmith.kernels.epilogue.loader import EPILOGUE_COLS, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Cursor
 from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore
-from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
+from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, RunningRows, TileReduction, WarpLayout
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Registers
 
@@ -25,14 +25,30 @@ class Epilogue:
         """Start to load the epilogue's arrays for a tile. Call this before the tile's MMAs."""
         self.loader.start(corner)
 
-    def finish(self, acc: Sequence[Registers], corner: Place, first_held: int | None = None) -> None:
-        """Apply the epilogue and store the tile. Store subtiles from `first_held` on stay in registers."""
-        store, tile, lane = self.store, self.store.tile, self.store.lane
+    def cursor(self, corner: Place, mma_tile: int) -> Cursor:
+        """Return a cursor at this thread's first accumulator of an MMA tile."""
+        tile, lane = self.store.tile, self.store.lane
+        row = corner.row + tile.first_row(mma_tile) + tile.lane_row(lane)
+        return Cursor(self.store.arrays, Place(corner.batch, row, corner.col + tile.lane_col(lane)))
+
+    def finish(
+        self,
+        acc: Sequence[Registers],
+        corner: Place,
+        first_held: int | None = None,
+        *,
+        running: Sequence[RunningRows] = (),
+        has_all_columns: bool | None = None,
+    ) -> None:
+        """Apply the epilogue and store the tile. Store subtiles from `first_held` on stay in registers.
+
+        With `running` states for each MMA tile, the reduced rows are added to those, and not stored.
+        """
+        store, tile = self.store, self.store.tile
         sent = store.subtiles.in_order[:first_held]
         for mma_tile, values in enumerate(acc):
-            row = corner.row + tile.first_row(mma_tile) + tile.lane_row(lane)
-            cursor = Cursor(store.arrays, Place(corner.batch, row, corner.col + tile.lane_col(lane)))
-            reduction = TileReduction(cursor, warp_layout(tile.columns))
+            cursor = self.cursor(corner, mma_tile)
+            reduction = TileReduction(cursor, warp_layout(tile.columns), has_all_columns=has_all_columns)
             for start in range(0, tile.columns, EPILOGUE_COLS):
                 stop = min(start + EPILOGUE_COLS, tile.columns)
                 self.loader.supply(cursor, corner, mma_tile, start)
@@ -52,4 +68,6 @@ class Epilogue:
                 for number, subtile in enumerate(sent):
                     if (subtile.mma_tile, subtile.stop) == (mma_tile, stop):
                         store.send(number, corner)
+            if running:
+                running[mma_tile].take(reduction)
             reduction.store(ROWS)

@@ -80,11 +80,16 @@ class Staged(EpilogueSpec):
     def bind(
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
     ) -> Epilogue:
+        warp, held = self.for_warp(mainloop, args, arrays, memory), self.held(mainloop.tiling)
+        return _Deferred(warp, mainloop, held) if held else _Immediate(warp, mainloop)
+
+    def for_warp(
+        self, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
+    ) -> warp_epilogue.Epilogue:
         t, block = mainloop.tiling, mainloop.block
         store = OutputStore(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots)
         inputs = memory + block.consumer_warps * self.slots * SUBTILE_BYTES
-        warp = warp_epilogue.Epilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
-        return _Deferred(warp, mainloop, held) if (held := self.held(t)) else _Immediate(warp, mainloop)
+        return warp_epilogue.Epilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
 
 
 class _Immediate(Epilogue):

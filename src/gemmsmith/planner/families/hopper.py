@@ -24,7 +24,7 @@ from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from gemmsmith.planner import skew, stand_ins
 from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice
-from gemmsmith.planner.families import parts
+from gemmsmith.planner.families import hopper_strips, parts
 from gemmsmith.planner.families.hopper_fusion import fusion as fusion
 from gemmsmith.planner.families.hopper_fusion import would_copy_codebook
 from gemmsmith.planner.launches import Launches
@@ -99,14 +99,16 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
     launch_of = partial(_launch, best, count, group, search.device)
     if isinstance(best.kernel.scheduler, stream_k.StreamK):
         launch_of = partial(_stream_k_launch, launches, best, group, search.device)
-    launch = parts.add(
-        launches,
+    oriented, stand_in = (
         problem.transposed() if params.swap else problem,
-        count,
-        launch_of,
         partial(_stand_in_launch, best, count, search),
-        warp_layout(best.kernel.tiling.columns),
     )
+    if division := hopper_strips.division_for(best, oriented, search.device):
+        launch = hopper_strips.add(launches, best, oriented, search.device, division)
+    else:
+        launch = parts.add(
+            launches, oriented, count, launch_of, stand_in, warp_layout(best.kernel.tiling.columns)
+        )
     launches.kinds[prices] = partial(_kind_at, prices)
     return Choice(params, launch, partial(prices.reason, problem.m), problem, time_us)
 

@@ -21,9 +21,13 @@ class Turns:
         self.me = block.warp // 4
         self.mine, self.theirs = SCHEDULER_BARRIERS[0] + self.me, SCHEDULER_BARRIERS[1] - self.me
 
-    def tiles(self) -> Iterator[Value]:
-        """Loop over this warpgroup's tiles."""
+    def start(self) -> None:
+        """Pass over the other warpgroup's first tile, if that comes first."""
         self.block.pipeline.skip(self.me * self.k_tiles)
+
+    def tiles(self) -> Iterator[Value]:
+        """Start, and loop over this warpgroup's tiles."""
+        self.start()
         return loop(self.first + self.me * self.stride, self.count, 2 * self.stride, unroll=1)
 
     @contextmanager
