@@ -37,6 +37,10 @@ SHRUNK = {
     "grouped.TOKENS": {"training": 100, "decoding": 2},
     "sparse.SIDES": {"fp32": 128, "bf16": 256},
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
+    "reductions.NEAREST": [("bf16", 200, 24, 64), ("fp32", 200, 24, 64)],
+    "reductions.SQUARES": [(40, 24, 64)],
+    "reductions.GREEDY": (),
+    "reductions.GRADIENTS": (40, 24, 64),
     "mlp.WIDTHS": (32, 128),
     "training.TOKENS": 40,
     "cross_entropy.SIZES": {"odd": (40, 301, 64)},
@@ -54,7 +58,9 @@ def shrink(monkeypatch):
     for name, value in SHRUNK.items():
         monkeypatch.setattr(f"gemmsmith.bench.cases.{name}", value)
     return [
-        replace(c, peers=c.peers[:1]) if c.suite in ("sparse", "mma_sync", "formats", "block_scales") else c
+        replace(c, peers=c.peers[:1])
+        if c.suite in ("sparse", "reductions", "mma_sync", "formats", "block_scales")
+        else c
         for c in cases_of(NAMES)
     ]
 

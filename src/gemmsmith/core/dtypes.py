@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmsmith.arrays import CPU, is_complex, numpy_dtype
 from gemmsmith.core import arithmetic
 from gemmsmith.core.arithmetic import rank
@@ -15,6 +17,7 @@ from gemmsmith.core.formats import BlockScales, IndexedLayout
 from gemmsmith.core.semirings import has_indices, with_room_for_indices
 from gemmsmith.core.view import View
 from gemmsmith.expression import Recording, integer_outputs, number_dtypes, result_dtypes, widest_integer
+from gemmsmith.expression.reductions import is_reduced
 from gemmsmith.lang import BF16, F16, F32, I64, DType
 
 
@@ -131,6 +134,8 @@ def _results(call: Call, acc: DType, computed: Sequence[DType], usual: DType) ->
             chosen = dtype
         else:
             chosen = cast if cast is not None else usual if rank(dtype) <= rank(usual) else dtype
+            if chosen.kind == "c" and cast is None and is_reduced(call.epilogue.expression, i):
+                chosen = np.finfo(chosen).dtype if dtype.kind != "c" else chosen
         if dtype.kind == "c" and chosen.kind != "c":
             raise TypeError(f"the result is {dtype}, and {chosen} would drop its imaginary part")
         results.append(chosen)

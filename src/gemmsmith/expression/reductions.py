@@ -127,6 +127,10 @@ def split(expression: Expression) -> Split:
     )
 
 
+def is_reduced(expression: Expression, output: int) -> bool:
+    return reduces(expression) and output not in split(expression).whole
+
+
 def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) -> Extract:
     """Return the steps that `results` need. The values named in `inputs` become its first arrays."""
     steps = steps_for(results, {x.target: x for x in parsed.written if x.target not in inputs})

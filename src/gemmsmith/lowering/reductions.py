@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.arrays import numpy_dtype
+from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.call import Call, formats_of
 from gemmsmith.core.checks import check, check_outs
 from gemmsmith.core.dtypes import Types, types_of_any
@@ -94,11 +94,10 @@ def _write(program: Program, call: Call, outs: Sequence[Any], is_one_step: bool)
     readers = [[x for x in parts.reduced if i in x.reductions] for i in range(len(reductions))]
     targets, value_dtypes = [], types.computed[len(parts.whole) :]
     for reduction, dtype, (reader, *others) in zip(reductions, value_dtypes, readers, strict=True):
-        is_direct = not (others or reader.arithmetic) and outs[reader.place].dtype.itemsize > 1
+        out = outs[reader.place]
+        is_direct = not (others or reader.arithmetic or is_complex(out.dtype)) and out.dtype.itemsize > 1
         exact = reduction_dtypes(reduction.kind, dtype, types.acc)[1]
-        targets.append(
-            outs[reader.place] if is_direct else program.new(reduced_shape(shape, reduction), exact)
-        )
+        targets.append(out if is_direct else program.new(reduced_shape(shape, reduction), exact))
     values = values._replace(outs=tuple([outs[i] for i in parts.whole]))
     _Reductions(program, values, reductions, value_dtypes, types.acc, is_one_step).write(targets)
     for place, read, arithmetic in parts.reduced:

@@ -13,6 +13,7 @@ GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
     "structured": ("quantized", "formats", "block_scales", "grouped", "sparse"),
     "kernels": ("widths", "mma_sync"),
+    "reducing": ("reductions",),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]
