@@ -66,6 +66,7 @@ _LATER = {
     "load": "api.storage",
     "moe": "api.experts",
     "quantize": "api.quantizing",
+    "route": "api.experts",
     "save": "api.storage",
     "tune": "tuning",
 }
@@ -74,7 +75,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.codebook import Codebook
     from gemmsmith.api.cross_entropy import linear_cross_entropy
     from gemmsmith.api.einsum import einsum
-    from gemmsmith.api.experts import moe
+    from gemmsmith.api.experts import moe, route
     from gemmsmith.api.explaining import Explanation, explain
     from gemmsmith.api.importing.entry import import_weight
     from gemmsmith.api.kernel_launch import TensorMap, launch
@@ -157,6 +158,7 @@ __all__ = [
     "plan",
     "quantize",
     "relu",
+    "route",
     "row",
     "rsqrt",
     "save",

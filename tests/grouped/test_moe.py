@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.layouts import COLUMNS
 from support.numbers import BF16, F16, F32, assert_equal, integers
-from support.targets import cases, everywhere, on, on_gpu
+from support.targets import Torch, cases, everywhere, on, on_gpu
 
 import gemmsmith as gs
-from gemmsmith.runtime.sorting import sort_by_expert
+from gemmsmith.runtime.experts import sort_by_expert
 
 G, N, K = 5, 24, 40
 
@@ -152,6 +152,51 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(error, match=words):
             gs.moe(*given, **keywords)
+
+
+@on("simulator", "numpy", "torch_gpu", "cupy_gpu")
+@pytest.mark.parametrize(("groups", "top", "renormalize"), [(70, 8, True), (33, 32, False), (1, 1, True)])
+def test_route_takes_the_largest_logits_and_their_softmax(target, groups, top, renormalize):
+    logits = (integers((2, 3, groups), F32) / 2).astype(BF16)  # with many ties
+    logits[0, 0, 1:], logits[0, 1] = -np.inf, np.resize([-0.0, 0.0], groups)
+    experts, weights = map(target.result, gs.route(target.input(logits), top, renormalize=renormalize))
+    assert_equal(experts, np.argsort(-logits.astype(F32), kind="stable")[..., :top])
+    chosen = np.take_along_axis(terms := np.exp(logits.astype(np.float64)), experts, -1)
+    np.testing.assert_allclose(
+        weights, chosen / (chosen if renormalize else terms).sum(-1, keepdims=True), 1e-5
+    )
+
+
+@on("simulator", "numpy", "torch_gpu")
+def test_a_nan_logit_is_chosen_and_shows_in_the_weights(target):
+    experts, weights = map(target.result, gs.route(target.input(np.array([[1, -np.nan, np.inf]], F32)), 2))
+    assert experts.tolist() == [[1, 2]]
+    assert np.isnan(weights).all()
+    with pytest.raises(ValueError, match="from 1 to 3"):
+        gs.route(target.input(np.ones((1, 3), F32)), 4)
+
+
+@on("torch_cpu", "torch_gpu")
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_route_has_gradients_and_compiles(target, renormalize):
+    torch, logits = target.torch, target.input(np.array([[0, 3, 1, 2]], F32)).requires_grad_()
+    wanted = logits[:, [1, 3]].softmax(1) if renormalize else logits.softmax(1)[:, [1, 3]]
+    compiled = torch.compile(
+        lambda x: gs.route(x, 2, renormalize=renormalize), backend="aot_eager", fullgraph=True
+    )
+    torch.testing.assert_close(compiled(logits.detach())[1], wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x[0, 0], logits) for x in (compiled(logits)[1], wanted)))
+
+
+def test_jax_runs_and_differentiates_a_layer():
+    jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
+    floats, ids = tensors(Torch("cpu"), torch.float32)
+    arrays = [jax.numpy.asarray(x.detach().numpy()) for x in (*floats, ids.int())]
+    found = jax.jit(jax.grad(lambda *xs: (ours(*xs) ** 2).sum(), range(len(floats))))(*arrays)
+    wanted = torch.autograd.grad(in_pytorch(*floats, ids).square().sum(), floats)
+    for x, y in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-4 * y.abs().max())
+    assert gs.route(jax.numpy.array([[0.0, 3, 1]]), 2)[0].tolist() == [[1, 2]]
 
 
 def ours(x, gate, up, down, weights, bias, down_bias, ids):

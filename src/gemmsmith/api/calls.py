@@ -206,7 +206,7 @@ def _with_keywords(
     if has_scales:
         check_function("epilogue", epilogue)
         a, bs, epilogue = with_scales(a, bs, scale_a, scale_b, epilogue)
-    max_sms = None if max_sms is None else _checked_sms(max_sms)
+    max_sms = None if max_sms is None else checked_sms(max_sms)
     return Call(
         a,
         bs,
@@ -231,7 +231,7 @@ def _operator_part(operator: Any) -> Part:
     return Part(recorded, (), numbers)
 
 
-def _checked_sms(max_sms: Any) -> int:
+def checked_sms(max_sms: Any) -> int:
     if isinstance(max_sms, bool) or not hasattr(type(max_sms), "__index__"):
         raise TypeError(f"max_sms must be a whole number of SMs or None, not {max_sms!r}")
     if (count := int(max_sms)) < 1:

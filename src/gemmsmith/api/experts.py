@@ -1,11 +1,12 @@
-"""moe: a whole mixture-of-experts layer."""
+"""route and moe: a whole mixture-of-experts layer."""
 
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
-from gemmsmith.api.calls import Function, call_of, check_function, right_operands
+from gemmsmith.api.calls import Function, call_of, check_function, checked_sms, right_operands
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.grouped import grouped_matmul
@@ -18,10 +19,33 @@ from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.expression.traced import apply
 from gemmsmith.formats.gathers import Gather
 from gemmsmith.formats.row_sums import routing
-from gemmsmith.frontends.routing import dispatch, sort_by_expert
-from gemmsmith.lang import F32, I32, I64
+from gemmsmith.frontends.routing import dispatch, expert_steps_for
+from gemmsmith.kernels.copies.top_experts import LANES, MOST_EXPERTS
+from gemmsmith.lang import BF16, F16, F32, I32, I64
 
 _MOST_CHOICES = 2**30
+
+
+def route(logits: Any, top: int, *, renormalize: bool = True, max_sms: int | None = None) -> tuple[Any, Any]:
+    """Return each token's `top` experts by their logits, [..., g], and the weights of those, for `moe`.
+
+    The experts are int32, from the largest logit down, and a tie goes to the earlier one. The weights are
+    float32. They are the softmax of the chosen logits, or without `renormalize`, their part of that of all.
+    """
+    if under_dynamo():
+        return dynamo().call(route, logits, top, renormalize=renormalize, max_sms=max_sms)  # type: ignore[no-any-return]
+    shape, top = _shape_of(logits, "logits"), operator.index(top)
+    if numpy_dtype(logits.dtype) not in (F16, BF16, F32):
+        raise TypeError(f"logits must be float16, bfloat16 or float32, not {logits.dtype}")
+    if not shape or shape[-1] > MOST_EXPERTS:
+        raise ValueError(f"logits must be [..., g] with up to {MOST_EXPERTS:,} experts, not {shape}")
+    if not 1 <= top <= min(LANES, shape[-1]):
+        raise ValueError(
+            f"with {shape[-1]} experts, top must be from 1 to {min(LANES, shape[-1])}, not {top}"
+        )
+    settings = top, bool(renormalize), None if max_sms is None else checked_sms(max_sms)
+    experts, weights = expert_steps_for(type(logits)).route(_as_matrix(logits), *settings)
+    return _with_axes(experts, shape[:-1]), _with_axes(weights, shape[:-1])
 
 
 def moe(
@@ -59,14 +83,13 @@ def moe(
     _check_routing(x, experts, weights)
     groups = _group_count(x.shape[-1], stacks, biases, down, down_bias)
     _check_epilogue(epilogue, len(stacks))
-    call_of(x, stacks, None, None, None, None, keywords)  # checks the keywords before the sort takes one
+    max_sms = None if max_sms is None else checked_sms(max_sms)
 
     leading = tuple(x.shape[:-1])
-    if len(leading) != 1:
-        if out is not None:
-            raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
-        x, experts, weights = (y.reshape(math.prod(leading), y.shape[-1]) for y in (x, experts, weights))
-    offsets, tokens, rows, choices = sort_by_expert(experts, groups, max_sms)
+    if out is not None and len(leading) != 1:
+        raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
+    x, experts, weights = _as_matrix(x), _as_matrix(experts), _as_matrix(weights)
+    offsets, tokens, rows, choices = expert_steps_for(type(experts)).sort_by_expert(experts, groups, max_sms)
     firsts = tuple(map(_transposed, stacks))
     hidden = grouped_matmul(
         Gather(x, tokens),
@@ -79,9 +102,15 @@ def moe(
     results = grouped_matmul(hidden, _transposed(down), offsets, epilogue=with_bias, **keywords)
     limit = None if max_sms is None else {"max_sms": max_sms}  # a row's sum is always batch-invariant
     y = dispatch(call_of(routing(weights, rows, choices), (results,), None, out, out_dtype, None, limit))
-    if out is not None:
-        return out
-    return y if len(leading) == 1 else y.reshape(*leading, y.shape[-1])
+    return _with_axes(y, leading) if out is None else out
+
+
+def _as_matrix(x: Any) -> Any:
+    return x if len(x.shape) == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _with_axes(x: Any, leading: tuple[int, ...]) -> Any:
+    return x if len(leading) == 1 else x.reshape(*leading, x.shape[-1])
 
 
 def _transposed(stack: Any) -> Any:
@@ -104,7 +133,7 @@ def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Functio
 
 def _shape_of(x: Any, name: str, *, may_be_quantized: bool = False) -> tuple[int, ...]:
     if not hasattr(x, "shape") or (isinstance(x, Formatted) and not may_be_quantized):
-        raise TypeError(f"in `gs.moe`, {name} must be an array, not a {type(x).__name__}")
+        raise TypeError(f"{name} must be an array, not a {type(x).__name__}")
     return tuple(x.shape)
 
 

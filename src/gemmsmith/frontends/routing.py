@@ -6,14 +6,11 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gemmsmith.arrays import is_foreign
 from gemmsmith.core.call import Call, Spec
 from gemmsmith.runtime.context import Signature
-
-if TYPE_CHECKING:
-    from gemmsmith.runtime.sorting import Sorted
 
 # Each module has `run(spec, arrays, numbers)` and `signature_of(spec, arrays)`. A framework's is imported
 # only when one of its arrays comes, since the frameworks are optional.
@@ -63,14 +60,15 @@ def dispatch(call: Call) -> Any:
     return RUNNERS[type(arrays[0]) if arrays else object](spec, arrays, numbers)
 
 
-def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> Sorted:
-    """Run the sort of `gs.moe`, which is the one step of any call that isn't a Call."""
-    name = _module_for(type(ids))
-    if name in (_JAX, _FOREIGN):
-        raise TypeError(f"`gs.moe` takes NumPy's, PyTorch's or CuPy's arrays, not a {type(ids).__name__}")
-    name = "gemmsmith.frontends.torch.sorting" if name == _PYTORCH else "gemmsmith.runtime.sorting"
-    module = sys.modules.get(name) or importlib.import_module(name)
-    return module.sort_by_expert(ids, groups, max_sms)  # type: ignore[no-any-return]
+@cache
+def expert_steps_for(kind: type) -> Any:
+    """Return the module that has `route` and `sort_by_expert` for this class of array. Those aren't Calls."""
+    name = _module_for(kind)
+    if name == _FOREIGN:
+        raise TypeError(
+            f"a layer of experts takes NumPy's, PyTorch's, CuPy's or JAX's arrays, not a {kind.__name__}"
+        )
+    return importlib.import_module(f"{name.removesuffix('.dispatch')}.experts")
 
 
 def signature_of(call: Call) -> Signature | None:

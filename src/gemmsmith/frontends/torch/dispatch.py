@@ -21,6 +21,7 @@ from gemmsmith.core.call import Operand, Part, Spec
 from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import Conjugates
 from gemmsmith.frontends.torch import autograd, branches, operator, transforms
+from gemmsmith.frontends.torch import experts as _registered  # noqa: F401 (saved programs need its operators)
 from gemmsmith.frontends.torch.autocast import casts_for
 from gemmsmith.frontends.torch.autograd import Node, Product, wants_gradient
 from gemmsmith.frontends.torch.flops import report_flops

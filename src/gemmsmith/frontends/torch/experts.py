@@ -1,0 +1,54 @@
+"""The steps of `runtime/experts.py` on tensors. Whatever traces or watches a program sees two operators."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gemmsmith.arrays.torch_tensors import native_dtype
+from gemmsmith.frontends.torch.guards import mode_count
+from gemmsmith.frontends.torch.operator import LIBRARY
+from gemmsmith.runtime import experts
+
+
+def _is_watched(x: Any) -> bool:
+    is_traced = mode_count() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return bool(is_traced or type(x) is not torch.Tensor or x.is_meta)
+
+
+def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> Any:
+    run = torch.ops.gemmsmith.sort_by_expert if _is_watched(ids) else experts.sort_by_expert
+    return run(ids, groups, max_sms)
+
+
+def route(logits: Any, top: int, renormalize: bool, max_sms: int | None) -> Any:
+    """Where the weights may be differentiated, PyTorch's own operations compute them."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    run = torch.ops.gemmsmith.route if _is_watched(logits) else experts.route
+    if not (is_transformed or (logits.requires_grad and torch.is_grad_enabled())):
+        return run(logits, top, renormalize, max_sms)
+    ids, _ = run(logits.detach(), top, renormalize, max_sms)
+    if renormalize:
+        return ids, logits.gather(1, ids.long()).float().softmax(1)
+    return ids, logits.float().softmax(1).gather(1, ids.long())
+
+
+def _on_shapes(step: experts.Step, x: Any, *settings: Any) -> tuple[Any, ...]:
+    outlines = step.results(x, *settings[:-1])
+    return tuple([x.new_empty(shape, dtype=native_dtype(dtype)) for shape, dtype in outlines])
+
+
+for _name, _step, _schema in (
+    (
+        "sort_by_expert",
+        experts.SORT,
+        "(Tensor ids, SymInt groups, int? max_sms) -> (Tensor, Tensor, Tensor, Tensor)",
+    ),
+    ("route", experts.ROUTE, "(Tensor logits, int top, bool renormalize, int? max_sms) -> (Tensor, Tensor)"),
+):
+    LIBRARY.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(_name, getattr(experts, _name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmsmith::{_name}", partial(_on_shapes, _step), lib=LIBRARY)
