@@ -7,6 +7,7 @@ Python's `for` and `if` run while tracing, so they unroll and specialise; `loop`
 from gemmsmith.lang.control import loop, otherwise, when
 from gemmsmith.lang.instructions.barriers import (
     barrier_arrive,
+    barrier_arrive_after_copies,
     barrier_arrive_expect,
     barrier_arrive_in,
     barrier_init,
@@ -25,6 +26,7 @@ from gemmsmith.lang.instructions.copies import (
     copy_async_wait,
     copy_element_async,
 )
+from gemmsmith.lang.instructions.copy_cursors import CopyCursor
 from gemmsmith.lang.instructions.debugging import assert_, print
 from gemmsmith.lang.instructions.flags import fence_global, load_flag, store_flag
 from gemmsmith.lang.instructions.matrices import (
@@ -125,6 +127,7 @@ __all__ = [
     "U32",
     "U64",
     "Arguments",
+    "CopyCursor",
     "DType",
     "Global",
     "Index",
@@ -143,6 +146,7 @@ __all__ = [
     "arrive_threads",
     "assert_",
     "barrier_arrive",
+    "barrier_arrive_after_copies",
     "barrier_arrive_expect",
     "barrier_arrive_in",
     "barrier_init",

@@ -18,8 +18,6 @@ from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.tiles import GATHER_WARPS, GATHERED_AT_ONCE
 from gemmsmith.kernels.wgmma import ROW_BYTES
 from gemmsmith.lang import U32, Arguments, where
-from gemmsmith.lang.instructions.barriers import barrier_arrive_after_copies
-from gemmsmith.lang.instructions.copy_cursors import CopyCursor
 
 _ROW_LANES = ROW_BYTES // VECTOR_BYTES  # that copy one row of a stage
 
@@ -39,7 +37,7 @@ def gather(block: Block, args: Arguments, tiles: Iterable[Work]) -> None:
         first = (corner.row if t.gather.is_a else corner.col) + down
         rows = source.rows_from(first, passes, needed - down)
         start = work.first_k_tile * tile.layers * ROW_BYTES + across
-        cursors = [CopyCursor(source.bytes, source.offset(row, start)) for row in rows]
+        cursors = [lang.CopyCursor(source.bytes, source.offset(row, start)) for row in rows]
         present = sum(((row >= 0).to(U32) << i for i, row in enumerate(rows)), lang.lift(0, U32))
         for k_tile in work.each_k_tile():
             stage, filled = block.pipeline.next_drained()
@@ -50,7 +48,7 @@ def gather(block: Block, args: Arguments, tiles: Iterable[Work]) -> None:
                 for i, cursor in enumerate(cursors):
                     place = to + (layer * tile.layer_bytes + passes[i] * ROW_BYTES)
                     cursor.copy_async(place, inside & 1 << i, layer * ROW_BYTES)
-            barrier_arrive_after_copies(filled)
+            lang.barrier_arrive_after_copies(filled)
             for cursor in cursors:
                 cursor.advance(tile.layers * ROW_BYTES)
     lang.copy_async_commit()
