@@ -193,6 +193,14 @@ def tile_epilogue(p):
     p.keywords["tile_epilogue"], p.reference = gs.TileEpilogue(negate), lambda acc: -acc
 
 
+def split_into_halves(p):
+    """The planner would leave so small a product to the portable kernel."""
+    operands_of(F32, precision="split")(p)
+    p.pins = {
+        "kernel": "mma" if p.column == "sm_80" else "split_k" if p.column == "Split-K" else "persistent"
+    }
+
+
 ROWS = {
     "Bias, activation and residual": bias_and_residual,
     "Two right operands that the epilogue mixes": gated,
@@ -206,7 +214,7 @@ ROWS = {
     "int8 operands": operands_of(np.int8),
     "fp32 operands": operands_of(F32),
     "fp32 as tf32": operands_of(F32, precision="tf32"),
-    "fp32 split into bf16": operands_of(F32, precision="split"),
+    "fp32 split into fp16": split_into_halves,
     "Complex operands": complex_operands,
     "Codebook as B": codebook,
     "int4 weight": quantized_weight("int4"),

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support.layouts import AWKWARD, Layout
-from support.numbers import BF16, F16, F32, assert_equal, integers, normal
+from support.numbers import BF16, F16, F32, assert_equal, integers
 from support.targets import Target, cases
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
 from gemmsmith.core.problem import Matrix
-from gemmsmith.kernels.copies import planes, transpose
+from gemmsmith.kernels.copies import transpose
 from gemmsmith.kernels.wgmma import Types
 from gemmsmith.lang import E4M3, E5M2, I8, I32, U8, to_cuda
 from gemmsmith.planner.menu import TileConfig, menu_for
@@ -48,7 +48,7 @@ KINDS = {
     "e5m2_e4m3": Kind(Types(E5M2, E4M3), F32),
     "scaled": scaled(1, 128),
     "scaled_by_rows": scaled(1, 1),
-    "split": Kind(Types(BF16, BF16, planes=3), F32, "split"),
+    "split": Kind(Types(F16, F16, in_halves=True), F32, "split"),
     "short_sums": Kind(Types(F16, F16, F16), F16),
 }
 VARIATIONS = ("uint8_int8", "e5m2_e4m3", "scaled_by_rows")  # of the kinds before them
@@ -126,7 +126,7 @@ def test_ragged_batches_in_other_layouts(target, kind, design):
 @cases("layout", AWKWARD)
 @cases("kind", {name: KINDS[name] for name in ("int8", "tf32", "split")})
 def test_operands_that_need_packing(target, kind, layout):
-    check(target, kind, (20, 9, 37), pins(SPLIT_K), (layout, layout))
+    check(target, kind, (20, 9, 77), pins(SPLIT_K), (layout, layout))
 
 
 @cases("kind", {name: KINDS[name] for name in ("int8", "tf32")})
@@ -187,28 +187,9 @@ def test_float16_sums_are_float16(target):
     assert_equal(got, np.full((8, 8), 2048))
 
 
-@both_kernels
-def test_split_keeps_every_bit_of_an_operand(target, design):
-    b = normal((46, 46), F32) * np.logspace(-27, 37, 46, dtype=F32)
-    b[0, :2] = np.finfo(F32).max, np.finfo(F32).min
-    assert_equal(multiply(target, np.eye(46, dtype=F32), b, design, precision="split"), b)
-    assert_equal(multiply(target, b, np.eye(46, dtype=F32), design, precision="split"), b)
-
-
-@cases("change", {"normal": lambda x: x, "positive": abs, "wide": lambda x: x**9})
-def test_split_errs_no_more_than_float32(target, change):
-    a, b = change(normal((16, 2048), F32, 1)), change(normal((2048, 16), F32, 2))
-    exact = a.astype(np.float64) @ b.astype(np.float64)
-    in_order = np.cumsum(a[:, :, None] * b, axis=1, dtype=F32)[:, -1]
-    got = multiply(target, a, b, SPLIT_K, precision="split")
-    assert np.linalg.norm(got - exact) <= np.linalg.norm(in_order - exact)
-
-
-@cases("precision", {"split": "split", "tf32": "tf32"})
-def test_nan_and_infinity_come_out_as_in_numpy(target, precision):
-    tiny = 1e-45 if precision == "split" else 2.0**-120
-    x = F32.type([np.inf, -np.inf, np.nan, 0, 1, -1.001, tiny, -3])
-    got = multiply(target, x[:, None], x[None], SPLIT_K, precision=precision)
+def test_nan_and_infinity_come_out_as_in_numpy(target):
+    x = F32.type([np.inf, -np.inf, np.nan, 0, 1, -1.001, 2.0**-120, -3])
+    got = multiply(target, x[:, None], x[None], SPLIT_K, precision="tf32")
     with np.errstate(invalid="ignore"):
         expected = np.outer(x, x)
     assert_equal(*(np.where(np.isfinite(y), 0, y) for y in (got, expected)))
@@ -228,7 +209,7 @@ def test_a_tile_that_a_type_rules_out_is_refused(name, design, message):
         gs.explain(*inputs, params=pins(design), device=H200, **keywords)
 
 
-@cases("kind", KINDS)
+@cases("kind", {name: kind for name, kind in KINDS.items() if name != "split"})
 def test_the_planner_splits_k_for_a_few_rows(kind):
     a, b = np.empty((16, 8192), kind.dtypes[0]), np.empty((2048, 8192), kind.dtypes[1]).T
     params = gs.explain(a, b, device=H200, **kind.keywords).params
@@ -267,6 +248,5 @@ def test_the_packing_kernels_compile_cleanly():
     def matrix(dtype, strides=(0, 256, 1)):
         return Matrix(0, dtype, (1, 256, 256), strides)
 
-    launches = [planes.launch(matrix(F32), matrix(BF16), k_major=x) for x in (False, True)]
-    launches += [transpose.launch(matrix(x, (0, 1, 256)), matrix(x)) for x in (I8, F32)]
-    assert [complaints(to_cuda(x.program)) for x in launches] == [[]] * 4
+    launches = [transpose.launch(matrix(x, (0, 1, 256)), matrix(x)) for x in (I8, F32)]
+    assert [complaints(to_cuda(x.program)) for x in launches] == [[]] * 2

@@ -24,7 +24,7 @@ def check_limit(target, name, m, n, k, most):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["planes", "complex", "fused", "4_bits", "sparse", "sparse_fp32", "grouped"])
+@pytest.mark.parametrize("name", ["split", "complex", "fused", "4_bits", "sparse", "sparse_fp32", "grouped"])
 def test_every_kind_keeps_to_it(name):
     with Target().simulate() as target:
         got, x = check_limit(target, name, 70, 192, 64, 1)
@@ -33,7 +33,7 @@ def test_every_kind_keeps_to_it(name):
 
 
 @on_gpu
-@pytest.mark.parametrize("name", ["planes", "complex", "4_bits", "sparse", "grouped"])
+@pytest.mark.parametrize("name", ["split", "complex", "4_bits", "sparse", "grouped"])
 def test_every_kind_on_the_gpu(target, name):
     got, x = check_limit(target, name, 700, 1024, 512, 21)
     expected = target.read(PRODUCTS[name][1](target.input, 1024, 512)(target.input(x), np.arange(700)))

@@ -67,7 +67,7 @@ PRODUCTS = {
     "short_sums": _dense(F16, acc_dtype="float16"),
     "fp32": _dense(F32),
     "tf32": _dense(F32, precision="tf32"),
-    "planes": _dense(F32, precision="split"),
+    "split": _dense(F32, precision="split"),
     "fp64": _dense(np.dtype(np.float64)),
     "fp8": _dense(E4M3, out_dtype="float32"),
     "complex": _dense(np.dtype(np.complex64)),

@@ -250,7 +250,7 @@ class Problem:
     result: Result
     value_count: int  # how many addresses and numbers the call has. The slots of scratch buffers follow.
     sum_dtype: DType = F32  # the narrowest type that the accumulators may have
-    precision: str | None = None  # "split" or "tf32", for F32 operands
+    precision: str | None = None  # the caller's, or "halves" once "split" has turned F32 operands into F16
     scales: tuple[Scales | None, Scales | None] = (None, None)
     more_bs: tuple[Matrix, ...] = ()
     # The transform of a, and that of every right operand. Each reads its operand as `acc0`. Its `out` is

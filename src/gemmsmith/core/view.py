@@ -88,6 +88,11 @@ class View(NamedTuple):
         """Swap the last two axes. A vector counts as a row, so it becomes a column."""
         return self.strided(transposed_axes(self.shape, 1), transposed_axes(self.strides, 0))
 
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        shape = list(self.shape)
+        shape[axis] = stop - start
+        return self.strided(shape, self.strides, start * self.strides[axis])
+
     def with_new_axis(self, axis: int) -> View:
         """Insert an axis of size 1, so that it is the negative `axis` of the result."""
         place = len(self.shape) + 1 + axis

@@ -100,6 +100,25 @@ def composed(outer: Expression, inner: Expression, inner_arrays: int) -> Express
     return writer.written(both)
 
 
+@lru_cache(maxsize=1024)
+def with_scaled_accumulators(expression: Expression, arrays: int) -> Expression:
+    """Return the expression after two scales, which follow its own `arrays`.
+
+    The first scale is for every accumulator, and then each has one of its own.
+    """
+    writer, parsed = Writer(), parse(expression.text)
+
+    def outputs() -> Any:
+        values = writer.same_operands(parsed)
+        for name, i in parsed.accs.items():
+            scales = (writer.operand(f"array{place}") for place in (arrays, arrays + 1 + i))
+            values[name] = apply("scaled", values[name], *scales)
+        found = walk(parsed, values, apply)
+        return tuple(found) if expression.returns_tuple else found[0]
+
+    return writer.written(outputs)
+
+
 def as_function(recording: Recording) -> Callable[..., Any]:
     """Return a function of the accumulators that, when recorded, gives the same recording."""
     expression, arrays, numbers = recording

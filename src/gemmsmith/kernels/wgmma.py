@@ -13,22 +13,25 @@ MMA_M = 64  # the rows of one wgmma, which make an MMA tile
 WIDEST_MMA = 256  # columns
 MMA_K_BYTES = 32  # what one wgmma takes of K, in every type
 ROW_BYTES = 128  # of a stage. A K tile fills one such row.
-PLANES = 3  # of bf16, that hold a float32 between them
 
 
 class Types(NamedTuple):
     a: DType
     b: DType
     sums: DType = F32
-    planes: int = 1  # stages that make up one K tile
+    in_halves: bool = False  # true if each pair of fp16 is a float32. See `copies/halves.py`.
     scale_rows: tuple[int, int] = (0, 0)  # rows of A and columns of B that share a scale; 0 with no scales
 
     @classmethod
     def of(cls, problem: Problem) -> Types:
-        """The problem must have been packed: with `precision="split"`, its operands are planes."""
         a_rows, b_rows = (x.rows if x else 0 for x in problem.scales)
-        planes = PLANES if problem.precision == "split" else 1
-        return cls(problem.a.dtype, problem.b.dtype, problem.sum_dtype, planes, (a_rows, b_rows))
+        return cls(
+            problem.a.dtype,
+            problem.b.dtype,
+            problem.sum_dtype,
+            problem.precision == "halves",
+            (a_rows, b_rows),
+        )
 
     @property
     def block_k(self) -> int:
@@ -36,19 +39,19 @@ class Types(NamedTuple):
         return ROW_BYTES // self.a.itemsize
 
     @property
-    def products(self) -> int:
-        """The products of one stage by another in a K tile."""
-        return self.planes * (self.planes + 1) // 2
+    def products(self) -> float:
+        """The MMAs of a K tile, over the usual number. Two halves of A and of B make three products."""
+        return 1.5 if self.in_halves else 1
 
     @property
     def promotes(self) -> bool:
-        """Whether the tensor cores sum only one K tile at a time, and the threads add those up."""
-        return self.planes > 1 or self.a in (E4M3, E5M2)
+        """Whether the tensor cores sum only a few K tiles at a time, and the threads add those up."""
+        return self.in_halves or self.a in (E4M3, E5M2)
 
     @property
     def is_plain(self) -> bool:
         """Whether 16-bit floats go straight into float32 sums."""
-        return self.a in (F16, BF16) and self.sums == F32 and self.planes == 1
+        return self.a in (F16, BF16) and self.sums == F32 and not self.in_halves
 
     @property
     def unpacked(self) -> DType:
@@ -58,7 +61,7 @@ class Types(NamedTuple):
     @property
     def name(self) -> str:
         parts = [x.name for x in dict.fromkeys((self.a, self.b))]
-        parts += ["planes"] * (self.planes > 1) + ["scaled"] * any(self.scale_rows)
+        parts += ["halves"] * self.in_halves + ["scaled"] * any(self.scale_rows)
         return "_".join(parts + ["short_sums"] * (self.sums == F16))
 
     def registers(self, columns: int) -> int:

@@ -20,7 +20,7 @@ from gemmsmith.lang.instructions.threads import (
 )
 from gemmsmith.lang.program import Instruction, Operand, Parameter, Program, Scope, Statement, Step, Symbol
 from gemmsmith.lang.trace import Arguments
-from gemmsmith.lang.types import BOOL, I32
+from gemmsmith.lang.types import I32, DType
 from gemmsmith.lang.values import Value
 
 _SAME = Instruction("same", "{0}", lambda x: x, pure=True)
@@ -79,39 +79,24 @@ def _side_by_side(programs: Sequence[Program], args: Arguments) -> None:
 
 
 @cache
-def only_if(program: Program) -> Program:
-    """Return a kernel that runs `program` if its new argument `condition` points to a true value."""
-    options = {"threads": program.threads, "blocks_per_multiprocessor": program.blocks_per_multiprocessor}
-    return defer(partial(_only_if, program), f"{program.name}_if_flagged", **options)
-
-
-def _only_if(program: Program, args: Arguments) -> None:
-    args.parameters |= {x.name: x for x in program.parameters}
-    recorder.current().shared_bytes = program.shared_bytes
-    wait_for_previous_kernel()
-    with when(args.pointer("condition", BOOL)[0]):
-        _copy(program.body, recorder.current().scope, {})
-
-
-@cache
-def conditional(program: Program) -> Program:
+def conditional(program: Program, dtype: DType) -> Program:
     """Return a kernel that runs `program` only if `condition[0]` equals `wanted`, which are new arguments.
 
-    An earlier kernel writes that int32, so the host never waits for it.
+    An earlier kernel writes that flag, so the host never waits for it.
     """
     return defer(
-        partial(_conditional, program),
+        partial(_conditional, program, dtype),
         program.name,
         threads=program.threads,
         blocks_per_multiprocessor=program.blocks_per_multiprocessor,
     )
 
 
-def _conditional(program: Program, args: Arguments) -> None:
+def _conditional(program: Program, dtype: DType, args: Arguments) -> None:
     args.parameters |= {x.name: x for x in program.parameters}
     recorder.current().shared_bytes = program.shared_bytes
     wait_for_previous_kernel()  # also when it skips, or the next kernel could pass the one before
-    with when(args.pointer("condition", I32)[0] == args.scalar("wanted", I32)):
+    with when(args.pointer("condition", dtype)[0].to(I32) == args.scalar("wanted", I32)):
         _copy(program.body, recorder.current().scope, {})
 
 

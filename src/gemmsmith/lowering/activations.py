@@ -13,6 +13,7 @@ from gemmsmith.core.problem import SCALE_BLOCK, rows_per_scale
 from gemmsmith.core.shapes import branch_shapes
 from gemmsmith.core.view import View
 from gemmsmith.expression import Recording
+from gemmsmith.expression.rewrites import with_scaled_accumulators
 from gemmsmith.formats.activations import asks_for_fp8
 from gemmsmith.formats.groups import group_rows
 from gemmsmith.formats.quantization import Quantization
@@ -20,7 +21,6 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.lang import BF16, E4M3, F16, F32
 from gemmsmith.lowering.passes import after_transforms, copy_values
 from gemmsmith.lowering.program import Program, Quantize
-from gemmsmith.lowering.terms import rewired
 
 
 def can_quantize(call: Call) -> bool:
@@ -75,8 +75,9 @@ def quantized(program: Program, call: Call) -> Call:
         of_weights = tuple([_along_k(y, k_blocks, axis=-1 if is_left else -2) for y in of_weights])
         codes, values = _with_scales(codes, of_x), tuple(map(_with_scales, values, of_weights))
     else:
-        arrays = map(_for_epilogue, of_weights, weights)
-        call = call._replace(epilogue=_after_scales(call.epilogue, of_x, list(arrays)))
+        (expression, own, numbers), scales = call.epilogue, (of_x, *map(_for_epilogue, of_weights, weights))
+        epilogue = Recording(with_scaled_accumulators(expression, len(own)), (*own, *scales), numbers)
+        call = call._replace(epilogue=epilogue)
     return call._replace(a=values[0], bs=(codes,)) if is_left else call._replace(a=codes, bs=values)
 
 
@@ -130,12 +131,3 @@ def _with_scales(x: Any, scales: View) -> Operand:
 def _for_epilogue(scales: View, w: Operand) -> Any:
     """An expert's scales are a row of [g, 1, n], and the epilogue reads the row of each token's group."""
     return group_rows(scales.strided(scales.shape[::2], scales.strides[::2])) if w.structure else scales
-
-
-def _after_scales(epilogue: Recording, of_x: View, of_weights: list[Any]) -> Recording:
-    expression, arrays, numbers = epilogue
-    first = len(arrays)
-    accs = tuple(
-        [("scaled", f"acc{i}", f"array{first}", f"array{first + 1 + i}") for i in range(len(of_weights))]
-    )
-    return Recording(rewired(expression, accs), (*arrays, of_x, *of_weights), numbers)

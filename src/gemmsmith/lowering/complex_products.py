@@ -22,6 +22,7 @@ from gemmsmith.lowering.terms import Term, returning, rewired, signed
 _FP64_TENSOR_CORES = "sm_80", "sm_90", "sm_100"
 _THIN = 16  # rows or columns. Up to here a product is memory-bound, and a copy costs more than it saves.
 _LARGE = 768  # sides from which a copy takes a few percent of the product's time
+_LEAST_SPLIT_SIDE, _LEAST_SPLIT_TERMS = 192, 2**28
 _SCATTERED = 8  # the cost of storing an element's parts one at a time, in parts copied
 
 
@@ -43,6 +44,8 @@ class ComplexProduct:
             self._by_planes()
         elif not (a.is_complex and b.is_complex):
             self._half_real()
+        elif self._loses_by_halves():
+            replace(self, call=self.call.with_options(precision=None)).add()
         elif self._gains_from_float64():
             types = self.types._replace(sums=F64, acc=F64)
             replace(self, call=self.call.with_options(acc_dtype=F64), types=types).add()
@@ -87,6 +90,16 @@ class ComplexProduct:
         a, b = (self.program.unread(x.shape, x.dtype) for x in (self.a, self.bs[0]))
         last = self._finishing(a, (b,), ("acc0",) * (2 * len(self.bs))).with_options(reads_operands=False)
         self.program.multiply(in_pairs(last, pair_places(self.arrays), pair_places(self.outs)))
+
+    def _loses_by_halves(self) -> bool:
+        """Return whether the copies that `precision="split"` needs would cost more than it saves."""
+        a, b, options, gpu = self.a, self.bs[0], self.call.options, self.program.gpu
+        if options.precision != "split" or a.dtype != F32 or options.params or gpu is None:
+            return False
+        if min(len(a.shape), len(b.shape)) == 1 or gpu.architecture not in _FP64_TENSOR_CORES:
+            return True  # the other GPUs' fp16 is too little faster than their float32
+        terms = math.prod(self.outs[0].shape) * a.shape[-1]
+        return min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE or terms < _LEAST_SPLIT_TERMS
 
     def _gains_from_float64(self) -> bool:
         """Hopper's tensor cores multiply float64 faster than its plain cores do float32."""

@@ -30,6 +30,7 @@ def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap
         spec.options.subscripts is None
         and is_real_and_dense(spec, views)
         and not reduces(spec.epilogue.expression)
+        and not (spec.options.precision and _needs_pieces(spec.bind(views), gpu))
     ):
         is_branched = len(spec.bs) > 1 and _runs_as_branches(spec.bind(views), gpu)
         program.results = (
@@ -65,6 +66,14 @@ def _with_fp8_activations(program: Program, call: Call) -> tuple[Any, ...]:
     return program.add_branches(spec, views, tuple(numbers))
 
 
+def _needs_pieces(call: Call, gpu: Device | None) -> bool:
+    if call.options.precision != "split" or gpu is None:
+        return False
+    from gemmsmith.lowering.split_pieces import needs_pieces
+
+    return needs_pieces(call)
+
+
 def _runs_as_branches(call: Call, gpu: Device | None) -> bool:
     """Operands of one width could also share a tile, but that rules out split-K and decoding codes."""
     if has_different_widths(call):
@@ -90,12 +99,14 @@ def _needs_no_rewrite(spec: Spec) -> bool:
 
 def _rewrite(program: Program, call: Call) -> tuple[Any, ...]:
     # These are imported at their first use, to keep importing gemmsmith quick.
-    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, reductions, values
+    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, reductions, split_pieces, values
 
     spec, views, _ = call.flatten()
     if reduces(call.epilogue.expression):
         is_one_step = call.options.subscripts is None and is_real_and_dense(spec, views)
         return reductions.multiply(program, call, is_one_step=is_one_step)
+    if _needs_pieces(call, program.gpu):
+        return split_pieces.multiply(program, call)
     if call.options.subscripts is not None:
         return einsum.multiply(program, values.as_values(call))
     if is_real_and_dense(spec, views):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith.arrays import CPU
@@ -86,6 +87,7 @@ class Program:
         self.gpu, self.max_sms, self._rewrite = gpu, max_sms, rewrite
         self.device, self.first_buffer = views[0].device if views else CPU, len(views)
         self.buffers: list[View] = []  # each is row-major, and is either a result or scratch memory
+        self._spare: list[View] = []  # buffers that `new` can give out again
         self.steps: list[Product | Copy | Quantize] = []
         self.results: tuple[Any, ...] = ()  # Views, or pairs of them
         self.outs_overlap = False  # true if a step that writes an out might spoil a later step's input
@@ -143,7 +145,17 @@ class Program:
         if 0 not in source.shape:
             self.steps.append(Copy(source, target))
 
+    @contextmanager
+    def lending_buffers(self) -> Iterator[None]:
+        """The steps that are added inside are the last to read the buffers that they make."""
+        spare, start = list(self._spare), len(self.buffers)
+        yield
+        self._spare = spare + self.buffers[start:]
+
     def new(self, shape: tuple[int, ...], dtype: DType) -> View:
+        for i, x in enumerate(self._spare):
+            if (x.shape, x.dtype) == (shape, dtype):
+                return self._spare.pop(i)
         self.buffers.append(View.row_major(shape, dtype, self.device, self.first_buffer + len(self.buffers)))
         return self.buffers[-1]
 

@@ -208,10 +208,8 @@ class _Reductions:
                 totals[i], nexts[i] = program.new(like, exact), program.new(like, exact)
         for start, stop in cut.bounds(count):
             merged = nexts if start else totals
-            own = [
-                merged.get(i) or _slice(targets[i], cut.axis, start, stop) for i in range(len(self.dtypes))
-            ]
-            self._add(cut.piece(self.call, start, stop, _slice, constant), own)
+            own = [merged.get(i) or targets[i].sliced(cut.axis, start, stop) for i in range(len(self.dtypes))]
+            self._add(cut.piece(self.call, start, stop, View.sliced, constant), own)
             extremes = iter(range(given, len(self.dtypes)))
             for i in totals if start else ():
                 kind, pair = self.reductions[i].kind, (totals[i], nexts[i])
@@ -236,9 +234,3 @@ class _Reductions:
         self.call = self.call._replace(epilogue=epilogue._replace(expression=expression))
         self.reductions.append(reduction._replace(kind=reduction.kind.removeprefix("arg")))
         self.dtypes.append(self.dtypes[index])
-
-
-def _slice(x: View, axis: int, start: int, stop: int) -> View:
-    shape = list(x.shape)
-    shape[axis] = stop - start
-    return x.strided(shape, x.strides, start * x.strides[axis])

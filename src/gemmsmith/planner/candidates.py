@@ -30,7 +30,7 @@ from gemmsmith.planner.costs import effort
 from gemmsmith.planner.menu import CODED, NARROW, TURNED, UNSPLIT, TileConfig, menu_for
 
 MOST_STAGES = 16
-_ENOUGH_STAGES = 4
+_FEWEST_STAGES, _ENOUGH_STAGES = 2, 4
 _MOST_SPANS = 4  # scales that a row has in a step of codes
 _LAYER_COLUMNS = 128  # that such a step holds of B, over all its layers
 _LEAST_SPARE_REGISTERS = 24  # beside a main loop's numbers
@@ -84,8 +84,6 @@ def layers_for(codes: Codes, block_n: int) -> int:
 def orientations(problem: Problem) -> dict[bool, Problem]:
     """Return the problem for each `swap` that it allows. Only A can be coded, and only B can be several."""
     found = {} if problem.transforms[1] or problem.b.storage else {False: problem}
-    if problem.batch_invariant and problem.precision == "split":
-        return found  # swapped, the planes would be taken in another order
     if not (problem.transforms[0] or problem.a.storage or problem.more_bs or problem.result.tile):
         found[True] = problem.transposed()
     return found
@@ -202,7 +200,7 @@ def _check_types(tiling: Tiling) -> None:
     types, block_n = tiling.types, tiling.block_n
     if types.sums == I32 and block_n > 24 and block_n % 16:
         raise ValueError(f"for integers, block_n must be 8, 24 or a multiple of 16, not {block_n}")
-    if types.planes > 1 and tiling.mma_tiles > 1:
+    if types.in_halves and tiling.mma_tiles > 1:
         raise ValueError(f"with precision='split', block_m must be 192 or less, not {tiling.rows}")
     is_crowded = types.promotes or tiling.transform or tiling.codes or tiling.gather
     if is_crowded and not tiling.warps(_LEAST_SPARE_REGISTERS).fit:
@@ -224,7 +222,6 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
     if form.gather:
         tiling = replace(tiling, gather=form.gather)
     _check_types(tiling)
-    fewest = max(2, form.types.planes)
     if config.kernel == "split_k":
         reduction = Reduction(form.summed_output, form.out_is_column_major)
         kernel = KernelSpec(replace(tiling, trimmed=config.block_m), SplitK(config.split), reduction)
@@ -244,7 +241,7 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
     half = device.shared_bytes_per_multiprocessor // 2 - RESERVED_SHARED_BYTES
 
     def most_stages(room: int) -> int:
-        return fewest + bisect_right(range(fewest + 1, MOST_STAGES + 1), room, key=size)
+        return _FEWEST_STAGES + bisect_right(range(_FEWEST_STAGES + 1, MOST_STAGES + 1), room, key=size)
 
     if stages is None:
         room = half if config.blocks == 2 else device.shared_bytes
@@ -252,8 +249,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         if isinstance(epilogue, Staged):  # a deep pipeline can spare stages for the epilogue's arrays
             wanted = replace(epilogue, depth=2).shared_bytes(tiling) - epilogue.shared_bytes(tiling)
             stages = max(most_stages(room - wanted), min(stages, _ENOUGH_STAGES))
-    if not fewest <= stages <= MOST_STAGES:
-        raise ValueError(f"stages must be from {fewest} to {MOST_STAGES}, not {stages}")
+    if not _FEWEST_STAGES <= stages <= MOST_STAGES:
+        raise ValueError(f"stages must be from {_FEWEST_STAGES} to {MOST_STAGES}, not {stages}")
     if size(stages) > device.shared_bytes:
         raise ValueError(
             f"{stages} stages of a {config.block_m} x {config.block_n} tile need {size(stages):,} bytes of "

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Region
 from gemmsmith.core.problem import Problem
 from gemmsmith.lang import BOOL
-from gemmsmith.lang.turns import only_if
 from gemmsmith.planner.choice import NO_PINS
-from gemmsmith.planner.launches import Launches, Overlap, Recipe
+from gemmsmith.planner.launches import Launches, Overlap, Recipe, guarded_by
 from gemmsmith.planner.schedule import Plan
 
 
@@ -25,9 +24,7 @@ class IfFlagged(Recipe):
         self, problem: Problem, device: Device, overlap: Overlap, gpu: str | None = None
     ) -> Launches:
         slot = next(x.slot for x in problem.result.operands if x.dtype == BOOL)
-        plan, flag = Plan(problem, device, NO_PINS, overlap), {"condition": Region(slot, BOOL, (1,), (1,))}
-        plan.launches = [
-            replace(x, program=only_if(x.program), arguments={**x.arguments, **flag}) for x in plan.launches
-        ]
+        plan, flag = Plan(problem, device, NO_PINS, overlap), Region(slot, BOOL, (1,), (1,))
+        plan.launches = [guarded_by(flag, True, x) for x in plan.launches]
         plan.is_pinned = True  # a stand-in would always run
         return plan

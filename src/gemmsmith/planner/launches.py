@@ -48,6 +48,12 @@ def within(launch: Launch, most: int) -> Launch:
     return Launch(in_turns(launch.program), most, {**launch.arguments, "all_blocks": launch.blocks}, 1, False)
 
 
+def guarded_by(flag: Region, wanted: int, launch: Launch) -> Launch:
+    """Return a launch that does nothing unless `flag`, on the GPU, has that value."""
+    arguments = {**launch.arguments, "condition": flag, "wanted": wanted}
+    return replace(launch, program=conditional(launch.program, flag.dtype), arguments=arguments)
+
+
 def can_join(launches: Sequence[Launch]) -> bool:
     kinds = {(x.program.threads, x.program.blocks_per_multiprocessor, x.cluster) for x in launches}
     return len(launches) > 1 and len(kinds) == 1 and sum(x.blocks for x in launches) < 2**31
@@ -107,25 +113,24 @@ class Launches:
 
     @contextmanager
     def only_if(self, flag: Region, wanted: int) -> Iterator[None]:
-        """The launches that are added inside do nothing unless `flag`, an int32 on the GPU, is `wanted`."""
-
-        def wrapped(x: Launch) -> Launch:
-            arguments = {**x.arguments, "condition": flag, "wanted": wanted}
-            return replace(x, program=conditional(x.program), arguments=arguments)
+        """The launches that are added inside do nothing unless `flag`, an integer on the GPU, is `wanted`."""
 
         def wrapped_stand_in(make: Callable[[], Launch | None]) -> Launch | None:
-            return (x := make()) and wrapped(x)
+            return (x := make()) and guarded_by(flag, wanted, x)
 
         start = len(self.launches)
         yield
-        self.launches[start:] = map(wrapped, self.launches[start:])
+        self.launches[start:] = [guarded_by(flag, wanted, x) for x in self.launches[start:]]
         for place in [x for x in self.stand_ins if x >= start]:
             self.stand_ins[place] = partial(wrapped_stand_in, self.stand_ins[place])
 
+    def scratch_vector(self, count: int, dtype: DType) -> Region:
+        self.scratch_bytes.append(count * dtype.itemsize)
+        return Region(self.first_scratch_slot + len(self.scratch_bytes) - 1, dtype, (count,), (1,))
+
     def scratch_flag(self) -> Region:
         """Return a new int32, for `only_if`."""
-        self.scratch_bytes.append(I32.itemsize)
-        return Region(self.first_scratch_slot + len(self.scratch_bytes) - 1, I32, (1,), (1,))
+        return self.scratch_vector(1, I32)
 
     def programs_for_other_rows(self) -> list[Program]:
         """Return the programs that let this product run at any other M."""

@@ -98,7 +98,11 @@ _FP8 = (
     *_TWO_BLOCKS,
     *_SMALL_RESULTS,
 )
-_PLANES = (TileConfig("persistent", 128, 192, cluster_m=2), *_TWO_BLOCKS, *_SMALL_RESULTS)
+_HALVES = (
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (192, 176, 160)),
+    *_TWO_BLOCKS,
+    *_SMALL_RESULTS,
+)
 
 
 # Also these, for epilogues that take long enough to be worth hiding
@@ -133,5 +137,5 @@ def menu_for(types: Types, *, ping_pong: bool = False, transforms: bool = False)
     if types.is_plain:
         return MENU + more
     if types.promotes:
-        return _PLANES if types.planes > 1 else _FP8
+        return _HALVES if types.in_halves else _FP8
     return _DIRECT + more

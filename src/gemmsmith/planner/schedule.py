@@ -13,9 +13,9 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.epilogue import passes as epilogue_passes
-from gemmsmith.lang import Program
+from gemmsmith.lang import F32, Program
 from gemmsmith.lang.types import C_NAMES
-from gemmsmith.planner import reductions, winners
+from gemmsmith.planner import halves, reductions, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.families import Family, families_for, portable
@@ -56,10 +56,8 @@ class Plan(Launches):
             result = replace(result, in_place=overlap == "in place")
         if result is not problem.result:
             problem = problem.with_matrices(problem.a, problem.bs, result)
-        if result.reductions and not _fuses_reductions(problem, device, pins):
-            self.choice = reductions.add_unfused(self, problem, lambda x: self._add_result(x, device, pins))
-        else:
-            self.choice = self._add_result(problem, device, pins)
+        is_split = problem.precision == "split" and problem.sum_dtype == F32
+        self.choice = (self._add_split if is_split else self._add_whole)(problem, device, pins)
         if self.choice:
             self.product = self.choice.problem
             if problem.max_sms:
@@ -67,6 +65,28 @@ class Plan(Launches):
         if overlap == "any":
             for copy, out in zip(result.outs, outs, strict=True):
                 self.copy(copy, out, "copy the result into out, which overlaps an input")
+
+    def _add_split(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
+        def time_of(x: Problem) -> float:
+            choice = Plan(x, device, NO_PINS).choice
+            return choice.time_us if choice else 0.0
+
+        if not halves.is_worth_it(problem, device, pins, time_of):
+            return self._add_whole(replace(problem, precision=None), device, pins)
+        problem = self._packed(problem, True, True)
+        fast, flag = halves.in_halves(self, problem)
+        with self.only_if(flag, 1):
+            choice = self._add_whole(fast, device, pins)
+        start = len(self.purposes)
+        with self.only_if(flag, 0):
+            self._add_whole(replace(problem, precision=None), device, NO_PINS)
+        self.purposes[start:] = [f"{x}, only if the check fails" for x in self.purposes[start:]]
+        return choice
+
+    def _add_whole(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
+        if problem.result.reductions and not _fuses_reductions(problem, device, pins):
+            return reductions.add_unfused(self, problem, lambda x: self._add_result(x, device, pins))
+        return self._add_result(problem, device, pins)
 
     def _add_result(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
         if problem.k or (problem.b.storage and problem.b.storage.format.leaves_zeros):

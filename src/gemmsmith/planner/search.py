@@ -166,7 +166,7 @@ class Search:
         if self.may_deepen:
             pairs = entries.where((x.split == _DEEP_CLUSTER)[index])
             y, _, (_, _, tiles) = self._tiles(pairs, ms)
-            steps = ceil_div(problem.k, y.block_k * next(iter(self.forms.values())).types.planes)
+            steps = ceil_div(problem.k, y.block_k)
             parts = np.floor(np.minimum(y.room * y.resident / tiles, steps / _FEWEST_STEPS))
             parts = np.full_like(parts, pins.split // _DEEP_CLUSTER) if pins.split else parts
             deep = pairs._replace(parts=np.minimum(parts, MOST_PARTS // _DEEP_CLUSTER))
@@ -208,7 +208,7 @@ class Search:
     def _floors(self, entries: _Entries, ms: Array) -> Any:
         x, _, (_, _, tiles) = self._tiles(entries, ms)
         types = next(iter(self.forms.values())).types
-        steps = ceil_div(self.problem.k, x.block_k * types.planes * x.split * entries.parts) * types.products
+        steps = ceil_div(self.problem.k, x.block_k * x.split * entries.parts) * types.products
         waves = tiles * entries.parts / x.room
         steps *= np.where(x.is_stream_k, waves, np.ceil(waves))
         return hopper.floor_us(steps, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)

@@ -67,7 +67,7 @@ def _configs(problem: Problem, device: Device, pins: Params) -> Iterator[TileCon
             and x.cluster_m <= down
             and x.cluster_n <= across
             and x.cluster_m * x.cluster_n <= 4
-            and x.split <= ceil_div(problem.k, types.block_k * types.planes)
+            and x.split <= ceil_div(problem.k, types.block_k)
             and (x.split == 1 or pins.split or blocks <= _MOST_SPLIT_WAVES * device.multiprocessors)
         ):
             yield x

@@ -23,7 +23,7 @@ _TILES = (128, 128), (64, 64)  # the first that fits. For a codebook, 128 column
 def kind_of(candidate: Candidate, search: Search) -> tuple[bool, int]:
     """Return the swap that a candidate's stand-in has, and the blocks of a cluster that split K."""
     problem, kernel = search.problem, candidate.kernel
-    swap_matters = problem.precision == "split"  # it orders the planes
+    swap_matters = problem.precision == "halves"  # it orders their products
     swap = bool(candidate.params.swap) if swap_matters else next(iter(search.forms))
     return swap, kernel.scheduler.split
 

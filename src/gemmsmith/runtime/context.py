@@ -75,7 +75,10 @@ def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) ->
     if spec.operator and isinstance(spec.operator.kind, Operator) and spec.operator.kind.key is None:
         operator = next(x.problem.operator for x in reversed(program.steps) if isinstance(x, Product))
         plan = _for_each_source(operator, plan, lambda: bind(lower(spec, views, gpu), spec, library, backend))
-    if spec.outs and reduces(spec.epilogue.expression):  # its later steps may read after an out is written
+    is_in_pieces = spec.options.precision == "split" and len(program.steps) > 1
+    if spec.outs and (
+        is_in_pieces or reduces(spec.epilogue.expression)
+    ):  # a step may read after an out is written
         safe = cache(lambda: bind(lower(spec, views, gpu, outs_overlap=True), spec, library, backend))
         plan = unless_outs_overlap(plan, safe, spec, views)
     return with_layout_checks(plan, spec, views) if spec.outs else plan

@@ -18,6 +18,7 @@ from gemmsmith.core.view import View
 from gemmsmith.formats.activations import LARGEST_CODE, LEAST_SCALE
 from gemmsmith.kernels import batches, ceil_div, round_up
 from gemmsmith.kernels.batches import Batches
+from gemmsmith.kernels.copies.teams import THREADS, over_team, team_for
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.lang import (
     E4M3,
@@ -37,10 +38,8 @@ from gemmsmith.lang import (
 )
 from gemmsmith.lang.deferred import defer
 
-THREADS = 256
 _RUN = 8  # neighbours that a thread moves at once
 _MOST_RUNS = 4  # that a thread holds
-_LEAST_TEAM = 8  # its threads' runs fill a line of the cache
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def launch(source: View, codes: View, scales: View, span: int) -> Launch:
     x = Matrix(0, source.dtype, (*rows, 1, k), (*source.strides[:-1], 0, source.strides[-1]))
     is_aligned = source.alignment == VECTOR_BYTES and math.gcd(k, *x.strides[:-1]) % _RUN == 0
     needed = ceil_div(min(span, k), _RUN)
-    team = min(max(1 << (ceil_div(needed, _MOST_RUNS) - 1).bit_length(), _LEAST_TEAM), THREADS)
+    team = team_for(needed, _MOST_RUNS)
     runs = min(ceil_div(needed, team), _MOST_RUNS)
     kernel = _Kernel(x.dtype, len(rows), is_aligned and x.strides[-1] == 1, team, runs, needed > team * runs)
     if (teams := math.prod(scales.shape)) > 2**30:
@@ -118,7 +117,7 @@ def quantize(kernel: _Kernel, args: Arguments) -> None:
     own = Var(_largest([value for run in held for value in run]))
     for at in the_rest():
         own.set(lang.maximum(own, _largest(load(at))))
-    peak = _over_team(own, kernel.team)
+    (peak,) = over_team([own], lang.maximum, kernel.team)
     scale = where(peak == 0, peak, lang.maximum(peak / LARGEST_CODE, LEAST_SCALE))
     with when((member == 0) & (length > 0)):
         scales[team] = scale
@@ -138,20 +137,6 @@ def quantize(kernel: _Kernel, args: Arguments) -> None:
 def _largest(values: list[Value]) -> Value:
     """Return the largest size, or NaN if there is one."""
     return reduce(lang.maximum, map(abs, values))
-
-
-def _over_team(value: Value, team: int) -> Value:
-    """Return the largest of a team's values. The whole block must call this."""
-    thread = lang.thread_index()
-    for distance in (x for x in (1, 2, 4, 8, 16) if x < team):
-        value = lang.maximum(value, lang.shuffle(value, thread ^ distance))
-    if team <= 32:
-        return value
-    peaks = lang.shared(THREADS // 32, F32)
-    with when(thread % 32 == 0):
-        peaks[thread // 32] = value
-    lang.sync_block()
-    return reduce(lang.maximum, (peaks[thread // team * (team // 32) + i] for i in range(team // 32)))
 
 
 def _divided(scale: Value, reciprocal: Value, x: Value) -> Value:

@@ -22,6 +22,7 @@ from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.grid import Grid
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
+from gemmsmith.kernels.sm80.halves import HalfProducts
 from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Gatherer, Layout, Side
 from gemmsmith.kernels.sm80.terms import TermProducts
 from gemmsmith.kernels.sm80.transforms import Transformer, in_lines, output_of, prefix_of
@@ -51,6 +52,7 @@ class Mma:
     operations_per_us: float = field(compare=False)
     terms: Terms | None = None  # a user's MmaOperator, with the kernel's A on the left
     masks_k: bool = False  # true if its functions may meet the zeros past the end of K
+    in_halves: bool = False  # true if each pair of fp16 is a float32
 
     @property
     def block_m(self) -> int:
@@ -178,7 +180,9 @@ def gemm(
         fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
     terms = kernel.terms
     sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
-    products = terms and TermProducts(terms, sums, block_k, ragged[1] if kernel.masks_k else None, args)
+    products: TermProducts | HalfProducts | None = HalfProducts(sums) if kernel.in_halves else None
+    if terms:
+        products = TermProducts(terms, sums, block_k, ragged[1] if kernel.masks_k else None, args)
     reading, filling = Var(0), Var((stages - 1) * stage_bytes)
     wait(stages - 2, partial(transform, 0, *ragged))
 

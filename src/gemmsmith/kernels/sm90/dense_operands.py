@@ -109,11 +109,10 @@ class DenseOperands:
         self, corner: Place, layers: Sequence[Value], first: Index, k_tiles: Value, k_shift: Index = 0
     ) -> Iterator[list[Load]]:
         """Loop over a tile's stages, for `k_tiles` K tiles from `first` on."""
-        planes = self.block.tiling.types.planes
         policies = [lang.cache_policy(x != 0) for x in self.streams]
         shares = self._shares(corner)
         operands = self.tiles, self.maps, layers, self.filled_bytes, shares, self.box_rows, policies
-        for k_tile in loop(first * planes, (first + k_tiles) * planes, unroll=1):
+        for k_tile in loop(first, first + k_tiles, unroll=1):
             yield [
                 Load(tile, source, layer, start, k_tile, size, share, receivers, k_shift, rows, policy)
                 for tile, source, layer, size, (share, start, receivers), rows, policy in zip(
@@ -140,7 +139,7 @@ class DenseOperands:
             )
             for tile, rows, (share, start, _), source, layer, turn in operands:
                 with when(turn < lang.minimum(work.k_tiles, self.prefetched_k_tiles)):
-                    k = (work.first_k_tile * t.types.planes + turn) * t.block_k
+                    k = (work.first_k_tile + turn) * t.block_k
                     for _, row, col in tile.boxes(share, start, k, rows):
                         lang.tma_prefetch(source, (layer, row, col))
 

@@ -35,7 +35,7 @@ from gemmsmith.kernels.sm90.parts import (
     Work,
 )
 from gemmsmith.kernels.sm90.pipeline import BARRIER_BYTES
-from gemmsmith.kernels.sm90.promotion import Fp8Mainloop, PlanesMainloop
+from gemmsmith.kernels.sm90.promotion import Fp8Mainloop, HalvesMainloop
 from gemmsmith.kernels.sm90.register_mainloop import RegisterMainloop
 from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline
 from gemmsmith.kernels.sm90.tiles import Tiling
@@ -131,8 +131,8 @@ class PlainMainloop(Mainloop):
 
 def mainloop_for(block: Block, args: Arguments, batch: Batches) -> Mainloop:
     tiling = block.tiling
-    if tiling.types.planes > 1:
-        return PlanesMainloop(block)
+    if tiling.types.in_halves:
+        return HalvesMainloop(block, args)
     if tiling.types.promotes:
         return Fp8Mainloop(block, tiling.scales and ScalePipeline(block, tiling.scales, args, batch))
     if tiling.codes:

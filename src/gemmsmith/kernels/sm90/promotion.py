@@ -1,4 +1,4 @@
-"""Main loops that let the tensor cores sum one K tile, and add the K tiles in float32 themselves.
+"""Main loops that let the tensor cores sum one K tile or a few, and add those sums in float32 themselves.
 
 Tensor cores truncate their sums, and keep only about 14 bits of those of fp8. While one warpgroup waits
 for its K tile and adds it, another's MMAs keep the cores busy.
@@ -12,28 +12,17 @@ from gemmsmith import lang
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
 from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline
-from gemmsmith.lang import Registers, Shared
+from gemmsmith.lang import I32, U64, Arguments, Registers, Shared, Var, loop, when
 
 
-class _Promoting(Mainloop):
-    def start(self, acc: Sequence[Registers]) -> Registers:
-        """Clear the accumulators, and return the registers for a K tile's sums, which they share."""
-        for sums in acc:
-            sums.fill(0.0)
-        return Registers.filled(len(acc[0]), 0, acc[0].dtype)
-
-    def issue(
-        self, part: Registers, mma_tile: int, pairs: Sequence[tuple[Shared, Shared]], *, adds: bool
-    ) -> None:
-        """Issue one group of MMAs: for each pair of stages, the first's A times the second's B."""
-        for turn, (left, right) in enumerate(pairs):
-            a, b = self.a_descriptors(left, mma_tile), self.b_descriptors(right)
-            for i, (x, y) in enumerate(zip(a, b, strict=True)):
-                self.wgmma(part, x, y, accumulate=adds or turn + i > 0)
-        lang.wgmma_commit()
+def _start(acc: Sequence[Registers]) -> Registers:
+    """Clear the accumulators, and return the registers for the tensor cores' sums, which they share."""
+    for sums in acc:
+        sums.fill(0.0)
+    return Registers.filled(len(acc[0]), 0, acc[0].dtype)
 
 
-class Fp8Mainloop(_Promoting):
+class Fp8Mainloop(Mainloop):
     """A K tile is 128 of K, which is also what shares a scale."""
 
     def __init__(self, block: Block, scales: ScalePipeline | None) -> None:
@@ -45,13 +34,16 @@ class Fp8Mainloop(_Promoting):
         self.scales.fill(work)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        part, last = self.start(acc), len(acc) - 1
+        part, last = _start(acc), len(acc) - 1
         k_tiles = self.scales.k_tiles(work) if self.scales else ((x, None) for x in work.each_k_tile())
         for k_tile, scales in k_tiles:
             stage, drained = self.block.pipeline.next_full()
             for mma_tile, sums in enumerate(acc):
                 lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
-                self.issue(part, mma_tile, [(stage, stage)], adds=False)
+                pairs = zip(self.a_descriptors(stage, mma_tile), self.b_descriptors(stage), strict=True)
+                for i, (a, b) in enumerate(pairs):
+                    self.wgmma(part, a, b, accumulate=i > 0)
+                lang.wgmma_commit()
                 if scales:
                     scales.load(mma_tile, len(part))
                     scales.multiply()
@@ -73,31 +65,32 @@ def _add(sums: Registers, part: Registers) -> None:
         sums[i] = sums[i] + value
 
 
-class PlanesMainloop(_Promoting):
-    """A K tile is three stages, which hold the planes of 64 of K. A warpgroup has one MMA tile.
+class HalvesMainloop(Mainloop):
+    """A stage holds the low and the high halves of two runs of 16 of K. A warpgroup has one MMA tile.
 
-    Of the nine products, the three smallest are left out. The rest run from small to large, so that only
-    the last one's MMAs truncate at the size of the whole sum.
+    The product of the low halves is left out. The small products go first, while the sums are still small.
     """
 
+    def __init__(self, block: Block, args: Arguments) -> None:
+        super().__init__(block)
+        self.k_tiles_per_sum = args.scalar("k_tiles_per_sum", I32)
+
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        part, (sums,) = self.start(acc), acc
-        for k_tile in work.each_k_tile():
-            (low, low_drained), (high, high_drained) = (
-                self.block.pipeline.next_full(),
-                self.block.pipeline.next_full(),
-            )
-            lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
-            self.issue(part, 0, [(low, high), (high, low)], adds=False)
-            middle, middle_drained = self.block.pipeline.next_full()
-            lang.wgmma_fence()  # or the compiler serialises the MMAs that follow the wait's loop
-            self.issue(part, 0, [(middle, middle)], adds=True)
-            lang.wgmma_wait(1)  # or the low planes are refilled while MMAs read them
-            self.release(low_drained)
-            lang.wgmma_fence()  # as above, after the release's branch
-            self.issue(part, 0, [(middle, high), (high, middle), (high, high)], adds=True)
-            overlap(k_tile)
+        part, (sums,), previous = _start(acc), acc, Var(0)
+        for first in loop(0, work.k_tiles, self.k_tiles_per_sum, unroll=1):
+            count = lang.minimum(work.k_tiles - first, self.k_tiles_per_sum)
+            for turn in work._replace(k_tiles=count).each_k_tile():
+                stage, drained = self.block.pipeline.next_full()
+                a, b = self.a_descriptors(stage, 0), self.b_descriptors(stage)
+                lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
+                for place, (i, j) in enumerate(((0, 1), (1, 0), (2, 3), (3, 2), (1, 1), (3, 3))):
+                    self.wgmma(part, a[i], b[j], accumulate=True if place else turn > 0)
+                lang.wgmma_commit()
+                lang.wgmma_wait(1)  # this K tile stays in flight, and the one before has left its stage
+                with when(turn > 0):
+                    self.release(Shared(previous, U64))
+                previous.set(drained.address)
+                overlap(first + turn)
             lang.wgmma_wait(0, part)  # or the additions read unfinished sums
-            self.release(high_drained)
-            self.release(middle_drained)
+            self.release(Shared(previous, U64))
             _add(sums, part)

@@ -205,7 +205,7 @@ class Tiling:
 
     def k_tiles(self, problem: Problem, split: int = 1) -> int:
         """Return the number of K tiles in each of `split` parts of K."""
-        return ceil_div(problem.k, self.block_k * self.types.planes * split)
+        return ceil_div(problem.k, self.block_k * split)
 
     def arguments(self, problem: Problem, split: int = 1) -> dict[str, Argument]:
         """Return the tiles' bounds, and what the main loop reads beside the stages."""
@@ -222,6 +222,8 @@ class Tiling:
         }
         if transform := problem.transforms[0]:
             found |= Output.arguments(transform, "a_")
+        if self.types.in_halves:  # a quarter of K at a time keeps the error bound, and 256 costs no speed
+            found["k_tiles_per_sum"] = min(max(problem.k // (4 * self.block_k), 1), 8)
         if any(problem.scales):
             found |= block_scales.arguments(problem)
         return found

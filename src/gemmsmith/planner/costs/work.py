@@ -94,7 +94,7 @@ class Round(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Rows are those of a stage, 128 bytes each. With planes, each of their products counts as a step."""
+    """Rows are those of a stage, 128 bytes each. With halves, a stage counts as 1.5 steps."""
 
     # Of one step of K in one block
     area: Any  # of the tile
@@ -184,7 +184,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     for b in problem.bs:
         more = _loads(b.transposed(), t.b_k_major, columns, columns, n, x.cluster_m)
         loads = tuple(y + z for y, z in zip(loads, more, strict=True))
-    received, fetched, straddling, clipped = (y * t.types.planes / t.types.products for y in loads)
+    received, fetched, straddling, clipped = (y / t.types.products for y in loads)
     used_rows = np.minimum(x.rows, m)
     stored = used_rows * np.minimum(columns, n)
     epilogue = x.block_m * columns * x.epilogue / x.split
@@ -192,7 +192,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
     other_bytes = np.maximum(0, out_bytes - device.l2_bytes // 2) + input_bytes
     byte_us, parts_apart = 1e6 / device.memory_bytes_per_s, parts * (parts > 1)
-    steps = ceil_div(problem.k, x.block_k * t.types.planes * x.split * parts)
+    steps = ceil_div(problem.k, x.block_k * x.split * parts)
     ahead = np.minimum(
         dense_operands.prefetched_k_tiles(a_bytes + b_bytes), steps
     )  # each reader brings one step
@@ -224,7 +224,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         stages=x.stages,
         cleared_rows=unused * x.stages,
         ping_pong=x.ping_pong,
-        promotes=t.types.promotes / t.types.products,
+        promotes=t.types.promotes and not t.types.in_halves,
         multicasts=multicast_size > 1,
         sums=x.is_split_k,
         turns=x.turns,

@@ -48,7 +48,7 @@ def families_for(problem: Problem, device: Device, pins: Params) -> list[Family]
     general = next(
         x for x in _FASTEST_FIRST if (may_stream or x is not streaming) and not x.refusal(problem, device)
     )
-    others = _FOR_SOME_SHAPES if pins == NO_PINS else ()
+    others = _FOR_SOME_SHAPES if pins == NO_PINS and problem.precision != "halves" else ()
     return [general, *(x for x in others if not x.refusal(problem, device))]
 
 

@@ -12,8 +12,6 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels import round_up
-from gemmsmith.kernels.copies import planes
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.operands import block_scales
@@ -31,7 +29,6 @@ from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.search import Prices, Search, clusters_at_once, parts_of, prices_of, with_group
 
 KERNELS: tuple[str, ...] = ("persistent", "ping_pong", "split_k", "stream_k")
-_MOST_SPLIT_DEPTH = 2**29  # the planes' coordinates have 32 bits
 _FLOATS = frozenset((F16, BF16, F32))
 _OPERAND_TYPES = _FLOATS | {E4M3, E5M2, I8, U8}
 
@@ -48,8 +45,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
     for out in [x.dtype for x in problem.result.whole_outs] or [F32]:
         if dtype not in _OPERAND_TYPES or (out not in outs and out.itemsize > 1):
             return f"doesn't multiply {dtype} into {out}"
-    if problem.precision == "split" and problem.k > _MOST_SPLIT_DEPTH:
-        return f"takes precision='split' up to K = {_MOST_SPLIT_DEPTH:,}"
     if problem.reads_through and would_copy_codebook(problem) and not problem.batch_invariant:
         return "would make a dense copy of this codebook, for a product that is too thin to pay for one"
     if any(problem.scales) and not block_scales.can_index(problem):
@@ -62,8 +57,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
     problem = launches.in_stored_order(problem)
     start = len(launches.launches)
-    a = _packed(launches, problem, problem.a, "a")
-    bs = [_packed(launches, problem, x.transposed(), "b") for x in problem.bs]
+    a = _packed(launches, problem.a, "a")
+    bs = [_packed(launches, x.transposed(), "b") for x in problem.bs]
     if len(launches.launches) > start:
         launches.join_pair(start)
         problem = problem.with_matrices(a, [x.transposed() for x in bs])
@@ -83,12 +78,10 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     return _add_best(launches, problem, prices)
 
 
-def _packed(launches: Launches, problem: Problem, x: Matrix, name: str) -> Matrix:
+def _packed(launches: Launches, x: Matrix, name: str) -> Matrix:
     """`x` has K as its last axis."""
     if x.indexing:  # the kernel decodes or gathers it
         return x
-    if problem.precision == "split":
-        return _in_planes(launches, x, name)
     return launches.readable(x, name, by_rows=x.dtype.itemsize != 2)  # wgmma transposes only 16-bit values
 
 
@@ -165,14 +158,3 @@ def _stand_in_launch(best: Candidate, count: int, search: Search, problem: Probl
         k_tiles = own.k_tiles(problem, best.params.split or 1) * own.block_k // its.block_k
         launch = replace(launch, arguments={**launch.arguments, "k_tiles": k_tiles})
     return launch
-
-
-def _in_planes(launches: Launches, x: Matrix, name: str) -> Matrix:
-    """`x` has K as its last axis. The planes keep its orientation, so that the copy moves whole lines."""
-    source, depth = x.distinct_matrices(), planes.packed_depth(x.cols)
-    k_major = not x.is_column_major or x.rows < planes.RUN
-    shape = (x.rows, depth) if k_major else (depth, round_up(x.rows, planes.RUN))
-    packed = launches.scratch_rows(replace(source, dtype=BF16, shape=(*source.shape[:-2], *shape)))
-    launch = planes.launch(source if k_major else source.transposed(), packed, k_major=k_major)
-    launches.add(launch, f"split {name} into three planes of bfloat16")
-    return replace(packed if k_major else packed.transposed(), shape=(*x.shape[:-1], depth))

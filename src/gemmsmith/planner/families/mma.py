@@ -129,7 +129,7 @@ def _read_as(problem: Problem, dtype: DType, device: Device) -> DType:
 
 
 def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
-    tiles: tuple[Tile, ...] = _WIDE_TILES if problem.a.dtype.itemsize > 2 else _TILES
+    tiles: tuple[Tile, ...] = _WIDE_TILES if problem.a.dtype.itemsize > 2 or problem.precision else _TILES
     if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
         tiles = tuple(
             x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
@@ -188,7 +188,9 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                     rate /= sum(map(len, terms.pairs))
                     terms = terms.swapped() if problem.swapped else terms
                 masks_k = terms is not None and problem.k % depths[0] != 0
-                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms, masks_k)
+                if in_halves := problem.precision == "halves":
+                    rate /= 1.5
+                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms, masks_k, in_halves)
     return None
 
 

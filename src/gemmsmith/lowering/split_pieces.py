@@ -1,0 +1,69 @@
+"""A large product with `precision="split"`, in pieces whose scratch memory is bounded."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gemmsmith.arrays import is_complex
+from gemmsmith.core.branches import has_different_widths
+from gemmsmith.core.call import Call, as_operand, formats_of
+from gemmsmith.core.checks import check_outs
+from gemmsmith.core.dtypes import types_of_any
+from gemmsmith.core.pieces import cuts_of
+from gemmsmith.core.shapes import checked_shape
+from gemmsmith.core.view import View
+from gemmsmith.lang import F32
+from gemmsmith.lowering.passes import copy_values
+from gemmsmith.lowering.program import Program, constant
+from gemmsmith.lowering.values import part_dtype
+
+MOST_SCRATCH_BYTES = 2**30
+
+
+def needs_pieces(call: Call) -> bool:
+    """Only a product of strided arrays, with one width and no tile epilogue, can be cut."""
+    is_product = call.options.subscripts is None and call.options.reads_operands
+    return (
+        is_product
+        and not (
+            call.tile_epilogue or has_different_widths(call) or any(any(formats_of(x)) for x in call.matrices)
+        )
+        and _excess(call) > 1
+    )
+
+
+def _excess(call: Call) -> float:
+    """Return about how many times the limit the fast way's scratch memory is."""
+
+    def distinct(x: Any) -> int:
+        data = as_operand(x).data
+        batch = zip(data.shape[:-2], data.strides, strict=False)
+        count: int = math.prod(size for size, step in batch if step) * math.prod(data.shape[-2:])
+        return count
+
+    if part_dtype(call.a.dtype) != F32:
+        return 0
+    is_real = not any(is_complex(x.dtype) for x in call.operands)
+    element_bytes = F32.itemsize * (1 if is_real else 8)  # four parts for each element, and then their halves
+    return element_bytes * sum(map(distinct, call.operands)) / MOST_SCRATCH_BYTES
+
+
+def multiply(program: Program, call: Call) -> tuple[Any, ...]:
+    """Halve the product along the axis that saves the most. If none can be cut, it takes the plain way."""
+    if not (cuts := cuts_of(call)):
+        return program.lower(call.with_options(precision=None))
+    shape, (spec, views, _) = checked_shape(call), call.flatten()
+    check_outs(call)
+    dtypes = types_of_any(spec, tuple([x.dtype for x in views])).results
+    is_direct = call.outs and not program.outs_overlap  # or one piece's result may be another's input
+    whole = call if is_direct else call._replace(outs=tuple([program.new(shape, x) for x in dtypes]))
+    ways = [[cut.piece(whole, *ends, View.sliced, constant) for ends in cut.bounds(2)] for cut in cuts]
+    overlap, program.outs_overlap = program.outs_overlap, False
+    for piece in min(ways, key=lambda pieces: _excess(pieces[0])):
+        with program.lending_buffers():
+            program.lower(piece)
+    program.outs_overlap = overlap
+    for copy, out in () if is_direct else zip(whole.outs, call.outs, strict=False):
+        copy_values(program, copy, out)
+    return call.outs or whole.outs
