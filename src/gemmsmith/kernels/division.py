@@ -8,6 +8,12 @@ from gemmsmith.backends.interface import Argument
 from gemmsmith.lang import I32, U32, U64, Arguments, Value
 
 
+def divide(x: Value, y: Value) -> tuple[Value, Value]:
+    """Return the quotient and remainder of two I32s that aren't negative, by the GPU's own division."""
+    quotient = (x.view(U32) // y.view(U32)).view(I32)
+    return quotient, x - quotient * y
+
+
 class Divisor(NamedTuple):
     value: Value
     multiplier: Value

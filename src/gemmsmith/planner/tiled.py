@@ -13,7 +13,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels import ceil_div, round_up
-from gemmsmith.kernels.grid import TiledKernel
+from gemmsmith.kernels.grids.parts import TiledKernel
 from gemmsmith.lang.types import Array
 from gemmsmith.planner.choice import NO_PINS, reason_for, updated
 from gemmsmith.planner.costs import copies, tiled

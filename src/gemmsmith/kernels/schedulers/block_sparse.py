@@ -15,7 +15,8 @@ from gemmsmith.core.problem import Matrix
 from gemmsmith.formats.blocks import Blocks
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.batches import Batches
-from gemmsmith.lang import I32, U32, Arguments, Value, where
+from gemmsmith.kernels.division import divide
+from gemmsmith.lang import I32, Arguments, Value, where
 
 _INDICES = "starts", "depths", "places", "order"
 
@@ -57,11 +58,6 @@ class SparseTile(NamedTuple):
     length: Value
 
 
-def _divide(x: Value, by: Value) -> tuple[Value, Value]:
-    quotient = (x.view(U32) // by.view(U32)).view(I32)
-    return quotient, x - quotient * by
-
-
 class LineScheduler:
     """The tile scheduler of a block-sparse product. A line is a row of the sparse matrix's blocks."""
 
@@ -73,17 +69,17 @@ class LineScheduler:
     def tile_of(self, cluster: Value, turn: Value) -> tuple[Value, SparseTile]:
         """Return how many tiles a cluster has, and one of them. Past its last, that is some other tile."""
         lines, strips, batches, group, clusters = self.sizes
-        band, in_band = _divide(cluster, clusters)
+        band, in_band = divide(cluster, clusters)
         width = lang.minimum(group, strips * batches - band * group)
 
         def place(turn: Value) -> Value:
             return where(turn % 2 == 0, in_band, clusters - 1 - in_band)
 
-        rounds, rest = _divide(lines * width, clusters)
-        rank, across = _divide(lang.minimum(turn * clusters + place(turn), lines * width - 1), width)
+        rounds, rest = divide(lines * width, clusters)
+        rank, across = divide(lang.minimum(turn * clusters + place(turn), lines * width - 1), width)
         line = self.order[rank]
         start = self.starts[line]
-        work = SparseTile(*_divide(band * group + across, strips), line, start, self.starts[line + 1] - start)
+        work = SparseTile(*divide(band * group + across, strips), line, start, self.starts[line + 1] - start)
         return rounds + where(place(rounds) < rest, 1, 0), work
 
     def entry(self, number: Value) -> tuple[Value, Value]:

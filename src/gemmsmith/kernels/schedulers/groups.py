@@ -8,7 +8,8 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
-from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, loop, where
+from gemmsmith.kernels.division import divide
+from gemmsmith.lang import I32, I64, Arguments, DType, Index, Value, Var, loop, where
 
 LANES = 32
 
@@ -18,12 +19,6 @@ class GroupTile(NamedTuple):
     start: Value  # its first token
     stop: Value
     across: Value  # its number among the tiles that have those tokens
-
-
-def _divided(x: Value, y: Value) -> tuple[Value, Value]:
-    """Return the quotient and the remainder. Neither number is negative, so there is nothing to floor."""
-    quotient = (x.view(U32) // y.view(U32)).view(I32)
-    return quotient, x - quotient * y
 
 
 class Groups:
@@ -82,12 +77,12 @@ class Groups:
             lang.shuffle(x, lane) for x in (self._starts, self._stops, self._first_tiles)
         )
         pieces = self._pieces(stop - start)
-        band, in_band = _divided(tile - first_tile, self.band * self.across)
-        across, down = _divided(in_band, lang.minimum(self.band, pieces - band * self.band))
+        band, in_band = divide(tile - first_tile, self.band * self.across)
+        across, down = divide(in_band, lang.minimum(self.band, pieces - band * self.band))
         each: Index = self.height
         piece, longer = band * self.band + down, lang.lift(0)
         if self.grain < self.height:  # tiles of one size keep step, and so share their loads in the L2
-            grains, longer = _divided((stop - start - 1) // self.grain + 1, pieces)
+            grains, longer = divide((stop - start - 1) // self.grain + 1, pieces)
             each = (grains + where(piece < longer, 1, 0)) * self.grain
         start += piece * each + where(piece < longer, 0, longer * self.grain)
         return GroupTile(self._first + lane, start, start + lang.minimum(stop - start, each), across)

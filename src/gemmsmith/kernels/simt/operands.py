@@ -19,8 +19,8 @@ from gemmsmith.kernels.elements import Coded
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.grid import Operand, Window
 from gemmsmith.kernels.operands import block_scales
+from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Arguments, DType, Index, Shared, Value, Var, where
 
@@ -53,7 +53,7 @@ class Side(NamedTuple):
 
     @classmethod
     def of(cls, name: str, problem: Problem, run: int) -> tuple[Side, dict[str, Argument]]:
-        """Return the side, and the arguments that it needs beside the Grid's."""
+        """Return the side, and the arguments that it needs beside the Window's."""
         which, arguments = "ab".index(name), dict[str, Argument]()
         x: Matrix = problem.b.transposed() if which else problem.a
         scales, y = problem.scales[which], x.transposed() if x.is_column_major else x

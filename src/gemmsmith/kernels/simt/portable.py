@@ -8,21 +8,21 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Launch
+from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.operators import PLUS_TIMES, Element, Operator
 from gemmsmith.core.problem import SCALE_BLOCK, VECTOR_BYTES, Problem
 from gemmsmith.core.semirings import has_indices
-from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
 from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
-from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.grids import dense
+from gemmsmith.kernels.grids.parts import Body, Edges, program
 from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt import semirings
 from gemmsmith.kernels.simt.operands import THREADS, Loader, Run, Side
@@ -33,7 +33,6 @@ from gemmsmith.lang import (
     Arguments,
     DType,
     Index,
-    Program,
     Registers,
     Shared,
     Value,
@@ -41,7 +40,6 @@ from gemmsmith.lang import (
     loop,
     when,
 )
-from gemmsmith.lang.deferred import defer
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
 _LONG_BLOCK_US = 8
@@ -109,30 +107,24 @@ class Portable:
         squads_m = 2 if self.block_m > 16 else 1
         return WarpLayout(self.block_m // squads_m, self.block_n * squads_m // 4, (2, 4, 8))
 
-    def launch(self, problem: Problem, span: int, group: int) -> Launch:
-        if problem.a.dtype == BOOL and not problem.reads_through:  # C++ assumes that a bool is 0 or 1
-            problem = problem.map_operands(lambda x: replace(x, dtype=U8))
+    def body(self, problem: Problem, edges: Edges = "result") -> tuple[Body, dict[str, Argument]]:
         (a, of_a), (b, of_b) = (Side.of(name, problem, self.run) for name in "ab")
+        if edges == "groups" and not a.runs_along_k:  # a group starts at any row, so no vector can run down
+            a = a._replace(by_vector=False)
         output = Output.of(problem.result, reads=self.run, writes=self.run)
         more = of_a | of_b | operator_arguments(problem.operator_slots)
         # The planner's tables hold an equal operator from an earlier call, whose closure may have changed.
         kernel = self if self.operator is problem.operator else replace(self, operator=problem.operator)
-        launch = grid.launch(
-            _program(kernel, a, b, output, problem.swapped), self, problem, span, group, **more
-        )
+        return Body(f"portable_{a.dtype.name}", THREADS, output, gemm, kernel, (a, b, problem.swapped)), more
+
+    def launch(self, problem: Problem, span: int, group: int) -> Launch:
+        if problem.a.dtype == BOOL and not problem.reads_through:  # C++ assumes that a bool is 0 or 1
+            problem = problem.map_operands(lambda x: replace(x, dtype=U8))
+        body, more = self.body(problem)
+        launch = dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
         # Blocks that start early crowd onto the SMs that are free first, and long ones then lag.
         block_us = 2 * self.block_m * self.block_n * span / self.operations_per_us
         return replace(launch, may_start_early=block_us < _LONG_BLOCK_US)
-
-
-@cache
-def _program(kernel: Portable, a: Side, b: Side, output: Output, swapped: bool) -> Program:
-    return defer(
-        partial(gemm, kernel, a, b, output, swapped),
-        f"portable_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}",
-        threads=THREADS,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
 
 
 class Sums:
@@ -173,16 +165,7 @@ def _transposed(rows: list[list[Element]]) -> list[list[Element]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def gemm(
-    kernel: Portable,
-    a_side: Side,
-    b_side: Side,
-    output: Output,
-    swapped: bool,
-    args: Arguments,
-    block: Grid | None = None,
-) -> None:
-    block = block or Grid(args, output, kernel.block_m, kernel.block_n)
+def gemm(kernel: Portable, a_side: Side, b_side: Side, swapped: bool, args: Arguments, block: Window) -> None:
     place, sides = _place(kernel), (a_side, b_side)
     if any(x.rows_per_scale for x in sides):
         sums = _scaled_sums(kernel, sides, place, swapped, args, block)
@@ -218,7 +201,7 @@ def _scaled_sums(
     place: _ThreadPlace,
     swapped: bool,
     args: Arguments,
-    block: Grid,
+    block: Window,
 ) -> Sums:
     """Sum each 128 of K by itself, and then scale it. Scaled operands could overflow where no term does."""
     run, corner = kernel.run, block.corner
@@ -251,7 +234,7 @@ def _sums(
     place: _ThreadPlace,
     swapped: bool,
     args: Arguments,
-    block: Grid,
+    block: Window,
 ) -> Sums:
     """Return this thread's sums over the block's part of K."""
     (row, col, downs, acrosses), run, dtype = place, kernel.run, kernel.dtype

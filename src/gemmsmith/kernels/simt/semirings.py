@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from gemmsmith import lang
 from gemmsmith.core.operators import Operator, snake
 from gemmsmith.core.semirings import SemiringOperator, has_changed
-from gemmsmith.kernels.grid import Operand, Window
+from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.lang import F32, I32, Registers, Value, Var, loop, where
 
 Rows: TypeAlias = list[list[Registers]]  # `rows[y][i][x]` is the accumulator i of a thread's element (y, x)

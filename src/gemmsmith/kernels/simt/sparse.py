@@ -15,7 +15,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.grid import Operand
+from gemmsmith.kernels.operands.strided import Operand
 from gemmsmith.kernels.schedulers.block_sparse import block_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Side

@@ -11,6 +11,7 @@ from gemmsmith.formats.blocks import Blocks
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue.output import Arrays
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Loader
 from gemmsmith.lang import I32, Arguments, Index, Shared, Value, Var, when, where
@@ -53,17 +54,6 @@ class LineOrder(NamedTuple):
     @property
     def blocks(self) -> int:
         return ceil_div(self.cols * self.batches, self.group) * self.group * self.rows
-
-
-class _Window(NamedTuple):
-    """A `grid.Window`."""
-
-    arrays: Arrays
-    corner: Place
-    m: Value
-    n: Value
-    first: Value
-    stop: Value
 
 
 class Line:
@@ -116,10 +106,10 @@ class Line:
             "part_step": span if span < format_of(a).longest else 0,
         }
 
-    def window(self, height: int, n: Value, block_k: int) -> _Window:
+    def window(self, height: int, n: Value, block_k: int) -> Window:
         """On the first step of one block of the matrix."""
         corner = self.corner._replace(row=self.top)
-        return _Window(self.arrays, corner, lang.lift(height), n, lang.lift(0), lang.lift(block_k))
+        return Window(self.arrays, corner, lang.lift(height), n, lang.lift(0), lang.lift(block_k))
 
     def entry(self, i: Index) -> tuple[Value, Value]:
         """Return a block's number along K and its place among the values."""

@@ -13,10 +13,10 @@ from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.core.term_sums import TermSumOperator
 from gemmsmith.expression import replay
-from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
-from gemmsmith.kernels.grid import Grid, Operand
+from gemmsmith.kernels.grids import dense
+from gemmsmith.kernels.operands.strided import Operand
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Arguments, DType, Program, Registers, Value, loop
 from gemmsmith.lang.deferred import defer
@@ -51,7 +51,7 @@ def launch(problem: Problem, owns: Sequence[Matrix], span: int) -> Launch:
             arguments |= Operand.arguments(f"{name}{i}", x)
     inputs = tuple([tuple([_Input(x.dtype, x.is_column_major) for x in group]) for group in groups])
     program = _program(problem.operator, inputs, Output.of(result, reads=_SIDE, writes=_SIDE))
-    return grid.launch(
+    return dense.launch(
         program, TILING, problem.with_matrices(problem.a, problem.bs, result), span, 1, **arguments
     )
 
@@ -88,7 +88,7 @@ class _Tile:
 def term_sums(
     operator: TermSumOperator, inputs: tuple[tuple[_Input, ...], ...], output: Output, args: Arguments
 ) -> None:
-    block, dtype = Grid(args, output, TILING.block_m, TILING.block_n), output.acc_dtype
+    block, dtype = dense.grid(args, output, TILING), output.acc_dtype
     corner, across, numbers = block.corner, TILING.block_n // _SIDE, operator.declare(args)
     row, col = lang.thread_index() // across * _SIDE, lang.thread_index() % across * _SIDE
 

@@ -10,7 +10,7 @@ from gemmsmith.core.fragments import Fragment
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels.epilogue.output import Cursor
 from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
-from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import F16, F32, F64, U32, DType, Registers, Shared, Value
 
@@ -75,7 +75,7 @@ class Accumulators:
             return [value.to(F32) for value in lang.unpack_pair(part[half], F16)]
         return [part[2 * half], part[2 * half + 1]]
 
-    def store(self, block: Grid, memory: Shared, row: Value, col: Value) -> None:
+    def store(self, block: Window, memory: Shared, row: Value, col: Value) -> None:
         """Each warp passes 16 rows at a time through its own subtile of `memory`."""
         dtype, width, thread = self.stored_dtype, self.tile.warp_n, lang.thread_index()
         run, lane = VECTOR_BYTES // dtype.itemsize, thread % 32

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import TypeAlias
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Launch
+from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.operators import Terms
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
-from gemmsmith.kernels import elements, grid
+from gemmsmith.kernels import elements
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
-from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.grids import dense
+from gemmsmith.kernels.grids.parts import Body, Edges, program
 from gemmsmith.kernels.operands import gather
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
 from gemmsmith.kernels.sm80.halves import HalfProducts
 from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Gatherer, Layout, Side
@@ -30,13 +32,11 @@ from gemmsmith.lang import (
     Arguments,
     DType,
     Index,
-    Program,
     Value,
     Var,
     loop,
     where,
 )
-from gemmsmith.lang.deferred import defer
 
 Transforms: TypeAlias = tuple[Output | None, Output | None]
 
@@ -74,8 +74,10 @@ class Mma:
     def warp_layout(self) -> WarpLayout:
         return self.tile.warp_layout(self.stored_dtype)
 
-    def launch(self, problem: Problem, span: int, group: int) -> Launch:
+    def body(self, problem: Problem, edges: Edges = "result") -> tuple[Body, dict[str, Argument]]:
         a, b = Side.of(problem.a, self.block_m), Side.of(problem.b.transposed(), self.block_n)
+        a = a if edges == "result" else a._replace(is_ragged=True)
+        b = b._replace(is_ragged=True) if edges == "blocks" else b
         run = VECTOR_BYTES // self.stored_dtype.itemsize
         output = Output.of(problem.result, reads=run, writes=run)
         of_a, of_b = problem.transforms
@@ -86,31 +88,16 @@ class Mma:
         for name, x in (("a", problem.a), ("b", problem.b)):
             more |= elements.arguments(name, x.storage) if x.storage else {}
         more |= gather.arguments(problem.a) | gather.arguments(problem.b.transposed())
-        program = _program(self, a, b, output, (of_a and output_of(of_a), of_b and output_of(of_b)))
-        return grid.launch(program, self, problem, span, group, **more)
+        parts = a, b, (of_a and output_of(of_a), of_b and output_of(of_b))
+        return Body(f"mma_{a.dtype.name}", self.tile.threads, output, gemm, self, parts), more
+
+    def launch(self, problem: Problem, span: int, group: int) -> Launch:
+        body, more = self.body(problem)
+        return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
 
 
-@cache
-def _program(kernel: Mma, a: Side, b: Side, output: Output, transforms: Transforms) -> Program:
-    return defer(
-        partial(gemm, kernel, a, b, output, transforms),
-        f"mma_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}",
-        threads=kernel.tile.threads,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
-
-
-def gemm(
-    kernel: Mma,
-    a: Side,
-    b: Side,
-    output: Output,
-    transforms: Transforms,
-    args: Arguments,
-    block: Grid | None = None,
-) -> None:
+def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments, block: Window) -> None:
     tile, block_k, stages = kernel.tile, kernel.block_k, kernel.stages
-    block = block or Grid(args, output, tile.block_m, tile.block_n)
     row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)

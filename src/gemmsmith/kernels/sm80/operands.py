@@ -12,8 +12,8 @@ from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.elements import Coded, declare, kind_of
-from gemmsmith.kernels.grid import Grid, Operand
 from gemmsmith.kernels.operands.gather import GatherSource
+from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.lang import F64, Arguments, DType, Index, Shared, Value, Var, where
 
 _BANK_BYTES = 128  # of all the banks, side by side
@@ -66,7 +66,7 @@ class Layout:
 class Copier:
     """A thread's share of the copies into a stage. One index runs along K, and the rest are offsets."""
 
-    def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, block: Grid) -> None:
+    def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, block: Window) -> None:
         side, thread = layout.side, lang.thread_index()
         self.layout, self.run = layout, VECTOR_BYTES // layout.itemsize
         abreast = max(min(layout.pitch, _BANK_BYTES) // VECTOR_BYTES, threads // layout.lines)
@@ -84,7 +84,7 @@ class Copier:
         self.row = top + row
         self._declare_source(name, args, block)
 
-    def _declare_source(self, name: str, args: Arguments, block: Grid) -> None:
+    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
         side = self.layout.side
         self.source = Operand(name, side.dtype, args, block, unit="along" if side.runs_along_k else "down")
         self.index = Var(self.source.index(self.row, block.first + self.k))
@@ -113,7 +113,7 @@ class Copier:
 class Gatherer(Copier):
     """A thread looks up its rows once, and keeps them for all of K."""
 
-    def _declare_source(self, name: str, args: Arguments, block: Grid) -> None:
+    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
         assert self.layout.side.index_dtype
         self.gathered = GatherSource(self.layout.side.index_dtype, args)
         self.position, downs = Var(block.first + self.k), range(0, self.layout.lines, self.lines_at_once)
@@ -133,7 +133,7 @@ class Gatherer(Copier):
 class Decoder(Copier):
     """Runs of codes pass through registers, so they are in the stage when `copy` returns."""
 
-    def _declare_source(self, name: str, args: Arguments, block: Grid) -> None:
+    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
         assert self.layout.side.coded
         self.elements, self.position = declare(name, self.layout.side.coded, args), Var(block.first + self.k)
 

@@ -8,30 +8,16 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Output
-from gemmsmith.kernels.grid import Grid, Operand
+from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.kernels.schedulers.block_sparse import Bands, LineScheduler, block_of
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile
+from gemmsmith.kernels.sm80.accumulators import Accumulators
 from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm80.operands import Copier, Fragments, Layout, Side
 from gemmsmith.lang import I32, I64, Arguments, Global, Program, Shared, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
 
 _RUN = 8  # values in a copy
-
-
-class _Line(Grid):
-    def __init__(self, args: Arguments, output: Output, tile: Tile) -> None:
-        self.arrays = Arrays(output, args)
-        self.lines = LineScheduler(args, self.arrays.batch)
-        self.m, self.n = self.arrays.rows, self.arrays.cols
-        self.first, self.stop = lang.lift(0), args.scalar("k", I32)
-        lang.wait_for_previous_kernel()
-        lang.allow_next_kernel()
-        self.turns, work = self.lines.tile_of(lang.block_index(), lang.lift(0))
-        self.start, self.count = work.start, work.length
-        batch = self.arrays.batch.indices(work.batch)
-        self.corner = Place(batch, work.line * tile.block_m, work.strip * tile.block_n)
 
 
 def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
@@ -73,7 +59,14 @@ def _copy_part(to: Shared, layout: Layout, values: Global, start: Value, pitch: 
 def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Arguments) -> None:
     """`depth` is that of a sparse block."""
     tile, block_k, stages, parts = kernel.tile, kernel.block_k, kernel.stages, depth // kernel.block_k
-    block, values = _Line(args, output, tile), args.pointer("values", a.dtype)
+    arrays = Arrays(output, args)
+    lines, depth_of_b = LineScheduler(args, arrays.batch), args.scalar("k", I32)
+    lang.wait_for_previous_kernel()
+    lang.allow_next_kernel()
+    turns, work = lines.tile_of(lang.block_index(), lang.lift(0))
+    corner = Place(arrays.batch.indices(work.batch), work.line * tile.block_m, work.strip * tile.block_n)
+    block = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), depth_of_b)
+    values = args.pointer("values", a.dtype)
     row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
@@ -83,8 +76,8 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
     b_in = Copier("b", b_layout, tile.threads, args, block)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
     pitch, along = (depth, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
-    steps = block.count * parts
-    number, place = (Var(x) for x in block.lines.entry(block.start))
+    steps = work.length * parts
+    number, place = (Var(x) for x in lines.entry(work.start))
 
     def fetch(step: Value, stage: Value) -> None:
         with when(step < steps):
@@ -93,11 +86,11 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
             _copy_part(ring + stage, a_layout, values, start, pitch, tile.threads)
             b_in.copy(ring + stage + a_bytes, k, block.stop - k)
         lang.copy_async_commit()
-        coming = block.lines.entry(block.start + (step + 1) // parts)
+        coming = lines.entry(work.start + (step + 1) // parts)
         number.set(coming[0])
         place.set(coming[1])
 
-    with when(block.turns > 0):
+    with when(turns > 0):
         for step in loop(0, stages - 1, unroll=1):
             fetch(step, step * stage_bytes)
         sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype)

@@ -11,7 +11,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Result
 from gemmsmith.expression import costs
 from gemmsmith.expression.form import Expression, parse
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.grid import Grid
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.operands import Copier, Side
 from gemmsmith.lang import BF16, F16, U32, Arguments, Index, Shared, Value, lift, loop, where
@@ -37,7 +37,7 @@ def output_of(transform: Result) -> Output:
 
 
 class Transformer:
-    def __init__(self, name: str, output: Output, copier: Copier, args: Arguments, block: Grid) -> None:
+    def __init__(self, name: str, output: Output, copier: Copier, args: Arguments, block: Window) -> None:
         self.copier, self.block = copier, block
         self.arrays = Arrays(output, args, prefix_of(name), block.arrays.batch)
 

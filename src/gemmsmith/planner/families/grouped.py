@@ -12,14 +12,14 @@ from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import ROW_STRIDE, Matrix, Problem, Result
 from gemmsmith.expression import IDENTITY
-from gemmsmith.kernels import ceil_div, grouped_grid
+from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue import elementwise, grouped_elementwise
 from gemmsmith.kernels.epilogue.group_edges import zeroing_launch
 from gemmsmith.kernels.epilogue.output import Output
+from gemmsmith.kernels.grids import grouped as grouped_grid
+from gemmsmith.kernels.grids.parts import TiledKernel
 from gemmsmith.kernels.operands.lookup import Codes, can_decode, places_of
 from gemmsmith.kernels.schedulers.groups import most_pieces
-from gemmsmith.kernels.simt.portable import Portable
-from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import grouped as grouped_scheduler
 from gemmsmith.kernels.sm90.tiles import Tiling
@@ -198,19 +198,17 @@ def _add_tiled(launches: Launches, problem: Problem, offsets: Matrix, device: De
     typical = _as_batches(problem, offsets.shape[0])
     prices = tiled.prices_of(str(pins.kernel), menu, typical, device, pins)
     _, params, kernel, _ = prices.table[typical.m]
-    assert isinstance(kernel, Mma | Portable)
     band = band_of(kernel, device, pins)
 
     def stand_in() -> Launch:
         other, _ = prices.stand_in_for(kernel)
-        assert isinstance(other, Mma | Portable)
         return grouped_grid.launch(other, problem, offsets, band)
 
     launches.add(launch := grouped_grid.launch(kernel, problem, offsets, band), _PURPOSE, stand_in)
     return Choice(updated(params, group=band), launch, partial(prices.reason, typical.m), problem)
 
 
-def band_of(kernel: Mma | Portable, device: Device, pins: Params) -> int:
+def band_of(kernel: TiledKernel, device: Device, pins: Params) -> int:
     at_once = device.multiprocessors * kernel.blocks_per_multiprocessor
     return pins.group or square_group(at_once, kernel.block_m, kernel.block_n)
 

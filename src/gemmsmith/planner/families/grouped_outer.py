@@ -8,9 +8,8 @@ from functools import partial
 from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels import ceil_div, grouped_outer, round_up
-from gemmsmith.kernels.simt.portable import Portable
-from gemmsmith.kernels.sm80.mma import Mma
+from gemmsmith.kernels import ceil_div, round_up
+from gemmsmith.kernels.grids import grouped_k as grouped_k_grid
 from gemmsmith.kernels.sm90.schedulers import grouped_k
 from gemmsmith.planner import tiled
 from gemmsmith.planner.choice import Choice
@@ -59,8 +58,7 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     else:
         tiles = tiled.prices_of(name, mma.menu if name == "mma" else portable.menu, typical, device, pins)
         _, params, kernel, _ = tiles.table[k]
-        assert isinstance(kernel, Mma | Portable)
         params, why = replace(params, group=grouped.band_of(kernel, device, pins)), partial(tiles.reason, k)
-        launch = grouped_outer.tiled_launch(kernel, problem, offsets, params.group or 1)
+        launch = grouped_k_grid.launch(kernel, problem, offsets, params.group or 1)
     launches.add(launch, "each group's product")
     return Choice(params, launch, why, problem)

@@ -8,11 +8,10 @@ from functools import partial
 from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels import sampled_grid
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.store import store_mode_for
-from gemmsmith.kernels.simt.portable import Portable
+from gemmsmith.kernels.grids import sampled as sampled_grid
 from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm90.schedulers import sampled
 from gemmsmith.kernels.sm90.staged_epilogue import Staged
@@ -64,7 +63,6 @@ def _by_tiles(name: str, problem: Problem, pattern: Sequence[Matrix], device: De
     batch, pins = sampled_grid.as_batch(problem), Params(kernel=name, swap=False, split=1)
     prices = tiled.prices_of(name, _mma_menu if name == "mma" else portable.menu, batch, device, pins)
     _, params, kernel, _ = prices.table[batch.m]
-    assert isinstance(kernel, Mma | Portable)
     return Choice(
         params, sampled_grid.launch(kernel, problem, pattern), partial(prices.reason, batch.m), batch
     )

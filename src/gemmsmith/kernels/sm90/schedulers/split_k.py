@@ -39,7 +39,7 @@ _add = partial(lang.apply_wrapping, "add")
 @dataclass(frozen=True)
 class SplitK(SchedulerSpec):
     split: int = 1
-    in_parts: bool = False  # true if the first batch axis counts further parts of K, as in `grid.py`
+    in_parts: bool = False  # true if the first batch axis counts further parts of K, as in `grids/dense.py`
     any_split: bool = False  # true if `split` is an argument, so one kernel serves every split above 1
 
     def kernel_name(self, tiling: Tiling) -> str:

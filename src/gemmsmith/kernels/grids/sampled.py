@@ -1,4 +1,4 @@
-"""The mma and portable kernels, for a sampled product. Each block of the result is a matrix of a batch.
+"""The grid of a sampled product. Each block of the result is a matrix of a batch.
 
 Two more batch axes hold that block's first row of A and its first column of B, so the operands' loaders
 find them as they would find any matrix of a batch.
@@ -12,27 +12,23 @@ from dataclasses import replace
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels import grid
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.kernels.grid import Grid
-from gemmsmith.kernels.grouped_grid import sides_of, traced
+from gemmsmith.kernels.grids import dense
+from gemmsmith.kernels.grids.parts import Tile, TiledKernel, program
+from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.sampled import Samples
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.kernels.simt.portable import Portable
-from gemmsmith.kernels.sm80.mma import Mma
-from gemmsmith.lang import I32, Arguments, DType
+from gemmsmith.lang import I32, Arguments
 
 
-class _SampledGrid(Grid):
-    def __init__(
-        self, args: Arguments, output: Output, block_m: int, block_n: int, dtype: DType, threads: int
-    ) -> None:
-        super().__init__(args, output, block_m, block_n)
-        samples, ((entry, _, _), row, col) = Samples(args), self.corner
-        top, left = samples.start(entry)
-        self.corner, self.has_tile = Place([samples.place(entry), top, left], row, col), lang.lift(True)
-        self.m = lang.minimum(self.m, args.scalar("whole_m", I32) - top)
-        self.n = lang.minimum(self.n, args.scalar("whole_n", I32) - left)
+def grid(args: Arguments, output: Output, tile: Tile) -> Window:
+    block = dense.grid(args, output, tile)
+    samples, ((entry, _, _), row, col) = Samples(args), block.corner
+    top, left = samples.start(entry)
+    block.corner = Place([samples.place(entry), top, left], row, col)
+    block.m = lang.minimum(block.m, args.scalar("whole_m", I32) - top)
+    block.n = lang.minimum(block.n, args.scalar("whole_n", I32) - left)
+    return block
 
 
 def as_batch(problem: Problem) -> Problem:
@@ -46,12 +42,10 @@ def as_batch(problem: Problem) -> Problem:
     return problem.with_matrices(stack(a, height, a.cols), [stack(b, b.rows, width)], result)
 
 
-def launch(kernel: Portable | Mma, problem: Problem, pattern: Sequence[Matrix]) -> Launch:
+def launch(kernel: TiledKernel, problem: Problem, pattern: Sequence[Matrix]) -> Launch:
     """The operands are whole, and the result is a batch of blocks."""
     batch = as_batch(problem)
-    a, b, output = sides_of(kernel, replace(problem, result=batch.result))
-    if isinstance(kernel, Mma):
-        a, b = a._replace(is_ragged=True), b._replace(is_ragged=True)
+    body, more = kernel.body(replace(problem, result=batch.result), "blocks")
     arguments: dict[str, Argument] = {
         **Samples.arguments(pattern, problem.result.out),
         "a": problem.a.region,
@@ -61,5 +55,4 @@ def launch(kernel: Portable | Mma, problem: Problem, pattern: Sequence[Matrix]) 
         "whole_m": problem.m,
         "whole_n": problem.n,
     }
-    program = traced("sampled", _SampledGrid, kernel, a, b, output, I32)
-    return grid.launch(program, kernel, batch, problem.k, 1, **arguments)
+    return dense.launch(program(body, "sampled_", grid), kernel, batch, problem.k, 1, **more, **arguments)

@@ -1,0 +1,42 @@
+"""The grid of a dense product: a block for each tile and part of K.
+
+Where K is split, the problem's first batch axis counts the parts, and `out` holds each part's sums.
+"""
+
+from __future__ import annotations
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Argument, Launch
+from gemmsmith.core.problem import Problem
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.epilogue.output import Arrays, Output
+from gemmsmith.kernels.grids.parts import Tile
+from gemmsmith.kernels.operands.strided import Operand, Window
+from gemmsmith.kernels.schedulers.tile_order import TileOrder
+from gemmsmith.lang import I32, Arguments, Program
+
+
+def grid(args: Arguments, output: Output, tile: Tile) -> Window:
+    arrays = Arrays(output, args)
+    corner = TileOrder(args, arrays.batch, tile.block_m, tile.block_n).corner(lang.block_index())
+    first = corner.batch[0] * args.scalar("part_step", I32)
+    stop = first + lang.minimum(args.scalar("span", I32), args.scalar("k", I32) - first)
+    lang.wait_for_previous_kernel()
+    lang.allow_next_kernel()
+    return Window(arrays, corner, arrays.rows, arrays.cols, first, stop)
+
+
+def launch(
+    program: Program, kernel: Tile, problem: Problem, span: int, group: int, **more: Argument
+) -> Launch:
+    rows, cols = ceil_div(problem.m, kernel.block_m), ceil_div(problem.n, kernel.block_n)
+    arguments = {
+        **Output.arguments(problem.result),
+        **TileOrder.arguments(rows, cols, group),
+        **Operand.arguments("a", problem.a),
+        **Operand.arguments("b", problem.b.transposed()),
+        "k": problem.k,
+        "span": span,
+        "part_step": span if span < problem.k else 0,
+    }
+    return Launch(program, problem.a.batches * rows * cols, arguments | more)

@@ -1,0 +1,49 @@
+"""A strided operand, as the kernels whose threads load for themselves see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemmsmith import lang
+from gemmsmith.backends.interface import Argument
+from gemmsmith.core.problem import Matrix
+from gemmsmith.kernels import batches
+from gemmsmith.kernels.epilogue.output import Arrays
+from gemmsmith.kernels.schedulers.tile_order import Place
+from gemmsmith.lang import I64, Arguments, DType, Value
+
+
+@dataclass
+class Window:
+    """A block's tile, from `corner`, of a result of `m` by `n`, and its part of K, which isn't empty."""
+
+    arrays: Arrays
+    corner: Place
+    m: Value
+    n: Value
+    first: Value
+    stop: Value
+    has_tile: Value | None = None  # false in a block that has nothing to multiply, if there can be one
+
+
+class Operand:
+    """A, or B's transpose, in one block's batch. (row, k) is at `start + row * down + k * along`."""
+
+    def __init__(
+        self, name: str, dtype: DType, args: Arguments, block: Window, *, unit: str | None = None
+    ) -> None:
+        """`unit` names the stride, "down" or "along", that is known to be 1."""
+        self.data = args.pointer(name, dtype)
+        self.start = batches.offset(block.corner.batch, block.arrays.batch.strides(name, I64))
+        self.down, self.along = (
+            lang.lift(1, I64) if axis == unit else args.scalar(f"{name}_{axis}", I64)
+            for axis in ("down", "along")
+        )
+
+    @staticmethod
+    def arguments(name: str, x: Matrix) -> dict[str, Argument]:
+        strides: dict[str, Argument] = {f"{name}_down": x.strides[-2], f"{name}_along": x.strides[-1]}
+        return {name: x.region, **strides, **batches.stride_arguments(name, x)}
+
+    def index(self, row: Value | int, k: Value | int) -> Value:
+        return self.start + self.down * row + self.along * k
