@@ -33,14 +33,14 @@ class Product:
         self.shapes = [(*OFFSETS.shape, n, K) if self.is_grouped else (n, K) for n in widths]
         self.dtype, self.keywords, self.pins = BF16, {"out_dtype": F32}, {}
         self.left = self.right = self.plain
-        self.accumulators = 1  # for each result
+        self.factor, self.accumulators = 1, 1  # of the plain operands; for each result
         self.times = lambda x, w: [product(x, w.T)]
         self.epilogue = self.reference = lambda acc: acc
         self.arrays = lambda n: []  # that the epilogue takes after its accumulators
 
     def plain(self, shape, seed=0):
         """Return an operand, and its values."""
-        values = integers(shape, self.dtype, seed)
+        values = (integers(shape, F32, seed) * self.factor).astype(self.dtype)
         if self.column != ("Sparse A" if shape[0] == M else "Sparse B"):
             return self.target.input(values, ALIGNED), values
         values[:32, 64:128] = values[32:64, :32] = 0
@@ -141,6 +141,15 @@ def quantized_weight(kind):
     return row
 
 
+def fp8_activations(p):
+    def right(shape, seed):
+        codes, scales = integers(shape, E4M3), np.ones((*shape[:-2], 1, K // 128), F32)
+        arrays = map(p.target.input, (codes, scales))
+        return gs.QuantizedWeight("fp8", *arrays, block=(128, 128), activations="fp8"), codes
+
+    p.right, p.factor = right, 224  # so that each block's largest activation is fp8's, and its scale is 1
+
+
 def transformed(side):
     def row(p):
         p.keywords[f"transform_{side}"], p.pins["pack"] = lambda x: x * x, False
@@ -219,6 +228,7 @@ ROWS = {
     "Codebook as B": codebook,
     "int4 weight": quantized_weight("int4"),
     "fp8 weight": quantized_weight("fp8"),
+    "fp8 weight and activations": fp8_activations,
     "mxfp4 weight": quantized_weight("mxfp4"),
     "Transform of A": transformed("a"),
     "Transform of B": transformed("b"),
