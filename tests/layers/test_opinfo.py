@@ -4,10 +4,12 @@ import functools
 import importlib
 
 import pytest
+from support.targets import on
 
 import gemmsmith as gs
 
 torch = pytest.importorskip("torch")
+gt = pytest.importorskip("gemmsmith.torch")
 
 OURS = {
     "matmul": gs.matmul,
@@ -48,7 +50,7 @@ def results_of(function, inputs, keywords, cotangent):
     return [result] if cotangent is None else [result, *torch.autograd.grad(result, leaves, cotangent)]
 
 
-def check(name, dtype, device, kernel_calls, with_gradients):
+def check(name, dtype, device, kernel_calls, with_gradients, *, is_enabled=False):
     """`kernel_calls` is None where NumPy multiplies."""
     dtype = getattr(torch, dtype)
     eps, sums_eps = torch.finfo(dtype).eps, torch.finfo(torch.promote_types(dtype, torch.float32)).eps
@@ -64,10 +66,12 @@ def check(name, dtype, device, kernel_calls, with_gradients):
         sizes = results_of(theirs, [wide(x).abs() for x in inputs], positive, of_sizes)
 
         before = len(kernel_calls or ())
-        results = results_of(OURS[name], inputs, keywords, cotangent)
-        if kernel_calls is not None and all(x.numel() for x in inputs):
+        with gt.enable(is_enabled):
+            results = results_of(theirs if is_enabled else OURS[name], inputs, keywords, cotangent)
+        is_left = is_enabled and keywords.get("alpha") == 0
+        if kernel_calls is not None and all(x.numel() for x in inputs) and not is_left:
             assert len(kernel_calls) - before >= (3 if with_gradients else 1), sample
-        terms = max(x.numel() for x in inputs) if with_gradients else inputs[name == "addmm"].shape[-1]
+        terms = max(x.numel() for x in inputs) if with_gradients else inputs["add" in name].shape[-1]
         for i, (result, reference, size) in enumerate(zip(results, references, sizes, strict=True)):
             assert (result.dtype, result.shape, result.device.type) == (dtype, reference.shape, device), (
                 sample
@@ -118,3 +122,11 @@ def test_samples_in_the_simulator(name, dtype, with_gradients, kernel_calls):
     with gs.simulate(multiprocessors=4) as simulator:
         check(name, dtype, "cpu", kernel_calls, with_gradients)
     assert simulator.launches
+
+
+@pytest.mark.exhaustive
+@on("torch_simulator", "torch_gpu")
+@pytest.mark.parametrize("name", ["mm", "addmm", "bmm", "baddbmm"])
+@pytest.mark.parametrize("dtype", DTYPES[:4])
+def test_samples_under_enable(target, name, dtype, kernel_calls):
+    check(name, dtype, target.device, kernel_calls, dtype == "bfloat16", is_enabled=True)

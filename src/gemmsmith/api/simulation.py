@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -12,6 +12,9 @@ from gemmsmith.runtime.context import Context, using
 
 if TYPE_CHECKING:
     from gemmsmith.backends.simulator import Simulator
+
+RUNNING: list[Simulator] = []  # in any thread
+WATCHERS: list[Callable[[], None]] = []  # are called whenever a simulation starts or ends
 
 
 @contextmanager
@@ -32,5 +35,16 @@ def simulate(architecture: str = "sm_90", *, multiprocessors: int | None = None)
         clusters = tuple(multiprocessors // size for size in range(1, len(device.clusters) + 1))
         device = replace(device, multiprocessors=multiprocessors, clusters=clusters)
     simulator = Simulator(device)
-    with using(Context(simulator)):
-        yield simulator
+    try:
+        RUNNING.append(simulator)
+        _tell_watchers()
+        with using(Context(simulator)):
+            yield simulator
+    finally:
+        RUNNING.remove(simulator)
+        _tell_watchers()
+
+
+def _tell_watchers() -> None:
+    for watcher in WATCHERS:
+        watcher()

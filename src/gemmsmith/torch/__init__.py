@@ -5,8 +5,19 @@ from gemmsmith.torch.accounting import Coverage, coverage
 from gemmsmith.torch.converting import convert
 from gemmsmith.torch.integrations import register_with_transformers
 from gemmsmith.torch.layers import Linear, QuantizedLinear, SparseLinear
+from gemmsmith.torch.overrides import disable, enable
 from gemmsmith.torch.sharding import make_shardable
 
-__all__ = ["Coverage", "Linear", "QuantizedLinear", "SparseLinear", "convert", "coverage", "make_shardable"]
+__all__ = [
+    "Coverage",
+    "Linear",
+    "QuantizedLinear",
+    "SparseLinear",
+    "convert",
+    "coverage",
+    "disable",
+    "enable",
+    "make_shardable",
+]
 
 register_with_transformers()

@@ -1,0 +1,34 @@
+"""The one rule for whether a drop-in takes a dense product, or leaves it to PyTorch."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from gemmsmith.torch.precision import allows_tf32, simulated_architecture
+
+_HOPPER = "sm_90"
+_NARROW_FLOATS = torch.bfloat16, torch.float16
+FLOATS = *_NARROW_FLOATS, torch.float32, torch.float64
+
+
+def is_ours_faster(a: Any, b: Any) -> bool:
+    """Return whether our kernels should compute `a @ b`. It reads no size, so the tensors may be fake.
+
+    They beat cuBLAS on Hopper's tensor cores, and are only about level with it elsewhere. Inside a simulation
+    of Hopper, every product of real floats is ours, so that a test can count its launches.
+    """
+    if a.dtype != b.dtype or a.dtype not in FLOATS or not is_on_hopper(a):
+        return False
+    return bool(a.is_cpu or a.dtype in _NARROW_FLOATS or (a.dtype == torch.float32 and allows_tf32(a)))
+
+
+def is_on_hopper(x: Any) -> bool:
+    return is_hopper(x.device.index) if x.is_cuda else x.is_cpu and simulated_architecture() == _HOPPER
+
+
+@cache
+def is_hopper(device: int) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)

@@ -1,0 +1,208 @@
+"""enable: our kernels in place of PyTorch's own for `mm`, `addmm`, `bmm` and `baddbmm`.
+
+They are registered for the device's dispatch key, which lies below autograd, autocast, `torch.func` and
+tensor subclasses. So they see only plain tensors, and all of those features work as they did.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from gemmsmith.api import simulation
+from gemmsmith.arrays import library_of
+from gemmsmith.core.call import PLAIN, Call, Options, Spec
+from gemmsmith.expression import Expression, Recording
+from gemmsmith.lowering.entry import lower
+from gemmsmith.lowering.program import Product
+from gemmsmith.runtime.binding import BoundPlan
+from gemmsmith.runtime.context import MOST_PLANS, Signature, backend_for, current
+from gemmsmith.runtime.steps import plan_of
+from gemmsmith.torch.choice import FLOATS, is_hopper, is_on_hopper, is_ours_faster
+from gemmsmith.torch.precision import allows_tf32
+
+# Each operator's operands have this many axes.
+_RANKS = {
+    **dict.fromkeys(("mm", "mm.out", "addmm", "addmm.out", "addmm_"), 2),
+    **dict.fromkeys(("bmm", "bmm.out", "baddbmm", "baddbmm.out", "baddbmm_"), 3),
+}
+_EPILOGUES = {
+    "product": PLAIN,
+    "sum": Recording(Expression("t0 = add.bias acc0 array0; return t0"), (2,), ()),
+    "scaled product": Recording(
+        Expression("unused float1; t0 = multiply acc0 float0; return t0"), (2,), (0, 1)
+    ),
+    "scaled sum": Recording(
+        Expression("t0 = multiply acc0 float0; t1 = multiply array0 float1; t2 = add t0 t1; return t2"),
+        (2,),
+        (0, 1),
+    ),
+}
+_MOST_SCRATCH_BYTES = 2**22  # A product that needs more, as to copy an operand, stays with PyTorch.
+_FEW_TERMS = 2**27  # The host's time decides such a product, and handing it back would add to that.
+_FLOAT32 = torch.float32
+
+
+class enable:  # noqa: N801 (it is called as a function is)
+    """Run PyTorch's `mm`, `addmm`, `bmm` and `baddbmm` on gemmsmith's kernels, wherever those are faster.
+
+    It takes effect at once, in every thread. `enable(False)` turns it off. As a context manager, it restores
+    the earlier setting at the end of its block.
+    """
+
+    def __init__(self, mode: bool = True) -> None:
+        if not isinstance(mode, bool):
+            raise TypeError(f"enable takes True or False, not {mode!r:.60}. For one model, use `convert`.")
+        if mode and not hasattr(torch.library, "get_kernel"):
+            raise RuntimeError(f"enable needs PyTorch 2.9 or later, and this is {torch.__version__}")
+        self._earlier = _REGISTRY.is_on
+        _REGISTRY.turn(mode)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        _REGISTRY.turn(self._earlier)
+
+
+def disable() -> enable:
+    """Give PyTorch its products back. This is `enable(False)`."""
+    return enable(False)
+
+
+class _Registry:
+    """A kernel in Python costs time even if it hands the call back, so each is there only when needed."""
+
+    def __init__(self) -> None:
+        self.is_on = self.has_hopper = self.is_watching = False
+        self.libraries: dict[str, Any] = {}  # by their dispatch keys
+        self.lock = threading.RLock()
+
+    def turn(self, is_on: bool) -> None:
+        self.is_on = is_on
+        if not self.is_watching:
+            self.is_watching = True
+            simulation.WATCHERS.append(self.update)
+            torch.cuda._lazy_call(self.find_hopper)  # starting CUDA here would forbid the program to fork
+        self.update()
+
+    def find_hopper(self) -> None:
+        self.has_hopper = any(map(is_hopper, range(torch.cuda.device_count())))
+        self.update()
+
+    def update(self) -> None:
+        with self.lock:
+            for key, is_needed in (("CUDA", self.has_hopper), ("CPU", bool(simulation.RUNNING))):
+                if self.is_on and is_needed and key not in self.libraries:
+                    self.libraries[key] = _registered(key)
+                elif key in self.libraries and not (self.is_on and is_needed):
+                    self.libraries.pop(key)._destroy()
+
+
+_REGISTRY = _Registry()
+
+
+def _registered(key: str) -> Any:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, rank in _RANKS.items():
+            theirs = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+            library.impl(
+                name,
+                _kernel(name, rank, theirs, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))),
+                key,
+            )
+    return library
+
+
+def _kernel(name: str, rank: int, theirs: Callable[..., Any], keys: Any) -> Callable[..., Any]:
+    is_in_place = name.endswith("_")
+
+    def multiply(a: Any, b: Any, **out: Any) -> Any:
+        found = _run(rank, "product", [a, b], (), out.get("out"))
+        return theirs(keys, a, b, **out) if found is None else found
+
+    def multiply_and_add(c: Any, a: Any, b: Any, **keywords: Any) -> Any:
+        alpha, beta, out = (
+            keywords.get("alpha", 1),
+            keywords.get("beta", 1),
+            c if is_in_place else keywords.get("out"),
+        )
+        found = None
+        if alpha == 1 == beta:
+            found = _run(rank, "sum", [a, b, c], (), out)
+        elif alpha and complex not in (type(alpha), type(beta)):
+            found = _run(
+                rank, "scaled sum" if beta else "scaled product", [a, b, c], (float(alpha), float(beta)), out
+            )
+        return theirs(keys, c, a, b, **keywords) if found is None else found
+
+    kernel: Callable[..., Any] = multiply_and_add if "add" in name else multiply
+    # Where a compiled function falls back to eager mode, Dynamo would try to trace this and its callees.
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return kernel
+
+
+def _run(rank: int, form: str, tensors: list[Any], numbers: Sequence[float], out: Any) -> Any:
+    """Return the result, or None if PyTorch must compute it."""
+    if out is not None:
+        tensors.append(out)
+    addresses, descriptions = [], []
+    for x in tensors:
+        addresses.append(address := x.data_ptr())
+        descriptions.append((x.dtype, x.shape, x.stride(), x.get_device(), address & 15))
+    is_tf32 = descriptions[0][0] is _FLOAT32 and allows_tf32(tensors[0])
+    plans, key = current.get().shortcuts, (rank, form, is_tf32, *descriptions)
+    try:
+        plan = plans[key]
+    except KeyError:
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        spec = _spec(form, is_tf32, out is not None)
+        plan = plans[key] = (
+            _plan(Signature(spec, library_of(torch.Tensor), tuple(descriptions)))
+            if _is_ours(rank, tensors)
+            else None
+        )
+    if plan is None:
+        return None
+    found = plan(tensors, addresses, numbers)
+    return found if out is None else out
+
+
+@cache
+def _spec(form: str, is_tf32: bool, has_out: bool) -> Spec:
+    spec = Call(0, (1,), _EPILOGUES[form], Options(precision="tf32" if is_tf32 else None))
+    return spec.with_outs(2 if form == "product" else 3, 1) if has_out else spec
+
+
+def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
+    """PyTorch refuses some calls that we would take, and its errors must stay."""
+    a, b, *_ = tensors
+    if not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.dtype in FLOATS):
+        return False
+    if any(x.dtype != a.dtype for x in tensors) or 0 in (*a.shape[:-1], b.shape[-1]):
+        return False
+    return is_ours_faster(a, b) or (is_on_hopper(a) and math.prod(a.shape) * b.shape[-1] <= _FEW_TERMS)
+
+
+def _plan(signature: Signature) -> BoundPlan | None:
+    context, views = current.get(), signature.views
+    with contextlib.suppress(ValueError):  # PyTorch then raises its own error, or resizes `out`
+        backend = backend_for(views[0].device, context.simulator)
+        assert backend
+        program = lower(signature.spec, views, backend.device)
+        steps = [plan_of(x, backend.device, None) for x in program.steps if isinstance(x, Product)]
+        if sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES:
+            plan: BoundPlan = context.bound_plan(*signature)
+            return plan
+    return None
