@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
+from gemmsmith.api.keywords import Function
 from gemmsmith.api.scaling import with_scales
 from gemmsmith.arrays import library_of, numpy_dtype
 from gemmsmith.core.call import DEFAULTS, PLAIN, Call, Formatted, Options, Part, leaves
@@ -23,28 +24,11 @@ from gemmsmith.lowering.entry import is_real_and_dense
 from gemmsmith.lowering.indices import with_indices
 from gemmsmith.planner.launches import Recipe
 
-Function: TypeAlias = Callable[..., Any]
 # The arrays that `epilogue`, `transform_a` and `transform_b` take as parameters, after their own values.
 Parameters: TypeAlias = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
 
 _NO_PARAMETERS: Parameters = (), (), ()
 _new: Any = tuple.__new__  # builds a named tuple in half the time that its constructor takes
-
-
-class Keywords(TypedDict, total=False):
-    """The keywords that every product takes, beside `out`, `out_dtype`, `epilogue` and `params`."""
-
-    transform_a: Function | None  # is applied to each element of a, before the product
-    transform_b: Function | None
-    operator: Semiring | MmaOperator | Operator | None  # takes the place of plus and times
-    return_indices: bool  # for a semiring of maxima or minima, also returns the k that won
-    tile_epilogue: TileEpilogue | None  # comes after `epilogue`
-    acc_dtype: Any  # float16 for float16 operands, or float64 for float32 ones
-    precision: Literal["split", "tf32"] | None  # lets float32 use tensor cores
-    scale_a: Any  # for fp8: one in all, one for each row, or one for each 128 of K
-    scale_b: Any  # likewise, or a tuple with one for each right operand
-    batch_invariant: bool  # makes a row's bits depend neither on M nor on the other rows
-    max_sms: int | None  # the most SMs that the product may occupy
 
 
 def each(*accumulators: Any) -> tuple[Any, ...]:

@@ -7,8 +7,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gemmsmith.api.calls import Function, Keywords, call_of, check_function, run_call
+from gemmsmith.api.calls import call_of, check_function, run_call
 from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.keywords import Function, Keywords
 from gemmsmith.arrays import library_of
 from gemmsmith.core import subscripts as notation
 from gemmsmith.core.call import Call, Formatted

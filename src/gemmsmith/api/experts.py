@@ -6,10 +6,11 @@ import math
 import operator
 from typing import Any
 
-from gemmsmith.api.calls import Function, call_of, check_function, checked_sms, right_operands
+from gemmsmith.api.calls import call_of, check_function, checked_sms, right_operands
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.api.keywords import Function
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Formatted

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
 
-from gemmsmith.api.calls import Function, Keywords, call_of, point_at_line, right_operands
+from gemmsmith.api.calls import call_of, point_at_line, right_operands
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.grouped import GROUPED_KEYWORDS, grouped_operands, with_group_rows
+from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.arrays import CPU
 from gemmsmith.backends import source_of
 from gemmsmith.backends.device import MODELS, Device
@@ -45,6 +46,7 @@ class Explanation:
         return "\n".join(lines)
 
 
+@documented
 def explain(
     a: Any,
     b: Any,
@@ -61,6 +63,11 @@ def explain(
 
     `device` plans for that GPU, wherever the arrays are. For a built-in model, such as H200 or a name that
     `simulate` takes, it ignores the tuner's winners. With `offsets`, it explains `grouped_matmul`.
+
+    Example:
+        >>> a = np.ones((4096, 4096), np.float32)
+        >>> gs.explain(a, a.copy(), device="sm_80").kernel
+        'portable'
     """
     if under_dynamo():
         given = {

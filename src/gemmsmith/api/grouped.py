@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmsmith.api.calls import Function, call_of, right_operands, run_call
+from gemmsmith.api.calls import call_of, right_operands, run_call
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.keywords import Function, documented
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.call import Call, Formatted
@@ -23,6 +24,7 @@ GROUPED_KEYWORDS = frozenset(
 )
 
 
+@documented
 def grouped_matmul(
     tokens: Any,
     experts: Any,
@@ -43,11 +45,16 @@ def grouped_matmul(
 
     `tokens` is [m, k], `experts` is [g, k, n] or a tuple of such, and the result is [m, n]. The offsets are
     read on the arrays' device as the product runs. Each is clamped between the end before it and m, and
-    rows past the last end are zeros. The keywords are as in `matmul`. In the epilogue, `gs.per_group(bias)`
+    rows past the last end are zeros. In the epilogue, `gs.per_group(bias)`
     reads an array with a row for each group.
 
     `experts` can also be `w.mT` for a QuantizedWeight of [g, n, k], or `q.T` for a Codebook of [g * n, k].
     For fp8, `scale_b` is a number, [g], [g, n], or a stack with each expert's scales by blocks.
+
+    Example:
+        >>> tokens, experts = np.ones((3, 1)), np.array([[[10.0]], [[20.0]]])
+        >>> gs.grouped_matmul(tokens, experts, np.array([2, 3])).ravel()
+        array([10., 10., 20.])
     """
     is_usual = batch_invariant is False and max_sms is None
     keywords: dict[str, Any] = {} if is_usual else {"batch_invariant": batch_invariant, "max_sms": max_sms}

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from gemmsmith.api.calls import Function, Keywords, call_of, right_operands, with_out
+from gemmsmith.api.calls import call_of, right_operands, with_out
 from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.core.call import Call, Operand, as_operand
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.params import Params
@@ -18,6 +19,7 @@ from gemmsmith.runtime.context import current
 _FUNCTIONS = "transform_a", "transform_b", "epilogue"  # in the order in which they take a plan's arrays
 
 
+@documented
 def plan(
     a: Any,
     b: Any,
@@ -33,6 +35,13 @@ def plan(
     `arrays` are parameters of `transform_a`, `transform_b` and `epilogue`, in that order, and those
     functions' numbers are frozen. Arrays with other shapes or strides than these are still right: they get
     a plan of their own when first seen. It keeps the arrays of `scale_a`, `scale_b` and `tile_epilogue`.
+
+    Example:
+        >>> a, bias = np.eye(2), np.array([1.0, -2.0])
+        >>> run = gs.plan(a, a, bias, epilogue=lambda acc, bias: gs.relu(acc + bias))
+        >>> run(a, 3 * a, bias)
+        array([[4., 0.],
+               [1., 1.]])
     """
     if under_dynamo():
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}

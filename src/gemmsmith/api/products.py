@@ -5,16 +5,9 @@ from __future__ import annotations
 from numbers import Complex
 from typing import Any, Unpack
 
-from gemmsmith.api.calls import (
-    Function,
-    Keywords,
-    call_of,
-    check_function,
-    point_at_line,
-    right_operands,
-    run_call,
-)
+from gemmsmith.api.calls import call_of, check_function, point_at_line, right_operands, run_call
 from gemmsmith.api.compiling import dynamo, under_dynamo
+from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.core.call import for_transpose, transposed
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
@@ -27,6 +20,7 @@ from gemmsmith.frontends.routing import dispatch
 PLUS_BIAS = record(lambda acc, bias: apply("add.bias", acc, bias), extra=1).expression
 
 
+@documented
 def matmul(
     a: Any,
     b: Any,
@@ -45,6 +39,12 @@ def matmul(
 
     A tuple `b` gives the epilogue an accumulator for each, and a tuple that it returns gives as many results.
     Its items may have different widths if each result depends only on its own accumulator.
+
+    Example:
+        >>> a, b = np.ones((2, 3), np.float32), np.ones((3, 2), np.float32)
+        >>> gs.matmul(a, b, epilogue=lambda acc: gs.relu(acc - 1))
+        array([[2., 2.],
+               [2., 2.]], dtype=float32)
     """
     if under_dynamo():
         return dynamo().call(
@@ -55,6 +55,7 @@ def matmul(
     return run_call(call, out, epilogue, keywords)
 
 
+@documented
 def gemm(
     a: Any,
     b: Any,
@@ -71,6 +72,12 @@ def gemm(
     """Return `epilogue(alpha * a @ b + beta * c)`, where beta is 1 if not given. `out=c` updates c in place.
 
     As in BLAS, a zero alpha ignores a and b, and a zero beta ignores c, even if they hold NaN.
+
+    Example:
+        >>> a, c = np.ones((2, 2)), np.eye(2)
+        >>> gs.gemm(a, a, c, alpha=0.5, beta=3)
+        array([[4., 1.],
+               [1., 4.]])
     """
     if under_dynamo():
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}
@@ -100,6 +107,7 @@ def gemm(
     return run_call(call, out, combine, keywords, parameters)
 
 
+@documented
 def linear(
     x: Any,
     weight: Any,
@@ -116,6 +124,11 @@ def linear(
     A tuple of weights takes a tuple of biases. The weights may have different numbers of rows.
 
     `scale_b`, and the arrays and positions of `transform_b`, lie as `weight` does.
+
+    Example:
+        >>> x, gate, up = np.ones((4, 8)), np.ones((16, 8)), np.ones((16, 8))
+        >>> gs.linear(x, (gate, up), epilogue=lambda g, u: gs.silu(g) * u).shape
+        (4, 16)
     """
     if under_dynamo():
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}

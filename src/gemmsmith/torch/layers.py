@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from gemmsmith.api.calls import Function
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import under_dynamo
+from gemmsmith.api.keywords import Function
 from gemmsmith.api.products import linear
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse

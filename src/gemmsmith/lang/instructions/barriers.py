@@ -21,7 +21,7 @@ def barrier_init(barrier: Shared, arrivals: Index) -> None:
 
 
 def fence_barrier_init() -> None:
-    """Publish this thread's `barrier_init`s to TMA and the cluster, at the next sync."""
+    """Publish this thread's calls of `barrier_init` to TMA and the cluster, at the next sync."""
     text = "fence.mbarrier_init.release.cluster;"
     execute(ptx("fence_barrier_init", text, lambda machine: machine.fence_barrier_init()))
 
