@@ -1,5 +1,6 @@
 """Derivatives of reductions in PyTorch, against the same steps on the stored product."""
 
+import numpy as np
 import pytest
 
 import gemmsmith as gs
@@ -137,6 +138,7 @@ SPELLINGS = {
         gs.sum(acc * acc, dim=0, keepdim=True, dtype=torch.float32),
     ),
     "methods": lambda acc: (acc.logsumexp(1), acc.amax(dim=-1), acc.argmax(-1, keepdim=True)),
+    "numpy": lambda acc: (np.argmin(acc, axis=1), np.sum(np.exp(acc), 0, keepdims=True)),
     "pairs": lambda acc: (*torch.max(acc, -1), acc.min(dim=0).values, acc.min(dim=0)[1]),
     "pairs by position": lambda acc: (
         acc.max(-1).values,

@@ -30,6 +30,7 @@ _IS_DIVISOR = "gemmsmith_divisor"
 
 _NUMPY_WRAPPERS = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 _PAIRS = "max", "min"  # these may give values and indices, which Dynamo can unpack if they have an axis
+_MOST_AXES = 64  # of a NumPy array
 _QUERIES = "__get__", "__repr__", "dim", "numel", "result_type", "size", "storage_offset", "stride"
 
 
@@ -37,6 +38,12 @@ class _StandIn(FakeTensor):  # type: ignore[misc]
     """A traced value as a fake tensor. Any operation gives another, whatever PyTorch's type rules say."""
 
     real = imag = property(lambda self: _new_stand_in())
+
+    @property
+    def ndim(self) -> int:
+        # Dynamo's imitations of NumPy's reductions compare their axis with this. The replay checks it.
+        node = utils.get_current_node()
+        return _MOST_AXES if node is not None and isinstance(node.target, _NUMPY_WRAPPERS) else self.dim()
 
     def reciprocal(self) -> Any:
         # Under a torch function mode, such as a default device, Dynamo inlines PyTorch's own `n / x`.
