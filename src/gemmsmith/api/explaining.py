@@ -121,7 +121,7 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
     return replace(
         next((x for x in reversed(passes) if x.params), passes[-1]),
         steps=[step for x in passes for step in x.steps],
-        scratch_bytes=scratch_bytes + sum(x.scratch_bytes for x in alike.values()),
+        scratch_bytes=scratch_bytes + max(x.scratch_bytes for x in passes),
     )
 
 

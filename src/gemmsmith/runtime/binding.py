@@ -20,7 +20,7 @@ BoundPlan: TypeAlias = Callable[[Any, list[Any], Sequence[Any]], Any]
 def bind(
     program: Program, spec: Spec, library: Library, backend: Backend | None, *, waits: bool = False
 ) -> BoundPlan:
-    known: dict[Hashable, Launcher] = {}  # steps that share a launcher also share its scratch memory in JAX
+    known: dict[Hashable, Launcher] = {}  # a product's pieces are planned once
     launchers = []
     for i, step in enumerate(program.steps):
         key = step.signature if type(step) is Product and len(program.steps) > 1 else i

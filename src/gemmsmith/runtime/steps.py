@@ -104,7 +104,7 @@ def _launcher(step: Product, library: Library, backend: Backend, waits: bool, ov
         return lambda values, stream: other(values[:count], stream)
 
     launch = backend.bind(plan.launches, replan, None if waits else plan)
-    scratch = [library.scratch_allocator(size, device) for size in plan.scratch_bytes]
+    scratch = library.step_allocators(plan.scratch_bytes, device)
     return _with_scratch(launch, scratch) if scratch else launch
 
 

@@ -93,8 +93,22 @@ class Workspace(Library):
 
     def __init__(self) -> None:
         self.scratch_bytes = 0
+        self._has_buffers = False  # true once there is memory that lives from one step to another
+
+    def step_allocators(self, sizes: Sequence[int], device: int) -> list[Allocator]:
+        """The steps are bound before the buffers, and all share the start of the scratch memory."""
+        if self._has_buffers:
+            return super().step_allocators(sizes, device)
+        used, self.scratch_bytes = self.scratch_bytes, 0
+        allocators = [self._next_allocator(size, device) for size in sizes]
+        self.scratch_bytes = max(used, self.scratch_bytes)
+        return allocators
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
+        self._has_buffers = True
+        return self._next_allocator(size, device)
+
+    def _next_allocator(self, size: int, device: int) -> Allocator:
         if device == CPU:
             return library_of(np.ndarray).scratch_allocator(size, device)
         from gemmsmith.backends.cuda.memory import StreamMemory
