@@ -202,7 +202,7 @@ def test_grouped_and_sparse_products_are_reduced(target):
 
 
 def test_batch_invariant_sums_do_not_depend_on_m(target):
-    a, b = operands(130, 300, 32, values=normal)
+    a, b = operands(130, 7000, 16, values=normal)
 
     def sums(rows):
         return run(target, a[:rows], b, lambda x: x * x, [("sum", -1)], batch_invariant=True)[0]

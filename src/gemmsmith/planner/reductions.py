@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from gemmsmith.backends.interface import Launch
@@ -53,7 +54,7 @@ def add_fused(
     launch = launch_of(problem.with_matrices(problem.a, problem.bs, result))
     launches.add(launch, "the product, its epilogue, and the reductions of each tile")
     for reducing, (_, out) in zip(reductions, _with_outs(problem), strict=True):
-        _add_passes(
+        add_passes(
             launches, reducing, [_by_rows(x, reducing) for x in reducing.partials], out, are_states=True
         )
     return launch
@@ -72,7 +73,14 @@ def add_unfused(launches: Launches, problem: Problem, add_product: Callable[[Pro
     storing = replace(result.into(*result.whole_outs, *values), reductions=())
     found = add_product(problem.with_matrices(problem.a, problem.bs, storing))
     for x, (reducing, out) in zip(values, _with_outs(problem), strict=True):
-        _add_passes(launches, reducing, [_by_rows(x, reducing)], out, are_states=False)
+        add_passes(
+            launches,
+            reducing,
+            [_by_rows(x, reducing)],
+            out,
+            are_states=False,
+            is_invariant=problem.batch_invariant,
+        )
     return found
 
 
@@ -98,14 +106,24 @@ def _states(
     return [launches.scratch_like(like, dtype) for dtype in monoid_of(reducing).fields]
 
 
-def _add_passes(
-    launches: Launches, reducing: Reducing, sources: Sequence[Matrix], out: Matrix, *, are_states: bool
+def add_passes(
+    launches: Launches,
+    reducing: Reducing,
+    sources: Sequence[Matrix],
+    out: Matrix,
+    *,
+    are_states: bool,
+    is_invariant: bool = False,
 ) -> None:
+    """Reduce each row of `sources` into `out`, which has the shape of the values and the stride 0 across."""
     count, purpose = out.cols, f"the {reducing.kind} of each {'row' if reducing.axis == ROWS else 'column'}"
-    while (spans := reducing_pass.span_count(sources[0])) > 1:
+    span_of = partial(reducing_pass.span_of, for_any_rows=is_invariant)
+    while (spans := ceil_div(sources[0].cols, span := span_of(sources[0]))) > 1:
         states = _states(launches, reducing, out, spans, sources[0].is_column_major)
-        launch = reducing_pass.launch(reducing, sources, states, count, reads_states=are_states)
+        launch = reducing_pass.launch(reducing, sources, states, count, span, reads_states=are_states)
         launches.add(launch, f"{purpose}, in {spans:,} parts")
         sources, are_states = states, True
     target = out.viewed((*out.shape[:-1], 1))
-    launches.add(reducing_pass.launch(reducing, sources, [target], count, reads_states=are_states), purpose)
+    launches.add(
+        reducing_pass.launch(reducing, sources, [target], count, span, reads_states=are_states), purpose
+    )

@@ -39,10 +39,16 @@ def part_of(x: Array, block: Block) -> Array:
 
 
 def results(
-    result: Result, shape: tuple[int, ...], blocks: Iterator[Block], values_of: Callable[[Block], list[Array]]
+    result: Result,
+    whole: list[Array],
+    shape: tuple[int, ...],
+    blocks: Iterator[Block],
+    values_of: Callable[[Block], list[Array]],
 ) -> list[Array]:
-    """Return every output, given the expression's values for each block. A reduced one keeps its axis."""
-    whole = [np.empty(shape, x.dtype) for x in result.whole_outs]
+    """Return every output, given the expression's values for each block. A reduced one keeps its axis.
+
+    `whole` has the arrays into which the other outputs are written.
+    """
     states: list[list[Array]] = [[] for _ in result.reductions]
     for block in blocks:
         values = values_of(block)

@@ -159,7 +159,9 @@ def _results(problem: Problem, memory: _Memory) -> list[Array]:
         return [saturated(x, out.dtype) for x, out in zip(_values(problem, memory), result.outs, strict=True)]
     shape = memory.shape(result.out)
     blocks = numpy_blocks.blocks_of(shape, numpy_blocks.BLOCK_ELEMENTS)
-    return numpy_blocks.results(result, shape, blocks, _values_by_block(problem, memory))
+    # No out overlaps an input here, so a plain one is written at once. NumPy skips copying it to itself.
+    whole = [np.empty(shape, x.dtype) if x.indexing else memory.strided(x, 0) for x in result.whole_outs]
+    return numpy_blocks.results(result, whole, shape, blocks, _values_by_block(problem, memory))
 
 
 def _values(problem: Problem, memory: _Memory) -> list[Array]:

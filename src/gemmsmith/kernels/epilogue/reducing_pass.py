@@ -26,6 +26,7 @@ _THREAD_BITS = 8
 _THREADS = 1 << _THREAD_BITS
 _TOGETHER = 8  # elements that a thread loads before it uses any
 _MOST_STEPS = 8  # of such loads, before a row is cut into spans
+_FEW_STEPS, _FEW_ELEMENTS = 3, 2**21  # With few rows, a second launch is quicker than more steps.
 _MANY_ROWS = 2**15  # enough to fill a GPU with a thread for each
 _SECTOR_BITS = 3  # a sector has 2 ** this many elements
 
@@ -47,13 +48,11 @@ def _sharing_bits(x: Matrix) -> int:
     return min(enough, 0 if x.batches * x.rows >= _MANY_ROWS else _THREAD_BITS - _SECTOR_BITS)
 
 
-def span_count(x: Matrix) -> int:
-    """Return how many states a launch leaves for each row. With one, it can write the result."""
-    return ceil_div(x.cols, _span(x))
-
-
-def _span(x: Matrix) -> int:
-    return _TOGETHER * _MOST_STEPS << _sharing_bits(x)
+def span_of(x: Matrix, *, for_any_rows: bool) -> int:
+    """Return how many elements of a row one block reduces. `for_any_rows` keeps that from depending on M."""
+    step = _TOGETHER << _sharing_bits(x)
+    is_small = x.batches * x.rows * x.cols <= _FEW_ELEMENTS and not for_any_rows
+    return step if is_small and x.cols > _FEW_STEPS * step else _MOST_STEPS * step
 
 
 def launch(
@@ -61,13 +60,14 @@ def launch(
     sources: Sequence[Matrix],
     targets: Sequence[Matrix],
     count: int,
+    span: int,
     *,
     reads_states: bool,
 ) -> Launch:
     """`targets` have a column for each span, or are the result. `count` is the length of the reduced axis."""
-    x, bits, spans = sources[0], _sharing_bits(sources[0]), span_count(sources[0])
+    x, bits, spans = sources[0], _sharing_bits(sources[0]), ceil_div(sources[0].cols, span)
     down = ceil_div(x.rows, _THREADS >> bits)
-    arguments = {"rows": x.rows, "cols": x.cols, "count": count, "span": _span(x), "sharing_bits": bits}
+    arguments = {"rows": x.rows, "cols": x.cols, "count": count, "span": span, "sharing_bits": bits}
     arguments |= {"is_column_major": int(x.is_column_major)}
     named = [(f"source{i}", y) for i, y in enumerate(sources)] + [
         (f"target{i}", y) for i, y in enumerate(targets)
