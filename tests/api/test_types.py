@@ -68,10 +68,11 @@ every_row = cases("row", ROWS_OF_TABLE)
 @every_row
 def test_the_table_names_the_kernel_on_every_gpu(row):
     assert row.kernels.keys() == MODELS.keys()
-    a, b = np.empty((512, 512), row.dtypes[0]), np.empty((512, 512), row.dtypes[-1]).T
+    shape = (8192 if "split" in row.keywords.values() else 512,) * 2  # it is planned only where it wins
+    a, b = np.empty(shape, row.dtypes[0]), np.empty(shape, row.dtypes[-1]).T
     chosen = {name: gs.explain(a, b, device=device, **row.keywords).kernel for name, device in MODELS.items()}
     assert {
-        name: re.sub("persistent|ping_pong|split_k", "wgmma", x) for name, x in chosen.items()
+        name: re.sub("persistent|ping_pong|split_k|stream_k", "wgmma", x) for name, x in chosen.items()
     } == row.kernels
 
 

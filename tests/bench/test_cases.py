@@ -37,6 +37,8 @@ SHRUNK = {
     "grouped.TOKENS": {"training": 100, "decoding": 2},
     "sparse.SIDES": {"fp32": 128, "bf16": 256},
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
+    "residues.REAL": [(40, 24, 64)],
+    "residues.COMPLEX": [(40, 24, 64)],
     "reductions.NEAREST": [("bf16", 200, 24, 64), ("fp32", 200, 24, 64)],
     "reductions.SQUARES": [(40, 24, 64)],
     "reductions.GREEDY": (),

@@ -22,7 +22,8 @@ OutDtype = Annotated[
     ),
 ]
 Precision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="split or tf32: lets fp32 use tensor cores.")
+    str | None,
+    typer.Option(metavar="NAME", help="split or tf32: lets fp32 use tensor cores. split is also for fp64."),
 ]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as JSON.")

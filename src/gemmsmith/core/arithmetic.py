@@ -33,8 +33,9 @@ def types(
         raise TypeError(f"a is {a} and b is {b}. Convert one of them to the other's dtype.")
     if precision not in (None, "split", "tf32"):
         raise ValueError(f"precision must be None, 'split' or 'tf32', not {precision!r}")
-    if precision and a != F32:
-        raise TypeError(f"precision={precision!r} is for float32 operands, and these are {a}")
+    if precision and a not in (takers := (F32, F64) if precision == "split" else (F32,)):
+        names = " or ".join(map(str, takers))
+        raise TypeError(f"precision={precision!r} is for {names} operands, and these are {a}")
     if _is_byte(a):
         sums, result = I32, I32
     elif rank(a) == rank(F32) and a.itemsize < 4:

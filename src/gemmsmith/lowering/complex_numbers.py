@@ -32,7 +32,7 @@ def multiply(program: Program, call: Call) -> tuple[Any, ...]:
     flips = [x is not None and x.expression == _CONJUGATE for x in call.transforms]
     call = after_transforms(program, call, [not x for x in flips])
     if program.gpu is None and not call.options.batch_invariant and _suits_numpy(call):
-        return program.multiply(call.with_options(out_dtype=_for_numpy(call, asked)))
+        return program.multiply(call.with_options(out_dtype=_for_numpy(call, asked), precision=None))
     for dtype in (*(x.dtype for x in call.matrices), *(numpy_dtype(x) for x in asked if x is not None)):
         if dtype.char in "gG":
             raise TypeError(f"a complex product can't use {dtype} here. Convert it to complex128 or float64.")
@@ -83,7 +83,7 @@ def _suits_numpy(call: Call) -> bool:
         return False
     options, operands = call.options, dtypes[: len(call.operands)]
     return not any(map(is_complex, operands)) or (
-        len(set(operands)) == 1 and options.acc_dtype is None and not options.precision
+        len(set(operands)) == 1 and options.acc_dtype is None and options.precision in (None, "split")
     )
 
 

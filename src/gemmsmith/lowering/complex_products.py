@@ -44,7 +44,7 @@ class ComplexProduct:
             self._by_planes()
         elif not (a.is_complex and b.is_complex):
             self._half_real()
-        elif self._loses_by_halves():
+        elif self._loses_by_halves() or self._loses_by_residues():
             replace(self, call=self.call.with_options(precision=None)).add()
         elif self._gains_from_float64():
             types = self.types._replace(sums=F64, acc=F64)
@@ -100,6 +100,13 @@ class ComplexProduct:
             return True  # the other GPUs' fp16 is too little faster than their float32
         terms = math.prod(self.outs[0].shape) * a.shape[-1]
         return min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE or terms < _LEAST_SPLIT_TERMS
+
+    def _loses_by_residues(self) -> bool:
+        """Return whether a complex128 product is too small for `precision="split"` to be of any use."""
+        a, b, options = self.a, self.bs[0], self.call.options
+        if options.precision != "split" or a.dtype != F64 or options.params:
+            return False
+        return min(len(a.shape), len(b.shape)) == 1 or min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE
 
     def _gains_from_float64(self) -> bool:
         """Hopper's tensor cores multiply float64 faster than its plain cores do float32."""

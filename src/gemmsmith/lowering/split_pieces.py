@@ -6,19 +6,21 @@ import math
 from typing import Any
 
 from gemmsmith.arrays import is_complex
+from gemmsmith.core import moduli
 from gemmsmith.core.branches import has_different_widths
 from gemmsmith.core.call import Call, as_operand, formats_of
 from gemmsmith.core.checks import check_outs
 from gemmsmith.core.dtypes import types_of_any
 from gemmsmith.core.pieces import cuts_of
-from gemmsmith.core.shapes import checked_shape
+from gemmsmith.core.shapes import checked_shape, result_shape
 from gemmsmith.core.view import View
-from gemmsmith.lang import F32
+from gemmsmith.lang import F32, F64
 from gemmsmith.lowering.passes import copy_values
 from gemmsmith.lowering.program import Program, constant
 from gemmsmith.lowering.values import part_dtype
 
 MOST_SCRATCH_BYTES = 2**30
+MOST_RESIDUE_BYTES = 2**32  # for float64. Each piece converts its own operands, and 8192 ** 3 needs 3 GiB.
 
 
 def needs_pieces(call: Call) -> bool:
@@ -42,9 +44,16 @@ def _excess(call: Call) -> float:
         count: int = math.prod(size for size, step in batch if step) * math.prod(data.shape[-2:])
         return count
 
-    if part_dtype(call.a.dtype) != F32:
+    is_real, dtype = not any(is_complex(x.dtype) for x in call.operands), part_dtype(call.a.dtype)
+    if dtype == F64 and call.a.shape[-1] * (1 if is_real else 2) <= moduli.MOST_K:
+        of_a, of_b = distinct(call.a), sum(map(distinct, call.bs))
+        elements = of_a + of_b + len(call.bs) * math.prod(result_shape(call))
+        # As a real matrix, a complex one has twice the elements. The smaller operand has four times as many.
+        return (
+            moduli.PLANES * (elements if is_real else 2 * (elements + min(of_a, of_b))) / MOST_RESIDUE_BYTES
+        )
+    if dtype != F32:
         return 0
-    is_real = not any(is_complex(x.dtype) for x in call.operands)
     element_bytes = F32.itemsize * (1 if is_real else 8)  # four parts for each element, and then their halves
     return element_bytes * sum(map(distinct, call.operands)) / MOST_SCRATCH_BYTES
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Region
 from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
@@ -15,7 +16,7 @@ from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.epilogue import passes as epilogue_passes
 from gemmsmith.lang import F32, Program
 from gemmsmith.lang.types import C_NAMES
-from gemmsmith.planner import halves, reductions, winners
+from gemmsmith.planner import halves, moduli, reductions, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.families import Family, families_for, portable
@@ -56,8 +57,8 @@ class Plan(Launches):
             result = replace(result, in_place=overlap == "in place")
         if result is not problem.result:
             problem = problem.with_matrices(problem.a, problem.bs, result)
-        is_split = problem.precision == "split" and problem.sum_dtype == F32
-        self.choice = (self._add_split if is_split else self._add_whole)(problem, device, pins)
+        add_split = self._add_split if problem.sum_dtype == F32 else self._add_by_residues
+        self.choice = (add_split if problem.precision == "split" else self._add_whole)(problem, device, pins)
         if self.choice:
             self.product = self.choice.problem
             if problem.max_sms:
@@ -77,11 +78,22 @@ class Plan(Launches):
         fast, flag = halves.in_halves(self, problem)
         with self.only_if(flag, 1):
             choice = self._add_whole(fast, device, pins)
+        self._add_plain_way(problem, device, flag, 0)
+        return choice
+
+    def _add_by_residues(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
+        if not moduli.is_worth_it(problem, device, pins, lambda x: Plan(x, device, NO_PINS).choice):
+            return self._add_whole(replace(problem, precision=None), device, pins)
+        problem = self._packed(problem, True, True)
+        flag, choice = moduli.add(self, problem, device, pins)
+        self._add_plain_way(problem, device, flag, 1)
+        return choice
+
+    def _add_plain_way(self, problem: Problem, device: Device, flag: Region, failed: int) -> None:
         start = len(self.purposes)
-        with self.only_if(flag, 0):
+        with self.only_if(flag, failed):
             self._add_whole(replace(problem, precision=None), device, NO_PINS)
         self.purposes[start:] = [f"{x}, only if the check fails" for x in self.purposes[start:]]
-        return choice
 
     def _add_whole(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
         if problem.result.reductions and not _fuses_reductions(problem, device, pins):

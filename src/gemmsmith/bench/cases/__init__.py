@@ -14,6 +14,7 @@ GROUPS = {
     "structured": ("quantized", "formats", "block_scales", "grouped", "sparse"),
     "kernels": ("widths", "mma_sync"),
     "reducing": ("reductions",),
+    "emulation": ("residues",),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gemmsmith import lang
+from gemmsmith.core.moduli import LEAST_SQUARE
 from gemmsmith.core.problem import Reducing
 from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, where
 
@@ -77,6 +78,13 @@ class _Sum(Monoid):
 
     def final(self, state: State, count: Value) -> Value:
         return state[0] / count.to(self.dtype) if self.kind == "mean" else state[0]
+
+
+class _Squares(_Sum):
+    """The sum of squares that scales a row in `core/moduli.py`. It is zero only if every value is."""
+
+    def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
+        return [_tree(_add, [lang.fma(x, x, where(x == 0, x, LEAST_SQUARE)) for x in values])]
 
 
 class _Extreme(Monoid):
@@ -194,6 +202,7 @@ def _exp(x: Value) -> Value:
 _MONOIDS: dict[str, Callable[[Reducing], Monoid]] = {
     "sum": _Sum,
     "mean": _Sum,
+    "squares": _Squares,
     "max": _Extreme,
     "min": _Extreme,
     "argmax": _Index,
