@@ -1,0 +1,214 @@
+"""Turn a linear layer and its cross-entropy into `gs.linear_cross_entropy`, in the graph that Dynamo made.
+
+The pass walks back from the loss to the layer. The logits must have no other use, or they would be computed
+twice. The old nodes stay for their shapes, and are dropped as dead code once autograd has traced the graph.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn import functional
+
+from gemmsmith.api.cross_entropy import linear_cross_entropy
+from gemmsmith.frontends.torch.dynamo import node as our_nodes
+from gemmsmith.torch import fusion_report
+from gemmsmith.torch.choice import is_ours_faster
+from gemmsmith.torch.compiler.nodes import are_same
+from gemmsmith.torch.fusion_report import Fusion
+from gemmsmith.torch.precision import simulated_architecture
+
+_CASTS = "float", "to", "type", "type_as", "contiguous"
+_RESHAPES = "view", "reshape", "flatten"
+# With fewer, the loss takes a fourth product, or its small launches take longer than the logits would.
+_LEAST_TOKENS, _LEAST_LOGITS = 1024, 2**25
+
+
+class _Layer(NamedTuple):
+    node: Node
+    x: Node
+    weight: Node  # [classes, features], unless `is_transposed`
+    bias: Node | None = None
+    is_transposed: bool = False
+
+
+def fuse_losses(module: GraphModule) -> None:
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            losses = [x for x in part.graph.nodes if x.target is functional.cross_entropy]
+            if sum(map(_fuse, losses)):
+                part.recompile()
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def _name(node: Node) -> str:
+    """Return the name of a method, or of one of PyTorch's or Python's own functions."""
+    if node.op != "call_function":
+        return str(node.target) if node.op == "call_method" else ""
+    is_known = str(getattr(node.target, "__module__", "")).partition(".")[0] in ("torch", "_operator")
+    return str(getattr(node.target, "__name__", "")) if is_known else ""
+
+
+def _has_one_reader(node: Node) -> bool:
+    """A node that only asks for its shape or its type doesn't count."""
+    readers = [x for x in node.users if _name(x) not in ("size", "dim", "numel")]
+    return len(readers) == 1 and isinstance(_example(node), torch.Tensor)
+
+
+def _fuse(loss: Node) -> bool:
+    given = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
+    given.apply_defaults()
+    logits, target, class_weights, size_average, ignore_index, reduce, reduction, smoothing = given.args
+    is_constant = not any(isinstance(x, Node) for x in (ignore_index, smoothing))
+    if not is_constant or (size_average, reduce) != (None, None) or _example(target).is_floating_point():
+        return False
+    if _example(logits).ndim != 2:  # the classes must have been the last axis
+        if not (_example(logits).ndim == 3 and _has_one_reader(logits) and _swaps_last_axes(logits)):
+            return False
+        logits = logits.args[0]
+    steps, softcap, layer = _way_back(logits)
+    if layer is None or not _is_worth_it(layer, logits) or _has_mutation(layer.node, loss):
+        return False
+    with loss.graph.inserting_before(loss):
+        x = layer.x
+        for step in reversed(steps):  # what picked or reshaped the logits' rows now does so to x's
+            is_slice = step.target is operator.getitem
+            x = loss.graph.call_function(
+                *((operator.getitem, (x, step.args[1])) if is_slice else (_rows_like, (x, step)))
+            )
+        settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
+        settings |= {"label_smoothing": smoothing, "softcap": softcap}
+        dtypes = _example(layer.node).dtype, _example(loss).dtype
+        fused = loss.graph.call_function(_loss, (x, *layer[2:], target, *dtypes), settings)
+    fused.meta = dict(loss.meta)
+    loss.replace_all_uses_with(fused)
+    loss.graph.erase_node(loss)
+    *rows, classes = _example(logits).shape
+    shape = "x".join(map(str, (*rows, classes, _example(layer.x).shape[-1])))
+    fusion_report.note(Fusion(1, f"{shape} {str(dtypes[0]).removeprefix('torch.')}", ("cross_entropy",)))
+    return True
+
+
+def _swaps_last_axes(node: Node) -> bool:
+    axes = node.args[1:]
+    axes = tuple(axes[0]) if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+    if _name(node) == "transpose":
+        return all(type(x) is int for x in axes) and {x % 3 for x in axes} == {1, 2}
+    return _name(node) == "permute" and axes == (0, 2, 1)
+
+
+def _way_back(node: Node) -> tuple[list[Node], float | None, _Layer | None]:
+    """Return the steps that pick or reshape rows, from last to first, any soft cap, and the layer."""
+    steps, softcap, classes = list[Node](), None, _example(node).shape[-1:]
+    while (
+        _has_one_reader(node)
+        and _example(node).is_floating_point()
+        and are_same(_example(node).shape[-1:], classes)
+    ):
+        name, source = _name(node), node.args[0] if node.args else None
+        if layer := _layer_at(node):
+            return steps, softcap, layer
+        if softcap is None and (capped := _soft_cap(node)):
+            node, softcap = capped
+            continue
+        if not isinstance(before := _example(source), torch.Tensor) or before.device != _example(node).device:
+            break
+        is_cast = name in _CASTS and _example(node).itemsize >= before.itemsize
+        if name in _RESHAPES or (node.target is operator.getitem and _picks_rows(node.args[1], before.ndim)):
+            steps.append(node)
+        elif not is_cast:
+            break
+        node = source
+    return steps, softcap, None
+
+
+def _picks_rows(index: Any, rank: int) -> bool:
+    """Return whether an index is made of slices and integers, and leaves the last axis whole."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not all(x is Ellipsis or isinstance(x, slice | int) for x in items):
+        return False
+    reaches_last = Ellipsis in items or len(items) == rank
+    return not reaches_last or items[-1] in (Ellipsis, slice(None))
+
+
+def _soft_cap(node: Node) -> tuple[Node, float] | None:
+    """Match `cap * tanh(z / cap)`, and return z and the cap."""
+    if _name(node) != "mul" or len(node.args) != 2:
+        return None
+    tanh, cap = node.args if isinstance(node.args[0], Node) else node.args[::-1]
+    if not (isinstance(cap, int | float) and cap > 0 and _name(tanh) == "tanh" and _has_one_reader(tanh)):
+        return None
+    ratio = tanh.args[0]
+    is_ratio = _name(ratio) in ("truediv", "div") and ratio.args[1:] == (cap,) and not ratio.kwargs
+    return (ratio.args[0], float(cap)) if is_ratio and _has_one_reader(ratio) else None
+
+
+def _layer_at(node: Node) -> _Layer | None:
+    if node.target is our_nodes.product:  # a call of `gs.linear`, as a converted layer makes
+        name, (_, *args), keywords = node.args
+        is_plain = name == "linear" and not keywords and all(isinstance(x, Node | None) for x in args)
+        return _Layer(node, *args) if is_plain else None
+    if node.target is functional.linear and not node.kwargs:
+        return _Layer(node, *node.args)
+    if _name(node) in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
+        return _Layer(node, *node.args, None, True)
+    return None
+
+
+def _is_worth_it(layer: _Layer, logits: Node) -> bool:
+    x, weight, result, value = map(_example, (layer.x, layer.weight, layer.node, logits))
+    inputs = [y for y in map(_example, layer[1:4]) if y is not None]
+    if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
+        return False
+    count, classes = (
+        x.node.hint if isinstance(x, torch.SymInt) else x for x in (value.numel(), value.shape[-1])
+    )
+    is_large = None not in (count, classes) and count >= max(_LEAST_LOGITS, _LEAST_TOKENS * classes)
+    is_faster = is_large and result.itemsize == 2
+    return is_ours_faster(result, result) and (is_faster or simulated_architecture() is not None)
+
+
+def _has_mutation(first: Node, last: Node) -> bool:
+    """Return whether a node between the two might change the layer's operands, or the mode of autograd."""
+    node = first.next
+    while node is not last:
+        name = _name(node)
+        is_in_place = (
+            name == "setitem" or name.endswith("_") or (name[:1] == "i" and hasattr(operator, name[1:]))
+        )
+        changed = _example(node.kwargs.get("out", node.args[0] if node.args and is_in_place else None))
+        if name == "_set_grad_enabled" or (isinstance(changed, torch.Tensor) and changed.is_floating_point()):
+            return True
+        node = node.next
+    return False
+
+
+def _rows_like(x: Any, logits: Any) -> Any:
+    return x.reshape(*logits.shape[:-1], x.shape[-1])
+
+
+def _loss(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    is_transposed: bool,
+    target: Any,
+    operands: Any,
+    result: Any,
+    /,
+    **settings: Any,
+) -> Any:
+    """The layer's type and the loss's are given, since either may have run under autocast."""
+    with torch.autocast(x.device.type, enabled=False):
+        x, weight, bias = (y if y is None else y.to(operands) for y in (x, weight, bias))
+        found = linear_cross_entropy(
+            x, weight.T if is_transposed else weight, target, linear_bias=bias, **settings
+        )
+        return found.to(result)

@@ -1,0 +1,257 @@
+"""`torch.compile(backend="gemmsmith")`: what it fuses, what it leaves, and that the results stay right."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import gemmsmith as gs
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as f  # noqa: E402
+
+import gemmsmith.torch as gt  # noqa: E402
+from gemmsmith.torch.compiler import backend  # noqa: E402
+
+ROOT = Path(__file__).parents[2]
+X, W, NARROW, BIAS = (2, 12, 32), (48, 32), (16, 32), (48,)
+
+
+def tensors(device, shapes, *, requires_grad=False):
+    return [
+        (torch.randn(shape, device=device) / 4).bfloat16().requires_grad_(requires_grad) for shape in shapes
+    ]
+
+
+def results_of(function, inputs, *, gradients):
+    found = function(*inputs)
+    found = list(found) if isinstance(found, tuple) else [found]
+    if not gradients:
+        return found
+    weights = [torch.linspace(-1, 2, x.numel(), device=x.device).reshape(x.shape) for x in found]
+    loss = sum((x * weight).sum() for x, weight in zip(found, weights, strict=True))
+    return found + list(torch.autograd.grad(loss, [x for x in inputs if x.requires_grad]))
+
+
+def check(function, inputs, *, gradients=False, reference=None, **keywords):
+    """Compare with float32 in eager mode, and return each call's products and folded operations."""
+    wide = [
+        x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs
+    ]
+    expected = results_of(reference or function, wide, gradients=gradients)
+    with gt.fusions() as report, torch.set_grad_enabled(gradients):
+        compiled = torch.compile(function, backend=backend, fullgraph=True, **keywords)
+        found = results_of(compiled, inputs, gradients=gradients)
+    for x, right in zip(found, expected, strict=True):
+        assert x.shape == right.shape
+        assert (x.float() - right.float()).norm() <= 0.02 * right.float().norm()
+    return [(x.products, *x.folded) for x in report if x.is_ours]
+
+
+def new_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3)))
+
+
+def rms_norm(x):
+    return (x.float() * x.float().pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+
+def gated(x, gate, up, down):
+    return x + f.linear(f.silu(f.linear(x, gate)) * f.linear(x, up), down)
+
+
+def attention_inputs(x, q, k, v, bias):
+    return f.linear(x, q, bias) * 0.125, f.linear(x, k), f.linear(x, v)
+
+
+def residual_stream(x, first, second):
+    h = x + f.linear(x, first)
+    return h + f.linear(rms_norm(h), second)
+
+
+def batched(a, b, mask):
+    return torch.tanh(a @ b.mT / 4) + mask
+
+
+GATED = [X, W, W, W[::-1]]
+INFERENCE = {
+    "bias and gelu": (lambda x, w, b: f.gelu(f.linear(x, w, b)), [X, W, BIAS], [(1, "gelu")]),
+    "gelu by hand": (lambda x, w: new_gelu(f.linear(x, w)), [X, W], [(1, "gelu_tanh")]),
+    "nearly gelu": (
+        lambda x, w: f.linear(x, w).sigmoid().mul(1.702),
+        [X, W],
+        [(1, "sigmoid", "mul")],
+    ),
+    "gated": (gated, GATED, [(2, "silu", "mul"), (1, "add")]),
+    "q, k and v": (attention_inputs, [X, W, NARROW, NARROW, BIAS], [(3, "mul")]),
+    "a norm stays": (residual_stream, [X, (32, 32), (32, 32)], [(1, "add"), (1, "add")]),
+    "rows and columns": (
+        lambda x, w, r, c: torch.where(f.linear(x, w) > 10, 0.0, r.exp() * c),
+        [X, W, (2, 12, 1), (1, 1, 48)],
+        [(1, "gt", "exp", "mul", "where")],
+    ),
+    "alpha and beta": (
+        lambda c, a, b: torch.addmm(c, a, b, alpha=2, beta=0.5),
+        [(16, 32), (16, 48), W],
+        [(1,)],
+    ),
+    "batches": (batched, [(2, 2, 16, 32), (2, 2, 8, 32), (16, 8)], [(1, "div", "tanh", "add")]),
+    "positions stay": (lambda x, w, p: f.linear(x, w) + p, [X, W, (1, 12, 48)], [(1,)]),
+    "its own transpose": (lambda a, b: (y := a @ b.T) + y.T, [W, W], [(1,)]),
+    "its own maximum": (lambda a, b: (y := a @ b.T) - y.amax(-1, keepdim=True), [W, W], [(1,)]),
+    "a later product": (lambda a, b, c: (a @ b.T) * (c @ b.T), [W, W, W], [(1,), (1, "mul")]),
+}
+
+
+@pytest.mark.parametrize("name", INFERENCE)
+def test_inference(device, name):
+    function, shapes, calls = INFERENCE[name]
+    assert check(function, tensors(device, shapes)) == calls
+
+
+def test_the_backward_graph_is_fused_too(device):
+    calls = check(gated, tensors(device, GATED, requires_grad=True), gradients=True)
+    assert calls[:2] == [(2, "silu", "mul"), (1, "add")]
+    assert sum(x[0] for x in calls) == 9
+    assert sum(len(x) > 1 for x in calls[2:]) == 3  # the activation's derivative, and two sums for x
+
+
+def test_our_own_calls_are_merged_and_their_derivatives_folded(device):
+    def ours(x, gate, up, down):
+        return x + gs.linear(f.silu(gs.linear(x, gate)) * gs.linear(x, up, epilogue=gs.tanh), down)
+
+    def theirs(x, gate, up, down):
+        return x + f.linear(f.silu(f.linear(x, gate)) * f.linear(x, up).tanh(), down)
+
+    assert check(ours, tensors(device, GATED), reference=theirs) == [(2, "silu", "mul"), (1, "add")]
+    calls = check(ours, tensors(device, GATED, requires_grad=True), gradients=True, reference=theirs)
+    assert any("a backward pass" in x for x in calls)
+
+
+def test_quantized_layers_are_merged(device):
+    layers = nn.ModuleList(nn.Linear(128, n, bias=False) for n in (64, 16, 16)).to(device, torch.bfloat16)
+    x = torch.randn(3, 128).to(device, torch.bfloat16)
+    gt.convert(layers, bits=4)
+
+    def project(x):
+        return [layer(x) for layer in layers]
+
+    with gt.fusions() as report, torch.no_grad():
+        torch.testing.assert_close(torch.compile(project, backend=backend, fullgraph=True)(x), project(x))
+    assert str(report) == "1 x 3x(64, 16, 16)x128 bfloat16, 3 products in one call"
+
+
+def test_dynamic_shapes_take_one_graph(device):
+    _, *weights = tensors(device, GATED)
+    compiled = torch.compile(gated, backend=backend, fullgraph=True, dynamic=True)
+    with gt.fusions() as report:
+        for shape in ((2, 5, 32), (3, 9, 32)):
+            (x,) = tensors(device, [shape])
+            torch.testing.assert_close(compiled(x, *weights), gated(x, *weights), atol=0.03, rtol=0.03)
+    assert [(x.products, *x.folded) for x in report] == [(2, "silu", "mul"), (1, "add")]
+
+
+def test_an_input_that_is_changed_in_place(device):
+    def update(x, w, total):
+        before = f.linear(x, w) + total
+        total.mul_(2)
+        return before, f.linear(x, w) * total
+
+    x, w, total = tensors(device, [X, W, (2, 12, 48)])
+    expected = update(x, w, doubled := total.clone())
+    found = torch.compile(update, backend=backend, fullgraph=True)(x, w, total)
+    torch.testing.assert_close((*found, total), (*expected, doubled), atol=0.02, rtol=0.02)
+
+
+def test_under_autocast(device):
+    def mixed(*inputs):
+        with torch.autocast(device, torch.bfloat16):
+            return attention_inputs(*inputs)
+
+    inputs = [x.float() for x in tensors(device, [X, W, NARROW, NARROW, BIAS])]
+    assert check(mixed, inputs, reference=attention_inputs) == [(3, "mul")]
+
+
+def shifted(x, w, target):
+    logits = f.linear(x, w).float()[..., :-1, :].contiguous()
+    return f.cross_entropy(logits.view(-1, logits.size(-1)), target[:, 1:].flatten(), ignore_index=3)
+
+
+def capped(x, w, target):
+    logits = torch.tanh(x @ w.T / 2.0) * 2.0
+    return f.cross_entropy(logits.transpose(1, 2), target, reduction="none", label_smoothing=0.1)
+
+
+def returns_logits(x, w, target):
+    logits = f.linear(x, w)
+    return nn.CrossEntropyLoss()(logits.flatten(0, 1), target.flatten()), logits
+
+
+def some_classes(x, w, target):
+    return f.cross_entropy(f.linear(x, w)[..., :40].flatten(0, 1), target.flatten())
+
+
+@pytest.mark.parametrize(
+    ("function", "is_fused"),
+    [(shifted, True), (capped, True), (returns_logits, False), (some_classes, False)],
+)
+def test_cross_entropy(device, function, is_fused, monkeypatch):
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_LOGITS", 0)
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_TOKENS", 0)
+    inputs = *tensors(device, [X, W], requires_grad=True), torch.randint(40, X[:2], device=device)
+    assert ((1, "cross_entropy") in check(function, inputs, gradients=True)) == is_fused
+
+
+@pytest.mark.parametrize("architecture", [None, "sm_80"])
+def test_off_hopper_the_products_stay_pytorchs(monkeypatch, architecture):
+    from support.inductor import without_code_generation
+
+    monkeypatch.setattr(torch._inductor, "compile", without_code_generation)
+    torch._dynamo.reset()
+    compiled, inputs = torch.compile(gated, backend=backend), tensors("cpu", GATED)
+    with gt.fusions() as report, gs.simulate(architecture) if architecture else torch.no_grad():
+        compiled(*inputs)
+    assert [x.is_ours for x in report] == [False] * 3
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    torch._dynamo.reset()
+    compiled, inputs = torch.compile(gated, backend=backend, mode="reduce-overhead"), tensors("cuda", GATED)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):
+        inputs[0].normal_(0, 0.25)
+        torch.testing.assert_close(compiled(*inputs), gated(*inputs), atol=0.03, rtol=0.03)
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+BY_NAME = """
+import torch
+from torch._dynamo.utils import counters
+
+compiled = torch.compile(lambda x, w: torch.relu(x @ w), backend="gemmsmith")
+import gemmsmith as gs
+
+with gs.simulate("sm_90") as simulator:
+    assert (compiled(torch.ones(8, 16).half(), torch.ones(16, 8).half()) == 16).all()
+print(len(simulator.launches), counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_entry_point_names_it_and_inductor_caches_it(tmp_path):
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (folder := tmp_path / "gemmsmith-0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: gemmsmith\nVersion: 0\n")
+    target = points["torch_dynamo_backends"]["gemmsmith"]
+    (folder / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ngemmsmith = {target}\n")
+    paths = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT / 'src'}", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", BY_NAME], env=os.environ | paths) for _ in range(2)
+    ]
+    assert [x.split() for x in outputs] == [[b"1", b"0"], [b"1", b"1"]]
