@@ -63,3 +63,10 @@ def target(request):
     """Where the arrays are. `support.targets.on` chooses others than these two."""
     with TARGETS[request.param]() as place:
         yield place
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    """Converted models choose and fuse as on Hopper, and NumPy computes, which is quicker than simulating."""
+    for module in ("choice", "fusion.plans"):
+        monkeypatch.setattr(f"gemmsmith.torch.{module}.simulated_architecture", lambda: "sm_90")

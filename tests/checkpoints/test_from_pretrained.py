@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 import gemmsmith.torch as gt  # noqa: E402
 from gemmsmith.transformers import from_pretrained  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("as_on_hopper")
 EXPERTS = r"experts.*(proj|w\d)(\.weight)?$"
 FIRST = [
     *(("llama", name) for name in ("awq", "gptq_desc_act", "int4_zero_points", "fp8_blocks", "nf4_nested")),
@@ -64,7 +65,7 @@ def test_a_checkpoint_gives_the_logits_of_its_decoded_weights(model, name, tmp_p
     reference = written(tmp_path, model, name, shards=3)
     ours, report = opened(tmp_path, output_loading_info=True)
     assert not any(report.values())
-    assert type(ours) is type(reference)
+    assert isinstance(ours, type(reference))
     if name in OWN:
         assert_matches(ours, reference)
     else:  # those readers round to bfloat16

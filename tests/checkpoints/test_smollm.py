@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -69,3 +70,16 @@ def test_the_logits_are_the_references(name, pretrained, tmp_path):
     assert error < (1e-4 if name in OWN else 0.03)
     assert ours[0, -1].argmax() == theirs[0, -1].argmax()
     shutil.rmtree(folder)
+
+
+@torch.no_grad()
+def test_fusion_keeps_the_perplexity(pretrained, as_on_hopper):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(topics["for"], return_tensors="pt").input_ids[
+        :, :128
+    ]
+    expected = stock(ids, labels=ids)
+    found = gt.convert(stock)(ids, labels=ids)
+    assert type(found.logits).__name__ == "DeferredLogits"
+    assert 3 < expected.loss.exp() < 40
+    assert float(found.loss.exp()) == pytest.approx(float(expected.loss.exp()), rel=1e-4)

@@ -15,7 +15,10 @@ from transformers.pytorch_utils import Conv1D  # noqa: E402
 
 import gemmsmith.torch as gt  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:gemmsmith didn't convert")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:gemmsmith didn't convert"),
+    pytest.mark.usefixtures("as_on_hopper"),
+]
 MODELS = "mixtral", "qwen3_moe", "gpt_oss", "gpt2", "falcon"
 
 
@@ -146,7 +149,7 @@ def test_layers_with_accelerates_hooks_are_reached(name):
     expected = gt.convert(copy.deepcopy(model), format="int8")(IDS).logits
     for module in model.modules():
         accelerate.hooks.add_hook_to_module(module, accelerate.hooks.AlignDevicesHook("cpu"))
-    assert torch.equal(gt.convert(model, format="int8")(IDS).logits, expected)
+    assert_close(gt.convert(model, format="int8")(IDS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_layer_whose_hook_was_removed_runs_our_forward():

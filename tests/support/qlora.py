@@ -44,6 +44,7 @@ def check(rank, name, settings, shards_codes, dtype=None):
 
 def run(rank, store):
     warnings.simplefilter("ignore")
+    gt.choice.simulated_architecture = gt.fusion.plans.simulated_architecture = lambda: "sm_90"  # so it fuses
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     check(rank, "llama", {"format": "nf4"}, shards_codes=False)
     check(rank, "llama", {"bits": 4}, shards_codes=True, dtype=torch.bfloat16)

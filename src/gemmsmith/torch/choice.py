@@ -25,8 +25,14 @@ def is_ours_faster(a: Any, b: Any) -> bool:
     return bool(a.is_cpu or a.dtype in _NARROW_FLOATS or (a.dtype == torch.float32 and allows_tf32(a)))
 
 
+def leads_on(x: Any) -> bool:
+    """Return whether our kernels should compute a dense layer of this input, which autocast may narrow."""
+    is_narrowed = x.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
+    return is_on_hopper(x) if is_narrowed else is_ours_faster(x, x)
+
+
 def is_on_hopper(x: Any) -> bool:
-    return is_hopper(x.device.index) if x.is_cuda else x.is_cpu and simulated_architecture() == _HOPPER
+    return is_hopper(x.get_device()) if x.is_cuda else x.is_cpu and simulated_architecture() == _HOPPER
 
 
 @cache

@@ -35,7 +35,7 @@ def replace_class(layer: Any, batch_invariant: bool, weights: Mapping[str, Weigh
     elif form is Experts:
         store_by_rows(layer)
     if not is_ours(layer):
-        layer.batch_invariant = False
+        layer.batch_invariant, layer.is_drop_in = False, True
         if issubclass(form, Layer):
             layer.epilogue = None
         if issubclass(form, TransposedLayer):
@@ -57,11 +57,16 @@ def _form_for(layer: Any, weights: Mapping[str, Weight]) -> type:
 
 def _set_class(layer: Any, form: type, keeps_forward: bool) -> None:
     own: type = getattr(layer, "_converted_from", Linear if isinstance(layer, Stored) else type(layer))
-    if getattr(vars(layer).get("forward"), "__func__", None) is type(layer).forward:
-        del layer.forward  # a wrapper has been taken off, and has left the old class's method behind
-    layer.__class__ = form if own in (nn.Linear, Linear) else blend(own, form, keeps_forward)
-    if "_old_forward" in vars(layer):  # accelerate's hook would go on calling the old class's
-        layer._old_forward = type(layer).forward.__get__(layer)
+    rebind_forward(layer, form if own in (nn.Linear, Linear) else blend(own, form, keeps_forward))
+
+
+def rebind_forward(module: Any, kind: Any) -> None:
+    """Change a module's class, and whatever of its own would go on calling the old forward method."""
+    if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+        del module.forward  # a wrapper that was taken off has left it behind
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's hook calls it
+        module._old_forward = kind.forward.__get__(module)
 
 
 @cache

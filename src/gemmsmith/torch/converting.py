@@ -24,6 +24,7 @@ from gemmsmith.torch.eligibility import (
     weights_of,
     why_not_ours,
 )
+from gemmsmith.torch.fusion import entry as fusion
 from gemmsmith.torch.integrations import transformers_support
 from gemmsmith.torch.layers import Layer
 from gemmsmith.torch.schemes import Scheme, scheme_for
@@ -48,6 +49,7 @@ def convert(
     block: int | Sequence[int] | None = None,
     batch_invariant: bool = False,
     only: Callable[[str, Any], bool] | None = None,
+    fuse: bool = True,
 ) -> Model:
     """Turn the model's linear layers and experts into gemmsmith's, in place, and return the model.
 
@@ -55,6 +57,8 @@ def convert(
     `block` instead keeps each weight's blocks that aren't all zeros. `only(name, layer)` chooses among the
     layers. Each stays the same object, so its hooks and whatever refers to it remain. One warning names those
     that were left, with the reasons, and `coverage(model)` gives the whole account.
+
+    With `fuse`, the modules around them run MLPs, q, k and v, norms and the loss in fewer kernels.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
@@ -85,6 +89,8 @@ def convert(
         else:
             left[layer] = f"left alone, since gemmsmith's dense kernels trail the vendor's on {gpu}"
     leave_fused_paths(model)
+    for module in model.modules() if fuse else ():
+        fusion.fuse(module)
     if support := transformers_support():
         support.attach_quantizers(model)
     _report(model, names, left)

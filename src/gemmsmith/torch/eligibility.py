@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from gemmsmith.torch.choice import is_on_hopper
 from gemmsmith.torch.experts import Experts, arrangements_of, is_experts, why_no_kernel
 from gemmsmith.torch.forwards import is_conv1d, only_multiplies, weights_read_by
 from gemmsmith.torch.integrations import is_offloaded
@@ -70,10 +71,9 @@ def why_not_ours(model: Any, name: str, layer: Any) -> str | None:
 
 def trailing_gpu(layer: Any) -> str | None:
     """Return the name of the layer's GPU if our dense kernels are slower there than the vendor's."""
-    device = weights_of(layer)[0].device
-    if device.type == "cuda":
-        is_hopper = not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-        return None if is_hopper else str(torch.cuda.get_device_name(device))
+    weight = weights_of(layer)[0]
+    if weight.is_cuda:
+        return None if is_on_hopper(weight) else str(torch.cuda.get_device_name(weight.device))
     architecture = simulated_architecture()
     return None if architecture == "sm_90" else architecture
 

@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from gemmsmith.api.compiling import under_dynamo
 from gemmsmith.api.experts import moe
 from gemmsmith.expression import record
+from gemmsmith.torch.choice import leads_on
 from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights.arrangement import Arrangement
 
@@ -61,7 +63,7 @@ def store_by_rows(experts: Any) -> None:
 
 
 def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """The forward method of converted experts, and transformers' `experts_implementation="gemmsmith"`."""
+    """Run experts on `gs.moe`. This is also transformers' `experts_implementation="gemmsmith"`."""
     if getattr(self, "has_post_expert_norm", False):
         raise ValueError(f"gemmsmith can't run {type(self).__name__}, since a norm follows each expert")
     stacks, biases = list[Any](), []
@@ -85,7 +87,10 @@ def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: 
 class Experts(nn.Module):  # type: ignore[misc]
     """What `convert` adds to the class of dense experts."""
 
-    forward = run_experts
+    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        needs_ours = isinstance(self, Stored) or self.batch_invariant or under_dynamo()
+        forward = run_experts if needs_ours or leads_on(hidden_states) else self._converted_from.forward
+        return forward(self, hidden_states, top_k_index, top_k_weights)
 
 
 class QuantizedExperts(Stored, Experts):

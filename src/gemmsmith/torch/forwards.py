@@ -52,7 +52,7 @@ def only_multiplies(kind: Any, has_bias: bool) -> bool:
     Subclasses such as Falcon's spell that out for themselves, so this traces the method on symbols.
     """
     if is_conv1d(kind):
-        return kind.forward is next(filter(_is_conv1d_itself, kind.__mro__)).forward  # type: ignore[attr-defined]
+        return kind.forward is next(filter(_is_conv1d_itself, kind.__mro__)).forward
     if kind.forward is nn.Linear.forward:
         return True
     graph = fx.Graph()

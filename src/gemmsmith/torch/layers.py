@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +16,15 @@ from gemmsmith.api.products import linear
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
+from gemmsmith.torch.choice import leads_on
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
 from gemmsmith.torch.specs import DENSE, specs_of
 from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
 from gemmsmith.torch.weights.arrangement import Arrangement
+
+# While a fused parent runs, these stand in for some layers' calls. One that returns None declines.
+interceptions: ContextVar[Mapping[Any, Callable[[Any, Any], Any]]] = ContextVar("interceptions", default={})  # noqa: B039
 
 
 def overrides_functions(kind: Any) -> bool:
@@ -34,6 +39,12 @@ class Layer(nn.Module):  # type: ignore[misc]
     is_transposed: ClassVar[bool] = False  # true if `weight` is [in, out]
     epilogue: Function | None
     batch_invariant: bool
+    is_drop_in = False  # true if `convert` made it, so that it must never be slower than PyTorch's
+
+    def is_left_to_pytorch(self, input: Any) -> bool:
+        """Return whether PyTorch's product would be faster, and nothing needs ours."""
+        is_ordinary = self.is_drop_in and self.epilogue is None and not self.batch_invariant
+        return is_ordinary and "matrix" not in self._modules and not leads_on(input)
 
     def operand(self) -> Any:
         """Return the weight as `gs.linear` takes it."""
@@ -46,6 +57,13 @@ class Layer(nn.Module):  # type: ignore[misc]
             return self._nested(input)
         if type(input) is not torch.Tensor and self._overrides_linear(input):
             return nn.functional.linear(input, Layer.operand(self), self.bias)
+        is_eager = not under_dynamo()
+        if (
+            is_eager
+            and (intercept := interceptions.get().get(self))
+            and (y := intercept(self, input)) is not None
+        ):
+            return y
         parameters, matrix = self._parameters, None
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if "weight" in parameters:
@@ -59,9 +77,11 @@ class Layer(nn.Module):  # type: ignore[misc]
         else:
             operand = matrix.get()
 
+        if is_eager and self.is_left_to_pytorch(input) and input.shape[-1:] == operand.shape[1:]:
+            return nn.functional.linear(input, operand, bias)
         is_tf32 = input.dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
         precision, batch_invariant = "tf32" if is_tf32 else None, self.batch_invariant
-        if self.epilogue is None and not under_dynamo() and (matrix is not None or operand.ndim == 2):
+        if self.epilogue is None and is_eager and (matrix is not None or operand.ndim == 2):
             if matrix is None:
                 specs, arrays = DENSE, [input, operand]
             else:

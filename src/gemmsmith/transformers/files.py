@@ -27,7 +27,7 @@ class Files:
         self._tensors: dict[str, Any] = {}  # safetensors' slices, or tensors that are mapped from a file
         for path in map(str, paths):
             if path.endswith(".safetensors"):
-                file = safe_open(path, framework="pt")  # type: ignore[no-untyped-call, unused-ignore]
+                file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call, unused-ignore]
                 self._tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             else:
                 self._tensors |= torch.load(path, map_location="cpu", mmap=True, weights_only=True)

@@ -79,7 +79,7 @@ def _take_quantization(config: Any) -> dict[str, Any] | None:
     """Remove the quantization_config, which may be the text model's, and return it."""
     found = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config(decoder=True))]
     source = found[0] or found[1]
-    return source and dict(source.to_dict() if hasattr(source, "to_dict") else source)  # type: ignore[no-any-return]
+    return source and dict(source.to_dict() if hasattr(source, "to_dict") else source)
 
 
 def _modelopt_config(name_or_folder: Any, hub: dict[str, Any]) -> dict[str, Any] | None:

@@ -65,7 +65,7 @@ def _bitsandbytes(config: Config) -> Method:
 
 
 def _modelopt(config: Config) -> Method:
-    _require("ModelOpt", "quant_algo", algorithm := config.get("quant_algo"), "nvfp4", "fp8")
+    _require("ModelOpt", "quant_algo", algorithm := str(config.get("quant_algo")), "nvfp4", "fp8")
     return lambda name: ("nvfp4", {}) if algorithm.lower() == "nvfp4" else ("fp8", {"activations": "fp8"})
 
 
@@ -82,7 +82,7 @@ def _compressed_tensors(config: Config) -> Method:
 
     def reading(name: str) -> Reading:
         named = [x for x in groups if any(_matches(target, name) for target in x.get("targets", ()))]
-        group = next(iter(named + [x for x in groups if "Linear" in x.get("targets", ())]), {})
+        group: Config = next(iter(named + [x for x in groups if "Linear" in x.get("targets", ())]), {})
         weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
         keywords = {"block": weights.get("block_structure")} if weights.get("strategy") == "block" else {}
         if all((x.get("type"), x.get("num_bits")) == ("float", 8) for x in (weights, inputs)):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from gemmsmith.torch.classes import dequantize_layer, replace_class
 from gemmsmith.torch.converting import leave_fused_paths
 from gemmsmith.torch.eligibility import arrangements_in, is_ours, pieces_of, weights_of
+from gemmsmith.torch.fusion.entry import fuse, way_of
 from gemmsmith.torch.stored import Stored
 from gemmsmith.torch.weights import kind_with
 
@@ -36,10 +37,10 @@ _PART = re.compile(r"\.((gate|up|down)_)?matrix\.\w+$")
 
 @register_quantization_config(METHOD)
 class GemmsmithConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """`layers` maps the name of each of our layers to its description."""
+    """`layers` maps the name of each of our layers to its description. `fused` names the fused modules."""
 
-    def __init__(self, layers: dict[str, Any], quant_method: str = METHOD) -> None:
-        self.quant_method, self.layers = quant_method, layers
+    def __init__(self, layers: dict[str, Any], fused: Sequence[str] = (), quant_method: str = METHOD) -> None:
+        self.quant_method, self.layers, self.fused = quant_method, layers, list(fused)
 
 
 @register_quantizer(METHOD)
@@ -75,7 +76,8 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
                     saved["tied_to"] = owner  # safetensors takes no shared memory, so these are copies
                     tensors |= {f"{name}.{child}.{key}": x.detach().clone() for key, x in parts.items()}
         if tensors:
-            model.config.quantization_config = self.quantization_config = GemmsmithConfig(layers)
+            fused = [name for name, module in model.named_modules() if way_of(module)]
+            model.config.quantization_config = self.quantization_config = GemmsmithConfig(layers, fused)
             model._weight_conversions = _only_renamings(_conversions_to_undo(model))
         else:
             vars(model.config).pop("quantization_config", None)
@@ -85,7 +87,7 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
     ) -> None:
         if not _has_our_weights(checkpoint_files, self.quantization_config.layers):
-            self.quantization_config.layers = {}  # a dense model has been saved with a converted one's config
+            self.quantization_config = GemmsmithConfig({})  # a dense model with a converted one's config
         placeholders = set()
         for name, layer, saved in self._layers_in(model):
             if saved.get("has_epilogue") and getattr(layer, "epilogue", None) is None:
@@ -101,6 +103,9 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
                 for child, like in pieces_of(layer).items():
                     weights[child] = kind_with(shapes[child]).blank(like, shapes[child])
             replace_class(layer, saved.get("batch_invariant", False), weights)
+        for saved_name in self.quantization_config.fused:
+            if (local := _local_name(model, saved_name, lambda module: True)) is not None:
+                fuse(model.get_submodule(local))
         self.prepare_to_load(model, placeholders)
 
     def prepare_to_load(self, model: Any, ignored: set[str]) -> None:
@@ -233,12 +238,12 @@ def _check_loaded(name: str, layer: Stored) -> None:
                 raise ValueError(f"the checkpoint's weight for {name} is damaged: {error}") from None
 
 
-def _local_name(model: Any, name: str) -> str | None:
+def _local_name(model: Any, name: str, fits: Callable[[Any], Any] = arrangements_in) -> str | None:
     """Return this model's name for a saved layer. A model with a head has a prefix that a bare one lacks."""
     prefix = f"{model.base_model_prefix}."
     for candidate in (name, name.removeprefix(prefix), prefix + name):
         try:
-            if arrangements_in(model.get_submodule(candidate)):
+            if fits(model.get_submodule(candidate)):
                 return candidate
         except AttributeError:
             continue

@@ -109,7 +109,7 @@ class Weight(nn.Module):  # type: ignore[misc]
         return operand
 
     def set_trainable(self, requires_grad: bool) -> Self:
-        return self.requires_grad_(requires_grad) if self.is_trainable else self  # type: ignore[no-any-return]
+        return self.requires_grad_(requires_grad) if self.is_trainable else self
 
     def format_name(self) -> str:
         raise NotImplementedError

@@ -1,0 +1,116 @@
+"""Small modules, such as MLPs and norms, whose whole forward method is traced and rewritten."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmsmith.frontends.torch.guards import is_autocasting
+from gemmsmith.torch.fusion.guards import Guards
+from gemmsmith.torch.fusion.patterns import fold_epilogues, fold_norm
+from gemmsmith.torch.fusion.plans import place_of, plan_for
+from gemmsmith.torch.fusion.tracing import Node, trace
+
+_HAS_FUSED_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+
+
+class _Rewritten(NamedTuple):
+    function: Callable[..., Any]  # takes the method's tensors
+    widths: list[tuple[int, int]]  # the position and the width of each tensor that an epilogue reads
+
+
+def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    count = sum(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in parameters)
+    like = (
+        next((x for x in module.state_dict(keep_vars=True).values() if _is_float(x)), None) if count else None
+    )
+    return (
+        like is not None
+        and _rewritten(module, forward, [like.dtype] * count, Guards(module), lambda layer: True) is not None
+    )
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and bool(x.is_floating_point())
+
+
+def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def make(module: Any, tensors: Sequence[Any], guards: Guards) -> _Rewritten | None:
+        first, saved_dtype = tensors[0], None
+        if torch.is_grad_enabled() and first.is_cuda:  # a simulation always fuses
+            saved_dtype = torch.get_autocast_dtype("cuda") if is_autocasting() else first.dtype
+        return _rewritten(
+            module, forward, [x.dtype for x in tensors], guards, partial(_takes, first), saved_dtype
+        )
+
+    def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kwargs or not args or (place := place_of(args[0])) is None:
+            return forward(self, *args, **kwargs)
+        key = [place, is_autocasting(), torch.is_grad_enabled()]
+        for x in args:
+            if type(x) is not torch.Tensor or x.is_nested:
+                return forward(self, *args)
+            key.append(x.dtype)
+        if (plan := plan_for(self, tuple(key), make, args)) is None:
+            return forward(self, *args)
+        for position, width in plan.widths:
+            shape = args[position].shape
+            if shape[-1:] != (width,) or any(x.shape[:-1] != shape[:-1] for x in args):
+                return forward(self, *args)
+        return plan.function(*args)
+
+    return fused
+
+
+def _takes(x: Any, layer: Any) -> bool:
+    return not layer.is_left_to_pytorch(x)
+
+
+def _rewritten(
+    module: Any,
+    forward: Callable[..., Any],
+    dtypes: list[Any],
+    guards: Guards,
+    takes: Callable[[Any], bool],
+    saved_dtype: Any = None,
+) -> _Rewritten | None:
+    if any(x not in (torch.float16, torch.bfloat16, torch.float32) for x in dtypes):
+        return None
+    if (traced := trace(module, forward, dtypes, guards, takes, is_autocasting())) is None:
+        return None
+    nodes, result = traced
+    if _HAS_FUSED_NORM:
+        fold_norm(nodes, result)
+    widths = [(nodes.index(x), width) for x, width in fold_epilogues(nodes, result, saved_dtype)]
+    if not any(x.kind in ("product", "norm") for x in nodes):
+        return None
+    return _Rewritten(_compiled(nodes, result), widths)
+
+
+def _compiled(nodes: list[Node], result: Node) -> Callable[..., Any]:
+    """Return a function with a line for each node. It drops each value after its last use."""
+    names, namespace = {x: f"v{i}" for i, x in enumerate(nodes)}, dict[str, Any]()
+    last_users = {x: node for node in nodes for x in node.inputs}
+
+    def text(x: Any) -> str:
+        if isinstance(x, Node):
+            return names[x]
+        namespace[name := f"c{len(namespace)}"] = x
+        return name
+
+    lines = [f"def fused({', '.join(names[x] for x in nodes if x.kind == 'input')}):"]
+    for node in nodes:
+        if node.kind in ("input", "weight") or (
+            node.kind == "parameter" and node not in (*last_users, result)
+        ):
+            continue
+        arguments = [*map(text, node.args), *(f"{key}={text(x)}" for key, x in node.kwargs.items())]
+        lines.append(f"{names[node]} = {text(node.function)}({', '.join(arguments)})")
+        lines += [f"del {names[x]}" for x, user in last_users.items() if user is node and x is not result]
+    exec("\n    ".join([*lines, f"return {names[result]}"]), namespace)
+    return namespace.pop("fused")  # type: ignore[no-any-return]

@@ -1,0 +1,60 @@
+"""Gives each module that can be fused a subclass of its class, whose forward method wraps the old one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from gemmsmith.torch.classes import rebind_forward
+from gemmsmith.torch.eligibility import is_ours
+from gemmsmith.torch.fusion import blocks, losses, projections
+from gemmsmith.torch.fusion.plans import PLANS
+
+# Each has `recognizes(module, forward)` and `wrap(forward)`. A module gets the first that recognizes it.
+_WAYS: dict[str, Any] = {"loss": losses, "block": blocks, "projections": projections}
+
+
+def fuse(module: Any) -> None:
+    """Fuse what this module's own forward method does, if that is recognized."""
+    own: Any = type(module)
+    if is_ours(module) or way_of(module) or parametrize.is_parametrized(module) or not _is_ordinary(module):
+        return
+    if way := next((name for name, x in _WAYS.items() if x.recognizes(module, own.forward)), None):
+        rebind_forward(module, _fused_class(own, way))
+
+
+def way_of(module: Any) -> str | None:
+    return getattr(type(module), "_fused_as", None)
+
+
+def _is_ordinary(module: Any) -> bool:
+    """Return whether a subclass can take over the module's calls, and pickle can still find the class."""
+    own = type(module)
+    forward = vars(module).get("_old_forward", module.forward)
+    is_plain = inspect.isfunction(own.forward) and getattr(forward, "__func__", None) is own.forward
+    return is_plain and own.__new__ is nn.Module.__new__ and own.__reduce_ex__ is nn.Module.__reduce_ex__
+
+
+@functools.cache
+def _fused_class(own: Any, way: str) -> type:
+    def reduce(self: Any, protocol: int) -> Any:  # pickle would find `own` by this class's name
+        return _blank, (own, way), {key: x for key, x in self.__getstate__().items() if key != PLANS}
+
+    members = {
+        "__module__": own.__module__,  # transformers reads the source of a model's module
+        "__qualname__": own.__qualname__,
+        "__doc__": own.__doc__,
+        "__reduce_ex__": reduce,
+        "_fused_from": own,
+        "_fused_as": way,
+        "forward": functools.wraps(own.forward)(_WAYS[way].wrap(own.forward)),
+    }
+    return type(own)(own.__name__, (own,), members)  # type: ignore[no-any-return]
+
+
+def _blank(own: type, way: str) -> Any:
+    return object.__new__(_fused_class(own, way))

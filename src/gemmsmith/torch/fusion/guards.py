@@ -1,0 +1,86 @@
+"""What a fused forward method assumes about its module, which is checked at every call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn.modules import module as modules
+
+from gemmsmith.torch.layers import Layer
+from gemmsmith.torch.stored import Stored
+
+MISSING = object()
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+class Guards:
+    """Entries of dictionaries that must stay, and collections, such as of hooks, whose lengths must stay.
+
+    The module keeps its guards, so they don't keep its `__dict__`. That cycle would keep its weights.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._own_id, self._own_entries = id(vars(module)), list[tuple[str, Any]]()
+        self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._tensors: list[tuple[Any, ...]] = []
+        self._counted: list[Any] = []
+        self._counts: list[int] = []
+        self._has_global_hooks = self.count(*[getattr(modules, f"_global{name}") for name in _HOOKS])
+
+    def hold(self, own: Mapping[str, Any]) -> bool:
+        """`own` is the module's `__dict__`."""
+        for key, value in self._own_entries:
+            if own.get(key, MISSING) is not value:
+                return False
+        for entries, key, value in self._entries:
+            if entries.get(key, MISSING) is not value:
+                return False
+        for entries, key, kind, dtype, shape in self._tensors:
+            if type(x := entries.get(key)) is not kind or x.dtype is not dtype or x.shape != shape:
+                return False
+        return list(map(len, self._counted)) == self._counts
+
+    def read(self, entries: Mapping[str, Any], key: str) -> Any:
+        """Return an entry, or MISSING, and assume that it stays so."""
+        value = entries.get(key, MISSING)
+        if id(entries) == self._own_id:
+            self._own_entries.append((key, value))
+        else:
+            self._entries.append((entries, key, value))
+        return value
+
+    def read_tensor(self, entries: Mapping[str, Any], key: str) -> Any:
+        """Return a tensor, and assume that the entry keeps its class, dtype and shape."""
+        x = entries[key]
+        self._tensors.append((entries, key, type(x), x.dtype, x.shape))
+        return x
+
+    def count(self, *collections: Any) -> bool:
+        """Return whether any of them has an item, and assume that their lengths stay."""
+        self._counted += collections
+        self._counts += map(len, collections)
+        return any(collections)
+
+    def has_hooks(self, module: Any) -> bool:
+        """Return whether calling the module does more than call its forward method."""
+        return self.count(*[vars(module)[name] for name in _HOOKS]) or self._has_global_hooks
+
+    def is_bare_layer(self, layer: Any) -> bool:
+        """Return whether a module is one of our layers, and a call of it is only its product and its bias."""
+        if not isinstance(layer, Layer) or type(layer).forward is not Layer.forward:
+            return False
+        own, parameters = vars(layer), layer._parameters
+        if self.has_hooks(layer) or self.read(own, "epilogue") is not None:
+            return False
+        self.read(own, "batch_invariant")
+        self.count(parameters)  # pruning, parametrizations and quantizing each take one out
+        holder = layer
+        if isinstance(layer, Stored):
+            holder = self.read(layer._modules, "matrix")
+            if holder.is_trainable:  # it is sparse
+                return False
+        elif "weight" not in parameters:
+            return False
+        is_wrapped = any(self.read(vars(x), "forward") is not MISSING for x in {layer, holder})
+        return "bias" in parameters and not is_wrapped

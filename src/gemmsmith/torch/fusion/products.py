@@ -1,0 +1,83 @@
+"""One call for several layers that have the same input, with an epilogue that was recorded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gemmsmith.core.call import Call, Options, Spec, transposed
+from gemmsmith.expression import Recording, record
+from gemmsmith.expression.traced import apply
+from gemmsmith.frontends.torch.dispatch import run
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
+from gemmsmith.torch.specs import specs_of
+from gemmsmith.torch.stored import Stored
+
+
+def can_share(layers: Sequence[Any]) -> bool:
+    """Return whether one call can take these layers' weights."""
+    kinds = {(x.in_features, x.batch_invariant, _format_of(x)) for x in layers}
+    return len(kinds) == 1 and len(set(layers)) == len(layers)
+
+
+def _format_of(layer: Any) -> Any:
+    if not isinstance(layer, Stored):
+        return type(layer.weight), layer.weight.dtype, layer.weight.device
+    floats = layer.matrix.floats()
+    return layer.matrix.format_name(), getattr(layer.matrix._matrix, "activations", None), floats.dtype
+
+
+class FusedProduct:
+    """Computes `epilogue(*accumulators, *extras)`, where each accumulator has its layer's bias added.
+
+    With `halves`, one dense layer gives two accumulators, as `chunk(2, dim=-1)` would.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], epilogue: Callable[..., Any], extras: int = 0, halves: bool = False
+    ) -> None:
+        self.layers, self.epilogue, self.extras, self.halves = layers, epilogue, extras, halves
+        self.is_stored = isinstance(layers[0], Stored)
+        self.specs: dict[
+            Any, tuple[Spec, Any, Any]
+        ] = {}  # each with its numbers, and what its key's ids are of
+        self._spec([None] * (2 if halves else len(layers)), None)  # which raises if it is no epilogue
+
+    def __call__(self, x: Any, *extras: Any) -> Any:
+        arrays, weights, biases, key = [x], [], [], list[Any]()
+        for layer in self.layers:
+            parameters = layer._parameters
+            if self.is_stored:
+                weights.append(weight := layer._modules["matrix"].get())
+                specs = specs_of(weight)
+                arrays += specs.arrays
+                key.append(specs[False, None, False])
+            else:
+                arrays.append(parameters["weight"].T if layer.is_transposed else parameters["weight"])
+            key.append((bias := parameters["bias"]) is None)
+            if bias is not None:
+                biases.append(bias)
+        if self.halves:
+            arrays[1:], biases = arrays[1].chunk(2), biases and list(biases[0].chunk(2))
+        precision = "tf32" if x.dtype in TF32_TYPES and allows_tf32(x) else None
+        if (found := self.specs.get(known := (precision, *map(id, key)))) is None:
+            found = self.specs[known] = (*self._spec(weights or arrays[1:], precision), key)
+        return run(found[0], [*arrays, *biases, *extras], found[1])
+
+    def _spec(self, weights: Sequence[Any], precision: str | None) -> tuple[Spec, Any]:
+        has_bias = [x.bias is not None for x in self.layers] * (2 if self.halves else 1)
+        count, arrays = len(weights), sum(has_bias) + self.extras
+
+        def after_biases(*values: Any) -> Any:
+            given = iter(values[count:])
+            sums = [
+                apply("add.bias", x, next(given)) if y else x for x, y in zip(values, has_bias, strict=False)
+            ]
+            return self.epilogue(*sums, *given)
+
+        expression, _, numbers = record(after_biases, arrays, count)
+        epilogue = Recording(expression, tuple([object() for _ in range(arrays)]), numbers)
+        options = Options(precision=precision, batch_invariant=self.layers[0].batch_invariant)
+        stand_ins = [x if self.is_stored and x is not None else object() for x in weights]
+        spec, _, listed = Call(object(), tuple(map(transposed, stand_ins)), epilogue, options).flatten()
+        return spec, listed
