@@ -68,6 +68,8 @@ _LATER = {
     "quantize": "api.quantizing",
     "route": "api.experts",
     "save": "api.storage",
+    "tensordot": "api.tensordot",
+    "transpose": "api.tensordot",
     "tune": "tuning",
 }
 
@@ -82,6 +84,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.quantized_weight import QuantizedWeight
     from gemmsmith.api.quantizing import quantize
     from gemmsmith.api.storage import load, save
+    from gemmsmith.api.tensordot import tensordot, transpose
     from gemmsmith.formats.block_sparse import BlockSparse
     from gemmsmith.formats.quantization import NF4
     from gemmsmith.tuning import tune
@@ -170,6 +173,8 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "tensordot",
+    "transpose",
     "tune",
     "where",
 ]

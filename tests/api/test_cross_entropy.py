@@ -300,7 +300,6 @@ def test_mistakes():
         (ValueError, r"weight has shape \(36,\)", {"weight": bias[1:]}),
         (ValueError, r"\[classes, features\]", {"linear_weight": w.T}),
         (TypeError, "real floats", {"input": x.long()}),
-        (TypeError, "Convert one of them", {"linear_weight": w.float().requires_grad_()}),
     ]:
         with pytest.raises(error, match=message):
             gs.linear_cross_entropy(**{"input": x, "linear_weight": w, "target": target} | changes)

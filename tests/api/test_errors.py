@@ -48,8 +48,8 @@ def test_shapes(target, shapes, reason):
             gs.gemm(a, b, c, alpha=alpha, out=out)
 
 
-@everywhere
-def test_mixed_dtypes(target):
+@on("simulator", "numpy", "cupy_gpu")
+def test_dtypes_that_have_no_common_one(target):
     with refused(target, TypeError, "a is bfloat16 and b is float16") as out:
         gs.matmul(target.input(X), target.input(X.astype(F16)), out=out)
 
@@ -137,7 +137,7 @@ def test_sizes_past_the_limit(target, shapes):
 @cases(
     ("call", "error", "reason"),
     {
-        "list": (lambda: gs.matmul([[1.0]], [[1.0]]), TypeError, "not list"),
+        "no_array": (lambda: gs.matmul({}, {}), TypeError, "not dict"),
         "text": (lambda: gs.matmul(*[np.array([["a"]])] * 2), TypeError, "computes with numbers"),
         "masked": (lambda: gs.matmul(np.ma.ones((2, 2)), np.ones((2, 2))), TypeError, "mask"),
         "out_dtype": (

@@ -185,18 +185,17 @@ def test_torch_compile_leaves_it_alone():
 
 X = np.ones((2, 3), F32)
 MISTAKES = {
-    "not_a_letter": (("i1", X), {}, "letters"),
+    "not_a_letter": (("i$", X), {}, "letters"),
     "two_arrows": (("ij->i->", X), {}, "letters"),
     "too_few_operands": (("ij,jk", X), {}, "2 terms"),
     "rank": (("ijk", X), {}, "has 2 axes"),
-    "lost_ellipsis": (("...j->j", X), {}, "needs a '...'"),
     "unknown_index": (("ij->k", X), {}, "no operand does"),
     "repeated_index": (("ij->ii", X), {}, "twice"),
     "sizes": (("ij,jk", X, X), {}, "'j' has size 3 in one operand and 2"),
     "diagonal": (("ii", X), {}, "diagonal"),
-    "sublists": ((X, [0, 1]), {}, "subscripts first"),
-    "list": (("i", [1.0]), {}, "not list"),
-    "dtypes": (("ij,ij,ij", X, X, X.astype(F16)), {}, "one dtype"),
+    "sublists": ((X, 0), {}, "list of its axes' labels"),
+    "no_array": (("i", {}), {}, "not dict"),
+    "dtypes": (("ij,ij,ij", *[X.astype(BF16)] * 2, X.astype(F16)), {}, "one dtype"),
     "out_shape": (("ij,kj", X, X), {"out": np.ones((4,), F32)}, "out has shape"),
     "out_overlaps": (("ij,kj", X, X), {"out": np.lib.stride_tricks.as_strided(X, (2, 2), (0, 4))}, "itself"),
     "bias": (("ij,kj", X, X), {"epilogue": lambda acc: acc + X}, "(?s)doesn't broadcast.*test_einsum.py"),

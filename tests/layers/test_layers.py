@@ -193,8 +193,11 @@ def test_copies_are_equal_and_apart(make):
 def test_a_layer_survives_types_and_devices_that_it_cannot_run_in(make):
     layer = make()
     other = copy.deepcopy(layer).double()
-    with pytest.raises(TypeError, match="float64"):
-        other(torch.ones(K).double())
+    if make is sparse:
+        torch.testing.assert_close(other(torch.ones(K).double()).float(), layer(torch.ones(K)))
+    else:
+        with pytest.raises(TypeError, match="float64"):
+            other(torch.ones(K).double())
     assert_same(other.float(), layer)
     with pytest.raises(ValueError, match="no values yet"):
         other.to("meta")(torch.ones(K, device="meta"))

@@ -100,8 +100,9 @@ def test_from_scipy(form):
 
 def test_float64_is_rounded_only_when_asked():
     m = scipy.sparse.eye_array(40) * 0.1
+    assert (gs.BlockSparse.from_scipy(m).to_dense() == m.toarray()).all()
     with pytest.raises(TypeError, match='dtype="float32"'):
-        gs.BlockSparse.from_scipy(m)
+        gs.BlockSparse.from_scipy(m.astype(int))
     assert_equal(gs.BlockSparse.from_scipy(m, dtype="bf16").to_dense(), m.toarray())
 
 
@@ -137,7 +138,7 @@ def test_unsorted_and_repeated_indices_are_put_right(target):
         "falling": ({"indptr": [0, 3, 2]}, "must rise"),
         "short": ({"indptr": [0, 2]}, "needs 3 entries"),
         "block": ({"values": np.ones((2, 24, 16), F32)}, "16, 32, 64 or 128"),
-        "float64": ({"values": np.ones((2, 16, 16))}, "not float64"),
+        "integers": ({"values": np.ones((2, 16, 16), np.int64)}, "not int64"),
         "shape": ({"shape": (32, 32, 1)}, "two integers"),
     },
 )

@@ -124,12 +124,12 @@ def test_values_of_two_parts(target):
 
 MISTAKES = {
     "k": (lambda: gs.matmul(gs.Diagonal(V[:1]), X), "has K=1"),
-    "types": (lambda: gs.matmul(gs.Diagonal(V.astype(BF16)), X), "Convert one"),
+    "types": (lambda: gs.matmul(gs.Diagonal(V.astype(BF16)), X.astype(np.float16)), "Convert one"),
     "c": (lambda: gs.gemm(X, X, gs.Zeros((2, 24), F32)), "doesn't broadcast"),
     "zeros_out": (lambda: gs.matmul(X, X, out=gs.Zeros(X.shape, F32)), "no memory"),
     "not_square": (lambda: gs.matmul(X[:3], X, out=gs.Diagonal(V.copy())), "out has shape"),
     "list": (lambda: gs.Diagonal([1.0]), "not list"),
-    "other": (lambda: gs.matmul(gs.Diagonal(V), [[1.0]]), "not list"),
+    "other": (lambda: gs.matmul(gs.Diagonal(V), {}), "not dict"),
     "size": (lambda: gs.Zeros((-1, 2), F32), "negative"),
 }
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from gemmsmith.api.keywords import Function
+from gemmsmith.api.namespaces import without_lists
 from gemmsmith.api.scaling import with_scales
 from gemmsmith.arrays import library_of, numpy_dtype
 from gemmsmith.core.call import DEFAULTS, PLAIN, Call, Formatted, Options, Part, leaves
@@ -66,6 +67,9 @@ def call_of(
 
     The epilogue takes an accumulator for each of `bs`, unless `accumulators` gives their number.
     """
+    if type(a) is list or (bs and type(bs[0]) is list):
+        a, *others = without_lists((a, *bs))
+        bs = tuple(others)
     options = DEFAULTS
     if out_dtype is not None or params is not None:
         if not isinstance(params, Params | Recipe | None):

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.logits import Loss, each_loss, namespace_of, of_probabilities
+from gemmsmith.api.logits import Loss, each_loss, of_probabilities
+from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.expression.symbols import symbolic_kind

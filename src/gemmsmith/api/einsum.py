@@ -10,6 +10,7 @@ import numpy as np
 from gemmsmith.api.calls import call_of, check_function, run_call
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords
+from gemmsmith.api.namespaces import without_lists
 from gemmsmith.arrays import library_of
 from gemmsmith.core import subscripts as notation
 from gemmsmith.core.call import Call, Formatted
@@ -20,8 +21,9 @@ _NUMBERS = int, float, complex, np.generic
 
 
 def einsum(
-    subscripts: str,
+    subscripts: Any,
     *operands: Any,
+    optimize: Any = True,
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Function | None = None,
@@ -30,6 +32,9 @@ def einsum(
 ) -> Any:
     """Return `epilogue(np.einsum(subscripts, *operands))`, with `matmul`'s keywords and types.
 
+    Each operand may instead be followed by a list of its labels, as in NumPy. `optimize` changes nothing,
+    since the order of the products is always optimized.
+
     Without `out`, the result's axes lie in memory in whichever order is fastest. The arrays that `epilogue`
     closes over broadcast against the result.
     """
@@ -37,9 +42,10 @@ def einsum(
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}
         return dynamo().call(einsum, subscripts, *operands, **given, **arithmetic)
     if not isinstance(subscripts, str):
-        raise TypeError(
-            f"einsum takes its subscripts first, as in 'ij,jk->ik', not a {type(subscripts).__name__}"
-        )
+        *pairs, output = (subscripts, *operands, None)[: (len(operands) + 1) // 2 * 2 + 1]
+        subscripts, operands = notation.of_sublists(pairs[1::2], output), tuple(pairs[::2])
+    if list in map(type, operands):
+        operands = tuple(without_lists(operands))
     check_function("epilogue", epilogue)
     keywords = {name: x for name, x in arithmetic.items() if x is not None and x is not False}
     _check_keywords(keywords, operands)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.api.products import linear, matmul
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.expression import functions as fn
@@ -79,16 +79,6 @@ def _reduced_logits(x: Any, weight: Any, bias: Any, softcap: float | None, reduc
     if len(weight.shape) == 2:
         return linear(x, weight, epilogue=epilogue, out_dtype=_wide_name(x))
     return matmul(x, weight.swapaxes(1, 2), epilogue=epilogue, out_dtype=_wide_name(x))
-
-
-def namespace_of(x: Any) -> Any:
-    """Return the module that has the array's `where`."""
-    if hasattr(x, "__array_namespace__"):
-        return x.__array_namespace__()
-    for base in type(x).__mro__:
-        if (name := base.__module__.partition(".")[0]) in ("numpy", "torch", "cupy"):
-            return sys.modules[name]
-    raise TypeError(f"input must be an array of NumPy, PyTorch, CuPy or JAX, not a {type(x).__name__}")
 
 
 def _wide_name(x: Any) -> str:

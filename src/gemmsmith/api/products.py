@@ -8,7 +8,8 @@ from typing import Any, Unpack
 from gemmsmith.api.calls import call_of, check_function, point_at_line, right_operands, run_call
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords, documented
-from gemmsmith.core.call import for_transpose, transposed
+from gemmsmith.api.namespaces import without_lists
+from gemmsmith.core.call import Formatted, for_transpose, transposed
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
 from gemmsmith.core.shapes import blame, check_broadcast
@@ -91,6 +92,8 @@ def gemm(
     if c is None and beta:
         raise ValueError("beta scales c, and no c was given")
     check_function("epilogue", epilogue)
+    if type(c) is list:
+        a, b, c = without_lists((a, b, c))
 
     def combine(acc: Any, *given: Any) -> Any:
         total = alpha * acc
@@ -133,6 +136,8 @@ def linear(
     if under_dynamo():
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}
         return dynamo().call(linear, x, weight, bias, **given, **keywords)
+    if type(weight) is list or type(bias) is list:
+        x, weight, bias = without_lists((x, weight, bias))
     function: Any = epilogue
     weights: tuple[Any, ...]
     bs: tuple[Any, ...]
@@ -202,3 +207,6 @@ def _check_against_weights(x: Any, weights: tuple[Any, ...], transform: Recordin
         check_broadcast(transform.arrays if transform else (), tuple(weights[0].shape), "a transform_b")
     except ValueError as error:
         raise blame(error, slot) from None
+
+
+Formatted.matmul = matmul

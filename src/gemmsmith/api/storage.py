@@ -20,11 +20,11 @@ from gemmsmith.api.transfers import array_of, to_host, view_of
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.formats.files import replacing, safetensors_header
 from gemmsmith.formats.quantization import BITS
-from gemmsmith.lang.types import BF16, F16, F32, I32, U8, Array
+from gemmsmith.lang.types import BF16, F16, F32, F64, I32, U8, Array
 
 VERSION = 2  # A file without a QuantizedWeight is written as version 1, which older releases open.
 
-_DTYPES = {"F32": F32, "I32": I32, "F16": F16, "BF16": BF16, "U8": U8}
+_DTYPES = {"F64": F64, "F32": F32, "I32": I32, "F16": F16, "BF16": BF16, "U8": U8}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _PARTS = {"codebook": ("codes", "table", "scales"), "block_sparse": ("values", "indices", "indptr")}
 _OPTIONAL = "zero_points", "tensor_scale", "tensor_divisor", "table", "order"  # a QuantizedWeight's parts

@@ -64,6 +64,11 @@ def _find_library(kind: type) -> Library:
             f"a {kind.__name__} can be a dense operand of a product. A Codebook, a BlockSparse and "
             "gemmsmith's other kinds of matrix hold NumPy, PyTorch or CuPy arrays: convert it to one."
         )
+    if kind.__module__.startswith(("scipy.sparse", "cupyx.scipy.sparse")):
+        raise TypeError(
+            f"a {kind.__name__} isn't stored in blocks that our kernels read. Convert it once, with "
+            "`gs.BlockSparse.from_scipy(m)`."
+        )
     raise TypeError(f"gemmsmith multiplies JAX, DLPack, NumPy, PyTorch and CuPy arrays, not {kind.__name__}")
 
 

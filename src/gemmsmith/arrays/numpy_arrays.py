@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Callable
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.arrays.interface import CPU, Allocator, Description, Library
+from gemmsmith.backends.interface import extent
 from gemmsmith.lang.types import Array, DType
 
 
@@ -87,6 +91,16 @@ def array_at(
     }
     view: Array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
     return view
+
+
+@lru_cache(maxsize=4096)
+def viewer(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[int], Array]:
+    """Return a quick function from an address to a view of the memory there, which keeps nothing alive."""
+    low, high = extent(shape, strides, dtype.itemsize)
+    if low == high:  # an empty tensor has no address
+        return lambda address: np.empty(shape, dtype)
+    memory_at, steps = (ctypes.c_char * (high - low)).from_address, [x * dtype.itemsize for x in strides]
+    return lambda address: np.ndarray(shape, dtype, memory_at(address + low), -low, steps)
 
 
 def _describe(x: Array) -> tuple[int, Description]:

@@ -25,11 +25,16 @@ def rank(dtype: DType) -> int:
     return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
 
 
+def go_together(a: DType, b: DType) -> bool:
+    """Return whether kernels multiply these two types as they are."""
+    return a == b or (is_fp8(a) and is_fp8(b)) or (_is_byte(a) and _is_byte(b))
+
+
 def types(
     a: DType, b: DType, acc_dtype: Any = None, precision: str | None = None, operator: Any = None
 ) -> tuple[DType, DType]:
     """Return the type of the accumulators, and that of the result unless the caller asks for another."""
-    if a != b and not (is_fp8(a) and is_fp8(b)) and not (_is_byte(a) and _is_byte(b)):
+    if not go_together(a, b):
         raise TypeError(f"a is {a} and b is {b}. Convert one of them to the other's dtype.")
     if precision not in (None, "split", "tf32"):
         raise ValueError(f"precision must be None, 'split' or 'tf32', not {precision!r}")

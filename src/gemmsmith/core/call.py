@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
 from gemmsmith.core.view import transposed_axes
 from gemmsmith.expression import IDENTITY, Expression, Recording
@@ -65,9 +65,22 @@ class Formatted:
     __array_ufunc__ = None  # makes `array * matrix` fail at once
 
     attributes: ClassVar[tuple[str, ...]]  # the names that `replaced` copies. A dataclass needs none.
+    matmul: ClassVar[Any]  # `gs.matmul`, which sets this since it lies above
 
     def __init_subclass__(cls) -> None:
         _NOT_ARRAYS.add(cls)
+
+    def __matmul__(self, other: Any) -> Any:
+        return Formatted.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return Formatted.matmul(other, self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        """Without this, NumPy would wrap the matrix in an array of one object."""
+        method = next((x for x in ("to_dense", "dequantize") if hasattr(self, x)), None)
+        remedy = f"Call `{method}()`." if method else "Use its arrays, or multiply it by an identity matrix."
+        raise TypeError(f"a {type(self).__name__} isn't converted to an array unasked. {remedy}")
 
     def as_operand(self) -> Operand:
         raise NotImplementedError

@@ -20,6 +20,7 @@ class Format:
     """
 
     name: ClassVar[str] = "matrix"  # what errors call a matrix in this format
+    can_change_dtype: ClassVar[bool] = False  # converting its data converts the matrix
     takes_others_dtype: ClassVar[bool] = False  # true if it is multiplied in the other operand's type
     # The module of `planner.families` that multiplies it. With None, any kernel can read its elements.
     family: ClassVar[str | None] = None
@@ -72,6 +73,7 @@ class IndexedLayout(Format):
     """The layout of a `gs.Layout`: element (i, j) is `data[index(i, j)]`."""
 
     name: ClassVar[str] = "Layout"
+    can_change_dtype: ClassVar[bool] = True
 
     shape: tuple[int, int]
     index: Expression

@@ -6,11 +6,15 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from string import ascii_letters
+from typing import Any
 
 from gemmsmith.core.call import Call
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-_FIRST_UNNAMED = 0x3B1  # an ellipsis's axes get letters from here on, the last axis first
+_LABELS = r"[a-zA-Z0-9\x80-\U000fffff]*"
+_TERM = re.compile(rf"{_LABELS}(\.\.\.)?{_LABELS}")
+_FIRST_UNNAMED = 0x100000  # an ellipsis's axes get characters from here on, the last axis first
+_LETTERS = "".join(sorted(ascii_letters))
+_FIRST_FURTHER = 0x4E00  # of the labels that follow the letters
 
 
 @lru_cache(maxsize=1024)
@@ -36,9 +40,7 @@ def parse(subscripts: str, ranks: tuple[int, ...]) -> tuple[tuple[str, ...], str
         terms.append(term.replace("...", _unnamed(unnamed)))
         most = max(most, unnamed)
     if not arrow:
-        output = "..." + "".join(sorted(i for i in left if i.isalpha() and left.count(i) == 1))
-    if most and "..." not in output:
-        raise ValueError("the result's term needs a '...' for the axes that the operands' '...' stand for")
+        output = "..." + "".join(sorted(i for i in left if i not in ".," and left.count(i) == 1))
     for i in output.replace("...", ""):
         if output.count(i) > 1 or i not in left:
             mistake = "twice" if i in left else "and no operand does"
@@ -62,7 +64,7 @@ def extents(terms: Sequence[str], shapes: Sequence[Sequence[int]]) -> dict[str, 
                     f"{term!r} takes a diagonal along {i!r}, whose axes differ in {tuple(shape)}"
                 )
             if size != 1 and sizes.get(i, 1) not in (1, size):
-                name = f"the index {i!r}" if i.isascii() else "an axis of '...'"
+                name = f"the index {i!r}" if ord(i) < _FIRST_UNNAMED else "an axis of '...'"
                 raise ValueError(f"{name} has size {sizes[i]} in one operand and {size} in another")
             if sizes.get(i, 1) == 1:
                 sizes[i] = size
@@ -77,5 +79,25 @@ def of_call(call: Call) -> tuple[tuple[str, ...], str]:
 
 def written(terms: Sequence[str], output: str) -> str:
     """Return subscripts that `parse` takes, for terms that may have any characters."""
-    letters = dict(zip(map(ord, dict.fromkeys("".join(terms))), ascii_letters, strict=False))
-    return f"{','.join(terms)}->{output}".translate(letters)
+    labels = {ord(x): _label(i) for i, x in enumerate(dict.fromkeys("".join(terms)))}
+    return f"{','.join(terms)}->{output}".translate(labels)
+
+
+def of_sublists(sublists: Sequence[Any], output: Any) -> str:
+    """Return the subscripts for lists of labels. If `output` is None, the result has them in sorted order."""
+    try:
+        terms = [list(x) for x in (*sublists, *([] if output is None else [output]))]
+        labels = sorted({x for term in terms for x in term if x is not Ellipsis})
+    except TypeError:
+        raise TypeError(
+            "einsum takes a string of subscripts and then its operands, or else each operand followed by a "
+            "list of its axes' labels, as in `einsum(a, [0, 1], b, [1, 2], [0, 2])`"
+        ) from None
+    names = {x: _label(i) for i, x in enumerate(labels)} | {Ellipsis: "..."}
+    texts = ["".join(names[x] for x in term) for term in terms]
+    return ",".join(texts) if output is None else f"{','.join(texts[:-1])}->{texts[-1]}"
+
+
+def _label(place: int) -> str:
+    """Later places have later characters."""
+    return _LETTERS[place] if place < len(_LETTERS) else chr(_FIRST_FURTHER + place)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.formats.layouts import MOST_ROWS
-from gemmsmith.lang.types import BF16, F16, F32, I32, I64, Array, DType
+from gemmsmith.lang.types import BF16, F16, F32, F64, I32, I64, Array, DType
 
 Pair = tuple[int, int]
 
@@ -40,8 +40,8 @@ def checked_shape(shape: Any) -> Pair:
 
 
 def check_dtype(dtype: DType) -> None:
-    if dtype not in (F32, F16, BF16):
-        raise TypeError(f"a BlockSparse holds float32, float16 or bfloat16, not {dtype}. Convert the values.")
+    if dtype not in (F64, F32, F16, BF16):
+        raise TypeError(f"a BlockSparse holds real floats of 16 bits or more, not {dtype}. Convert it.")
 
 
 def grid_of(shape: Pair, block: Pair) -> Pair:

@@ -22,7 +22,7 @@ from gemmsmith.formats.block_rows import (
     starts_of,
 )
 from gemmsmith.formats.blocks import BlockPattern, Blocks
-from gemmsmith.lang.types import F32, I32, Array, convert
+from gemmsmith.lang.types import F32, F64, I32, Array, convert
 
 Home = tuple[Library, int]  # an array library and a device index
 
@@ -135,10 +135,10 @@ class BlockSparse(Formatted):
         if not hasattr(m, "tocoo"):
             raise TypeError(f"from_scipy takes one of SciPy's sparse matrices, not {type(m).__name__}")
         home = (library_of(np.ndarray), CPU) if like is None else _home_of(like)
-        if m.dtype.kind == "c" or (dtype is None and m.dtype != F32):
-            remedy = "" if m.dtype.kind == "c" else ' Pass `dtype="float32"` to round it.'
-            raise TypeError(f"a BlockSparse holds float32, float16 or bfloat16, not {m.dtype}.{remedy}")
-        shape, dtype = checked_shape(m.shape), F32 if dtype is None else numpy_dtype(dtype)
+        if m.dtype.kind == "c" or (dtype is None and m.dtype not in (F32, F64)):
+            remedy = "" if m.dtype.kind == "c" else ' Pass `dtype="float32"` to convert it.'
+            raise TypeError(f"a BlockSparse holds real floats of 16 bits or more, not {m.dtype}.{remedy}")
+        shape, dtype = checked_shape(m.shape), numpy_dtype(m.dtype if dtype is None else dtype)
         check_dtype(dtype)
         if m.format in ("bsr", "csr"):  # checked here, since SciPy's conversions trust the indices
             values = m.data if m.format == "bsr" else m.data[:, None, None]
@@ -196,11 +196,12 @@ class BlockSparse(Formatted):
         return self._at_home(self._block_rows().dense())
 
     def to_scipy(self) -> Any:
-        """Return a `bsr_array` of float32. Its blocks are smaller if ours don't divide the shape."""
+        """Return a `bsr_array` of at least float32. Its blocks are smaller if ours don't divide the shape."""
         from scipy.sparse import bsr_array
 
         matrix = self._block_rows().dividing_shape()
-        return bsr_array((matrix.values.astype(F32), matrix.cols, matrix.indptr), matrix.shape)
+        values = matrix.values.astype(F64 if matrix.values.dtype == F64 else F32)
+        return bsr_array((values, matrix.cols, matrix.indptr), matrix.shape)
 
     def to_torch(self) -> Any:
         """Return a BSR tensor on the same device. Its blocks are smaller if ours don't divide the shape."""

@@ -65,6 +65,7 @@ class BlockPattern(Format):
     """
 
     name: ClassVar[str] = "BlockSparse"
+    can_change_dtype: ClassVar[bool] = True
     family: ClassVar[str] = "sparse"
 
     by_rows: Blocks

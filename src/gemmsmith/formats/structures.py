@@ -53,6 +53,7 @@ class OnlyDiagonal(LoweredFormat):
     """The structure of a Diagonal. The data's last axis is the diagonal."""
 
     name: ClassVar[str] = "Diagonal"
+    can_change_dtype: ClassVar[bool] = True
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
         return *data_shape, data_shape[-1]

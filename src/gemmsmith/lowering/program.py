@@ -169,7 +169,7 @@ class Program:
             strides[axis], count = count, count * max(shape[axis], 1)
             if axis == axes[0]:
                 alignment = _LINE_BYTES if count * dtype.itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES
-                count = round_up(count, alignment // dtype.itemsize)
+                count = round_up(count, max(1, alignment // dtype.itemsize))
         return self.new((count,), dtype).strided(shape, strides)
 
     def unread(self, shape: Sequence[int], dtype: DType) -> View:

@@ -170,6 +170,6 @@ class Contraction:
         for place, index in enumerate(reversed(order)):
             if padded is not None and place == len(padded):
                 grain = _LINE_BYTES if step * itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES
-                step = round_up(step, grain // itemsize)
+                step = round_up(step, max(1, grain // itemsize))
             strides[index], step = step, step * self.sizes[index]
         return Tensor(strides, itemsize)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith.arrays import Description, Library, library_of
 from gemmsmith.core.call import Call, Spec
+from gemmsmith.core.mixed_types import promotion_of
 from gemmsmith.core.shapes import blame
 from gemmsmith.runtime.context import Signature, current
 from gemmsmith.runtime.overlaps import written_slots
@@ -21,6 +22,9 @@ def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
     """Return the result or the tuple of results, or None if the call has outs."""
     written = _written(spec) if spec.outs or spec.tile_epilogue else ()
     library, arrays, addresses, descriptions = inspect(arrays, written)
+    is_alike = len(descriptions) == 2 and descriptions[0][0] is descriptions[1][0]
+    if not is_alike and (promotion := promotion_of(spec, tuple([x[0] for x in descriptions]))):
+        return run(promotion.spec, promotion.applied(arrays, _converted), numbers)
     plan = current.get().bound_plan(spec, library, descriptions)
     for slot in written:
         library.note_write(arrays[slot])
@@ -28,14 +32,23 @@ def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
 
 
 def signature_of(spec: Spec, arrays: list[Any]) -> Signature:
-    library, _, _, descriptions = inspect(arrays, _written(spec))
+    library, arrays, _, descriptions = inspect(arrays, _written(spec))
+    if promotion := promotion_of(spec, tuple([x[0] for x in descriptions])):
+        return signature_of(promotion.spec, promotion.applied(arrays, _converted))
     return Signature(spec, library, descriptions)
+
+
+def _converted(x: Any, dtype: Any) -> Any:
+    if not hasattr(x, "astype"):
+        raise TypeError(f"this product multiplies in {dtype}, and an operand is {x.dtype}. Convert it.")
+    return x.astype(dtype)
 
 
 def with_views(call: Call) -> Call:
     """Return the call with a View in place of each array."""
     spec, arrays, numbers = call.flatten()
-    return spec.bind(signature_of(spec, arrays).views, numbers)
+    library, _, _, descriptions = inspect(arrays, _written(spec))
+    return spec.bind(Signature(spec, library, descriptions).views, numbers)
 
 
 def inspect(

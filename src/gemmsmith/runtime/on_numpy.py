@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmsmith.arrays import numpy_arrays
 from gemmsmith.backends.interface import Launcher, Region
+from gemmsmith.core.mixed_types import cast_to
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.problem import (
     ROW_STRIDE,
@@ -25,7 +26,7 @@ from gemmsmith.core.term_sums import TermSumOperator
 from gemmsmith.expression import IDENTITY, evaluate
 from gemmsmith.formats import activations
 from gemmsmith.formats.groups import GroupRows, Groups, bounds
-from gemmsmith.lang.types import Array, convert, rounded_to_tf32, saturated
+from gemmsmith.lang.types import F16, F32, Array, convert, rounded_to_tf32, saturated
 from gemmsmith.runtime import numpy_blocks
 from gemmsmith.runtime.numpy_blocks import Block, part_of
 
@@ -33,7 +34,7 @@ from gemmsmith.runtime.numpy_blocks import Block, part_of
 def bind(problems: Sequence[Problem]) -> Launcher:
     problems = [x for x in problems if 0 not in x.result.out.shape]
     is_bare = len(problems) == 1 and _is_bare(problems[0])
-    return partial(_multiply_into_out, problems[0]) if is_bare else partial(_compute, problems)
+    return _bind_bare(problems[0]) if is_bare else partial(_compute, problems)
 
 
 def bind_copy(source: Region, target: Region) -> Launcher:
@@ -50,7 +51,7 @@ def bind_quantize(regions: Sequence[Region], span: int) -> Launcher:
 
 def array_at(region: Region, address: Any) -> Array:
     """Return a NumPy array over memory that someone else owns."""
-    return numpy_arrays.array_at(address, *region[1:], owner=None)
+    return numpy_arrays.viewer(*region[1:])(address)
 
 
 class _Memory:
@@ -138,11 +139,36 @@ class _Memory:
                 self.strided(out, 0)[...] = result
 
 
-def _multiply_into_out(problem: Problem, values: Sequence[Any], stream: int) -> None:
-    memory, out = _Memory(problem, values), problem.result.out
-    with np.errstate(all="ignore"):
-        a, b = (_multiplied(problem, memory, x, side) for side, x in enumerate((problem.a, problem.b)))
-        np.matmul(a, b, out=memory.strided(out, len(memory.shape(out))))
+def _bind_bare(problem: Problem) -> Launcher:
+    """A small product's time is all overhead, so this prepares what it can."""
+    a, b, out, dtype = problem.a, problem.b, problem.result.out, problem.result.acc_dtype
+    first = int(a.shape[:-2] == (1,))
+    a_at, b_at, out_at = (
+        numpy_arrays.viewer(x.dtype, x.shape[first:], x.strides[first:]) for x in (a, b, out)
+    )
+    only_widens = all(x is None or _only_widens(x) for x in problem.transforms) and not problem.precision
+    is_direct = only_widens and all(
+        x.dtype == dtype or x.distinct_matrices().shape == x.shape for x in (a, b)
+    )
+
+    @np.errstate(all="ignore")
+    def launch(values: Sequence[Any], stream: int) -> None:
+        if is_direct:
+            left, right = (
+                a_at(values[a.slot]).astype(dtype, copy=False),
+                b_at(values[b.slot]).astype(dtype, copy=False),
+            )
+        else:
+            memory = _Memory(problem, values)
+            left, right = _multiplied(problem, memory, a, 0), _multiplied(problem, memory, b, 1)
+        np.matmul(left, right, out_at(values[out.slot]))
+
+    return launch
+
+
+def _only_widens(transform: Result) -> bool:
+    dtype = transform.out.dtype
+    return transform.expression == cast_to(dtype) and bool(np.can_cast(transform.acc_dtype, dtype))
 
 
 def _compute(problems: Sequence[Problem], values: Sequence[Any], stream: int) -> None:
@@ -203,9 +229,13 @@ def _is_bare(problem: Problem) -> bool:
     """Return whether NumPy can write the product straight into the result."""
     result = problem.result
     has_formats = any(x.indexing for x in (problem.a, problem.b, result.out))
-    is_unrounded = result.expression == IDENTITY and result.out.dtype == result.acc_dtype
+    has_plain_rounding = result.out.dtype == result.acc_dtype or (result.out.dtype, result.acc_dtype) == (
+        F16,
+        F32,
+    )
     return (
-        is_unrounded
+        result.expression == IDENTITY
+        and has_plain_rounding
         and problem.operator is PLUS_TIMES
         and problem.k > 0
         and not result.reductions

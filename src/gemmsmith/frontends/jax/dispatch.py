@@ -23,6 +23,7 @@ from gemmsmith.core.call import PLAIN, Spec, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.gathers import GatheredRows
+from gemmsmith.core.mixed_types import promotion_of
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.semirings import has_indices
 from gemmsmith.expression import integer_outputs, with_weak_arrays
@@ -32,19 +33,19 @@ from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax import linear_maps
 from gemmsmith.frontends.jax.jobs import Buffer, Workspace
 from gemmsmith.frontends.jax.primitive import product_p, results_of
-from gemmsmith.lang import F32, I32
+from gemmsmith.lang import F32, I32, DType
 from gemmsmith.runtime.context import Signature, current
 
 _FORMATS = BlockScales, GatheredRows, GroupRows, Groups, Routing, Selection, SpreadGroups
 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
-    arrays = _checked(spec, arrays)
+    spec, arrays = _promoted(spec, _checked(spec, arrays))
     return _run(current.get().simulator, _with_jax_types(spec, arrays), arrays, numbers)
 
 
 def signature_of(spec: Spec, arrays: list[Any]) -> Signature:
-    arrays = _checked(spec, arrays)
+    spec, arrays = _promoted(spec, _checked(spec, arrays))
     place = (
         jax.local_devices()[0] if isinstance(arrays[0], jax.core.Tracer) else next(iter(arrays[0].devices()))
     )
@@ -75,6 +76,25 @@ def _checked(spec: Spec, arrays: Sequence[Any]) -> list[Any]:
             "Convert it to a dense JAX array."
         )
     return [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+
+def _promoted(spec: Spec, arrays: list[Any]) -> tuple[Spec, list[Any]]:
+    has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    found = promotion_of(
+        spec, tuple([x.dtype for x in arrays]), _common_dtype if has_64_bits else _common_32_bit_dtype
+    )
+    return (found.spec, found.applied(arrays, jnp.astype)) if found else (spec, arrays)
+
+
+def _common_dtype(x: DType, y: DType) -> DType:
+    try:
+        return numpy_dtype(jnp.promote_types(x, y))
+    except ValueError as error:  # as for fp8
+        raise TypeError(error) from None
+
+
+def _common_32_bit_dtype(x: DType, y: DType) -> DType:
+    return numpy_dtype(jax.dtypes.canonicalize_dtype(_common_dtype(x, y)))
 
 
 def _with_jax_types(spec: Spec, arrays: Sequence[Any]) -> Spec:

@@ -26,6 +26,7 @@ from gemmsmith.frontends.torch.autocast import casts_for
 from gemmsmith.frontends.torch.autograd import Node, Product, wants_gradient
 from gemmsmith.frontends.torch.flops import report_flops
 from gemmsmith.frontends.torch.guards import Recognizer, is_autocasting, mode_count, recognizer
+from gemmsmith.frontends.torch.mixed_types import promoted, promotion_for
 from gemmsmith.frontends.torch.subclasses import through_torch_function
 from gemmsmith.runtime import dispatch
 from gemmsmith.runtime.binding import BoundPlan
@@ -70,6 +71,8 @@ def signature_of(spec: Spec, tensors: list[Any]) -> Signature | None:
     with torch.no_grad():
         if all(map(torch.is_tensor, tensors)) and (casts := casts_for(spec, tensors)):
             spec, tensors = casts.spec, casts.applied(tensors)
+        if all(map(torch.is_tensor, tensors)):
+            spec, tensors = promoted(spec, tensors)
         return dispatch.signature_of(*_without_conjugates(spec, tensors))
 
 
@@ -95,6 +98,10 @@ def _plan(spec: Spec, tensors: list[Any]) -> BoundPlan:
             )
         return plan
 
+    if promotion := promotion_for(spec, tensors):
+        if promotion.copies:
+            return lambda given, _, numbers: run(*promoted(spec, list(given)), numbers)
+        spec = promotion.spec
     if not wants_gradient(tensors):
         return bind(spec)
     return _differentiable(spec, tensors, bind, autograd.apply_to_plain_tensors)
@@ -131,6 +138,7 @@ def _run_unusual(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
         return sharding.run(_PYTORCH, spec.bind(tensors, numbers))
     if casts := casts_for(spec, tensors):
         spec, tensors = casts.spec, casts.applied(tensors)
+    spec, tensors = promoted(spec, tensors)
     if transforms.is_transformed(tensors):
         return transforms.run(_PYTORCH, spec, tensors, numbers)
     if _is_watched(tensors):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
-from gemmsmith.core.problem import Matrix, Problem
+from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands.strided import Operand
 from gemmsmith.kernels.schedulers.block_sparse import block_of
@@ -24,7 +24,6 @@ from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, Seek
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
 
-_RUN = 4
 _SQUADS = THREADS // 32
 
 
@@ -37,7 +36,10 @@ class SparsePortable:
     blocks_per_multiprocessor: int
     copies_b: bool = False  # straight into shared memory, which takes fp32 rows that are read by vector
     dtype: DType = F32  # of its shared memory
-    run: int = _RUN
+
+    @property
+    def run(self) -> int:
+        return VECTOR_BYTES // self.dtype.itemsize
 
     @property
     def squad_m(self) -> int:
@@ -98,6 +100,7 @@ def _program(kernel: SparsePortable, form: _Form) -> Program:
 
 def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     arrays, k = Arrays(form.output, args), args.scalar("k", I32)
+    run, dtype = kernel.run, kernel.dtype
     line = Line(args, arrays, form.height, kernel.block_m, kernel.block_n)
     window = line.window(form.height, arrays.rows if form.is_transposed else arrays.cols, kernel.block_k)
     a = SeekingLoader("a", form.a, kernel, kernel.block_m, args, window)
@@ -106,18 +109,18 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
     squads_m, squads_n = kernel.block_m // kernel.squad_m, kernel.block_n // kernel.squad_n
     team, share = squad // (squads_m * squads_n), kernel.block_k // kernel.teams
-    row = squad // squads_n % squads_m * kernel.squad_m + (lane // 16 * 2 + lane % 2) * _RUN
-    col = squad % squads_n * kernel.squad_n + lane // 2 % 8 * _RUN
-    downs, acrosses = range(0, kernel.squad_m, 4 * _RUN), range(0, kernel.squad_n, 8 * _RUN)
+    row = squad // squads_n % squads_m * kernel.squad_m + (lane // 16 * 2 + lane % 2) * run
+    col = squad % squads_n * kernel.squad_n + lane // 2 % 8 * run
+    downs, acrosses = range(0, kernel.squad_m, 4 * run), range(0, kernel.squad_n, 8 * run)
 
     side_elements, tile = a.elements + b.elements, _Tile(kernel, form.is_transposed)
-    a_shared = lang.shared(max(2 * side_elements, tile.elements), F32)
+    a_shared = lang.shared(max(2 * side_elements, tile.elements), dtype)
     b_shared = a_shared + a.elements
     copier = Copier(b) if kernel.copies_b else None
     places = [a_shared + a.at(a.k, a.row), b_shared + (copier.place if copier else b.at(b.k, b.row))]
     places += [a_shared + a.at(team * share, row), b_shared + b.at(team * share, col)]
-    addresses, to_other_side = [Var(x.address) for x in places], Var(side_elements * F32.itemsize)
-    a_in, b_in, a_out, b_out = (Shared(address, F32) for address in addresses)
+    addresses, to_other_side = [Var(x.address) for x in places], Var(side_elements * dtype.itemsize)
+    a_in, b_in, a_out, b_out = (Shared(address, dtype) for address in addresses)
 
     per_entry = form.depth // kernel.block_k
     steps, ahead = line.entries * per_entry, (a.registers(), b.registers())
@@ -138,7 +141,7 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
             register.set(value)
 
     sums = Sums(
-        Portable(F32, kernel.block_m, kernel.block_n), len(downs) * _RUN, len(acrosses) * _RUN, False, args
+        Portable(dtype, kernel.block_m, kernel.block_n), len(downs) * run, len(acrosses) * run, False, args
     )
     fetch(lang.lift(0), b_in)
     for step in loop(0, steps, unroll=1):
@@ -150,7 +153,7 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
             fetch(step + 1, b_in)
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
         if copier:
-            fetch(step + 1, Shared(b_in.address + to_other_side, F32))
+            fetch(step + 1, Shared(b_in.address + to_other_side, dtype))
         for i in range(share):
             sums.multiply(a.fragment(a_out, i, downs) + b.fragment(b_out, i, acrosses))
         for address in addresses:
@@ -168,9 +171,9 @@ class _Tile:
     """Each team's sums in shared memory, with rows that lie as the output's do."""
 
     def __init__(self, kernel: SparsePortable, is_transposed: bool) -> None:
-        self.is_transposed, self.teams = is_transposed, kernel.teams
+        self.is_transposed, self.teams, self.run = is_transposed, kernel.teams, kernel.run
         self.rows, self.cols = (kernel.block_m, kernel.block_n)[:: -1 if is_transposed else 1]
-        self.pitch = self.cols + _RUN  # or rows would meet in the banks
+        self.pitch = self.cols + self.run  # or rows would meet in the banks
         self.area = self.rows * self.pitch
         self.elements = self.teams * self.area
 
@@ -178,13 +181,13 @@ class _Tile:
         """The thread has a square of sums at each of `rows` and `cols`."""
         for y, row in enumerate(rows):
             for x, col in enumerate(cols):
-                square = [sums.runs(y * _RUN + i, x * _RUN, _RUN)[0] for i in range(_RUN)]
+                square = [sums.runs(y * self.run + i, x * self.run, self.run)[0] for i in range(self.run)]
                 start = col * self.pitch + row if self.is_transposed else row * self.pitch + col
                 for i, run in enumerate(zip(*square, strict=True) if self.is_transposed else square):
                     (own + start).store_vector(i * self.pitch, run)
 
     def finish(self, shared: Shared, arrays: Arrays, corner: Place) -> None:
-        first, apart = lang.thread_index() * _RUN, THREADS * _RUN // self.cols
+        first, apart = lang.thread_index() * self.run, THREADS * self.run // self.cols
         row, col = first // self.cols, first % self.cols
         top, left = (corner.col, corner.row) if self.is_transposed else (corner.row, corner.col)
         together = min(4, self.rows // apart)  # so that the loads of their epilogues overlap
@@ -192,7 +195,9 @@ class _Tile:
             cursor = Cursor(arrays, Place(corner.batch, top + row + start, left + col))
             own, finished = shared + ((row + start) * self.pitch + col), {}
             for down in range(0, apart * together, apart):
-                shares = [own.load_vector(i * self.area + down * self.pitch, _RUN) for i in range(self.teams)]
+                shares = [
+                    own.load_vector(i * self.area + down * self.pitch, self.run) for i in range(self.teams)
+                ]
                 finished[down] = cursor.finish([[sum(x[1:], x[0]) for x in zip(*shares, strict=True)]], down)
             for down, runs in finished.items():
                 cursor.store_each(runs, down)

@@ -12,7 +12,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.schedulers.block_sparse import block_of
 from gemmsmith.kernels.simt.sparse import SparsePortable
 from gemmsmith.kernels.simt.sparse_operands import LineOrder, format_of
-from gemmsmith.lang import F32
+from gemmsmith.lang import F32, F64
 from gemmsmith.planner.choice import Choice, reason_for
 from gemmsmith.planner.costs.sparse import microseconds, tiles_of
 from gemmsmith.planner.families import parts
@@ -28,7 +28,9 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[SparsePortable]
     resident, copies = _reading(problem, device)
     for m in {min(height, 32), min(height, 64)}:
         for n in (32, 64, 128, 256):
-            if m * n <= 32 * 256:
+            if problem.sum_dtype == F64:  # its sums take twice the registers, so a squad is half as wide
+                kernels += [SparsePortable(m, 16, n, 32, 2, dtype=F64)] * (max(m, 32) * n <= 32 * 128)
+            elif m * n <= 32 * 256:
                 k = min(depth, 32 if m + n <= 160 else 16)
                 one_more = copies and n >= 128  # in narrower tiles, the teams' sums need those registers
                 kernels.append(SparsePortable(m, k, n, min(n, 64), resident + one_more, copies))

@@ -82,7 +82,7 @@ def _call_in_graph(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -
 
 def _flattened(x: Any, parameter_count: int | None = None) -> Any:
     """Return `x` as tensors, numbers, strings and tuples, which a graph can hold."""
-    if x is None or isinstance(x, _LEAVES):
+    if x is None or x is Ellipsis or isinstance(x, _LEAVES):
         return x
     if isinstance(x, Recording):
         return "function", x.expression.text, x.arrays, x.numbers

@@ -1,0 +1,28 @@
+"""The module that has an array's own functions, for the few steps that aren't products."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.core.call import leaves
+
+
+def namespace_of(x: Any) -> Any:
+    if hasattr(x, "__array_namespace__"):
+        return x.__array_namespace__()
+    for base in type(x).__mro__:
+        if (name := base.__module__.partition(".")[0]) in ("numpy", "torch", "cupy"):
+            return sys.modules[name]
+    raise TypeError(f"this takes an array of NumPy, PyTorch, CuPy or JAX, not a {type(x).__name__}")
+
+
+def without_lists(given: Sequence[Any]) -> list[Any]:
+    """Make each list an array of the library and on the device of the first array, or else of NumPy."""
+    like = next((y for x in given for y in leaves(x) if getattr(y, "shape", ())), np.empty(0))
+    xp = namespace_of(like)
+    place = {"device": like.device} if xp.__name__ == "torch" else {}
+    return [xp.asarray(x, **place) if type(x) is list else x for x in given]
