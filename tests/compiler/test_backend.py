@@ -133,6 +133,15 @@ def test_our_own_calls_are_merged_and_their_derivatives_folded(device):
     assert any("a backward pass" in x for x in calls)
 
 
+def test_integer_sums_are_rounded_before_anything_is_folded(device):
+    def squared(a):
+        y = gs.linear(a, a, out_dtype=torch.float32)
+        return y * y
+
+    a = torch.full((16, 64), 100, dtype=torch.int8, device=device)
+    torch.testing.assert_close(torch.compile(squared, backend=backend, fullgraph=True)(a), squared(a))
+
+
 def test_quantized_layers_are_merged(device):
     layers = nn.ModuleList(nn.Linear(128, n, bias=False) for n in (64, 16, 16)).to(device, torch.bfloat16)
     x = torch.randn(3, 128).to(device, torch.bfloat16)

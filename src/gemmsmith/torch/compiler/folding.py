@@ -25,7 +25,7 @@ from gemmsmith.torch.compiler.nodes import (
     is_stored,
     value_of,
 )
-from gemmsmith.torch.compiler.pointwise import FLOATS, inputs_of
+from gemmsmith.torch.compiler.pointwise import inputs_of
 from gemmsmith.torch.compiler.products import Product
 
 # More than these would cost the kernel its largest tiles.
@@ -52,7 +52,7 @@ class Fold:
         self.roots = [x for product in products for x in product.results.values()]
         self.parents: dict[Node, list[Node]] = {}  # for each candidate, its inputs that come from the product
         self.reads: dict[Node, list[Array]] = {}  # and the others
-        if not config.emulate_precision_casts and all(value_of(x).dtype in FLOATS for x in self.roots):
+        if not config.emulate_precision_casts and all(x.gives_floats for x in products):
             self._find_candidates()
         self.nodes = self._cheapest()
         self.outputs = self._outputs(set(self.nodes))

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
@@ -48,7 +49,7 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
         if not nodes:
             return
         order, fake_mode = Order(graph), detect_fake_mode([value_of(x) for x in nodes])
-        with simulate(self.architecture) if self.architecture else nullcontext(), fake_mode:
+        with simulate(self.architecture) if self.architecture else nullcontext(), fake_mode, torch.no_grad():
             for place, node in enumerate(nodes):
                 if node not in order.erased:
                     _fuse(node, nodes[place + 1 :], order)

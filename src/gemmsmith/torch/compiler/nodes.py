@@ -94,7 +94,8 @@ def is_light(node: Node) -> bool:
     target = node.target
     if _mutates(node) or node.op != "call_function":
         return node.op in ("placeholder", "get_attr")
-    is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
+    tags = getattr(target, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     is_size = isinstance(value_of(node), torch.SymInt) and "unbacked_bindings" not in node.meta
     return (
         is_pointwise

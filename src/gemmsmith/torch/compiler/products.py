@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from gemmsmith.core.branches import has_branches
 from gemmsmith.core.call import PLAIN, Call, Options, formats_of, leaves, transposed
+from gemmsmith.core.dtypes import types_for
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression.reductions import reduces
+from gemmsmith.lang import F32
 from gemmsmith.torch.choice import is_ours_faster
 from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, value_of
+from gemmsmith.torch.compiler.pointwise import FLOATS
 from gemmsmith.torch.precision import allows_tf32
 
 
@@ -31,6 +35,13 @@ class Product(NamedTuple):
         return self.node.target not in ATEN_PRODUCTS
 
     @property
+    def gives_floats(self) -> bool:
+        """Whether its values are floats both before and after they are stored, so that rounding can wait."""
+        spec, arrays, _ = self.call.flatten()
+        computed = types_for(spec, list(map(value_of, arrays))).computed
+        return all(computed[i] == F32 and value_of(x).dtype in FLOATS for i, x in self.results.items())
+
+    @property
     def text(self) -> tuple[str, str, str]:
         """M, N, and K with the type, for a report."""
         *lead, n = self.shape
@@ -43,7 +54,8 @@ def product_at(node: Node) -> Product | None:
     """Return the node's product, unless it is none, or has a form whose epilogue can't grow."""
     if node.target in ATEN_PRODUCTS:
         is_constant = not any(isinstance(x, Node) for x in node.kwargs.values())
-        return Product(node, _call_for_aten(node), {0: node}) if is_constant else None
+        is_batch_known = not free_unbacked_symbols(value_of(node).shape[:-2])  # it is compared with 1
+        return Product(node, _call_for_aten(node), {0: node}) if is_constant and is_batch_known else None
     call = call_of(node)
     if call is None or call.operator or has_branches(call) or reduces(call.epilogue.expression):
         return None
