@@ -197,8 +197,13 @@ def capped(x, w, target):
 
 
 def returns_logits(x, w, target):
-    logits = f.linear(x, w)
+    logits = torch.tanh(f.linear(x, w) / 2.0) * 2.0
     return nn.CrossEntropyLoss()(logits.flatten(0, 1), target.flatten()), logits
+
+
+def reads_logits(x, w, target):
+    logits = f.linear(x, w)
+    return f.cross_entropy(logits.flatten(0, 1), target.flatten()) + logits.square().mean()
 
 
 def some_classes(x, w, target):
@@ -207,13 +212,24 @@ def some_classes(x, w, target):
 
 @pytest.mark.parametrize(
     ("function", "is_fused"),
-    [(shifted, True), (capped, True), (returns_logits, False), (some_classes, False)],
+    [(shifted, True), (capped, True), (returns_logits, True), (reads_logits, False), (some_classes, False)],
 )
 def test_cross_entropy(device, function, is_fused, monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_LOGITS", 0)
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_TOKENS", 0)
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
     inputs = *tensors(device, [X, W], requires_grad=True), torch.randint(40, X[:2], device=device)
     assert ((1, "cross_entropy") in check(function, inputs, gradients=True)) == is_fused
+
+
+def test_returned_logits_are_computed_when_read_and_from_that_steps_weight(device, monkeypatch):
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    (x, w), target = tensors(device, [X, W]), torch.randint(40, X[:2], device=device)
+    w = nn.Parameter(w)
+    expected = returns_logits(x, w, target)[1].detach()
+    loss, logits = torch.compile(returns_logits, backend=backend, fullgraph=True)(x, w, target)
+    loss.backward()
+    torch.optim.SGD([w], lr=100).step()
+    assert logits.value is None
+    torch.testing.assert_close(logits.detach() + 0, expected, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("architecture", [None, "sm_80"])

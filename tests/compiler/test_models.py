@@ -33,10 +33,12 @@ def test_training(device, name, converts):
     expected = loss_and_gradients(model, lambda: model(**inputs).loss)
     ours = gt.convert(copy.deepcopy(model)) if converts else model
     with gt.fusions() as report:
-        found = loss_and_gradients(ours, torch.compile(lambda: ours(**inputs).loss, backend=backend))
+        found = loss_and_gradients(ours, lambda: torch.compile(ours, backend=backend)(**inputs).loss)
     assert distance(found, expected) < (0.05 if device == "cuda" else 1e-5)
     assert all(x.is_ours for x in report)
     assert any(x.folded for x in report)
+    if device == "cpu" and name != "gpt2":  # which logs a warning, and so breaks the graph before its loss
+        assert any("cross_entropy" in x.folded for x in report)
 
 
 @pytest.mark.parametrize("name", DENSE)

@@ -15,6 +15,7 @@ from torch._inductor import config
 
 from gemmsmith.torch.compiler.fusion import FusionPass
 from gemmsmith.torch.compiler.losses import fuse_losses
+from gemmsmith.torch.compiler.returned_logits import with_logits
 from gemmsmith.torch.precision import simulated_architecture
 
 _HOOK = "post_grad_custom_post_pass"
@@ -31,5 +32,5 @@ def backend(
     settings = dict(_inductor.list_mode_options(mode)) if mode else {}
     settings |= {name.replace("-", "_"): x for name, x in (options or {}).items()}
     settings[_HOOK] = FusionPass(simulated_architecture(), settings.get(_HOOK, getattr(config, _HOOK)))
-    fuse_losses(graph)
-    return _inductor.compile(graph, list(inputs), settings)
+    deferrals = fuse_losses(graph)
+    return with_logits(_inductor.compile(graph, list(inputs), settings), deferrals)

@@ -1,17 +1,19 @@
 """Turn a linear layer and its cross-entropy into `gs.linear_cross_entropy`, in the graph that Dynamo made.
 
-The pass walks back from the loss to the layer. The logits must have no other use, or they would be computed
-twice. The old nodes stay for their shapes, and are dropped as dead code once autograd has traced the graph.
+The pass walks back from the loss to the layer. The logits must have no other use, but to be returned, or they
+would be computed twice. The old nodes stay for their shapes, and are dropped as dead code once autograd has
+traced the graph.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.nn import functional
 
 from gemmsmith.api.cross_entropy import linear_cross_entropy
@@ -19,13 +21,12 @@ from gemmsmith.frontends.torch.dynamo import node as our_nodes
 from gemmsmith.torch import fusion_report
 from gemmsmith.torch.choice import is_ours_faster
 from gemmsmith.torch.compiler.nodes import are_same
+from gemmsmith.torch.compiler.returned_logits import Deferral, deferral_for
+from gemmsmith.torch.fusion.losses import pays
 from gemmsmith.torch.fusion_report import Fusion
-from gemmsmith.torch.precision import simulated_architecture
 
 _CASTS = "float", "to", "type", "type_as", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
-# With fewer, the loss takes a fourth product, or its small launches take longer than the logits would.
-_LEAST_TOKENS, _LEAST_LOGITS = 1024, 2**25
 
 
 class _Layer(NamedTuple):
@@ -36,12 +37,17 @@ class _Layer(NamedTuple):
     is_transposed: bool = False
 
 
-def fuse_losses(module: GraphModule) -> None:
+def fuse_losses(module: GraphModule) -> list[Deferral]:
+    """Return the logits that the graph no longer computes, and whose place the layer's input has taken."""
+    deferrals: list[Deferral] = []
+    # After a graph break, more compiled code would read the logits.
+    is_last = not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
     for part in module.modules():
         if isinstance(part, GraphModule):
-            losses = [x for x in part.graph.nodes if x.target is functional.cross_entropy]
-            if sum(map(_fuse, losses)):
+            losses = part.graph.find_nodes(op="call_function", target=functional.cross_entropy)
+            if sum(_fuse(x, deferrals if is_last and part is module else None) for x in losses):
                 part.recompile()
+    return deferrals
 
 
 def _example(node: Any) -> Any:
@@ -57,32 +63,42 @@ def _name(node: Node) -> str:
 
 
 def _has_one_reader(node: Node) -> bool:
-    """A node that only asks for its shape or its type doesn't count."""
-    readers = [x for x in node.users if _name(x) not in ("size", "dim", "numel")]
+    """Neither the graph's output counts, nor a node that only asks for its shape."""
+    readers = [x for x in node.users if x.op != "output" and _name(x) not in ("size", "dim", "numel")]
     return len(readers) == 1 and isinstance(_example(node), torch.Tensor)
 
 
-def _fuse(loss: Node) -> bool:
+def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
     given = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
     given.apply_defaults()
     logits, target, class_weights, size_average, ignore_index, reduce, reduction, smoothing = given.args
     is_constant = not any(isinstance(x, Node) for x in (ignore_index, smoothing))
     if not is_constant or (size_average, reduce) != (None, None) or _example(target).is_floating_point():
         return False
+    path = [logits]
     if _example(logits).ndim != 2:  # the classes must have been the last axis
         if not (_example(logits).ndim == 3 and _has_one_reader(logits) and _swaps_last_axes(logits)):
             return False
-        logits = logits.args[0]
-    steps, softcap, layer = _way_back(logits)
+        path.insert(0, logits := logits.args[0])
+    steps, softcap, layer = _way_back(path)
     if layer is None or not _is_worth_it(layer, logits) or _has_mutation(layer.node, loss):
         return False
+    output = loss.graph.output_node()
+    if returned := [i for i, x in enumerate(path) if output in x.users]:
+        if deferrals is None or returned[1:] or layer.is_transposed or not _example(loss).requires_grad:
+            return False
+        deferral = deferral_for(path[: returned[0] + 1], layer.weight, layer.bias, _example(layer.node).dtype)
+        if deferral is None or _has_mutation(loss, output):
+            return False
+        deferrals.append(deferral)
+        output.replace_input_with(path[returned[0]], layer.x)
     with loss.graph.inserting_before(loss):
         x = layer.x
         for step in reversed(steps):  # what picked or reshaped the logits' rows now does so to x's
-            is_slice = step.target is operator.getitem
-            x = loss.graph.call_function(
-                *((operator.getitem, (x, step.args[1])) if is_slice else (_rows_like, (x, step)))
-            )
+            if step.target is operator.getitem:
+                x = loss.graph.call_function(operator.getitem, (x, step.args[1]))
+            else:
+                x = loss.graph.call_function(_rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
         settings |= {"label_smoothing": smoothing, "softcap": softcap}
         dtypes = _example(layer.node).dtype, _example(loss).dtype
@@ -104,9 +120,9 @@ def _swaps_last_axes(node: Node) -> bool:
     return _name(node) == "permute" and axes == (0, 2, 1)
 
 
-def _way_back(node: Node) -> tuple[list[Node], float | None, _Layer | None]:
-    """Return the steps that pick or reshape rows, from last to first, any soft cap, and the layer."""
-    steps, softcap, classes = list[Node](), None, _example(node).shape[-1:]
+def _way_back(path: list[Node]) -> tuple[list[Node], float | None, _Layer | None]:
+    """Extend the path backwards. Return its steps that pick or reshape rows, any soft cap, and the layer."""
+    steps, softcap, node, classes = list[Node](), None, path[0], _example(path[0]).shape[-1:]
     while (
         _has_one_reader(node)
         and _example(node).is_floating_point()
@@ -116,7 +132,8 @@ def _way_back(node: Node) -> tuple[list[Node], float | None, _Layer | None]:
         if layer := _layer_at(node):
             return steps, softcap, layer
         if softcap is None and (capped := _soft_cap(node)):
-            node, softcap = capped
+            path[:0], softcap = capped
+            node = path[0]
             continue
         if not isinstance(before := _example(source), torch.Tensor) or before.device != _example(node).device:
             break
@@ -125,7 +142,7 @@ def _way_back(node: Node) -> tuple[list[Node], float | None, _Layer | None]:
             steps.append(node)
         elif not is_cast:
             break
-        node = source
+        path.insert(0, node := source)
     return steps, softcap, None
 
 
@@ -138,8 +155,8 @@ def _picks_rows(index: Any, rank: int) -> bool:
     return not reaches_last or items[-1] in (Ellipsis, slice(None))
 
 
-def _soft_cap(node: Node) -> tuple[Node, float] | None:
-    """Match `cap * tanh(z / cap)`, and return z and the cap."""
+def _soft_cap(node: Node) -> tuple[list[Node], float] | None:
+    """Match `cap * tanh(z / cap)`, and return its nodes from z on, and the cap."""
     if _name(node) != "mul" or len(node.args) != 2:
         return None
     tanh, cap = node.args if isinstance(node.args[0], Node) else node.args[::-1]
@@ -147,7 +164,7 @@ def _soft_cap(node: Node) -> tuple[Node, float] | None:
         return None
     ratio = tanh.args[0]
     is_ratio = _name(ratio) in ("truediv", "div") and ratio.args[1:] == (cap,) and not ratio.kwargs
-    return (ratio.args[0], float(cap)) if is_ratio and _has_one_reader(ratio) else None
+    return ([ratio.args[0], ratio, tanh], float(cap)) if is_ratio and _has_one_reader(ratio) else None
 
 
 def _layer_at(node: Node) -> _Layer | None:
@@ -167,12 +184,12 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
     inputs = [y for y in map(_example, layer[1:4]) if y is not None]
     if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
         return False
-    count, classes = (
-        x.node.hint if isinstance(x, torch.SymInt) else x for x in (value.numel(), value.shape[-1])
-    )
-    is_large = None not in (count, classes) and count >= max(_LEAST_LOGITS, _LEAST_TOKENS * classes)
-    is_faster = is_large and result.itemsize == 2
-    return is_ours_faster(result, result) and (is_faster or simulated_architecture() is not None)
+    if not is_ours_faster(result, result):
+        return False
+    sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
+    tokens, classes, features = (y.node.hint if isinstance(y, torch.SymInt) else y for y in sizes)
+    is_known = None not in (tokens, classes, features) and result.itemsize == 2
+    return bool(x.is_cpu or (is_known and pays(tokens, classes, features, result.dtype == torch.float16)))
 
 
 def _has_mutation(first: Node, last: Node) -> bool:
@@ -183,8 +200,10 @@ def _has_mutation(first: Node, last: Node) -> bool:
         is_in_place = (
             name == "setitem" or name.endswith("_") or (name[:1] == "i" and hasattr(operator, name[1:]))
         )
-        changed = _example(node.kwargs.get("out", node.args[0] if node.args and is_in_place else None))
-        if name == "_set_grad_enabled" or (isinstance(changed, torch.Tensor) and changed.is_floating_point()):
+        changed: list[Any] = []
+        map_arg((node.kwargs.get("out"), node.args[:1] if is_in_place else ()), changed.append)
+        tensors = [x for x in map(_example, changed) if isinstance(x, torch.Tensor)]
+        if name == "_set_grad_enabled" or any(x.is_floating_point() for x in tensors):
             return True
         node = node.next
     return False

@@ -87,14 +87,14 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
     ):
         return None
     tokens, must_repeat = x.numel() // x.shape[-1], is_stored or dtype == torch.float16
-    if x.is_cuda and not _pays(tokens, layer.out_features, layer.in_features, must_repeat):
+    if x.is_cuda and not pays(tokens, layer.out_features, layer.in_features, must_repeat):
         return None
     return Head(
         x.to(dtype), weight if is_stored else weight.to(dtype), None if bias is None else bias.to(dtype)
     )
 
 
-def _pays(tokens: int, classes: int, features: int, must_repeat: bool) -> bool:
+def pays(tokens: int, classes: int, features: int, must_repeat: bool) -> bool:
     """The fused loss keeps a few arrays like the weight, where PyTorch keeps several like the logits."""
     repeats = must_repeat or tokens < _LEAST_TOKENS_TO_KEEP
     is_large = tokens * classes >= _LEAST_LOGITS and 2 * tokens >= features
