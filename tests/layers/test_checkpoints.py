@@ -201,3 +201,10 @@ print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.tenso
         assert done.returncode
         assert "got gemmsmith" in done.stderr
         assert "mismatched_sizes" in done.stderr
+
+
+def test_transformers_4_gets_no_quantizer(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    monkeypatch.delitem(sys.modules, "gemmsmith.transformers")
+    gt.register_with_transformers()
+    assert "gemmsmith.transformers" not in sys.modules

@@ -46,7 +46,7 @@ class Reading(nn.Module):
         self.read, self.called = layers()
 
     def forward(self, x):
-        return self.called(x) @ self.read.weight
+        return self.called(x.to(self.called.weight.dtype)) @ self.read.weight
 
 
 @every_form

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import inspect
-import itertools
 import operator
 from functools import cache
 from typing import Any
@@ -21,6 +20,7 @@ _OPERATIONS: dict[Any, str] = {
     getattr: "getattr",
     nn.functional.linear: "linear",
 }
+_NEED_NO_VALUES = "dtype", "device", "shape"
 _PRODUCT = "matmul", "input", ("T", "weight")
 
 
@@ -30,10 +30,9 @@ def weights_read_by(forward: Any) -> frozenset[str]:
     if code is None or "weight" not in code.co_names:
         return frozenset()
     steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    pairs = itertools.pairwise(steps)
-    return frozenset(
-        x.argval for x, y in pairs if x.opname == y.opname == "LOAD_ATTR" and y.argval == "weight"
-    )
+    names = [x.argval if x.opname == "LOAD_ATTR" else None for x in steps]
+    triples = zip(names, names[1:], names[2:], strict=False)
+    return frozenset(x for x, y, z in triples if x and y == "weight" and z not in _NEED_NO_VALUES)
 
 
 def is_conv1d(kind: type) -> bool:

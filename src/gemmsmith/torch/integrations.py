@@ -36,7 +36,7 @@ def register_with_transformers() -> None:
 
 
 def _register() -> None:
-    if hasattr(sys.modules[_REGISTRY], "register_quantizer"):  # an older release must still import
+    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:  # an older one must still import
         importlib.import_module(_SUPPORT)
 
 

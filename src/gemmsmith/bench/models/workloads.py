@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import importlib
+import importlib.util
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -16,7 +19,7 @@ import gemmsmith as gs
 from gemmsmith.timing.timer import ROUNDS, Call, Clock
 from gemmsmith.timing.torch_clocks import GRAPH, HOST, WALL
 
-STOCK, DENSE, QUANTIZED = "stock", "bf16", "4-bit"
+STOCK, DENSE, QUANTIZED, LIGER = "stock", "bf16", "4-bit", "Liger"
 
 # These bound the difference from stock PyTorch's result, relative to its norm. An all-zero result gives 1.
 MOST_ERROR = 0.05
@@ -29,7 +32,7 @@ class Setup:
     """The workloads' sizes and device. Each model is described by its transformers config."""
 
     device: str
-    compiler: str  # the back end of torch.compile
+    compilers: tuple[str, str]  # the back ends of torch.compile for stock PyTorch and for us
     llama: Mapping[str, Any]
     small_llama: Mapping[str, Any]  # for training
     experts: Mapping[str, Any]
@@ -43,13 +46,19 @@ class Setup:
     encoder_batch: int
     most_repeats: int | None = None  # caps every workload's repeats and rounds
 
+    def compiled(self, model: Any, variant: str, **settings: Any) -> Any:
+        from gemmsmith.torch.compiler import backend
+
+        name = self.compilers[variant != STOCK]  # ours has its name only where gemmsmith is installed
+        return torch.compile(model, backend=backend if name == "gemmsmith" else name, **settings)
+
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 # The widths of Llama 3 8B, Llama 3.2 1B, Qwen3-30B-A3B and BERT base. All but BERT have fewer layers.
 FULL_SIZE = Setup(
     device="cuda",
-    compiler="inductor",
+    compilers=("inductor", "gemmsmith"),
     llama=_LLAMA | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 4},
     small_llama=_LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4, "tie_word_embeddings": True},
@@ -232,7 +241,7 @@ class _Decoder:
 
         stock, model, context = self.models(STOCK), self.models(variant), self.setup.context
         if self.compiles:
-            model = torch.compile(model, backend=self.setup.compiler, fullgraph=True, dynamic=False)
+            model = self.setup.compiled(model, variant, fullgraph=True, dynamic=False)
         kv_cache = transformers.StaticCache(config=stock.config, max_cache_len=2 * context)
         stock(self.tokens(batch, context), past_key_values=kv_cache, logits_to_keep=1)
         token = self.tokens(batch, 1)
@@ -276,17 +285,28 @@ def compiled(setup: Setup) -> Iterator[Workload]:
 def training(setup: Setup) -> Iterator[Workload]:
     models = _variants_of(lambda: build(setup.small_llama, setup.device).train())
 
-    def gradients(compiles: bool, variant: str) -> Call:
-        model, parameters = models(variant), list(models(variant).parameters())
-        if compiles:
-            model = torch.compile(model, backend=setup.compiler)
+    def gradients(model: Any) -> Call:
         batch = tokens(setup.small_llama, setup.device, setup.training_batch, setup.long_prompt)
+        parameters = list(model.parameters())
         return lambda: torch.autograd.grad(model(batch, labels=batch, use_cache=False).loss, parameters)
+
+    def eager(variant: str) -> Call:
+        return _with_liger(models(STOCK), gradients) if variant == LIGER else gradients(models(variant))
 
     name = f"a step on {setup.training_batch * setup.long_prompt:,} tokens"
     workload = partial(Workload, clock=WALL, repeats=2, context=torch.enable_grad, measures_memory=True)
-    yield workload(name, partial(gradients, False))
-    yield workload(f"{name}, compiled", partial(gradients, True))
+    has_liger = setup.device == "cuda" and importlib.util.find_spec("liger_kernel")
+    yield workload(name, eager, variants=(DENSE, LIGER) if has_liger else (DENSE,))
+    yield workload(f"{name}, compiled", lambda variant: gradients(setup.compiled(models(variant), variant)))
+
+
+def _with_liger(stock: Any, call_of: Callable[[Any], Call]) -> Call:
+    """Return the call for a copy of a Llama with all of Liger's default kernels."""
+    llama, model = importlib.import_module(type(stock).__module__), copy.deepcopy(stock)
+    with mock.patch.dict(vars(llama)):  # Liger also patches the module that every Llama uses
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
+        rotate = llama.apply_rotary_pos_emb
+    return mock.patch.object(llama, "apply_rotary_pos_emb", rotate)(call_of(model))
 
 
 def encoder(setup: Setup) -> Iterator[Workload]:
