@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from gemmsmith.core.call import Call, Spec
 from gemmsmith.core.dtypes import asked_dtypes
-from gemmsmith.expression import Expression
+from gemmsmith.expression import Expression, Recording
 from gemmsmith.expression.outputs import accumulators_behind, only_output
 from gemmsmith.expression.reductions import reduces
 
@@ -38,7 +38,7 @@ def branches_of(call: Call) -> list[Call]:
     return [
         call._replace(
             bs=(b,),
-            epilogue=call.epilogue._make((own, tuple([arrays[place] for place in places]), numbers)),
+            epilogue=Recording(own, tuple([arrays[place] for place in places]), numbers),
             options=call.options._replace(out_dtype=dtype),
             outs=call.outs[i : i + 1],
         )

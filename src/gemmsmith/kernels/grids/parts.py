@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Problem
@@ -60,7 +61,8 @@ class TiledKernel(Tile, Protocol):
         """Each block takes `span` of K. That is all of it, or else a multiple of `block_k`."""
 
 
-class Body(NamedTuple):
+@dataclass(frozen=True)
+class Body:
     """All of a kernel but its grid. `gemm(kernel, *parts, args, window)` multiplies and stores a tile."""
 
     name: str

@@ -151,7 +151,7 @@ def _epilogue(folds: Sequence[Fold], order: Order) -> tuple[Recording, tuple[str
             own = call.epilogue._replace(arrays=tuple([next(given) for _ in call.epilogue.arrays]))
             found = as_function(own)(*[next(accs) for _ in call.bs])
             roots |= {node: found[i] if isinstance(found, tuple) else found for i, node in results.items()}
-        outputs = []
+        outputs: list[Any] = []
         for fold in folds:
             translator = Translator(roots | {x.node: next(given) for x in fold.arrays})
             outputs += map(translator.value, fold.outputs)

@@ -175,7 +175,7 @@ def _layer_at(node: Node) -> _Layer | None:
     if node.target is functional.linear and not node.kwargs:
         return _Layer(node, *node.args)
     if _name(node) in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
-        return _Layer(node, *node.args, None, True)
+        return _Layer(node, node.args[0], node.args[1], is_transposed=True)
     return None
 
 

@@ -126,8 +126,8 @@ class Translator:
         if node.target is operator.getitem:
             return self.value(node.args[0])[node.args[1]]
         if call := call_of(node):
-            function = call.epilogue._replace(arrays=tuple(map(self.value, call.epilogue.arrays)))
-            found = as_function(function)(*[0.0] * len(call.bs))
+            epilogue = call.epilogue._replace(arrays=tuple(map(self.value, call.epilogue.arrays)))
+            found = as_function(epilogue)(*[0.0] * len(call.bs))
             self.names.append("a backward pass")
             return found if isinstance(found, tuple) else (found,)
         if activation := self._activation(node):
