@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.compiling import complaints
 from support.layouts import COLUMNS
-from support.numbers import BF16, F16, F32, assert_same_bits, integers, product
+from support.numbers import BF16, F16, F32, assert_same_bits, integers, normal, product
 from support.quantized import KINDS, quantized
 from support.targets import Target, cases
 
@@ -117,3 +117,12 @@ def test_the_planners_choices_compile_cleanly(kind, m):
     shapes = gs.api.quantized_weight.quantization_of(*list(metadata.values())[:-1]).array_shapes
     w = w.from_arrays(metadata, {name: np.empty(shapes[name], x.dtype) for name, x in w.arrays.items()})
     assert complaints(gs.explain(np.empty((m, 4096), BF16), w.T, device=MODELS["sm_90"]).source) == ""
+
+
+def test_an_order_keeps_its_sums_at_any_m_with_batch_invariant(target):
+    (w, _), x = (
+        quantized(target, "int4_ordered", (16, 256), exact=False),
+        target.input(normal((400, 256), BF16)),
+    )
+    few, many = (gs.linear(y, w, out_dtype=F32, batch_invariant=True, max_sms=4) for y in (x[:3], x))
+    assert_same_bits(target.result(few), target.result(many)[:3])

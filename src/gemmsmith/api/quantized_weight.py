@@ -35,7 +35,7 @@ _new: Any = tuple.__new__  # builds a named tuple in half the time that its cons
 _NESTED = "scale_table", "outer_scales", "scale_offset"
 _SHARED = "table", "scale_table"  # by all the experts of a stack
 # The sets of further arrays that each format can have, beside "places"
-_EXTRAS = {
+_EXTRAS: dict[str, list[tuple[str, ...]]] = {
     "int4": [(), ("zero_points",)],
     "int8": [(), ("zero_points",)],
     "fp8": [()],

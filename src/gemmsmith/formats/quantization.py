@@ -66,7 +66,9 @@ def scale_shift(format: str, dtype: DType) -> int:
 
     That keeps small scales out of float16's subnormal range. Integers reach bfloat16 as multiples of 2 ** -6.
     """
-    return {"int4": 2 if dtype == F16 else 6, "int8": 6, "fp8": 8, "nf4": 0}.get(format, 2)
+    if dtype == F16:
+        return {"int8": 6, "fp8": 8, "nf4": 0}.get(format, 2)
+    return 6 if format in ("int4", "int8") else 0
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,8 @@ class Quantization(Format):
 
     def _values(self, codes: Array, table: Array) -> Array:
         if self.bits == 8:
-            return table.take(codes)
+            found: Array = table.take(codes)
+            return found
         tables, chunks = word_tables(self.format, packs=False), codes.reshape(-1, 4, 4)
         words = sum((tables[i].take(chunks[..., i]) for i in range(1, 4)), tables[0].take(chunks[..., 0]))
         pairs = table[nibbles(np.arange(256, dtype=U8))].view(np.uint64)

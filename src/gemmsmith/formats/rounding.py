@@ -8,8 +8,7 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-import ml_dtypes
-
+from gemmsmith.formats.fitting import range_of
 from gemmsmith.formats.quantization import E2M1, NF4
 from gemmsmith.lang.types import E4M3, F16, F32, I32, U8, DType
 
@@ -73,7 +72,7 @@ class Rounding(NamedTuple):
             middles = enumerate((low + high) / 2 for low, high in pairwise(E2M1[:8]))
             size = sum(cast(abs(x) >= y if i % 2 else abs(x) > y, I32) for i, y in middles)
             return cast(size + 8 * cast(x < -E2M1[1] / 2, I32), U8)
-        finite = apply("floor", float(ml_dtypes.finfo(self.dtype).max) / block.scale)
+        finite = apply("floor", range_of(self.dtype)[1] / block.scale)
         steps = self._clipped(apply("rint", x), -finite, finite)
         zero, most = (block.zero_point, 15.0) if format == "int4" else (128.0, 255.0)
         return cast(cast(self._clipped(steps + zero, 0.0, most), I32), U8)

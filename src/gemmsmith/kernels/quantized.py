@@ -85,19 +85,26 @@ class BlockFactors:
         names = [x for x in ("tensor_scale", "tensor_divisor", "scale_offset") if x in self.arrays]
         return self.arrays[names[0]].load(matrix, inside) if names else None
 
-    def load(self, matrix: Value, row: Value, group: Value, inside: Value | bool = True) -> Loaded:
-        """Load for a row's group. A row past the edge gets the last one's, which is quicker than a mask."""
+    def _places(self, matrix: Value, row: Value, group: Value) -> dict[str, Value]:
+        """Return where each array has a row's group. Past the edge that is the last row's, to save a mask."""
         block, line = lang.minimum(self._block_of(row), self.down - 1), matrix * self.across + group
-        zero_point = outer_scale = None
+        places, each = {"scales": line * self.down + block}, 8 // self.kind.bits
         if "zero_points" in self.arrays:
-            each = 8 // self.kind.bits
-            start = line * ((self.down + (each - 1)) // each)
-            zero_point = self.arrays["zero_points"].load(start + block // each, inside)
+            places["zero_points"] = line * ((self.down + (each - 1)) // each) + block // each
         if "outer_scales" in self.arrays:
             count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
-            place = matrix * count + (block * self.across + group) // NESTED_BLOCK
-            outer_scale = self.arrays["outer_scales"].load(place, inside)
-        return Loaded(self.arrays["scales"].load(line * self.down + block, inside), zero_point, outer_scale)
+            places["outer_scales"] = matrix * count + (block * self.across + group) // NESTED_BLOCK
+        return places
+
+    def load(self, matrix: Value, row: Value, group: Value, inside: Value | bool = True) -> Loaded:
+        found = {
+            name: self.arrays[name].load(i, inside) for name, i in self._places(matrix, row, group).items()
+        }
+        return Loaded(found["scales"], found.get("zero_points"), found.get("outer_scales"))
+
+    def prefetch(self, matrix: Value, row: Value, group: Value) -> None:
+        for name, place in self._places(matrix, row, group).items():
+            lang.prefetch(self.arrays[name], place)
 
     def _block_of(self, row: Value) -> Value:
         return row if self.kind.by_row else self.block_rows.divide(row)[0]

@@ -134,7 +134,8 @@ def _fitted(
         gather=gather,
     )
     if codes:
-        tiling = replace(tiling, codes=codes, layers=layers_for(codes, shape.block_n))
+        layers, prefetches = layers_for(codes, shape.block_n), codes.quantized is not None
+        tiling = replace(tiling, codes=codes, layers=layers, prefetches_scales=prefetches)
     if transform:
         is_ragged = problem.k % types.block_k != 0
         tiling = replace(

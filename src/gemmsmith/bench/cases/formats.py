@@ -31,7 +31,8 @@ def cases() -> list[Case]:
 
     @functools.cache
     def made(name: str, n: int, k: int) -> Inputs:
-        weight = gs.quantize(normal("bf16", n, k), format=name, **({"group": 64} if k % 128 else {}))
+        keywords: dict[str, Any] = {"group": 64} if k % 128 else {}
+        weight = gs.quantize(normal("bf16", n, k), format=name, **keywords)
         return weight, weight.dequantize()
 
     def weights(*key: Any) -> Inputs:

@@ -14,13 +14,24 @@ import numpy as np
 
 from gemmsmith import lang
 from gemmsmith.formats.quantization import scale_shift
+from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.operands.lookup import Codes, Table
 from gemmsmith.kernels.quantized import BlockFactors, Loaded, Quantized, e2m1_pair
 from gemmsmith.lang import BF16, I32, U16, U32, Arguments, DType, Index, Registers, Value, Var, lift
 
-_PREFETCHED_LINES = 4  # of 64 bytes, in each row of a Codebook's scales
-_PREFETCHED_ROWS = 16  # of a QuantizedWeight, whose scales one thread prefetches
+_SECTOR_BYTES = 32
+_PREFETCHED_SECTORS = 8  # in each row of a Codebook's scales
+
+
+class ScaleRegion(NamedTuple):
+    """Some rows of one matrix, from `k` up to `end`."""
+
+    matrix: Value
+    top: Value
+    rows: int
+    k: Value
+    end: Value
 
 
 class Factors(NamedTuple):
@@ -42,8 +53,13 @@ class Decoder(ABC):
     group_size: Divisor
 
     @abstractmethod
-    def prefetch(self, top: Value, rows: int, threads: int) -> None:
-        """Bring the first of these rows' scales to the L2, since a step is shorter than DRAM's latency."""
+    def prefetch(self, region: ScaleRegion, thread: Value, threads: int) -> None:
+        """Bring scales to the L2, since a step is shorter than DRAM's latency. `threads` share the work."""
+
+    def group_at(self, k: Value) -> Value:
+        """Past the end of K any finite scale will do, since B has zeros there."""
+        group = k // self.codes.span if self.codes.is_group else self.group_size.divide(k)[0]
+        return lang.minimum(group, self.groups - 1)
 
     def of_matrix(self, matrix: Value) -> Value | None:
         """Load the number that all the scales of a matrix share, if there is one."""
@@ -88,13 +104,13 @@ class _CodebookDecoder(Decoder):
             args.scalar(f"{name}_scales_{x}", I32) for x in ("rows", "cols", "down", "across")
         )
 
-    def prefetch(self, top: Value, rows: int, threads: int) -> None:
-        row, line = top + lang.thread_index() % rows, lang.thread_index() // rows
-        for first in range(0, _PREFETCHED_LINES, threads // rows):
-            group = (first + line) * (64 // self.codes.scales.itemsize)
-            inside = (row < self.rows) & (group < self.groups)
-            lang.prefetch(self.scales, row * self.down + group * self.across, inside)
-        lang.prefetch(self.table.values, 0, lang.thread_index() == 0)
+    def prefetch(self, region: ScaleRegion, thread: Value, threads: int) -> None:
+        matrix, top, rows, k, _ = region
+        row, each = top + thread % rows, _SECTOR_BYTES // self.codes.scales.itemsize
+        for sector in lang.loop(thread // rows, _PREFETCHED_SECTORS, max(1, threads // rows), unroll=1):
+            group = self.group_at(k) + sector * each
+            place = (matrix * self.rows + row) * self.down + group * self.across
+            lang.prefetch(self.scales, place, (row < self.rows) & (group < self.groups))
 
     def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
         start = (matrix * self.rows + lang.minimum(row, self.rows - 1)) * self.down
@@ -120,15 +136,12 @@ class _QuantizedDecoder(Decoder):
         # An integer c in a bfloat16's low byte is c * 2 ** -133. Below float16's 0x6400, it is 1024 + c.
         self.exponent, self.unit = (0, 2.0**127) if dtype == BF16 else (0x64006400, 2.0**-self.shift)
 
-    def prefetch(self, top: Value, rows: int, threads: int) -> None:
-        blocks, each = self.blocks, 128 // _PREFETCHED_ROWS
-        row, group = top + lang.thread_index() % each * _PREFETCHED_ROWS, lang.thread_index() // each
-        row = row if self.kind.by_row else blocks.block_rows.divide(row)[0]
-        inside = (row < blocks.down) & (group < blocks.across)
-        lang.prefetch(blocks.arrays["scales"], group * blocks.down + row, inside)
-        for name in ("table", "scale_table"):
-            if name in blocks.arrays:
-                lang.prefetch(blocks.arrays[name], lang.thread_index(), lang.thread_index() < 16)
+    def prefetch(self, region: ScaleRegion, thread: Value, threads: int) -> None:
+        (matrix, top, rows, k, end), blocks = region, self.blocks
+        each = _SECTOR_BYTES // self.kind.scales.itemsize  # rows
+        sectors, first = ceil_div(rows, each) if self.kind.by_row else 1, self.group_at(k)
+        for i in lang.loop(thread, (self.group_at(end - 1) + 1 - first) * sectors, threads, unroll=1):
+            blocks.prefetch(matrix, top + i % sectors * each, first + i // sectors)
 
     def of_matrix(self, matrix: Value) -> Value | None:
         return self.blocks.of_matrix(matrix)
@@ -190,10 +203,7 @@ class _QuantizedDecoder(Decoder):
 
 
 class FactorsAhead:
-    """A thread's factors for some pairs of rows, at some distances along K, loaded a step before their use.
-
-    Past the end of K any finite scale will do, since B has zeros there.
-    """
+    """A thread's factors for some pairs of rows, at some distances along K, loaded a step ahead."""
 
     def __init__(
         self,
@@ -212,13 +222,12 @@ class FactorsAhead:
         }
 
     def _load(self, k: Value) -> dict[tuple[int, int], Loaded]:
-        decoder, codes, found = self.decoder, self.decoder.codes, {}
-        for along in self.alongs:
-            group = (k + along) // codes.span if codes.is_group else decoder.group_size.divide(k + along)[0]
-            group = lang.minimum(group, decoder.groups - 1)
-            for down in (first + i for first in self.downs for i in (0, 8)):
-                found[down, along] = decoder.load(self.matrix, self.row + down, group)
-        return found
+        groups = {along: self.decoder.group_at(k + along) for along in self.alongs}
+        return {
+            (down, along): self.decoder.load(self.matrix, self.row + down, group)
+            for along, group in groups.items()
+            for down in (first + i for first in self.downs for i in (0, 8))
+        }
 
     def take(self) -> dict[tuple[int, int], Factors]:
         """Return the factors by (down, along)."""

@@ -39,7 +39,8 @@ class Codes(NamedTuple):
         group = form.group if isinstance(form, Coding) else form.block[1]
         span = LONGEST_SPAN if group >= x.cols else math.gcd(group, LONGEST_SPAN)
         if isinstance(form, Coding):
-            return cls(form.bits, *(y.dtype for y in x.storage.arrays[1:]), span, span == group)  # type: ignore[arg-type]
+            _, table, scales = x.storage.arrays
+            return cls(form.bits, table.dtype, scales.dtype, span, span == group)
         kind = Quantized.of(x.storage)  # the other operand is put in the order of the stored columns first
         kind = kind._replace(extras=tuple([name for name in kind.extras if name != "places"]))
         return cls(form.bits, F32, kind.scales, span, span == group, kind)

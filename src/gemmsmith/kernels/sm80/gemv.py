@@ -18,7 +18,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands import lookup
-from gemmsmith.kernels.operands.decoders import FactorsAhead, decoder_for
+from gemmsmith.kernels.operands.decoders import FactorsAhead, ScaleRegion, decoder_for
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.gemv_operands import Shape, Stream
@@ -85,7 +85,12 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     stream, stride = kernel.stream(shape, args, memory, kernel.warps, top), 4 * shape.span * kernel.warps
     downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
     first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
-    decoder.prefetch(top, kernel.block_m, 32 * kernel.warps)
+    zero = lang.lift(0)
+    decoder.prefetch(
+        ScaleRegion(zero, top, kernel.block_m, zero, zero + stride), lang.thread_index(), 32 * kernel.warps
+    )
+    if decoder.table:
+        lang.prefetch(decoder.table.values, 0, lang.thread_index() == 0)
     if kernel.prefetched_steps:
         stream.prefetch(first, stride, kernel.prefetched_steps)
     lang.wait_for_previous_kernel()
@@ -98,7 +103,7 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
         for number in range(len(shape.pieces)):
             stream.fetch(number, first + step * stride)
             if step == number == 0:  # the first codes needn't wait for the scales' addresses
-                ahead = FactorsAhead(decoder, lang.lift(0), top + stream.line, downs, alongs, mine)
+                ahead = FactorsAhead(decoder, zero, top + stream.line, downs, alongs, mine)
         stream.advance()
     if decoder.table:
         with when(lang.warp_index() < fillers // 32):

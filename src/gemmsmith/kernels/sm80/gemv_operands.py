@@ -113,6 +113,9 @@ class Stream:
             lang.copy_async(self._codes_at(down) + self.lane * VECTOR_BYTES, self.codes, index, size)
         lang.copy_async_commit()
 
+    def prefetch(self, first: Value, stride: int, steps: int) -> None:
+        """Bring the codes of the first steps to the L2, on a GPU where a kernel can start early."""
+
     def wait(self, number: int) -> None:
         lang.copy_async_wait(self.shape.stages * len(self.shape.pieces) - 1)
         lang.sync_warp()  # a lane's wait covers only its own copies
@@ -175,7 +178,6 @@ class BoxStream(Stream):
                     lang.tma_load(to, self.maps[1], (0, 0, k + deeper), done)
 
     def prefetch(self, first: Value, stride: int, steps: int) -> None:
-        """Bring the codes of the first steps to the L2."""
         with when(lang.elect_one()):
             for k in (first + step * stride for step in range(steps)):
                 with when(k < self.k):

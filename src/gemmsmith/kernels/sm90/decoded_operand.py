@@ -13,7 +13,7 @@ from gemmsmith import lang
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue.store import swizzled
-from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, decoder_for
+from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, ScaleRegion, decoder_for
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
@@ -43,7 +43,20 @@ class DecodedOperand:
         lang.sync_threads(TABLE_BARRIER, 128 * consumers)
 
     def fragments(self, top: Place, work: Work) -> Fragments:
-        return _Fragments(self, top, work.first_k_tile)
+        fragments, t = _Fragments(self, top, work.first_k_tile), self.block.tiling
+        if not t.prefetches_scales and self.decoders[0].codes.span < t.block_k:  # loads have little time
+            self._prefetch(work, self.block.thread, 128 * t.consumers)
+        return fragments
+
+    def prefetch(self, work: Work) -> None:
+        self._prefetch(work, self.block.thread % 32, 32)
+
+    def _prefetch(self, work: Work, thread: Value, threads: int) -> None:
+        t, corner = self.block.tiling, work.corner()
+        k, end = (lang.lift(work.first_k_tile + x) * t.block_k for x in (0, work.k_tiles))
+        for decoder, strides in zip(self.decoders, self.matrix_strides, strict=True):
+            matrix = batches.offset(corner.batch, strides)
+            decoder.prefetch(ScaleRegion(matrix, corner.row, t.block_m, k, end), thread, threads)
 
 
 class _QuadFactors:

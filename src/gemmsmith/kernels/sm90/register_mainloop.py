@@ -35,6 +35,10 @@ class RegisterOperand(Protocol):
     def fragments(self, top: Place, work: Work) -> Fragments:
         """Start a tile. `top` is in this thread's first row."""
 
+    def prefetch(self, work: Work) -> None:
+        """Bring to the L2 what a coming tile will load. One warp runs this, if the tiling has a loader."""
+        return
+
 
 class _Wide(Registers):
     """The accumulators of two wgmmas side by side, which share each fragment."""
@@ -61,6 +65,9 @@ class RegisterMainloop(Mainloop):
     def begin(self) -> None:
         self.operand.begin()
 
+    def load_for(self, work: Work) -> None:
+        self.operand.prefetch(work)
+
     def accumulators(self, columns: int | None = None) -> list[Registers]:
         block_n = self.tiling.block_n
         return [_Wide(block_n // 2)] if block_n > WIDEST_MMA else super().accumulators(columns)
@@ -84,7 +91,7 @@ class RegisterMainloop(Mainloop):
                 lang.wgmma_fence(*(x for fragments, _ in group for x in fragments))
                 for fragments, (mma_tile, k) in group:
                     for i, a in enumerate(fragments, start=k // 16):
-                        adds = True if i else k_tile > 0
+                        adds = True if i else work.adds_at(k_tile)
                         for half, sums in enumerate(_halves(acc[mma_tile])):
                             right = b[i] + half * t.block_n // 2 * ROW_BYTES // 16
                             lang.wgmma(sums, a, right, t.types.a, accumulate=adds, b_k_major=t.b_k_major)

@@ -58,6 +58,7 @@ class Tiling:
     narrow_boxes: bool = False  # true if a tile of B that isn't K-major isn't padded to the widest box
     a_box_width: int = WIDEST_BOX  # is less if only A's first rows are loaded, and A isn't K-major
     gather: Gather | None = None
+    prefetches_scales: bool = False  # true if a warp brings each tile's scales to the L2 ahead of the codes
 
     @cached_property
     def is_plain(self) -> bool:
@@ -128,7 +129,7 @@ class Tiling:
     @property
     def loader_warps(self) -> int:
         """The warps that follow the consumers' tiles, and run `Mainloop.load_for`."""
-        return int(self.scales is not None)
+        return int(self.scales is not None or self.prefetches_scales)
 
     @property
     def gathered(self) -> SmemTile:

@@ -13,7 +13,7 @@ from gemmsmith.kernels.epilogue.store import swizzled
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Work
-from gemmsmith.kernels.sm90.register_mainloop import Fragments
+from gemmsmith.kernels.sm90.register_mainloop import Fragments, RegisterOperand
 from gemmsmith.kernels.sm90.tiles import Transform
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang import BF16, F16, F32, Arguments, Index, Registers, Shared, Value, Var, where
@@ -51,7 +51,7 @@ class _AlongK:
         return [lang.shuffle(self.now[across // 32], self.lane % 4 * 2 + (across % 32 + i)) for i in range(2)]
 
 
-class TransformedOperand:
+class TransformedOperand(RegisterOperand):
     def __init__(self, block: Block, transform: Transform, args: Arguments, batch: Batches) -> None:
         self.tiling, self.tile, self.masks_k = block.tiling, block.warp_tile, transform.masks_k
         self.arrays = Arrays(transform.output, args, "a_", batch)

@@ -51,6 +51,10 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     if problem.is_plain or not (problem.a.dtype in (F16, BF16) or is_fp8_tuple):
         return NO_FUSION
     wanted = _is_thin_codebook(problem, 0), _is_thin_codebook(problem, 1)
+    if problem.batch_invariant and any(map(places_of, (problem.a, *problem.bs))):
+        wanted = (
+            (False, True) if any(map(places_of, problem.bs)) else (True, False)
+        )  # a copy has K in another order
     best, least = NO_FUSION, (True, True, math.inf)
     for way in _ways(product_of(problem), device, pins):
         x, time_us = way.fusion, way.microseconds(problem.m, device)

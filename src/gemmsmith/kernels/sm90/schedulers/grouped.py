@@ -87,6 +87,8 @@ def grain_of(tiling: Tiling) -> int:
 def mma_widths(tiling: Tiling) -> list[int]:
     """Return the widths that a tile's MMAs can have. Each is a main loop to compile."""
     block_n = tiling.block_n
+    if tiling.codes and tiling.codes.quantized and block_n > 64:
+        return [x for x in range(_GRAIN, block_n + 1, _GRAIN) if x >= block_n - 32 or x == block_n // 32 * 16]
     if tiling.codes or tiling.transform:  # ptxas gives each loop's fragments their own registers
         return [block_n // 2, block_n] if block_n > _GRAIN else [block_n]
     if (grain := grain_of(tiling)) == _FINE_GRAIN:  # the pieces of a large group are mostly in the upper half
