@@ -9,8 +9,8 @@ them. The logits' gradient is `softmax - one_hot`, and it is never formed, since
    gradient, and the small operand of the product for the weight's.
 3. The target's term is one row of the weight, or of x, and is added in float32.
 
-If a logit lies so far above its target's that the exponentials could overflow, the GPU repeats step 1 with
-the row's largest logit as its offset.
+If the exponentials come near overflow, the GPU finds each row's logsumexp in another product, and repeats
+step 1 with a safe offset. float16 has so little range that it always needs that offset.
 """
 
 from __future__ import annotations
@@ -38,9 +38,8 @@ _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _FEW_ELEMENTS = 2**24  # of logits or of a weight. Their memory isn't worth saving.
 _TOKENS = 2048  # in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
 _LEAST_TOKENS = 1024  # With fewer in all, a fourth product is quicker than a large gradient in float32.
-_MOST_EXCESS = 50.0  # of a logit over its offset. The row's scale then stays far from underflow.
-# float16 has too little range for any offset but one near the logsumexp, which takes a product of its own.
-_FLOAT16_OFFSET = 10.0  # below the logsumexp
+_MOST_SUM = math.exp(50)  # of a row's exponentials. Its reciprocal then stays far from underflow.
+_HEADROOM = 10.0  # A safe offset lies this far below the logsumexp, so that float16's whole range is used.
 _FLOAT16_BOOST = 2.0**12  # of x, as it is scaled for the weight's gradient
 _IF_FLAGGED: Any = IfFlagged()
 
@@ -193,31 +192,40 @@ class _Chunks:
     def exponentials(self, rows: slice, out: Any) -> tuple[Callable[[], tuple[Any, Any]], Any]:
         """Fill `out`. Return a function that traces a row's offset and sum, and the smoothing's sums."""
         classes, offsets, is_smoothed = self.classes[rows], self.offsets[rows], bool(self.loss.smoothing)
-        sums, largest, smoothed, redone_sums = offsets.new_empty(4, round_up(len(out), 4), 1)[:, : len(out)]
+        sums, safe_sums, smoothed = offsets.new_empty(3, round_up(len(out), 4), 1)[:, : len(out)]
 
-        def stored(z: Any, slope: Any, offset: Any) -> tuple[Any, Any]:
-            e = fn.where(fn.column() == classes, 0, _exp(z - offset))
-            return e if slope is None else e * slope, fn.sum(e, axis=-1, keepdims=True)
+        def store(offset: Callable[[], Any], into: Any, **keywords: Any) -> None:
+            def stored(z: Any, slope: Any) -> tuple[Any, ...]:
+                e = fn.where(fn.column() == classes, 0, _exp(z - offset()))
+                totals = [e, z * self.shares] if has_shares else [e]
+                return e if slope is None else e * slope, *(fn.sum(y, axis=-1, keepdims=True) for y in totals)
 
-        def first(z: Any, slope: Any) -> tuple[Any, ...]:
-            more = [fn.sum(z * self.shares, axis=-1, keepdims=True)] if is_smoothed else []
-            return *stored(z, slope, offsets), fn.max(z, axis=-1, keepdims=True), *more
+            has_shares = is_smoothed and not keywords
+            self.logits(rows, stored, out=(out, into, smoothed)[: 2 + has_shares], **keywords)
+
+        def safe_offsets(logit: Callable[[Any], Any], **keywords: Any) -> Any:
+            return self.logits(
+                rows,
+                lambda z, _: fn.logsumexp(logit(z) - _HEADROOM, axis=-1, keepdims=True),
+                out_dtype=self.wide,
+                **keywords,
+            )
 
         if out.dtype == torch.float16:
-            whole = self.logits(
-                rows, lambda z, _: fn.logsumexp(z, axis=-1, keepdims=True), out_dtype=self.wide
-            )
-            offsets = torch.where(self.counts[rows], whole - _FLOAT16_OFFSET, math.inf)
-        self.logits(rows, first, out=(out, sums, largest, smoothed)[: 3 + is_smoothed])
-        is_low = largest - offsets > _MOST_EXCESS
-        is_any_low = is_low.any()
-        if out.dtype != torch.float16 and (not out.is_cpu or is_any_low):
-
-            def again(z: Any, slope: Any) -> tuple[Any, Any]:
-                return stored(z, slope, fn.where(is_any_low, fn.where(is_low, largest, offsets), offsets))
-
-            self.logits(rows, again, out=(out, redone_sums), params=_IF_FLAGGED)
-        return lambda: (fn.where(is_low, largest, offsets), fn.where(is_low, redone_sums, sums)), smoothed
+            offsets = torch.where(self.counts[rows], safe_offsets(lambda z: z), math.inf)
+        store(lambda: offsets, sums)
+        if out.dtype == torch.float16:
+            return lambda: (_traced(offsets), _traced(sums)), smoothed
+        is_safe = sums <= _MOST_SUM
+        is_needed = ~is_safe.all()
+        if out.is_cpu and not is_needed:
+            return lambda: (_traced(offsets), _traced(sums)), smoothed
+        # The first boolean array that each of these epilogues reads is the flag.
+        safe = safe_offsets(lambda z: fn.where(is_needed, z, 0), params=_IF_FLAGGED)
+        store(
+            lambda: fn.where(fn.where(is_needed, is_safe, True), offsets, safe), safe_sums, params=_IF_FLAGGED
+        )
+        return lambda: (fn.where(is_safe, offsets, safe), fn.where(is_safe, sums, safe_sums)), smoothed
 
     def row_scales(self, rows: slice, out: Any) -> Any:
         """Fill `out` with the exponentials, and return what makes each row the gradient of its logits."""

@@ -99,7 +99,8 @@ def viewer(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Ca
     low, high = extent(shape, strides, dtype.itemsize)
     if low == high:  # an empty tensor has no address
         return lambda address: np.empty(shape, dtype)
-    memory_at, steps = (ctypes.c_char * (high - low)).from_address, [x * dtype.itemsize for x in strides]
+    memory_at: Any = (ctypes.c_char * (high - low)).from_address
+    steps = [x * dtype.itemsize for x in strides]
     return lambda address: np.ndarray(shape, dtype, memory_at(address + low), -low, steps)
 
 
