@@ -20,7 +20,7 @@ from gemmsmith.bench.shapes import SHIPPED, Shape, read_shapes
 from gemmsmith.cli.measurement import Work, measure
 from gemmsmith.cli.options import Docs, Json, Output, Plot, parse_dtype, split_commas
 from gemmsmith.cli.output import print_json, print_tables
-from gemmsmith.cli.quality import QUALITY, show_quality
+from gemmsmith.cli.quality import QUALITY, show_perplexity, show_quality
 from gemmsmith.cli.reports import read_reports, require_outputs, show_reports
 
 OVERHEADS = "overheads"
@@ -99,20 +99,32 @@ def bench(
         bool,
         typer.Option("--stored-kn", help="For --weights: the matrices are [K, N], as in GPT-2, not [N, K]."),
     ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For --suite quality: a language model, for perplexity."),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For --model: the text to predict.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Race gemmsmith against cuBLAS and PyTorch. Measuring needs an NVIDIA GPU, and PyTorch with CUDA."""
     measuring = dtype or mode or skip_slow or triton or tuned or budget is not None or seed is not None
     if QUALITY in split_commas(suite or []) and not shapes:
         timing = measuring or output or plot or density_plot or docs or saved or list_only
-        if not weights or timing or {*split_commas(suite or [])} != {QUALITY}:
+        is_mixed = (weights or tensors or stored_kn) if model else text
+        if not (weights or model) or is_mixed or timing or {*split_commas(suite or [])} != {QUALITY}:
             raise ValueError(
-                "--suite quality needs --weights, and goes only with --tensors, --stored-kn and --json."
+                "--suite quality needs --weights, which goes only with --tensors, --stored-kn and --json, "
+                "or --model, which goes only with --text and --json."
             )
-        show_quality(weights, tensors or "*", stored_kn, as_json)
+        if weights:
+            show_quality(weights, tensors or "*", stored_kn, as_json)
+        elif model:
+            show_perplexity(model, text, as_json)
         return
-    if weights or tensors or stored_kn:
-        raise ValueError("--weights, --tensors and --stored-kn are for --suite quality.")
+    if weights or tensors or stored_kn or model or text:
+        raise ValueError("--weights, --tensors, --stored-kn, --model and --text are for --suite quality.")
     if saved and (suite or shapes or measuring or output or list_only):
         raise ValueError("--from shows saved reports, and goes only with the plots, --docs and --json.")
     if list_only and (output or plot or density_plot or docs):
@@ -136,7 +148,7 @@ def bench(
             raise ValueError("--triton and --tuned are for the suites of shapes, and --suite chooses none.")
         cases = [] if shapes else _choose_cases(split_commas(suite or []), skip_slow)
         sections = [] if shapes else models.sections_of(split_commas(suite or []))
-        dtypes = [parse_dtype("--dtype", text, KERNEL_DTYPES) for text in split_commas(dtype or ["bf16"])]
+        dtypes = [parse_dtype("--dtype", name, KERNEL_DTYPES) for name in split_commas(dtype or ["bf16"])]
         if dtype and (typed or cases or sections) and not (chosen or overheads):
             raise ValueError("These suites each have a type of their own. Leave out --dtype.")
         modes = _modes(mode or "both")
