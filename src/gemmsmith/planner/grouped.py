@@ -67,7 +67,7 @@ class Prices:
 
     def _times(self, ms: Array) -> Array:
         given = self.problem, ms, self.groups, self.device
-        return np.array([grouped.microseconds(kernel.tiling, *given) for _, kernel in self.ways])
+        return np.array([grouped.microseconds(kernel, *given) for _, kernel in self.ways])
 
     def _best(self, ms: Array) -> list[Priced]:
         times = self._times(ms)

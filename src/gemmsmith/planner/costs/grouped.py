@@ -8,10 +8,12 @@ import numpy as np
 
 from gemmsmith.backends.device import Device
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels.sm90.schedulers.grouped import grain_of, mma_widths
-from gemmsmith.kernels.sm90.tiles import Tiling
-from gemmsmith.planner.costs import coded
-from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
+from gemmsmith.kernels.sm90.gemm import KernelSpec
+from gemmsmith.kernels.sm90.schedulers.grouped import GroupEpilogue, mma_widths
+from gemmsmith.kernels.wgmma import MMA_M
+from gemmsmith.planner.costs import coded, effort, hopper
+from gemmsmith.planner.costs.arithmetic import ceil_div
+from gemmsmith.planner.costs.work import Count, Round, Work
 
 _SAMPLES = 16  # sizes of group
 _SHAPE = 2  # of the sizes' Weibull distribution, whose deviation is then half its mean
@@ -27,28 +29,56 @@ def typical_sizes(tokens: Any, groups: int) -> tuple[Any, Any]:
     return used / _SAMPLES, np.clip(np.round(shares[:, None] * scale), 1, tokens)
 
 
-def microseconds(t: Tiling, problem: Problem, ms: Any, groups: int, device: Device) -> Any:
-    """`ms` replace the problem's M."""
-    r = device.rates.grouped
-    room = device.clusters[t.multicast_size - 1]
-    across, rows = ceil_div(problem.n, t.block_m * t.cluster_m), t.a_count * t.block_m
-    steps = t.k_tiles(problem) * t.layers  # of 128 bytes of each token
-    latency = r.load_latency + r.multicast_latency * (t.multicast_size > 1)
+def microseconds(kernel: KernelSpec, problem: Problem, ms: Any, groups: int, device: Device) -> Any:
+    """Price a dense product with as many tiles, each of the mean width. `ms` replace the problem's M."""
+    t, x, rates = kernel.tiling, kernel.epilogue, device.rates.hopper
+    assert isinstance(x, GroupEpilogue)
     count, sizes = typical_sizes(ms, groups)
-    pieces = ceil_div(sizes, t.block_n * t.cluster_n)
-    width, own = round_up(sizes, grain_of(t) * t.cluster_n) / (pieces * t.cluster_n), count * pieces * across
-    step = np.maximum(r.mma * rows * width, r.operand_row * rows / 64 * (64 + width))
-    if t.codes:
-        step = rows * t.types.block_k * coded.weight_us(t.codes, np.maximum(width, mma_widths(t)[0]), device)
-    step = r.step + np.maximum(step, latency / (t.stages * t.layers))
-    size = t.types.a.itemsize
-    weight_bytes = t.codes.bits / 8 if t.codes else size
+    pieces, widths = ceil_div(sizes, t.block_n * t.cluster_n), np.array(mma_widths(t))
+    places = widths.searchsorted(ceil_div(sizes, pieces * t.cluster_n))
     # The builtin adds the rows in order, so a column's sum doesn't depend on how many columns there are.
-    tiles, multiplying = sum(own), sum(own * (steps * step + r.tile) / room)
-    fetched = sum(own * steps * (rows * t.cluster_m * (weight_bytes / size) + width * t.cluster_n))
-    weights = t.a_count * count * len(sizes) * problem.k * problem.n
-    moved = weight_bytes * weights + ms * (size * problem.k + 2 * problem.n)
-    reading = 1e6 * moved / (r.efficiency_factor * device.memory_bytes_per_s)
-    busy = norm(4, multiplying, fetched * r.l2_row, reading)
-    idle = np.maximum(room / tiles - 1, room / tiles / 2)  # for part of a tile, at the end
-    return r.launch + r.multicast * (t.multicast_size > 1) + busy + idle * multiplying
+    width, down = sum(pieces * widths[places]) / sum(pieces), count * sum(pieces)
+    across, room = ceil_div(problem.n, t.block_m * t.cluster_m), device.clusters[t.multicast_size - 1]
+    tiles, rows, used = down * across, t.a_count * t.block_m, count * len(sizes)
+    at_once, rounds = np.minimum(tiles, room), np.maximum(1, tiles / room + 0.5)  # the last is half full
+
+    def round_of(clusters: Any) -> Round:
+        blocks = clusters * t.multicast_size
+        is_paired = 2 * blocks > device.multiprocessors
+        return Round(blocks, 1, device.multiprocessors / blocks, is_paired, clusters / tiles)
+
+    size = t.types.a.itemsize
+    weight_size = t.codes.bits / 8 if t.codes else size
+    weight_rows, byte_us = rows * weight_size / size, 1e6 / device.memory_bytes_per_s
+    weights_us = t.a_count * used * problem.k * problem.n * weight_size * byte_us
+    tokens_us, result_us = (
+        ms * y * byte_us for y in (size * problem.k, x.output.out.dtype.itemsize * problem.n)
+    )
+    stored, instructions = t.block_m * ms / (down * t.cluster_n), effort.of_epilogue(x.output)
+    decoding_us = rows * t.types.block_k * coded.weight_us(t.codes, width, device) if t.codes else 0
+    work = Work(*[0] * len(Work._fields))._replace(
+        area=rows * width,
+        operand_rows=rows / MMA_M * (MMA_M + width),
+        received_rows=weight_rows + width,
+        fetched_rows=weight_rows / t.cluster_n + width / t.cluster_m,
+        cold=1,
+        steps=t.k_tiles(problem) * t.layers,
+        stored=stored,
+        thread_columns=t.mma_tiles * width,
+        rounds=rounds,
+        exposed_stores=1 if t.ping_pong or x.defers(t) else rounds,
+        memory_us=weights_us + tokens_us + result_us,
+        a_reread_us=weights_us * np.log2(np.maximum(1, down / used)),
+        b_reread_us=tokens_us * np.log2(across),
+        stages=t.stages * t.layers,
+        ping_pong=t.ping_pong,
+        promotes=t.types.promotes,
+        multicasts=t.multicast_size > 1,
+        turns=1,
+        split=1,
+        exposed_epilogue=stored * instructions * (not t.ping_pong),
+        hidden_epilogue=stored * instructions * t.ping_pong,
+        transform=decoding_us / rates.transform,
+    )
+    last = np.maximum(1, tiles - (rounds - 1) * at_once)
+    return hopper.microseconds(Count(work, round_of(at_once), round_of(last)), rates)
