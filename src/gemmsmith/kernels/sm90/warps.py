@@ -34,7 +34,8 @@ class Warps(NamedTuple):
 
     @property
     def two_blocks_fit(self) -> bool:
-        return self.registers <= _even_share(2 * self.consumers + 1 + self.loaders // 2)
+        most = max(self.registers, self.producer_registers)
+        return most <= _even_share(2 * self.consumers + 1 + self.loaders // 2)
 
     def become_producer(self) -> None:
         if self._trades:
