@@ -70,6 +70,25 @@ def test_every_width_of_every_tile(target, tile):
     check(target, np.cumsum(sizes), sum(sizes), n=136, k=136, params=params, layouts=(ROWS, layout, ROWS))
 
 
+@cases("params", {"default": None, "wide": PAIRS, "halves": hopper(128, 64, 1, 2, "ping_pong")})
+def test_alternate_columns_of_one_stack_are_read_in_place(target, params):
+    tokens, offsets, bias = integers((90, 72)), np.array([5, 5, 85]), integers((3, 76), seed=3)
+    both, other = (integers((3, 72, 152), seed=i) for i in (1, 2))
+    x, ends, w, v, b = map(target.input, (tokens, offsets, both, other, bias))
+
+    def check_with(odd, values):
+        stacks, epilogue = (w[..., ::2], odd[..., 1::2]), lambda g, u: 2 * g - u + gs.per_group(b)
+        y = gs.grouped_matmul(x, stacks, ends, epilogue=epilogue, params=params, out_dtype=F32)
+        rows = bias[np.minimum(offsets.searchsorted(np.arange(90), "right"), 2)]
+        target.check(
+            y, expected(tokens, [both[..., ::2], values[..., 1::2]], offsets, lambda g, u: 2 * g - u + rows)
+        )
+
+    check_with(w, both)
+    assert target.on_gpu or len(target.simulator.launches) == 1
+    check_with(v, other)  # these lie alike, and are no pair
+
+
 BAD_OFFSETS = {
     "negative": np.array([-5, 10, -(2**31), 30], np.int32),
     "decreasing": np.array([25, 10, 3, 33], np.int32),

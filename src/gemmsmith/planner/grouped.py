@@ -13,7 +13,7 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.kernels.epilogue.store import StoreMode, store_mode_for
+from gemmsmith.kernels.epilogue.store import store_mode_for
 from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
@@ -118,9 +118,11 @@ def _fitted(
     problem: Problem, scheduler: Grouped, shape: Shape, device: Device, stages: int | None
 ) -> KernelSpec | None:
     result, experts, transform = problem.result.transposed(), problem.b.transposed(), problem.transforms[1]
-    store_mode: StoreMode = "transposed" if store_mode_for(result.outs) == "transposed" else "threads"
+    is_interleaved = problem.n > result.out.rows  # see `interleaved.py`
+    by_tma = store_mode_for(result.outs) == "transposed" and not is_interleaved
     # A group starts at any token, so no vector can run along them.
     output = Output.of(result, reads=1, writes=1)
+    epilogue = GroupEpilogue(output, "transposed" if by_tma else "threads", is_interleaved=is_interleaved)
     transposed = problem.with_matrices(problem.a, [problem.b]).transposed()
     types, codes, gather = Types.of(transposed), Codes.of(experts), Gather.of(transposed)
     tiling = Tiling(
@@ -144,12 +146,12 @@ def _fitted(
     if tiling.ping_pong and not tiling.is_plain:
         return None
     is_safe = tiling.is_plain and not gather  # the registers' estimate is generous for these
-    if not (is_safe or GroupEpilogue(output, store_mode).warps(tiling).fit):
+    if not (is_safe or epilogue.warps(tiling).fit):
         return None
     for count in [stages] if stages else range(MOST_STAGES, 1, -1):
         tiling = replace(tiling, stages=count)
         for slots in (2, 1):
-            kernel = KernelSpec(tiling, scheduler, GroupEpilogue(output, store_mode, slots))
+            kernel = KernelSpec(tiling, scheduler, replace(epilogue, slots=slots))
             if 2 <= count <= MOST_STAGES and kernel.shared_bytes <= device.shared_bytes:
                 return kernel
     return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from gemmsmith.arrays import CPU, Allocator, Library
 from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.backends.interface import Backend, Launch, Launcher
 from gemmsmith.core.params import Params
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels.copies import activations, permute
 from gemmsmith.lowering.batch_axes import for_kernels
 from gemmsmith.lowering.program import Copy, Product, Quantize
+from gemmsmith.planner.interleaved import interleaved_pair
 from gemmsmith.planner.joint import JointPlan
 from gemmsmith.planner.launches import Launches, Overlap, Recipe, within
 from gemmsmith.planner.schedule import best_schedule
@@ -87,9 +89,28 @@ def _bind_own_simulator(step: Product, library: Library) -> Launcher:
 
 def _bind_kernels(step: Product, library: Library, backend: Backend, waits: bool) -> Launcher:
     launch = overlaps.guarded(step, partial(_launcher, step, library, backend, waits))
+    if pair := interleaved_pair(step.problem):
+        launch = _if_interleaved(pair, launch, lambda: _bind_with_copies(step, library, backend, waits))
     first = len(step.views)
     limits = [(first + i, np.iinfo(x)) for i, x in enumerate(step.number_dtypes) if x.kind in "iu"]
     return _with_range_checks(launch, limits) if limits else launch
+
+
+def _bind_with_copies(step: Product, library: Library, backend: Backend, waits: bool) -> Launcher:
+    params = replace(step.spec.options.params or _NO_PINS, pack=True)
+    step = step._replace(spec=step.spec.with_options(params=params))
+    return overlaps.guarded(step, partial(_launcher, step, library, backend, waits))
+
+
+def _if_interleaved(pair: Sequence[Matrix], launch: Launcher, bind_other: Callable[[], Launcher]) -> Launcher:
+    """The plan for two stacks that look interleaved reads both through the first one's address."""
+    (even, odd), other = pair, cache(bind_other)
+
+    def check_and_launch(values: Sequence[Any], stream: int) -> None:
+        are_neighbours = values[odd.slot] - values[even.slot] == even.dtype.itemsize
+        (launch if are_neighbours else other())(values, stream)
+
+    return check_and_launch
 
 
 def _launcher(step: Product, library: Library, backend: Backend, waits: bool, overlap: Overlap) -> Launcher:

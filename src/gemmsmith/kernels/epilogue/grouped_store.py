@@ -24,7 +24,7 @@ from gemmsmith.kernels.epilogue.store import (
 )
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.wgmma import MMA_M
-from gemmsmith.lang import DType, Index, Registers, Shared, Value, loop, otherwise, when
+from gemmsmith.lang import DType, Index, Registers, Shared, Value, loop, otherwise, when, where
 
 _RUN = 8  # A thread stores this many values at once.
 _WIDEST = 64  # tokens in a subtile
@@ -113,3 +113,25 @@ class GroupedStore(OutputStore):
             with when((i < count) & (row + down < self.arrays.rows)):
                 values = swizzled(box, SUBTILE_ROWS, i, down).load_vector(0, _RUN)
                 out.data.store_vector(out.across * (token + i) + (row + down), [*values])
+
+
+class InterleavedStore(GroupedStore):
+    """A tile's even and odd rows are the two accumulators of one row of the result. Threads store it.
+
+    Lanes in neighbouring rows trade halves. The upper one then has both of their first rows, and the lower
+    one has the two that lie 8 rows below.
+    """
+
+    def _finish(self, acc: Sequence[Registers], mma_tile: int, span: Span, holds: bool) -> None:
+        (sums,), tile, down = acc, self.tile, self.tile.lane_row(self.lane)
+        is_lower, row = down % 2 == 1, (span.row + tile.first_row(0) + down + down % 2 * 7) // 2
+        arrays = cut_short(self.arrays, cols=span.start + span.tokens)
+        for col in range(0, 2 * len(sums), 8):
+            with when(col < span.tokens):
+                pairs = [(sums[col // 2 + i], sums[col // 2 + i + 2]) for i in range(2)]
+                traded = [lang.shuffle(where(is_lower, *pair), self.lane ^ 4) for pair in pairs]
+                even = [where(is_lower, theirs, own) for (own, _), theirs in zip(pairs, traded, strict=True)]
+                odd = [where(is_lower, own, theirs) for (_, own), theirs in zip(pairs, traded, strict=True)]
+                token = span.start + tile.lane_col(self.lane) + col
+                cursor = Cursor(arrays, Place([lang.lift(span.group)], row, token))
+                cursor.store_each(cursor.finish([even, odd]))

@@ -29,6 +29,7 @@ from gemmsmith.planner import grouped, tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
 from gemmsmith.planner.families import hopper, mma, portable
 from gemmsmith.planner.families.gathering import as_if_strided, gathers
+from gemmsmith.planner.interleaved import interleaved_pair, whole_stack
 from gemmsmith.planner.launches import Fusion, Launches
 from gemmsmith.planner.products import product_of
 
@@ -84,6 +85,8 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
         reads_a = gathers(problem, pins) and not (name == "mma" and is_fp8(problem.a.dtype))
     if not problem.more_bs or problem.transforms[1]:
         return Fusion(reads_a, b=True)
+    if name == "persistent" and _whole_stack(problem, pins):
+        return Fusion(reads_a, b=True, b_count=2)
     pair = [x.transposed() for x in plain.bs[-2:]]
     if any(x.storage and (pins.pack or not _can_decode(x)) for x in pair):
         return Fusion(reads_a, b=True)
@@ -118,10 +121,17 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     if packs:
         plain = _with_plain_experts(launches, plain)
     if name == "persistent":
+        if whole := _whole_stack(problem, pins):
+            plain = plain.with_matrices(plain.a, [whole])
         choice = _add_persistent(launches, plain, offsets, device, pins)
     else:
         choice = _add_tiled(launches, plain, offsets, device, updated(pins, kernel=name))
     return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
+
+
+def _whole_stack(problem: Problem, pins: Params) -> Matrix | None:
+    pair = None if pins.pack else interleaved_pair(problem)
+    return whole_stack(pair[0]) if pair else None
 
 
 def _can_decode(experts: Matrix) -> bool:

@@ -20,7 +20,7 @@ from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import zero_the_rest
-from gemmsmith.kernels.epilogue.grouped_store import GroupedStore, Span, subtiles_for
+from gemmsmith.kernels.epilogue.grouped_store import GroupedStore, InterleavedStore, Span, subtiles_for
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, StoreMode, Subtiles
 from gemmsmith.kernels.operands import gather
@@ -71,7 +71,7 @@ def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, mos
     arguments = t.arguments(transposed) | Groups.arguments(offsets, problem.m, across, band)
     for name, experts in zip(t.operand_names, problem.bs, strict=False):
         arguments |= t.left.arguments(name, experts.transposed())
-    arguments |= gather.arguments(problem.a)
+    arguments |= gather.arguments(problem.a) | {"expert_rows": problem.n}
     for width in () if t.gather else mma_widths(t):
         arguments |= t.b.arguments(f"tokens_{width}", problem.a, width // t.cluster_m)
     pieces = most_pieces(problem.m, offsets.shape[0], t.block_n * t.cluster_n)
@@ -139,6 +139,7 @@ class _GroupScheduler(Scheduler):
     def __init__(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared, dtype: DType) -> None:
         self.block, self.arrays, t = block, arrays, block.tiling
         self.k_tiles, self.last_row = args.scalar("k_tiles", I32), args.scalar("last_row", I32)
+        self.expert_rows = args.scalar("expert_rows", I32)
         self.widths, names = mma_widths(t), t.operand_names[: t.a_count]
         self.experts = [(args.tensor_map(x, t.left_dtype), arrays.batch.strides(x)[0]) for x in names]
         self.token_maps = {x: args.tensor_map(f"tokens_{x}", t.types.b) for x in self.widths if not t.gather}
@@ -158,7 +159,7 @@ class _GroupScheduler(Scheduler):
                 group, start, stop, across = self.groups.find(tile)
                 start, tokens = self._share_of(start, stop)
                 row = (across * t.cluster_m + block.rank_m) * t.block_m
-                stored = where(row < self.arrays.rows, tokens, 0)  # a block past the edge stores nothing
+                stored = where(row < self.expert_rows, tokens, 0)  # a block past the edge stores nothing
                 row = lang.minimum(row, self.last_row)
                 with when(lang.elect_one()):
                     self.queue.put([row, start, stored, group])
@@ -228,6 +229,7 @@ class GroupEpilogue(EpilogueSpec):
     output: Output  # transposed, as the tiles are
     store_mode: StoreMode  # "transposed" or "threads"
     slots: int = 1  # subtiles that each warp can have on their way out
+    is_interleaved: bool = False  # true if a tile's alternate rows are two accumulators. Threads then store.
 
     def subtiles(self, tiling: Tiling) -> Subtiles:
         dtypes = tuple([x.dtype for x in self.output.outs])
@@ -257,7 +259,8 @@ class GroupEpilogue(EpilogueSpec):
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
     ) -> Epilogue:
         t = mainloop.tiling
-        store = GroupedStore(self.subtiles(t), args, arrays, mainloop.block.warp_tile, memory, self.slots)
+        kind = InterleavedStore if self.is_interleaved else GroupedStore
+        store = kind(self.subtiles(t), args, arrays, mainloop.block.warp_tile, memory, self.slots)
         return _GroupFinisher(store, mainloop, defers=self.defers(t))
 
 
