@@ -60,7 +60,7 @@ def test_a_layer(target):
 
 
 @on("simulator", "torch_gpu")
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [F16, F32, np.float64], ids=str)
 def test_other_types(target, dtype):
     ids, weights = routed(9)
     check(target, ids.astype(np.int32), weights.astype(F16), dtype)
@@ -147,6 +147,7 @@ def test_bad_arguments_are_refused():
         (ValueError, r"must be \[g, n, k\]", (x, down, down, ids, weights), {}),
         (ValueError, "down_bias must", (x, gate, down, ids, weights), {"down_bias": np.ones(K)}),
         (TypeError, "one value", (x, gate, down, ids, weights), {"epilogue": lambda a: (a, a)}),
+        (TypeError, "elementwise", (x, gate, down, ids, weights), {"epilogue": lambda a: gs.sum(a, axis=-1)}),
         (ValueError, "sorted order", (x, gate, down, ids, weights), {"epilogue": lambda a: a * rows}),
         (ValueError, "max_sms", (x, gate, down, ids, weights), {"max_sms": 0}),
     ]:

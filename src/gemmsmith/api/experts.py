@@ -17,6 +17,7 @@ from gemmsmith.core.call import Formatted
 from gemmsmith.expression import record
 from gemmsmith.expression.functions import per_group
 from gemmsmith.expression.group_arrays import without_per_group
+from gemmsmith.expression.reductions import reduces
 from gemmsmith.expression.traced import apply
 from gemmsmith.formats.gathers import Gather
 from gemmsmith.formats.row_sums import routing
@@ -37,7 +38,7 @@ def route(logits: Any, top: int, *, renormalize: bool = True, max_sms: int | Non
         return dynamo().call(route, logits, top, renormalize=renormalize, max_sms=max_sms)  # type: ignore[no-any-return]
     shape, top = _shape_of(logits, "logits"), operator.index(top)
     if numpy_dtype(logits.dtype) not in (F16, BF16, F32):
-        raise TypeError(f"logits must be float16, bfloat16 or float32, not {logits.dtype}")
+        raise TypeError(f"logits must be float16, bfloat16 or float32, not {logits.dtype}. Convert them.")
     if not shape or shape[-1] > MOST_EXPERTS:
         raise ValueError(f"logits must be [..., g] with up to {MOST_EXPERTS:,} experts, not {shape}")
     if not 1 <= top <= min(LANES, shape[-1]):
@@ -188,6 +189,8 @@ def _check_epilogue(epilogue: Function | None, count: int) -> None:
     expression, arrays, _ = record(epilogue, 0, count)
     if expression.returns_tuple:
         raise TypeError("the epilogue of `gs.moe` must return one value, and this one returned a tuple")
+    if reduces(expression):
+        raise TypeError("the epilogue of `gs.moe` must be elementwise, and this one reduces rows or columns")
     by_expert = without_per_group(expression)[1]
     for place, x in enumerate(arrays):
         if place not in by_expert and math.prod(x.shape[:-1]) != 1:

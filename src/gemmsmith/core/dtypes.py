@@ -87,6 +87,7 @@ def asked_dtypes(call: Call) -> tuple[Any, ...]:
 def _operand_dtypes(call: Call) -> tuple[DType, DType]:
     def read_as(x: Any, other: DType) -> DType:
         adapts = other in (F16, BF16, F32) and any(form.takes_others_dtype for form in formats_of(x))
+        adapts |= any(form.family == "row_sums" for form in formats_of(x))  # float64 too
         return other if adapts else numpy_dtype(x.dtype)
 
     b, *others = [read_as(x, numpy_dtype(call.a.dtype)) for x in call.bs or (call.a,)]
