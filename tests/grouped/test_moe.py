@@ -156,9 +156,12 @@ def test_bad_arguments_are_refused():
 
 
 @on("simulator", "numpy", "torch_gpu", "cupy_gpu")
-@pytest.mark.parametrize(("groups", "top", "renormalize"), [(70, 8, True), (33, 32, False), (1, 1, True)])
-def test_route_takes_the_largest_logits_and_their_softmax(target, groups, top, renormalize):
-    logits = (integers((2, 3, groups), F32) / 2).astype(BF16)  # with many ties
+@pytest.mark.parametrize(
+    ("groups", "top", "renormalize", "dtype"),
+    [(70, 8, True, BF16), (33, 32, False, F16), (40, 3, False, F32), (1, 1, True, BF16)],
+)
+def test_route_takes_the_largest_logits_and_their_softmax(target, groups, top, renormalize, dtype):
+    logits = (integers((2, 3, groups), F32) / 2).astype(dtype)  # with many ties
     logits[0, 0, 1:], logits[0, 1] = -np.inf, np.resize([-0.0, 0.0], groups)
     experts, weights = map(target.result, gs.route(target.input(logits), top, renormalize=renormalize))
     assert_equal(experts, np.argsort(-logits.astype(F32), kind="stable")[..., :top])

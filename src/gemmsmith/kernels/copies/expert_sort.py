@@ -11,23 +11,21 @@ from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
-from gemmsmith.kernels import ceil_div
-from gemmsmith.lang import I32, I64, U32, U64, Arguments, DType, Program, Value, Var, loop, when, where
+from gemmsmith.lang import F32, I32, I64, U32, U64, Arguments, DType, Program, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
 
 THREADS = 1024  # Thread i reads the choices i, i + THREADS and so on, one in each pass.
 RESULTS = "offsets", "tokens", "rows", "choices"
 _LANES = 32
-_AT_ONCE = 16  # passes whose loads are in flight together
+_PASSES = 32  # whose matches a thread marks in one word
+_BATCHES = range(2), range(2, 16), range(16, _PASSES)  # passes that load together, or are skipped together
 
 
 def launch(ids: Region, groups: int, results: list[Region]) -> Launch:
     """`ids` is [t, top]."""
     (tokens, top), (down, across) = ids.shape, ids.strides
-    passes = ceil_div(tokens * top, THREADS)
     arguments: dict[str, Argument] = {"ids": ids, "down": down, "across": across, "top": top}
     arguments |= {"count": tokens * top, "groups": groups, **dict(zip(RESULTS, results, strict=True))}
-    arguments |= {"passes": passes, "shift": max(0, ceil_div(passes, 32) - 1).bit_length()}
     is_flat = (across == 1 or top == 1) and (down == top or tokens == 1)
     return Launch(_program(ids.dtype, is_flat), groups + 1, arguments)
 
@@ -49,7 +47,6 @@ def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
     ids, unsigned = args.pointer("ids", dtype), U32 if dtype == I32 else U64
     offsets, tokens, rows, choices = (args.pointer(x, I32) for x in RESULTS)
     top, count, groups = (args.scalar(x, I32) for x in ("top", "count", "groups"))
-    passes, shift = args.scalar("passes", I32), args.scalar("shift", I32)
     down, across = args.scalar("down", I64), args.scalar("across", I64)
     totals = lang.shared(2 * _LANES, I32)  # each warp's count of ids below the block's, and then of its own
     thread, group = lang.thread_index(), lang.block_index()
@@ -59,17 +56,25 @@ def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
         """Return `groups` for an id that is out of range, and more than that past the last id."""
         index = choice if is_flat else down * (choice // top) + across * (choice % top)
         found = lang.minimum(ids.load(index, inside).view(unsigned), groups.view(U32))
-        return where(choice < count, found.to(I32), groups + 1)
+        return where(inside, found.to(I32), groups + 1)
+
+    def mark(first: Value) -> None:
+        """Set `marks` for the passes from the choice `first` on, and add to the counts."""
+        marks.set(0)
+        left = count - first - thread
+        for batch in _BATCHES:
+            with when(count - first > batch.start * THREADS):
+                found = [group_of(first + thread + i * THREADS, left > i * THREADS) for i in batch]
+                for i, x in zip(batch, found, strict=True):
+                    below.set(where(x < group, below + 1, below))
+                    own.set(where(x == group, own + 1, own))
+                    marks.set(where(x == group, marks | 1 << i, marks))
 
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
-    below, own, marks = Var(0), Var(0), Var(0, U32)  # a mark stands for 2 ** shift passes, if one has a match
-    for first in loop(0, passes, _AT_ONCE, unroll=1):
-        places = [(first + i) * THREADS + thread for i in range(_AT_ONCE)]
-        for i, found in enumerate([group_of(x, x < count) for x in places]):
-            below.set(below + (found < group).to(I32))
-            own.set(own + (found == group).to(I32))
-            marks.set(marks | (found == group).to(U32) << (first + i >> shift & 31).view(U32))
+    below, own, marks = Var(0), Var(0), Var(0, U32)
+    for first in loop(0, count, _PASSES * THREADS, unroll=1):
+        mark(first)
     in_warp = _scan(below), _scan(own)
     with when(lane == _LANES - 1):
         totals[warp], totals[_LANES + warp] = in_warp
@@ -79,12 +84,15 @@ def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
     row = Var(start + lang.shuffle(through - of_warp, warp) + in_warp[1] - own)
     with when((thread == _LANES - 1) & (group < groups)):
         offsets[group] = start + through
-    for mark in loop(0, where(own > 0, (passes - 1 >> shift) + 1, 0), unroll=1):
-        with when(marks >> mark.view(U32) & 1 != 0):
-            for i in loop(mark << shift, mark + 1 << shift, unroll=1):
-                choice = i * THREADS + thread
-                with when((shift == 0) | (group_of(choice, (shift > 0) & (choice < count)) == group)):
-                    has_expert = group < groups
-                    tokens[row], choices[row] = (where(has_expert, x, -1) for x in (choice // top, choice))
-                    rows[choice] = where(has_expert, row, -1)
-                    row.set(row + 1)
+    for first in loop(0, where(own > 0, count, 0), _PASSES * THREADS, unroll=1):
+        with when(count > _PASSES * THREADS):  # or else the thread still has its marks
+            own.set(0)
+            mark(first)
+        for _ in loop(0, own, unroll=1):
+            lowest = marks & 0 - marks
+            marks.set(marks ^ lowest)
+            choice = first + thread + ((lowest.to(F32).view(I32) >> 23) - 127) * THREADS
+            has_expert = group < groups
+            tokens[row], choices[row] = (where(has_expert, x, -1) for x in (choice // top, choice))
+            rows[choice] = where(has_expert, row, -1)
+            row.set(row + 1)

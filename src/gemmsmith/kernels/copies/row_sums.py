@@ -1,7 +1,8 @@
 """The kernel whose every row is a weighted sum of a few rows of B, added in a fixed order.
 
 It combines the experts' rows into tokens, and it adds up the gradients of rows that were gathered. A thread
-has one run of one row of the result, so no two threads add to the same element.
+has one run of one row of the result, so no two threads add to the same element. A warp lies within one
+row, and its lanes each look up one term for all of them.
 """
 
 from __future__ import annotations
@@ -19,10 +20,11 @@ from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.elementwise import THREADS, spread, thread_cursor
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.lang import I32, Arguments, DType, Index, Program, Registers, Value, Var, loop, where
+from gemmsmith.lang import F32, I32, Arguments, DType, Index, Program, Registers, Value, Var, loop, where
 from gemmsmith.lang.deferred import defer
 
 _AT_ONCE = 8  # rows of B that a thread loads before it adds any
+_WIDEST_WARP = 64
 
 
 class _Terms(NamedTuple):
@@ -50,10 +52,12 @@ def _of_selection(arrays: list[Indexed], row: Value, *, is_transposed: bool) -> 
         return _Terms(0, 1, lambda _, inside: (index.load((row,), inside), lang.lift(1.0)))
     # Two binary searches count the indices that are below this row, and those that are below the next.
     counts = Var(0), Var(0)
-    for turn in loop(0, 31, unroll=1):
-        step = 2**30 >> turn
+    size = rising.shape[0].to(I32)
+    longest = lang.minimum((size.to(F32).view(I32) >> 23) - 127, 30)  # the logarithm of the first step
+    for turn in loop(0, longest + 1, unroll=1):
+        step = 1 << longest - turn
         for later, count in enumerate(counts):
-            inside = count + step <= rising.shape[0].to(I32)
+            inside = step <= size - count
             is_below = inside & (rising.load((count + step - 1,), inside) < row + later)
             count.set(where(is_below, count + step, count))
     return _Terms(*counts, lambda i, inside: (places.load((i,), inside), lang.lift(1.0)))
@@ -64,7 +68,7 @@ def launch(problem: Problem) -> Launch:
     assert problem.a.storage
     (form, arrays), b, result = problem.a.storage, problem.b, problem.result
     run = min(8, VECTOR_BYTES // b.dtype.itemsize)
-    blocks, arguments = spread(result.out, problem.n, run, rows=1)
+    blocks, arguments = spread(result.out, max(problem.n, _WIDEST_WARP * run), run, rows=1)
     arguments |= Output.arguments(result) | access.arguments("b", b) | {"b_rows": b.rows}
     for i, x in enumerate(arrays):
         arguments |= Indexed.arguments(f"a{i}", x.region)
@@ -97,16 +101,19 @@ def row_sums(
     first, stop, find = terms_of(arrays, cursor.place.row, is_transposed=is_transposed)
     at_once, sums = stop if isinstance(stop, int) else _AT_ONCE, Registers.filled(run, 0, dtype)
     for term in loop(first + 0, stop, at_once, unroll=1):
+        own = term + lang.thread_index() % at_once
+        row, weight = find(own, inside := (own < stop) & (cursor.rows_left > 0))
+        inside &= (row >= 0) & (row < b_rows)
+        row, weight = where(inside, row.to(I32), -1), where(inside, weight.to(dtype), 0)  # it may be NaN
         loaded = []
-        for i in (term + i for i in range(at_once)):
-            row, weight = find(i, inside := (i < stop) & (cursor.rows_left > 0))
-            inside &= (row >= 0) & (row < b_rows)
+        for i in range(at_once):
+            its_row = lang.shuffle(row, i)
             values = [
                 x
                 for at in range(0, run, of_b.vector)
-                for x in b.load(start, row, at, inside & (cursor.cols_left > at), of_b.vector)
+                for x in b.load(start, its_row, at, (its_row >= 0) & (cursor.cols_left > at), of_b.vector)
             ]
-            loaded.append((where(inside, weight.to(dtype), 0), values))  # a skipped weight may be NaN
+            loaded.append((lang.shuffle(weight, i), values))
         for weight, values in loaded:
             for i, value in enumerate(values):
                 sums[i] = lang.fma(weight, value.to(dtype), sums[i])

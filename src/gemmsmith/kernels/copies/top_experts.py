@@ -15,7 +15,6 @@ from gemmsmith.lang.deferred import defer
 LANES = 32  # Lane j keeps choice j, so this is also the most choices.
 MOST_EXPERTS = 2048  # whose logits fit in the lanes' registers
 _THREADS = 128
-_NO_KEY = -(2**63)
 
 
 def launch(logits: Region, top: int, renormalize: bool, results: list[Region]) -> Launch:
@@ -42,14 +41,28 @@ def _ordered(bits: Value) -> Value:
     return bits ^ (bits >> 31 & 2**31 - 1)
 
 
-def _key(logit: Value, expert: Value) -> Value:
-    """Return a number that is larger for a larger logit, then for an earlier expert. NaN is largest."""
-    bits = where(logit != logit, 2**31 - 1, where(logit == 0, 0, logit.view(I32)))
-    return _ordered(bits).to(I64) << 32 | (MOST_EXPERTS - expert).to(I64)
+class _Keys:
+    """A key is an integer that is larger for a larger logit, and then for an earlier expert. NaN is largest.
 
+    A 16-bit logit leaves the low bits of a float32 free for the expert, so its key has only 32 bits.
+    """
 
-def _logit(key: Value) -> Value:
-    return _ordered((key >> 32).to(I32)).view(F32)
+    def __init__(self, dtype: DType) -> None:
+        self.dtype, self.shift = (I64, 32) if dtype == F32 else (I32, 0)
+        self.least = -(2 ** (31 + self.shift))
+        self.logit_bits = -1 if self.shift else -MOST_EXPERTS
+
+    def of(self, logit: Value, expert: Value) -> Value:
+        bits = _ordered(where(logit != logit, 2**31 - 1, where(logit == 0, 0, logit.view(I32))))
+        return (bits & self.logit_bits).to(self.dtype) << self.shift | (MOST_EXPERTS - 1 - expert).to(
+            self.dtype
+        )
+
+    def logit(self, key: Value) -> Value:
+        return (_ordered((key >> self.shift).to(I32)) & self.logit_bits).view(F32)
+
+    def expert(self, key: Value) -> Value:
+        return MOST_EXPERTS - 1 - key.to(I32) % MOST_EXPERTS
 
 
 def top_experts(dtype: DType, each: int, renormalize: bool, args: Arguments) -> None:
@@ -65,21 +78,24 @@ def top_experts(dtype: DType, each: int, renormalize: bool, args: Arguments) -> 
     logits = [
         source.load(down * token + across * x, (token < tokens) & (x < groups)).to(F32) for x in experts
     ]
-    keys = [where(x < groups, _key(logit, x), _NO_KEY) for logit, x in zip(logits, experts, strict=True)]
+    kind = _Keys(dtype)
+    keys = [
+        where(x < groups, kind.of(logit, x), kind.least) for logit, x in zip(logits, experts, strict=True)
+    ]
     last = Var(first := _over_lanes(reduce(lang.maximum, keys), lang.maximum))
     own = Var(first)
     for choice in loop(1, top, unroll=1):
-        rest = reduce(lang.maximum, [where(key < last, key, _NO_KEY) for key in keys])
+        rest = reduce(lang.maximum, [where(key < last, key, kind.least) for key in keys])
         last.set(_over_lanes(rest, lang.maximum))
         own.set(where(lane == choice, last, own))
 
     def term(logit: Value, counts: Value) -> Value:
-        return where(counts, lang.exp2_approx((logit - _logit(first)) * math.log2(math.e)), 0)
+        return where(counts, lang.exp2_approx((logit - kind.logit(first)) * math.log2(math.e)), 0)
 
-    weight = term(_logit(own), lane < top)
+    weight = term(kind.logit(own), lane < top)
     terms = [weight] if renormalize else [term(y, x < groups) for y, x in zip(logits, experts, strict=True)]
     total = _over_lanes(reduce(Value.__add__, terms), Value.__add__)
     with when((token < tokens) & (lane < top)):
         place = token.to(I64) * top + lane
-        args.pointer("experts", I32)[place] = MOST_EXPERTS - own.to(I32)
+        args.pointer("experts", I32)[place] = kind.expert(own)
         args.pointer("weights", F32)[place] = weight / total
