@@ -72,11 +72,17 @@ def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, mos
     for name, experts in zip(t.operand_names, problem.bs, strict=False):
         arguments |= t.left.arguments(name, experts.transposed())
     arguments |= gather.arguments(problem.a) | {"expert_rows": problem.n}
+    arguments["experts_stream"] = int(_reads_experts_once(t, problem.m, offsets.shape[0]))
     for width in () if t.gather else mma_widths(t):
         arguments |= t.b.arguments(f"tokens_{width}", problem.a, width // t.cluster_m)
     pieces = most_pieces(problem.m, offsets.shape[0], t.block_n * t.cluster_n)
     clusters = min(most_clusters, across * pieces)
     return kernel.launch(clusters, transposed.result, arguments)
+
+
+def _reads_experts_once(tiling: Tiling, tokens: int, groups: int) -> bool:
+    """Return whether a group usually fits one cluster's tile. Its weights should then leave the L2 first."""
+    return tokens <= groups * tiling.block_n * tiling.cluster_n
 
 
 def grain_of(tiling: Tiling) -> int:
@@ -139,7 +145,9 @@ class _GroupScheduler(Scheduler):
     def __init__(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared, dtype: DType) -> None:
         self.block, self.arrays, t = block, arrays, block.tiling
         self.k_tiles, self.last_row = args.scalar("k_tiles", I32), args.scalar("last_row", I32)
-        self.expert_rows = args.scalar("expert_rows", I32)
+        self.expert_rows, self.experts_stream = (
+            args.scalar(x, I32) for x in ("expert_rows", "experts_stream")
+        )
         self.widths, names = mma_widths(t), t.operand_names[: t.a_count]
         self.experts = [(args.tensor_map(x, t.left_dtype), arrays.batch.strides(x)[0]) for x in names]
         self.token_maps = {x: args.tensor_map(f"tokens_{x}", t.types.b) for x in self.widths if not t.gather}
@@ -180,10 +188,20 @@ class _GroupScheduler(Scheduler):
 
     def _loads_of(self, corner: Place, tokens: Value) -> Iterator[Sequence[Load]]:
         t, (of_a, of_b) = self.block.tiling, self.block.shares()
+        policy = lang.cache_policy(self.experts_stream != 0)
         for width in [0] if t.gather else _narrowest(self.widths, tokens):
             for k_tile in loop(0, self.k_tiles, unroll=1):
                 loads = [
-                    Load(t.left, x, corner.batch[0] * step, corner.row, k_tile, t.left.stage_bytes, *of_a)
+                    Load(
+                        t.left,
+                        x,
+                        corner.batch[0] * step,
+                        corner.row,
+                        k_tile,
+                        t.left.stage_bytes,
+                        *of_a,
+                        policy=policy,
+                    )
                     for x, step in self.experts
                 ]
                 if width:
