@@ -237,7 +237,8 @@ def test_copies_fuse_by_themselves(fused):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
 def test_logits_that_are_read_after_the_optimizers_step_are_those_of_the_call(name, fused):
     model, stock, inputs = pair(name)
-    ours, theirs, _ = assert_same_step(model, stock, inputs)
+    ours, theirs, _ = assert_same_step(model, stock, inputs | {"output_hidden_states": True})
+    ours.hidden_states[-1].data.zero_()
     for x in model.parameters():
         x.data -= x.grad
     assert torch.equal(ours.logits.argmax(-1), theirs.logits.argmax(-1))

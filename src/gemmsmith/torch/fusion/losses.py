@@ -73,7 +73,8 @@ def _head_of(model: Any) -> Any:
 def _deferred_head(layer: Any, x: Any) -> Head | None:
     place, weight, bias = place_of(x), layer.operand(), layer.bias
     is_watched = mode_count() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    if place is None or is_watched or layer.is_left_to_pytorch(x) or layer.batch_invariant:
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    if place is None or is_watched or has_tangents or layer.is_left_to_pytorch(x) or layer.batch_invariant:
         return None
     is_stored = isinstance(layer, Stored)
     if getattr(weight, "activations", None) or not (is_stored or type(weight) is torch.nn.Parameter):
@@ -89,8 +90,11 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
     tokens, must_repeat = x.numel() // x.shape[-1], is_stored or dtype == torch.float16
     if x.is_cuda and not pays(tokens, layer.out_features, layer.in_features, must_repeat):
         return None
+    # The input is copied, since the model or its caller may write to it before the logits are read.
     return Head(
-        x.to(dtype), weight if is_stored else weight.to(dtype), None if bias is None else bias.to(dtype)
+        x.to(dtype, copy=True),
+        weight if is_stored else weight.to(dtype),
+        None if bias is None else bias.to(dtype),
     )
 
 
