@@ -274,13 +274,17 @@ def test_numpy_never_holds_the_logits():
 def test_jax(is_ignored):
     jax = pytest.importorskip("jax")
     inputs, target = drawn(dtype=torch.float32)
-    target = target.masked_fill(torch.tensor(is_ignored), -100)
+    target, weights = target.masked_fill(torch.tensor(is_ignored), -100), CLASS_WEIGHTS.float()
 
     def loss(x, w, bias, target):
-        return 3 * gs.linear_cross_entropy(x, w, target, linear_bias=bias, softcap=2.0)
+        return 3 * gs.linear_cross_entropy(
+            x, w, target, linear_bias=bias, softcap=2.0, weight=weights.numpy()
+        )
 
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*(x.numpy() for x in (*inputs, target)))
-    for x, y in zip((value / 3, *gradients), results(unfused, inputs, target, softcap=2.0), strict=True):
+    for x, y in zip(
+        (value / 3, *gradients), results(unfused, inputs, target, softcap=2.0, weight=weights), strict=True
+    ):
         np.testing.assert_allclose(x, y.detach(), rtol=1e-4, atol=1e-6)
 
 
@@ -299,6 +303,7 @@ def test_mistakes():
         (ValueError, r"linear_bias has shape \(1,\)", {"linear_bias": bias[:1]}),
         (ValueError, r"weight has shape \(36,\)", {"weight": bias[1:]}),
         (ValueError, r"\[classes, features\]", {"linear_weight": w.T}),
+        (TypeError, "of input's library", {"target": target.numpy()}),
         (TypeError, "real floats", {"input": x.long()}),
     ]:
         with pytest.raises(error, match=message):

@@ -13,6 +13,7 @@ from gemmsmith.api.logits import Loss, each_loss, of_probabilities
 from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import rank
+from gemmsmith.core.call import leaves
 from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.lang import F64, I64
 
@@ -104,11 +105,16 @@ def _targets(
     xp: Any, target: Any, count: int, ignored: int, class_weights: Any, wide: Any
 ) -> tuple[Any, Any, Any]:
     """Return each token's class, whether it counts, and its weight. None of this waits for the GPU."""
-    dtype = numpy_dtype(target.dtype)
-    if dtype.kind == "u" or dtype.itemsize < 4:  # it must compare with a negative `ignored`
-        target = _as_type(target, xp.int64 if dtype.itemsize >= 4 else xp.int32)
+    if (
+        numpy_dtype(target.dtype) != I64
+    ):  # It must compare with a negative `ignored`. JAX's widest integer may have 32 bits.
+        target = _as_type(target, int)
     classes, counts = xp.clip(target, 0, count - 1), target != ignored
-    weights = _as_type(counts, wide) if class_weights is None else xp.where(counts, class_weights[classes], 0)
+    weights = (
+        _as_type(counts, wide)
+        if class_weights is None
+        else xp.where(counts, xp.take(class_weights, classes), 0)
+    )
     return classes, counts, xp.where(counts & (classes != target), math.nan, weights)
 
 
@@ -134,8 +140,13 @@ def _is_number(x: Any) -> bool:
 def _check_arrays(x: Any, weight: Any, target: Any, bias: Any, class_weights: Any) -> bool:
     """Return whether the targets are probabilities."""
     given = {"linear_weight": weight, "target": target, "linear_bias": bias, "weight": class_weights}
+    xp = namespace_of(x)
+    libraries = (xp, np) if xp.__name__ == "jax.numpy" else (xp,)  # JAX takes NumPy's arrays as its own
     for name, array in given.items():
-        if not hasattr(array, "shape") and (array is not None or name in ("linear_weight", "target")):
+        if array is None and name in ("linear_bias", "weight"):
+            continue
+        own = next(leaves(array), None)
+        if not hasattr(own, "shape") or namespace_of(own) not in libraries:
             raise TypeError(f"{name} must be an array of input's library, not a {type(array).__name__}")
     if rank(numpy_dtype(x.dtype)) != rank(F64):
         raise TypeError(f"input must hold real floats, not {x.dtype}")
