@@ -10,8 +10,8 @@ import gemmsmith as gs
 from gemmsmith.lowering import reductions as lowering
 
 PARAMS = {
-    "persistent": gs.Params(kernel="persistent", block_m=128, block_n=80, cluster_m=2),
-    "ping_pong": gs.Params(kernel="ping_pong", block_m=128, block_n=160),
+    "persistent": gs.Params(kernel="persistent", block_m=128, block_n=144, cluster_m=2),
+    "ping_pong": gs.Params(kernel="ping_pong", block_m=128, block_n=96),
     "stream_k": gs.Params(kernel="stream_k", block_m=64, block_n=64),
     "swapped": gs.Params(kernel="persistent", block_m=64, block_n=48, swap=True),
     "split_k": gs.Params(kernel="split_k", block_m=64, block_n=64, split=2),
@@ -91,6 +91,20 @@ def test_a_block_keeps_its_rows_states_along_a_strip(target, rows, cluster):
     found = gs.explain(a, b, epilogue=lambda acc: acc.argmin(-1), device="sm_90", **keywords)
     assert "strips" in found.steps[1]
     check(target, a, b, [("argmin", -1), ("logsumexp", -1)], lambda x: x + 90, **keywords)
+
+
+@pytest.mark.parametrize("columns", [48, 160])
+def test_an_index_along_a_strip_is_the_first(target, columns):
+    a, b = integers((24, 16)), integers((16, 900), seed=1)
+    a[:8], extra = 0, np.zeros((24, 900), F32)
+    extra[1], extra[2], extra[3, ::2] = np.inf, -np.inf, -0.0
+    extra[4, [331, 332, 899]], extra[5, 899], extra[6, :700], extra[7, 25::7] = np.nan, np.nan, np.inf, -1
+    params = gs.Params(kernel="ping_pong", block_m=64, block_n=columns, cluster_m=1, cluster_n=1)
+    keywords, on_device = {"params": params, "max_sms": 1}, target.input(extra)
+    found = gs.explain(a, b, epilogue=lambda acc: acc.argmin(-1), device="sm_90", **keywords)
+    assert "strips" in found.steps[0] + found.steps[1]
+    wanted = [("argmin", -1), ("argmax", -1)]
+    check(target, a, b, wanted, lambda x: on_device - x, extra - product(a, b), **keywords)
 
 
 def test_an_index_tells_neighbouring_floats_apart(target):

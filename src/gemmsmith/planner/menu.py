@@ -112,6 +112,9 @@ PING_PONG = (
     TileConfig("ping_pong", 64, 256, cluster_m=2),
 )
 
+# Also this, for reductions. It leaves a thread the registers to find the index of an extreme.
+REDUCING = (TileConfig("ping_pong", 128, 160, cluster_m=2),)
+
 
 # For a codebook as A
 CODED = (

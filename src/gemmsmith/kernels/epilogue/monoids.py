@@ -23,6 +23,7 @@ State: TypeAlias = list[Value]
 _NO_INDEX = 2**31 - 1
 _LARGEST_EXPONENT = 127  # of a float32, and also its bias
 _LEAST_MASKED = 8  # values. Fewer are searched one by one.
+_GROUP = 8  # values
 _add = partial(lang.apply_wrapping, "add")
 
 
@@ -37,6 +38,8 @@ def _is_nan(x: Value) -> Value:
 
 
 class Monoid(ABC):
+    kept_values = 0  # that a running state holds beside its fields
+
     def __init__(self, reducing: Reducing) -> None:
         self.kind, self.dtype = reducing.kind, reducing.dtype
         self.fields: tuple[DType, ...] = (self.dtype,)  # the types in a state
@@ -60,9 +63,29 @@ class Monoid(ABC):
         for register, value in zip(state, self.combined(list(state), other), strict=True):
             register.set(value)
 
+    def running(self) -> Running:
+        return Running(self)
+
     def final(self, state: State, count: Value) -> Value:
         """Return the reduction of `count` values, given their state."""
         return state[0]
+
+
+class Running:
+    """A state that stays in registers, and takes values in the order of their indices."""
+
+    def __init__(self, monoid: Monoid) -> None:
+        self.monoid, self.registers = monoid, [Var(x) for x in monoid.identity()]
+
+    def add(self, values: Sequence[Value], first: Value, offsets: Sequence[int]) -> None:
+        self.monoid.combine_into(self.registers, self.monoid.of(values, first, offsets))
+
+    def state(self) -> State:
+        return list(self.registers)
+
+    def restart(self) -> None:
+        for register, value in zip(self.registers, self.monoid.identity(), strict=True):
+            register.set(value)
 
 
 class _Sum(Monoid):
@@ -110,6 +133,8 @@ class _Extreme(Monoid):
 class _Index(_Extreme):
     """The state is the extreme and its first index. Padding comes last, so it loses every tie."""
 
+    kept_values = _GROUP - 1  # if none of them matches, the group's last value does
+
     def __init__(self, reducing: Reducing) -> None:
         super().__init__(reducing)
         self.fields = self.dtype, I32
@@ -120,7 +145,7 @@ class _Index(_Extreme):
     def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
         best = _tree(self.better, values)
         if self.dtype != F32 or len(values) < _LEAST_MASKED:
-            return [best, first + _first([self._is_best(x, best) for x in values], offsets) * step]
+            return [best, first + _first([self.is_best(x, best) for x in values], offsets) * step]
         # A comparison and a selection would both run at half rate. A multiply-add runs beside them, so each
         # match adds a power of two instead, and the sum's exponent is that of the first.
         assert offsets[-1] - offsets[0] < 2 * _LARGEST_EXPONENT
@@ -142,21 +167,58 @@ class _Index(_Extreme):
         limit = where(_is_nan(best), -math.inf, _add(bits, bits >> 31 | 1).view(F32))
         return limit if is_minimum else -limit
 
-    def _is_best(self, x: Value, best: Value) -> Value:
+    def is_best(self, x: Value, best: Value) -> Value:
         return (x == best) | _is_nan(x) if self.dtype.kind == "f" else x == best
 
     def combined(self, x: State, y: State) -> State:
         best = self.better(x[0], y[0])
-        return [best, lang.minimum(*(where(self._is_best(z[0], best), z[1], _NO_INDEX) for z in (x, y)))]
+        return [best, lang.minimum(*(where(self.is_best(z[0], best), z[1], _NO_INDEX) for z in (x, y)))]
+
+    def running(self) -> Running:
+        return _RunningIndex(self)
 
     def final(self, state: State, count: Value) -> Value:
-        return state[1]
+        return where(state[0] == self.padding, 0, state[1])  # then every value is the same
+
+
+class _RunningIndex(Running):
+    """Keeps the group of values that holds the extreme, and searches it only at the end.
+
+    That takes a move for each value, where a search takes two instructions. Every group must have the same
+    spacing. The index means nothing until some value beats the padding.
+    """
+
+    monoid: _Index
+
+    def __init__(self, monoid: _Index) -> None:
+        super().__init__(monoid)
+        self.kept = [Var(monoid.padding) for _ in range(monoid.kept_values)]
+        self.spacing: list[int] = []
+
+    def add(self, values: Sequence[Value], first: Value, offsets: Sequence[int]) -> None:
+        best, start = self.registers
+        for i in range(0, len(values), _GROUP):
+            group, spacing = values[i : i + _GROUP], [x - offsets[i] for x in offsets[i : i + _GROUP]]
+            self.spacing = self.spacing or spacing
+            assert spacing == self.spacing[: len(spacing)]
+            extreme = _tree(self.monoid.better, group)
+            wins = ~(extreme >= best) if self.monoid.kind == "argmin" else ~(extreme <= best)
+            if best.dtype.kind == "f":
+                wins &= ~_is_nan(best)
+            moves = *zip(self.kept, group, strict=False), (start, first + offsets[i]), (best, extreme)
+            for register, value in moves:
+                register.set(where(wins, value, register))
+
+    def state(self) -> State:
+        best, start = self.registers
+        matches = [self.monoid.is_best(x, best) for x in self.kept]
+        return [best, _add(start, _first(matches, self.spacing))]
 
 
 def _first(matches: Sequence[Value], offsets: Sequence[int]) -> Value:
-    """Return the offset of the first match. There must be one."""
+    """Return the offset of the first match. The last offset is taken to match."""
     found = lift(offsets[-1])
-    for is_match, offset in zip(matches[-2::-1], offsets[-2::-1], strict=True):
+    for is_match, offset in reversed(list(zip(matches, offsets[:-1], strict=False))):
         found = where(is_match, offset, found)
     return found
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.core.problem import Reducing
+from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.access import Strided
-from gemmsmith.kernels.epilogue.monoids import State, monoid_of
-from gemmsmith.kernels.epilogue.output import Cursor, Runs
+from gemmsmith.kernels.epilogue.monoids import Running, State, monoid_of
+from gemmsmith.kernels.epilogue.output import Cursor, Output, Runs
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import BOOL, Index, Value, Var, lift, when, where
 
@@ -39,12 +40,23 @@ class WarpLayout(NamedTuple):
 class TileReduction:
     """All the reductions of one thread's elements, which are counted from a cursor."""
 
-    def __init__(self, cursor: Cursor, layout: WarpLayout, *, has_all_columns: bool | None = None) -> None:
-        """`has_all_columns` says whether the tile lies before the last column, if the caller knows."""
+    def __init__(
+        self,
+        cursor: Cursor,
+        layout: WarpLayout,
+        running: RunningRows | None = None,
+        *,
+        has_all_columns: bool | None = None,
+    ) -> None:
+        """With `running` states, the rows are added to those, and not stored.
+
+        `has_all_columns` says whether the tile lies before the last column, if the caller knows.
+        """
         pairs = zip(cursor.arrays.output.reductions, cursor.arrays.partials, strict=True)
         self.each = [_Lines(x, partials, cursor, layout) for x, partials in pairs]
-        for lines in self.each:
+        for i, lines in enumerate(self.each):
             lines.is_whole = has_all_columns if lines.axis == ROWS else None
+            lines.running = running.states[i] if running else {}
         self.first = len(cursor.arrays.outs)
 
     def take(self, runs: Mapping[tuple[int, int], Runs]) -> None:
@@ -57,7 +69,7 @@ class TileReduction:
     def store(self, axis: int) -> None:
         """Store the lines along that axis, which must be complete. The whole warp must call this."""
         for lines in self.each:
-            if lines.axis == axis and (lines.waiting or lines.states):
+            if lines.axis == axis:
                 lines.store()
 
 
@@ -65,25 +77,23 @@ class RunningRows:
     """The states of a thread's rows, which stay in registers from one tile to the next along those rows."""
 
     def __init__(self, reductions: Sequence[Reducing], downs: Sequence[int]) -> None:
-        self.monoids = list(map(monoid_of, reductions))
-        self.states = [
-            {down: [Var(x) for x in monoid.identity()] for down in downs} for monoid in self.monoids
-        ]
+        self.states = [{down: monoid_of(x).running() for down in downs} for x in reductions]
 
-    def take(self, tile: TileReduction) -> None:
-        for monoid, states, lines in zip(self.monoids, self.states, tile.each, strict=True):
-            for down, state in lines.finished():
-                monoid.combine_into(states[down], state)
+    @staticmethod
+    def can_hold(output: Output) -> bool:
+        return not output.outs and all(x.axis == ROWS for x in output.reductions)
+
+    @staticmethod
+    def kept_registers(output: Output) -> int:
+        """Return how many registers each row takes beside its states."""
+        return sum(monoid_of(x).kept_values * ceil_div(x.dtype.itemsize, 4) for x in output.reductions)
 
     def store(self, cursor: Cursor, layout: WarpLayout, part: Value) -> None:
         """Store the states as that part of their rows, and start again. The whole warp must call this."""
-        for monoid, states, lines in zip(
-            self.monoids, self.states, TileReduction(cursor, layout).each, strict=True
-        ):
-            lines.store_states([(down, list(x)) for down, x in states.items()], part, lift(True, BOOL))
+        for states, lines in zip(self.states, TileReduction(cursor, layout).each, strict=True):
+            lines.store_states([(down, x.state()) for down, x in states.items()], part, lift(True, BOOL))
             for state in states.values():
-                for register, value in zip(state, monoid.identity(), strict=True):
-                    register.set(value)
+                state.restart()
 
 
 class _Lines:
@@ -101,6 +111,7 @@ class _Lines:
         self.is_whole: bool | None = None  # whether no element is past the edge, if that is known
         self.waiting: dict[int, dict[int, Value]] = {}  # by the line, and then by the offset along it
         self.states: dict[int, State] = {}
+        self.running: dict[int, Running] = {}  # takes the place of `states`
 
     def add(self, down: int, across: int, run: Sequence[Value]) -> None:
         for i, value in enumerate(run):
@@ -123,6 +134,9 @@ class _Lines:
                 line: {i: self._masked(i, x) for i, x in values.items()} for line, values in lines.items()
             }
         for line, values in lines.items():
+            if self.running:
+                self.running[line].add(list(values.values()), self.first, list(values))
+                continue
             state = self.monoid.of(list(values.values()), self.first, list(values))
             self.states[line] = (
                 self.monoid.combined(self.states[line], state) if line in self.states else state
@@ -131,16 +145,13 @@ class _Lines:
     def _masked(self, offset: int, value: Value) -> Value:
         return where(self.items_left > offset, value, self.monoid.padding)
 
-    def finished(self) -> list[tuple[int, State]]:
-        """Return each line with its state in this thread, and forget them."""
+    def store(self) -> None:
+        """Store the lines that have been added to since the last time."""
         if self.waiting:
             self._fold()
-        lines, self.states = list(self.states.items()), {}
-        return lines
-
-    def store(self) -> None:
-        side = self.layout.side(self.axis)
-        self.store_states(self.finished(), self.first // side, self.items_left + self.first % side > 0)
+        lines, self.states, side = list(self.states.items()), {}, self.layout.side(self.axis)
+        if lines:
+            self.store_states(lines, self.first // side, self.items_left + self.first % side > 0)
 
     def store_states(self, lines: Sequence[tuple[Index, State]], part: Value, has_part: Value) -> None:
         """Combine the lanes' states of each line, and store the results as that part of the lines."""

@@ -48,7 +48,10 @@ class Epilogue:
         sent = store.subtiles.in_order[:first_held]
         for mma_tile, values in enumerate(acc):
             cursor = self.cursor(corner, mma_tile)
-            reduction = TileReduction(cursor, warp_layout(tile.columns), has_all_columns=has_all_columns)
+            rows = running[mma_tile] if running else None
+            reduction = TileReduction(
+                cursor, warp_layout(tile.columns), rows, has_all_columns=has_all_columns
+            )
             for start in range(0, tile.columns, EPILOGUE_COLS):
                 stop = min(start + EPILOGUE_COLS, tile.columns)
                 self.loader.supply(cursor, corner, mma_tile, start)
@@ -68,6 +71,4 @@ class Epilogue:
                 for number, subtile in enumerate(sent):
                     if (subtile.mma_tile, subtile.stop) == (mma_tile, stop):
                         store.send(number, corner)
-            if running:
-                running[mma_tile].take(reduction)
             reduction.store(ROWS)

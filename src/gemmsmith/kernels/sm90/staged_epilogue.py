@@ -17,6 +17,7 @@ from gemmsmith.kernels.epilogue import warp_epilogue
 from gemmsmith.kernels.epilogue.loader import EpilogueInputs, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, OutputStore, StoreMode, Subtiles
+from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.sm90.parts import Epilogue, EpilogueSpec, Mainloop, Scheduler, Work
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
@@ -69,6 +70,8 @@ class Staged(EpilogueSpec):
         spare += _SUBTILE_REGISTERS * max(0, len(outs) - 1) + _REDUCTION_REGISTERS * max(
             0, len(self.output.reductions) - 1
         )
+        if t.ping_pong and RunningRows.can_hold(self.output):  # it may run along strips
+            spare += 2 * t.mma_tiles * RunningRows.kept_registers(self.output)
         return t.warps(self.subtiles(t).registers(first_held) + spare)
 
     def shared_bytes(self, tiling: Tiling) -> int:

@@ -9,7 +9,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.tile_reduction import ROWS
+from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import strips
@@ -30,11 +30,12 @@ _ENDING = 0.5  # of a tile's time, for a warpgroup to shuffle and store its stat
 
 def division_for(candidate: Candidate, problem: Problem, device: Device) -> Division | None:
     """Return the quickest way to cut the rows of tiles, or None if single tiles are quicker."""
-    kernel, t, result = candidate.kernel, candidate.kernel.tiling, problem.result
-    reduces_rows = bool(result.reductions) and all(x.axis == ROWS for x in result.reductions)
-    if not (reduces_rows and t.ping_pong and type(kernel.scheduler) is Persistent and t.cluster_n == 1):
+    kernel, t = candidate.kernel, candidate.kernel.tiling
+    if not (t.ping_pong and RunningRows.can_hold(kernel.epilogue.output)):
         return None
-    if result.whole_outs or t.loader_warps or problem.a.indexing or t.k_tiles(problem) > _MOST_K_TILES:
+    if type(kernel.scheduler) is not Persistent or t.cluster_n > 1:
+        return None
+    if t.loader_warps or problem.a.indexing or t.k_tiles(problem) > _MOST_K_TILES:
         return None
     (down, across), room = t.tiles(problem), clusters_at_once(candidate, device)
     rows = down * problem.a.batches
