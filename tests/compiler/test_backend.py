@@ -206,13 +206,24 @@ def reads_logits(x, w, target):
     return f.cross_entropy(logits.flatten(0, 1), target.flatten()) + logits.square().mean()
 
 
+def broadcast_bias(x, w, target):
+    return f.cross_entropy(f.linear(x, w, w[None, :, 0]).flatten(0, 1), target.flatten())
+
+
 def some_classes(x, w, target):
     return f.cross_entropy(f.linear(x, w)[..., :40].flatten(0, 1), target.flatten())
 
 
 @pytest.mark.parametrize(
     ("function", "is_fused"),
-    [(shifted, True), (capped, True), (returns_logits, True), (reads_logits, False), (some_classes, False)],
+    [
+        (shifted, True),
+        (capped, True),
+        (returns_logits, True),
+        (reads_logits, False),
+        (broadcast_bias, False),
+        (some_classes, False),
+    ],
 )
 def test_cross_entropy(device, function, is_fused, monkeypatch):
     monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
@@ -224,12 +235,32 @@ def test_returned_logits_are_computed_when_read_and_from_that_steps_weight(devic
     monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
     (x, w), target = tensors(device, [X, W]), torch.randint(40, X[:2], device=device)
     w = nn.Parameter(w)
+    with torch.no_grad():
+        w += 0.1  # as an earlier step's optimizer would
     expected = returns_logits(x, w, target)[1].detach()
     loss, logits = torch.compile(returns_logits, backend=backend, fullgraph=True)(x, w, target)
     loss.backward()
     torch.optim.SGD([w], lr=100).step()
     assert logits.value is None
     torch.testing.assert_close(logits.detach() + 0, expected, atol=0.02, rtol=0.02)
+
+
+def test_operands_that_change_in_place_before_the_loss(device, monkeypatch):
+    def changes_input(x, w, target):
+        logits = f.linear(hidden := x * 2, w)
+        f.relu(hidden, inplace=True)
+        return f.cross_entropy(logits.flatten(0, 1), target.flatten()), hidden
+
+    def changes_weight(x, w, target):
+        loss, logits = returns_logits(x, w, target)
+        f.relu(w, inplace=True)
+        return loss, logits
+
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    (x, w), target = tensors(device, [X, W]), torch.randint(40, X[:2], device=device)
+    assert (1, "cross_entropy") in check(changes_input, [x, w, target])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as with Inductor alone
+        torch.compile(changes_weight, backend=backend, fullgraph=True)(x.requires_grad_(), w, target)
 
 
 @pytest.mark.parametrize("architecture", [None, "sm_80"])

@@ -13,7 +13,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from gemmsmith.api.cross_entropy import linear_cross_entropy
@@ -81,31 +81,34 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
             return False
         path.insert(0, logits := logits.args[0])
     steps, softcap, layer = _way_back(path)
-    if layer is None or not _is_worth_it(layer, logits) or _has_mutation(layer.node, loss):
+    if layer is None or not _is_worth_it(layer, logits) or _changes_grad_mode(layer.node, loss):
         return False
-    output = loss.graph.output_node()
+    graph, output, deferral = loss.graph, loss.graph.output_node(), None
     if returned := [i for i, x in enumerate(path) if output in x.users]:
         if deferrals is None or returned[1:] or layer.is_transposed or not _example(loss).requires_grad:
             return False
         deferral = deferral_for(path[: returned[0] + 1], layer.weight, layer.bias, _example(layer.node).dtype)
-        if deferral is None or _has_mutation(loss, output):
+        if deferral is None:
             return False
         deferrals.append(deferral)
-        output.replace_input_with(path[returned[0]], layer.x)
-    with loss.graph.inserting_before(loss):
-        x = layer.x
+    # A later node may change an operand in place. If none does, Inductor drops these copies.
+    with graph.inserting_before(layer.node):
+        x, weight, bias = (y and graph.call_function(torch.clone, (y,)) for y in layer[1:4])
+    if deferral:
+        output.replace_input_with(path[returned[0]], x)
+    with graph.inserting_before(loss):
         for step in reversed(steps):  # what picked or reshaped the logits' rows now does so to x's
             if step.target is operator.getitem:
-                x = loss.graph.call_function(operator.getitem, (x, step.args[1]))
+                x = graph.call_function(operator.getitem, (x, step.args[1]))
             else:
-                x = loss.graph.call_function(_rows_like, (x, step))
+                x = graph.call_function(_rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
         settings |= {"label_smoothing": smoothing, "softcap": softcap}
         dtypes = _example(layer.node).dtype, _example(loss).dtype
-        fused = loss.graph.call_function(_loss, (x, *layer[2:], target, *dtypes), settings)
+        fused = graph.call_function(_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings)
     fused.meta = dict(loss.meta)
     loss.replace_all_uses_with(fused)
-    loss.graph.erase_node(loss)
+    graph.erase_node(loss)
     *rows, classes = _example(logits).shape
     shape = "x".join(map(str, (*rows, classes, _example(layer.x).shape[-1])))
     fusion_report.note(Fusion(1, f"{shape} {str(dtypes[0]).removeprefix('torch.')}", ("cross_entropy",)))
@@ -137,8 +140,10 @@ def _way_back(path: list[Node]) -> tuple[list[Node], float | None, _Layer | None
             continue
         if not isinstance(before := _example(source), torch.Tensor) or before.device != _example(node).device:
             break
-        is_cast = name in _CASTS and _example(node).itemsize >= before.itemsize
-        if name in _RESHAPES or (node.target is operator.getitem and _picks_rows(node.args[1], before.ndim)):
+        is_cast = name in _CASTS and _example(node).dtype in (before.dtype, torch.float32)
+        is_cast &= _example(node).itemsize >= before.itemsize
+        is_reshape = name in _RESHAPES and _example(node).dtype == before.dtype
+        if is_reshape or (node.target is operator.getitem and _picks_rows(node.args[1], before.ndim)):
             steps.append(node)
         elif not is_cast:
             break
@@ -184,7 +189,8 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
     inputs = [y for y in map(_example, layer[1:4]) if y is not None]
     if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
         return False
-    if not is_ours_faster(result, result):
+    has_plain_bias = layer.bias is None or are_same(_example(layer.bias).shape, result.shape[-1:])
+    if not (has_plain_bias and is_ours_faster(result, result)):
         return False
     sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
     tokens, classes, features = (y.node.hint if isinstance(y, torch.SymInt) else y for y in sizes)
@@ -192,20 +198,10 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
     return bool(x.is_cpu or (is_known and pays(tokens, classes, features, result.dtype == torch.float16)))
 
 
-def _has_mutation(first: Node, last: Node) -> bool:
-    """Return whether a node between the two might change the layer's operands, or the mode of autograd."""
-    node = first.next
-    while node is not last:
-        name = _name(node)
-        is_in_place = (
-            name == "setitem" or name.endswith("_") or (name[:1] == "i" and hasattr(operator, name[1:]))
-        )
-        changed: list[Any] = []
-        map_arg((node.kwargs.get("out"), node.args[:1] if is_in_place else ()), changed.append)
-        tensors = [x for x in map(_example, changed) if isinstance(x, torch.Tensor)]
-        if name == "_set_grad_enabled" or any(x.is_floating_point() for x in tensors):
+def _changes_grad_mode(first: Node, last: Node) -> bool:
+    while (first := first.next) is not last:
+        if _name(first) == "_set_grad_enabled":
             return True
-        node = node.next
     return False
 
 

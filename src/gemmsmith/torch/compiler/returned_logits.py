@@ -35,6 +35,8 @@ def deferral_for(path: Sequence[Node], weight: Node, bias: Node | None, dtype: A
     inputs, outputs = graph.find_nodes(op="placeholder"), list(graph.output_node().args[0])
     if weight not in inputs or bias not in (None, *inputs) or outputs.count(path[-1]) != 1:
         return None
+    if any(x and x.meta["example_value"]._version for x in (weight, bias)):  # the graph changes it in place
+        return None
     if not all(x in path for node in path[1:] for x in node.all_input_nodes):
         return None
     finish = Graph()
