@@ -45,7 +45,7 @@ FUSED = {
 def counted(monkeypatch):
     """Counts the fused calls, and the products that compute deferred logits."""
     counts = Counter()
-    watched = (products, "run"), (patterns, "rms_norm"), (logits, "linear_cross_entropy"), (logits, "linear")
+    watched = (products, "run"), (patterns, "norm"), (logits, "linear_cross_entropy"), (logits, "linear")
 
     def count(name, function, *args, **kwargs):
         counts[name] += 1
@@ -98,7 +98,7 @@ def test_results_and_gradients_are_stocks(name, fused):
     model, stock, inputs = pair(name)
     assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
     ours, theirs, _ = assert_same_step(model, stock, inputs)
-    assert (fused["run"], fused["rms_norm"], fused["linear_cross_entropy"]) == FUSED[name]
+    assert (fused["run"], fused["norm"], fused["linear_cross_entropy"]) == FUSED[name]
     assert not fused["linear"]
     assert_close(ours.logits + 0, theirs.logits, **CLOSE)
 
@@ -144,7 +144,7 @@ def test_under_autocast(name, fused):
 def test_quantized_layers_fuse(name, settings, fused):
     model, unfused, inputs = pair(name, **settings)
     assert_same_step(model, gt.convert(unfused, **settings, fuse=False), inputs)
-    assert (fused["run"], fused["rms_norm"], fused["linear_cross_entropy"]) == FUSED[name]
+    assert (fused["run"], fused["norm"], fused["linear_cross_entropy"]) == FUSED[name]
 
 
 @torch.no_grad()
@@ -175,7 +175,7 @@ def test_hooks_see_and_change_what_they_did_before(fused):
         assert_close(*((x.loss, x.hidden_states) for x in found), **CLOSE)
     fused.clear()
     model(**inputs)
-    assert (fused["run"], fused["rms_norm"], fused["linear_cross_entropy"]) == FUSED["llama"]
+    assert (fused["run"], fused["norm"], fused["linear_cross_entropy"]) == FUSED["llama"]
 
 
 @torch.no_grad()
@@ -340,18 +340,35 @@ def test_a_residual_broadcasts_and_promotes_as_before(residual, dtype, fused):
     assert_close(gt.convert(copy.deepcopy(stock))(x, y), stock(x, y), **CLOSE)
 
 
-class Projections(Block):
-    def forward(self, x, changes):
+class WritesTheInput(Block):
+    def forward(self, x, alias):
         first = self.a(x)
-        if changes:
+        if alias is not None:
             x.add_(1)
         return first, self.b(x)
 
 
-@torch.no_grad()
-def test_layers_share_a_launch_only_if_their_input_cannot_change(fused):
-    stock, x = Projections(), torch.randn(3, 16)
-    assert_close(gt.convert(copy.deepcopy(stock))(x.clone(), True), stock(x, True), **CLOSE)
+class WritesAnAlias(Block):
+    def forward(self, x, alias):
+        first = self.a(x)
+        alias *= 2
+        return first, self.b(x)
+
+
+class WritesInAChild(Block):
+    def forward(self, x, alias):
+        return self.a(x), self.act(alias), self.b(x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", [WritesTheInput, WritesAnAlias, WritesInAChild])
+def test_layers_share_a_launch_only_if_their_input_does_not_change(kind, mode, fused):
+    stock, found = kind(), []
+    for model in (gt.convert(copy.deepcopy(stock)), stock):
+        with mode():
+            x = torch.linspace(-1, 1, 48).view(3, 16)
+            found.append(model(x, x[1:]))
+    assert_close(*found, **CLOSE)
 
 
 def test_a_sequential_mlp_fuses_and_follows_its_children(fused):
@@ -383,7 +400,7 @@ def test_on_the_gpu(name, counted, monkeypatch):
     stock = copy.deepcopy(exact).bfloat16()
     model = gt.convert(copy.deepcopy(stock))
     expected, ours, theirs = (step(x, inputs)[1] for x in (exact, model, stock))
-    assert (counted["run"], counted["rms_norm"], counted["linear_cross_entropy"]) == FUSED[name]
+    assert (counted["run"], counted["norm"], counted["linear_cross_entropy"]) == FUSED[name]
     errors = [sum(torch.dist(x[key], expected[key]) for key in expected) for x in (ours, theirs)]
     assert errors[0] < 1.5 * errors[1]
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from gemmsmith.torch.eligibility import arrangements_in, has_plain_forward, is_ours
-from gemmsmith.torch.experts import Experts, QuantizedExperts, is_experts, store_by_rows
+from gemmsmith.torch.experts import Experts, QuantizedExperts, is_experts
 from gemmsmith.torch.integrations import is_offloaded
 from gemmsmith.torch.layers import (
     Layer,
@@ -32,8 +32,6 @@ def replace_class(layer: Any, batch_invariant: bool, weights: Mapping[str, Weigh
             delattr(layer, name)
         for name, weight in weights.items():
             setattr(layer, name, weight.train(layer.training))
-    elif form is Experts:
-        store_by_rows(layer)
     if not is_ours(layer):
         layer.batch_invariant, layer.is_drop_in = False, True
         if issubclass(form, Layer):

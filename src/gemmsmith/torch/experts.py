@@ -51,22 +51,12 @@ def why_no_kernel(experts: Any) -> str | None:
     return None
 
 
-def store_by_rows(experts: Any) -> None:
-    """Lay out dense experts whose gate and up alternate along the last axis, so that TMA can read each.
-
-    The parameter keeps its shape and values. In its first layout, each call would copy it.
-    """
-    for name, arrangement in arrangements_of(experts).items():
-        if arrangement.transposed and arrangement.interleaved:
-            parameter = getattr(experts, name)
-            parameter.data = parameter.data.mT.contiguous().mT
-
-
 def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     """Run experts on `gs.moe`. This is also transformers' `experts_implementation="gemmsmith"`."""
     if getattr(self, "has_post_expert_norm", False):
         raise ValueError(f"gemmsmith can't run {type(self).__name__}, since a norm follows each expert")
-    stacks, biases = list[Any](), []
+    stacks: list[Any] = []
+    biases = []
     for name, arrangement in arrangements_of(self).items():
         if isinstance(self, Stored):
             stacks.append([self._modules[x].placed(hidden_states) for x in arrangement.names])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,17 +27,9 @@ class _Rewritten(NamedTuple):
 def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     count = sum(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in parameters)
-    like = (
-        next((x for x in module.state_dict(keep_vars=True).values() if _is_float(x)), None) if count else None
-    )
-    return (
-        like is not None
-        and _rewritten(module, forward, [like.dtype] * count, Guards(module), lambda layer: True) is not None
-    )
-
-
-def _is_float(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and bool(x.is_floating_point())
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    dtype = next((x.dtype for x in tensors if x.is_floating_point()), None)
+    return bool(count and _rewritten(module, forward, [dtype] * count, Guards(module), lambda layer: True))
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:

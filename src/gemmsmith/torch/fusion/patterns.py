@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import rms_norm
 
 from gemmsmith.expression.traced import Traced
 from gemmsmith.frontends.torch.guards import is_autocasting
+from gemmsmith.torch.fusion.norms import norm
 from gemmsmith.torch.fusion.products import FusedProduct, can_share
 from gemmsmith.torch.fusion.tracing import ELEMENTWISE, Node, is_in_place
 from gemmsmith.torch.stored import Stored
@@ -128,7 +127,7 @@ def _replay(steps: list[Node], parameters: list[Node], *given: Any) -> Any:
 
 
 def fold_norm(nodes: list[Node], result: Node) -> None:
-    """If the whole method is an RMS norm, leave one call of PyTorch's fused kernel for it."""
+    """If the whole method is an RMS norm, leave one call for it."""
     x, weight, normalized, is_offset = nodes[0], None, _uncast(result), False
     for first, second in _factors(normalized):
         if first.kind == "add" and _with_number(first)[1] == 1:  # Gemma stores the weight less 1
@@ -142,19 +141,8 @@ def fold_norm(nodes: list[Node], result: Node) -> None:
     is_narrowed = any(y.kind == "cast" and y.dtype not in (x.dtype, torch.float32) for y in nodes)
     has_others = any(y.kind in ("layer", "module", "dropout") for y in nodes)
     if epsilon and weight and not (is_narrowed or has_others) and x.dtype == result.dtype in _FLOATS:
-        function: Callable[..., Any] = _offset_norm if is_offset else _norm
-        result.become(Node("norm", function, (x, weight, epsilon)))
+        result.become(Node("norm", norm, (x, weight, float(epsilon), float(is_offset))))
         nodes[:] = [*(y for y in nodes if y.kind == "input"), weight, result]
-
-
-def _norm(x: Any, weight: Any, epsilon: float) -> Any:
-    return rms_norm(x, weight.shape, weight, epsilon).to(x.dtype)
-
-
-def _offset_norm(x: Any, weight: Any, epsilon: float) -> Any:
-    """Adding 1 to a 16-bit weight would lose its digits."""
-    y = rms_norm(x, weight.shape, None, epsilon)
-    return torch.addcmul(y, y, weight).to(x.dtype)
 
 
 def _uncast(node: Node) -> Node:

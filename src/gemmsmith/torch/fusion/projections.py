@@ -33,7 +33,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (products := plan_for(self, None, _products, forward)):
             return forward(self, *args, **kwargs)
-        results: dict[Any, tuple[Any, Any]] = {}
+        results: dict[Any, tuple[Any, int, Any]] = {}
 
         def shared(layer: Any, x: Any) -> Any:
             if layer not in results:
@@ -47,9 +47,11 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
                     ys = products[layer](x)
                 except (TypeError, ValueError):
                     return None  # the layer raises it again, in its own words
-                results.update({each: (x, y) for each, y in zip(products[layer].layers, ys, strict=True)})
-            given, y = results.pop(layer)
-            return y if given is x else None
+                results.update(
+                    {each: (x, _version(x), y) for each, y in zip(products[layer].layers, ys, strict=True)}
+                )
+            given, version, y = results.pop(layer)
+            return y if given is x and version == _version(x) else None
 
         token = interceptions.set(dict.fromkeys(products, shared))
         try:
@@ -58,6 +60,11 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             interceptions.reset(token)
 
     return fused
+
+
+def _version(x: Any) -> int:
+    """Count the writes to a tensor. Inference mode doesn't, so `_groups_in` also looks for them."""
+    return 0 if x.is_inference() else int(x._version)
 
 
 def _products(module: Any, forward: Callable[..., Any], guards: Guards) -> dict[Any, FusedProduct]:
@@ -102,13 +109,27 @@ def _groups_in(block: list[ast.stmt], owner: str) -> Iterator[tuple[str, ...]]:
         excused |= {x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr in _HARMLESS}
         others = [x for x in nodes if isinstance(x, ast.Name) and x not in excused]
         read = {x.id for x in others if isinstance(x.ctx, ast.Load)}  # and perhaps written in place
+        writes = any(map(_writes, nodes))  # perhaps through another name for the variable
         for child, argument in calls:
-            if argument.id not in read:
+            # A child that is given another variable might write to this one through it.
+            yield from (tuple(open_groups.pop(x)) for x in list(open_groups) if x != argument.id)
+            if not writes and argument.id not in read:
                 open_groups[argument.id].append(child)
-        ends = any(isinstance(x, ast.Return | ast.Continue | ast.Break) for x in nodes)
+        ends = writes or any(isinstance(x, ast.Return | ast.Continue | ast.Break) for x in nodes)
         for variable in [x for x in open_groups if ends or x in {y.id for y in others}]:
             yield tuple(open_groups.pop(variable))
     yield from map(tuple, open_groups.values())
+
+
+def _writes(node: ast.AST) -> bool:
+    match node:
+        case ast.AugAssign() | ast.Expr(ast.Call()) | ast.Subscript(ctx=ast.Store()):
+            return True  # a call whose result is dropped must have some effect
+        case ast.Attribute(attr=name) | ast.Name(name):
+            return name.endswith("_") and name != "_"
+        case ast.keyword("inplace" | "out"):
+            return True
+    return False
 
 
 def _unconditional_calls(node: ast.AST, owner: str) -> Iterator[tuple[str, ast.Name]]:

@@ -103,10 +103,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
             return self.add(Node(kind, entries.__getitem__, (name,), dtype=x.dtype, shape=tuple(x.shape)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given, keywords = (
-            tuple(map(self._argument, args)),
-            {k: self._argument(x) for k, x in (kwargs or {}).items()},
-        )
+        given = tuple(map(self._argument, args))
+        keywords = {key: self._argument(x) for key, x in (kwargs or {}).items()}
         node, name = Node("", func, given, keywords), func.__name__.strip("_")
         first = node.inputs[0]
         if name == "get" and func.__self__.__name__ == "dtype" and first.dtype is not None:
@@ -145,9 +143,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         if not is_in_place(node):
             return self.add(node)
         target = node.args[0]
-        if target.kind in ("input", "parameter", "half") or (
-            len(dtypes) > 1 and len({node.dtype, *dtypes}) > 1
-        ):
+        is_mixed = len(dtypes) > 1 and len({node.dtype, *dtypes}) > 1
+        if is_mixed or target.kind in ("input", "parameter", "half"):
             raise UntraceableError
         return self.add(node, first)
 
@@ -171,13 +168,12 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
 
     def pure(self, function: Any) -> Any:
         """Return the function, if all that it can reach by name is constant or PyTorch's."""
+        owner = getattr(function, "__module__", None) or ""
         if isinstance(function, partial):
             for x in (*function.args, *function.keywords.values()):
                 self._argument(x)
             self.pure(function.func)
-        elif (owner := getattr(function, "__module__", None) or "") != "torch" and not owner.startswith(
-            _TRUSTED
-        ):
+        elif owner != "torch" and not owner.startswith(_TRUSTED):
             if not isinstance(function, FunctionType) or function.__closure__:
                 raise UntraceableError
             self._check_code(function)
