@@ -186,7 +186,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         loads = tuple(y + z for y, z in zip(loads, more, strict=True))
     received, fetched, straddling, clipped = (y / t.types.products for y in loads)
     used_rows = np.minimum(x.rows, m)
-    stored = used_rows * np.minimum(columns, n) * bool(problem.result.whole_outs)
+    # A tile's partial reductions cost about as much as its stores would, unless they stay in registers.
+    stored = used_rows * np.minimum(columns, n) * (1 if problem.result.whole_outs else 1 - x.ping_pong)
     epilogue = x.block_m * columns * x.epilogue / x.split
     hides_epilogue = (x.ping_pong > 0) | ((x.resident > 1) & (tiles > 1))
     overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
