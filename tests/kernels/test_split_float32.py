@@ -44,14 +44,22 @@ def takes_fast_way(target, a, b):
 
 
 @cases("params", KERNELS)
-@cases("change", {"normal": lambda x: x, "positive": abs})
-def test_it_errs_less_than_float32(target, params, change):
-    a, b = change(normal((16, 1200), F32, 1)), change(normal((1200, 16), F32, 2))
+def test_it_errs_about_as_much_as_float32(target, params):
+    a, b = normal((16, 1200), F32, 1), normal((1200, 16), F32, 2)
     exact = a.astype(np.float64) @ b.astype(np.float64)
     in_order = np.cumsum(a[:, :, None] * b, axis=1, dtype=F32)[:, -1]
     got = multiply(target, a, b, params)
     check_bound(got, a, b)
     assert np.linalg.norm(got - exact) <= 2 * np.linalg.norm(in_order - exact)
+
+
+@cases("params", KERNELS)
+def test_truncation_adds_up_over_only_256_of_k(target, params):
+    """With terms of one sign, each of those 48 MMAs can lose a last place, always in one direction."""
+    a, b = abs(normal((16, 1200), F32, 1)), abs(normal((1200, 16), F32, 2))
+    got = multiply(target, a, b, params)
+    check_bound(got, a, b)
+    np.testing.assert_allclose(got, a.astype(np.float64) @ b.astype(np.float64), rtol=48 * 2.0**-23)
 
 
 @cases("params", KERNELS)
