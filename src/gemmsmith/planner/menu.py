@@ -95,6 +95,7 @@ _DIRECT = (
 _FP8 = (
     TileConfig("persistent", 256, 128, cluster_n=2),
     TileConfig("persistent", 128, 192, cluster_m=2),
+    TileConfig("persistent", 64, 192),  # for a short M, where memory is the limit
     *_TWO_BLOCKS,
     *_SMALL_RESULTS,
 )

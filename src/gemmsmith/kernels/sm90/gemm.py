@@ -70,7 +70,8 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
             with when(block.warp == block.consumer_warps):
                 produce(scheduler, block)
             if kernel.tiling.loader_warps:
-                with when(block.warp == block.consumer_warps + 1):
+                last = block.consumer_warps + kernel.tiling.loader_warps
+                with when((block.warp > block.consumer_warps) & (block.warp <= last)):
                     lang.wait_for_previous_kernel()
                     for work in scheduler.tiles():
                         mainloop.load_for(work)

@@ -7,12 +7,13 @@ for its K tile and adds it, another's MMAs keep the cores busy.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from gemmsmith import lang
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
-from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline
-from gemmsmith.lang import I32, U64, Arguments, Registers, Shared, Var, loop, when
+from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline, ScaleReader
+from gemmsmith.lang import I32, U64, Arguments, Registers, Shared, Value, Var, loop, when
 
 
 def _start(acc: Sequence[Registers]) -> Registers:
@@ -34,27 +35,36 @@ class Fp8Mainloop(Mainloop):
         self.scales.fill(work)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        part, last = _start(acc), len(acc) - 1
-        k_tiles = self.scales.k_tiles(work) if self.scales else ((x, None) for x in work.each_k_tile())
-        for k_tile, scales in k_tiles:
+        """A warpgroup has only as long as the other's MMAs take to add its sums and issue its next ones."""
+        part, last, scales = _start(acc), len(acc) - 1, self.scales and ScaleReader(self.scales)
+
+        def end_k_tile(k_tile: Value, drained: Shared) -> None:
+            if scales:
+                scales.advance(k_tile, has_next=k_tile + 1 < work.k_tiles)
+            lang.wgmma_wait(0, part)
+            self.release(drained)
+
+        for k_tile in work.each_k_tile():
             stage, drained = self.block.pipeline.next_full()
             for mma_tile, sums in enumerate(acc):
+                if scales:
+                    scales.load(mma_tile, len(part))
                 lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
                 pairs = zip(self.a_descriptors(stage, mma_tile), self.b_descriptors(stage), strict=True)
                 for i, (a, b) in enumerate(pairs):
                     self.wgmma(part, a, b, accumulate=i > 0)
                 lang.wgmma_commit()
-                if scales:
-                    scales.load(mma_tile, len(part))
-                    scales.multiply()
                 if mma_tile == 0:
                     overlap(k_tile)
-                lang.wgmma_wait(0, part)  # or the additions read unfinished sums
-                if mma_tile == last:
-                    self.release(drained)
+                wait = (
+                    partial(end_k_tile, k_tile, drained)
+                    if mma_tile == last
+                    else partial(lang.wgmma_wait, 0, part)
+                )
                 if scales:
-                    scales.add(sums, part)
+                    scales.add(sums, part, wait)
                 else:
+                    wait()
                     _add(sums, part)
                 if mma_tile < last:
                     lang.wgmma_wait(0, sums)  # or the compiler moves the additions down, and spills

@@ -9,6 +9,7 @@ from gemmsmith.kernels import round_up
 from gemmsmith.kernels.sm90.pipeline import BARRIER_BYTES
 from gemmsmith.lang import F32
 
+MOST_LOADERS = 2  # warps that fill a table. Each has a flag of its own.
 TABLES = 2  # one is filled while the other is read
 
 
@@ -32,7 +33,7 @@ class TileScales(NamedTuple):
 
 
 class ScaleTable(NamedTuple):
-    """A table has a row for each of several K tiles, with A's scales and then B's. A flag ends it."""
+    """A table has a row for each of several K tiles, with A's scales and then B's. Flags end it."""
 
     a: TileScales | None
     b: TileScales | None
@@ -44,6 +45,11 @@ class ScaleTable(NamedTuple):
     @property
     def _length(self) -> int:
         return self.b_start + (self.b.length if self.b else 0)
+
+    @property
+    def loaders(self) -> int:
+        """Beside wgmmas, a warp's copies are slow, and one alone would fall behind a large tile."""
+        return MOST_LOADERS if self._length > 96 else 1
 
     @property
     def k_tiles(self) -> int:
@@ -61,12 +67,17 @@ class ScaleTable(NamedTuple):
         return (round_up(self._length, self.step) // self.step | 1) * self.step
 
     @property
-    def flag(self) -> int:
+    def has_flags(self) -> bool:
+        """Only the product of two scales can leave float32's range."""
+        return bool(self.a and self.b)
+
+    @property
+    def flags(self) -> int:
         return self.k_tiles * self.pitch
 
     @property
     def table_bytes(self) -> int:
-        return round_up((self.flag + 1) * F32.itemsize, 16)
+        return round_up((self.flags + MOST_LOADERS) * F32.itemsize, 16)
 
     @property
     def shared_bytes(self) -> int:

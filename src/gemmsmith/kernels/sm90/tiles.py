@@ -20,7 +20,8 @@ from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
-_LOADER_REGISTERS = 40  # of the warp that copies scales
+_SPARE_WARPS = 3  # beside the producer's, in its warpgroup
+_LOADER_REGISTERS = 56  # of a warp that copies scales
 _GATHER_REGISTERS = 40  # of a warp that gathers, beside two for each of a thread's rows
 GATHER_WARPS = 2
 GATHERED_AT_ONCE = 8  # rows that those warps copy together, which is one period of the swizzle
@@ -129,7 +130,9 @@ class Tiling:
     @property
     def loader_warps(self) -> int:
         """The warps that follow the consumers' tiles, and run `Mainloop.load_for`."""
-        return int(self.scales is not None or self.prefetches_scales)
+        if self.scales:
+            return min(self.scales.loaders, _SPARE_WARPS - self.gather_warps)
+        return int(self.prefetches_scales)
 
     @property
     def gathered(self) -> SmemTile:
@@ -150,7 +153,7 @@ class Tiling:
         return mma_tiles * self.types.registers(self.block_n) + fragments + scales
 
     def warps(self, more_registers: int) -> Warps:
-        warps = Warps(self.consumers, self.registers + more_registers)
+        warps = Warps(self.consumers, self.registers + more_registers - 8 * bool(self.scales))
         if self.gather:
             rows = round_up(self.gathered.size // GATHERED_AT_ONCE, 4)
             return warps._replace(producer_registers=_GATHER_REGISTERS + 2 * rows)

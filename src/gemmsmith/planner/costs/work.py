@@ -190,7 +190,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     stored = used_rows * np.minimum(columns, n) * (1 if problem.result.whole_outs else 1 - x.ping_pong)
     epilogue = x.block_m * columns * x.epilogue / x.split
     hides_epilogue = (x.ping_pong > 0) | ((x.resident > 1) & (tiles > 1))
-    overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
+    promotes = t.types.promotes and not t.types.in_halves  # which leaves no idle time for a deferred store
+    overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store * (not promotes) > 0)
     other_bytes = np.maximum(0, out_bytes - device.l2_bytes // 2) + input_bytes
     byte_us, parts_apart = 1e6 / device.memory_bytes_per_s, parts * (parts > 1)
     steps = ceil_div(problem.k, x.block_k * x.split * parts)
@@ -225,7 +226,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         stages=x.stages,
         cleared_rows=unused * x.stages,
         ping_pong=x.ping_pong,
-        promotes=t.types.promotes and not t.types.in_halves,
+        promotes=promotes,
         multicasts=multicast_size > 1,
         sums=x.is_split_k,
         turns=x.turns,
