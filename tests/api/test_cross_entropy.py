@@ -101,11 +101,15 @@ def test_bfloat16_is_no_less_accurate_than_unfused(target, scale):
     },
 )
 def test_narrow_floats(target, dtype, scale, keywords):
-    check_error(*drawn(200, 1001, 64, dtype, target.device, scale), **keywords)
+    check_error(
+        *drawn(200, 1001, 64, dtype, target.device, scale),
+        **keywords,
+        options=SimpleNamespace(batch_chunk_size=104),
+    )
 
 
 @on("torch_gpu")
-@pytest.mark.parametrize("shape", [(1100, 260_003, 128), (2500, 50_257, 72)])
+@pytest.mark.parametrize("shape", [(1100, 260_003, 128), (2500, 50_257, 280), (300, 5003, 64)])
 def test_large_vocabularies_with_no_wait_and_the_same_bits(target, shape):
     inputs, classes = drawn(*shape, torch.bfloat16, "cuda", 2)
     check_error(inputs[:2], classes)

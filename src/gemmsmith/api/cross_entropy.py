@@ -96,7 +96,7 @@ def _total(xp: Any, loss: Loss, chunk_size: int | None) -> Any:
     if xp.__name__ == "torch":
         from gemmsmith.api import cross_entropy_chunks
 
-        if cross_entropy_chunks.suits(loss):
+        if cross_entropy_chunks.suits(loss, chunk_size):
             return cross_entropy_chunks.total(loss, chunk_size)
     return each_loss(loss)
 

@@ -16,17 +16,17 @@ step 1 with a safe offset. float16 has so little range that it always needs that
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from gemmsmith.api.logits import Loss, capped, each_loss
+from gemmsmith.api import cross_entropy_epilogues as epilogues
+from gemmsmith.api.cross_entropy_epilogues import recorded
+from gemmsmith.api.logits import Loss, each_loss
 from gemmsmith.api.products import linear, matmul
-from gemmsmith.expression import functions as fn
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.flops import register_formula
 from gemmsmith.frontends.torch.transforms import is_transformed
@@ -38,13 +38,13 @@ _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _FEW_ELEMENTS = 2**24  # of logits or of a weight. Their memory isn't worth saving.
 _TOKENS = 2048  # in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
 _LEAST_TOKENS = 1024  # With fewer in all, a fourth product is quicker than a large gradient in float32.
+_LEAST_TERMS = 2**35  # of a product. A GPU takes longer over the small steps here than over a smaller one.
 _MOST_SUM = math.exp(50)  # of a row's exponentials. Its reciprocal then stays far from underflow.
-_HEADROOM = 10.0  # A safe offset lies this far below the logsumexp, so that float16's whole range is used.
 _FLOAT16_BOOST = 2.0**12  # of x, as it is scaled for the weight's gradient
 _IF_FLAGGED: Any = IfFlagged()
 
 
-def suits(loss: Loss) -> bool:
+def suits(loss: Loss, chunk_size: int | None) -> bool:
     tensors = [x for x in loss if isinstance(x, torch.Tensor)]
     if not isinstance(loss.weight, torch.Tensor) or any(type(x) not in _PLAIN_TYPES for x in tensors):
         return False
@@ -55,7 +55,10 @@ def suits(loss: Loss) -> bool:
     x, weight = loss.x, loss.weight
     is_large = weight.requires_grad and weight.numel() > _FEW_ELEMENTS
     is_alike = _dtype(x) == _dtype(weight) and x.dtype in _DTYPES and len({y.device for y in tensors}) == 1
-    return bool(is_alike and x.numel() and (x.shape[0] >= _LEAST_TOKENS or not is_large))
+    if not (is_alike and x.numel()):
+        return False
+    is_small = x.is_cuda and x.shape[0] * weight.numel() < _LEAST_TERMS
+    return bool(chunk_size) or not (is_small or (is_large and x.shape[0] < _LEAST_TOKENS))
 
 
 def total(loss: Loss, chunk_size: int | None) -> Any:
@@ -100,25 +103,14 @@ class _Total(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _scaled(gradient: Any, factor: Any, dtype: Any) -> Any:
-    """Zeros stay zeros, since the factor of a mean of no tokens is infinite."""
-    return _elementwise(
-        lambda: fn.where(_traced(gradient) == 0, 0, _traced(gradient) * factor), gradient, out_dtype=dtype
-    )
+    return _elementwise(recorded(epilogues.final_gradient, gradient=gradient, factor=factor), out_dtype=dtype)
 
 
-def _traced(x: Any) -> Any:
-    """Return a tensor as a traced value, so that arithmetic on it runs in our kernel."""
-    return fn.cast(x, torch.promote_types(x.dtype, torch.float32))
-
-
-def _elementwise(function: Callable[[], Any], like: Any, **keywords: Any) -> Any:
-    """Run a function in one kernel, as the epilogue of a product with no K and the shape of `like`."""
+def _elementwise(function: Any, **keywords: Any) -> Any:
+    """Run a function in one kernel, as the epilogue of a product with no K and its first array's shape."""
+    like = function.arrays[0]
     a, b = like.new_empty((*like.shape[:-1], 0)), like.new_empty((0, like.shape[-1]))
-    return matmul(a, b, epilogue=lambda _: function(), **keywords)
-
-
-def _exp(x: Any) -> Any:
-    return np.exp2(x * math.log2(math.e))  # it takes half the instructions of `exp`
+    return matmul(a, b, epilogue=function, **keywords)
 
 
 def _chunk_size(tokens: int, classes: int, depth: int) -> int:
@@ -129,164 +121,133 @@ def _chunk_size(tokens: int, classes: int, depth: int) -> int:
     return round_up(ceil_div(tokens, max(2, ceil_div(tokens, most))), 128)
 
 
+class _Tokens(NamedTuple):
+    """Each array has a row for each token."""
+
+    x: Any
+    classes: Any
+    counts: Any
+    weights: Any
+    target_rows: Any  # of the weight
+    logits: Any  # of the targets, before the soft cap
+    offsets: Any
+    losses: Any
+    target_slopes: Any  # the gradients of those logits
+    x_gradient: Any
+
+
 class _Chunks:
-    """The work of one call. Every array with a value for each token is a column."""
+    """The work of one call."""
 
     def __init__(self, loss: Loss, wanted: list[bool]) -> None:
-        self.loss, (x, weight, bias) = loss, loss[:3]
-        self.wide = wide = loss.target_weights.dtype
+        self.loss, (x, weight, bias), wide = loss, loss[:3], loss.target_weights.dtype
         self.gradients = [
             y.new_empty(y.shape, dtype=wide) if flag else None
             for y, flag in zip((x, weight, bias), wanted, strict=True)
         ]
-        self.classes, self.counts, self.weights = (
+        self.boost = _FLOAT16_BOOST if x.dtype == torch.float16 else 1
+        classes, counts, weights = (
             y[:, None] for y in (loss.classes.int(), loss.counts, loss.target_weights)
         )
-        self.target_rows = weight.index_select(0, loss.classes)
-        dots = _elementwise(
-            lambda: fn.sum(_traced(x) * self.target_rows, axis=-1, keepdims=True), x, out_dtype=wide
+        rows = weight.index_select(0, loss.classes)
+        logits = _elementwise(recorded(epilogues.row_dots, x=x, rows=rows), out_dtype=wide)
+        logits = logits if bias is None else logits + bias[loss.classes, None]
+        offsets = _elementwise(
+            recorded(epilogues.first_offsets, logits=logits, counts=counts, softcap=loss.softcap)
         )
-        self.uncapped = dots if bias is None else dots + bias[loss.classes, None]  # the targets' logits
-        # A token that is ignored has an infinite offset, so all its exponentials are 0.
-        self.offsets = _elementwise(
-            lambda: fn.where(self.counts, capped(_traced(self.uncapped), loss.softcap)[0], math.inf), dots
-        )
-        self.losses, self.target_slopes = torch.empty_like(dots), torch.empty_like(dots)
+        results = torch.empty_like(logits), torch.empty_like(logits), self.gradients[0]
+        self.tokens = _Tokens(x, classes, counts, weights, rows, logits, offsets, *results)
+        # Smoothing takes each class's share from the logits' gradient, which is a matrix of rank one.
+        self.shares = self.whole_share = self.shared_rows = self.counted_x = None
         if loss.smoothing:
             shares = x.new_ones(len(weight), dtype=wide) if loss.class_weights is None else loss.class_weights
             self.shares = shares * loss.smoothing
             self.whole_share = self.shares.sum()
-            # Smoothing takes each class's share from the logits' gradient, which is a matrix of rank one.
-            self.from_x = (
-                matmul(shares.to(x.dtype), weight, epilogue=lambda acc: acc * loss.smoothing, out_dtype=wide)
-                if wanted[0]
-                else None
-            )
-            self.counted_x = matmul(loss.counts.to(x.dtype), x, out_dtype=wide) if wanted[1] else None
+            self.shared_rows = matmul(shares.to(x.dtype), weight, out_dtype=wide) * loss.smoothing
+            self.counted_x = matmul(loss.counts.to(x.dtype), x, out_dtype=wide)
 
     def run(self, size: int) -> list[Any]:
-        (x, weight), (_, of_weight, of_bias) = self.loss[:2], self.gradients
-        buffer = x.new_empty(min(size, len(x)), round_up(len(weight), 64))[:, : len(weight)]
-        for start in range(0, len(x), size):
-            self.add_chunk(slice(start, start + size), buffer[: len(x) - start])
+        loss, tokens, (_, of_weight, of_bias) = self.loss, self.tokens, self.gradients
+        count, classes = len(loss.x), len(loss.weight)
+        buffer = loss.x.new_empty(min(size, count), round_up(classes, 64))[:, :classes]
+        for start in range(0, count, size):
+            chunk = _Tokens(*[y if y is None else y[start : start + size] for y in tokens])
+            self.add_chunk(chunk, buffer[: count - start], is_first=not start)
         del buffer
         if of_weight is not None:
-            _add_rows(
-                of_weight,
-                self.loss.classes,
-                _elementwise(lambda: _traced(x) * self.target_slopes, x, out_dtype=self.wide),
-            )
+            terms = recorded(epilogues.scaled_rows, x=loss.x, scales=tokens.target_slopes)
+            _add_rows(of_weight, loss.classes, _elementwise(terms, out_dtype=of_weight.dtype))
         if of_bias is not None:
-            _add_rows(of_bias, self.loss.classes, self.target_slopes[:, 0])
-            if self.loss.smoothing:
-                of_bias -= self.shares * self.counts.sum()
-        return [self.losses.sum(), *(y for y in self.gradients if y is not None)]
+            _add_rows(of_bias, loss.classes, tokens.target_slopes[:, 0])
+            if self.shares is not None:
+                of_bias -= self.shares * loss.counts.sum()
+        return [tokens.losses.sum(), *(y for y in self.gradients if y is not None)]
 
-    def logits(self, rows: slice, function: Callable[[Any, Any], Any], **keywords: Any) -> Any:
-        """Run the first product. `function` takes a logit, and the slope of its soft cap."""
-        x, weight, bias = self.loss[:3]
-        return linear(
-            x[rows], weight, bias, epilogue=lambda acc: function(*capped(acc, self.loss.softcap)), **keywords
-        )
-
-    def exponentials(self, rows: slice, out: Any) -> tuple[Callable[[], tuple[Any, Any]], Any]:
-        """Fill `out`. Return a function that traces a row's offset and sum, and the smoothing's sums."""
-        classes, offsets, is_smoothed = self.classes[rows], self.offsets[rows], bool(self.loss.smoothing)
-        sums, safe_sums, smoothed = offsets.new_empty(3, round_up(len(out), 4), 1)[:, : len(out)]
-
-        def store(offset: Callable[[], Any], into: Any, **keywords: Any) -> None:
-            def stored(z: Any, slope: Any) -> tuple[Any, ...]:
-                e = fn.where(fn.column() == classes, 0, _exp(z - offset()))
-                totals = [e, z * self.shares] if has_shares else [e]
-                return e if slope is None else e * slope, *(fn.sum(y, axis=-1, keepdims=True) for y in totals)
-
-            has_shares = is_smoothed and not keywords
-            self.logits(rows, stored, out=(out, into, smoothed)[: 2 + has_shares], **keywords)
-
-        def safe_offsets(logit: Callable[[Any], Any], **keywords: Any) -> Any:
-            return self.logits(
-                rows,
-                lambda z, _: fn.logsumexp(logit(z) - _HEADROOM, axis=-1, keepdims=True),
-                out_dtype=self.wide,
-                **keywords,
-            )
-
+    def exponentials(self, chunk: _Tokens, out: Any) -> dict[str, Any]:
+        """Fill `out`, and return the rows' offsets and sums as the keywords of `row_results`."""
+        product, offsets = partial(linear, chunk.x, self.loss.weight), chunk.offsets
+        sums, smoothed, others, other_sums = offsets.new_empty(4, round_up(len(out), 4), 1)[:, : len(out)]
+        logit = {"bias": self.loss.bias, "softcap": self.loss.softcap}
         if out.dtype == torch.float16:
-            offsets = torch.where(self.counts[rows], safe_offsets(lambda z: z), math.inf)
-        store(lambda: offsets, sums)
+            product(epilogue=recorded(epilogues.safe_offsets, **logit), out=others)
+            offsets = torch.where(chunk.counts, others, math.inf)
+        given = {"offsets": offsets, "classes": chunk.classes, **logit}
+        outs = (out, sums) if self.shares is None else (out, sums, smoothed)
+        product(epilogue=recorded(epilogues.exponentials, **given, shares=self.shares), out=outs)
+        found = {"offsets": offsets, "sums": sums, "smoothed": None if self.shares is None else smoothed}
         if out.dtype == torch.float16:
-            return lambda: (_traced(offsets), _traced(sums)), smoothed
+            return found
         is_safe = sums <= _MOST_SUM
         is_needed = ~is_safe.all()
         if out.is_cpu and not is_needed:
-            return lambda: (_traced(offsets), _traced(sums)), smoothed
-        # The first boolean array that each of these epilogues reads is the flag.
-        safe = safe_offsets(lambda z: fn.where(is_needed, z, 0), params=_IF_FLAGGED)
-        store(
-            lambda: fn.where(fn.where(is_needed, is_safe, True), offsets, safe), safe_sums, params=_IF_FLAGGED
+            return found
+        product(
+            epilogue=recorded(epilogues.safe_offsets, is_needed=is_needed, **logit),
+            out=others,
+            params=_IF_FLAGGED,
         )
-        return lambda: (fn.where(is_safe, offsets, safe), fn.where(is_safe, sums, safe_sums)), smoothed
-
-    def row_scales(self, rows: slice, out: Any) -> Any:
-        """Fill `out` with the exponentials, and return what makes each row the gradient of its logits."""
-        offsets_and_sums, smoothed = self.exponentials(rows, out)
-        counts, weights, uncapped, loss = (
-            self.counts[rows],
-            self.weights[rows],
-            self.uncapped[rows],
-            self.loss,
+        again = recorded(
+            epilogues.safe_exponentials, is_needed=is_needed, is_safe=is_safe, others=others, **given
         )
+        product(epilogue=again, out=(out, other_sums), params=_IF_FLAGGED)
+        return found | {"is_safe": is_safe, "other_offsets": others, "other_sums": other_sums}
 
-        def of_row() -> tuple[Any, ...]:
-            (offset, others), (z, slope) = offsets_and_sums(), capped(_traced(uncapped), loss.softcap)
-            own = fn.exp(z - offset)
-            surprise = fn.log1p(others + fn.expm1(z - offset)) + (
-                offset - z
-            )  # minus the log of its probability
-            found, scale, of_target = weights * surprise, weights / (others + own), -others * weights
-            if loss.smoothing:
-                found += (surprise + z) * self.whole_share - smoothed
-                scale += self.whole_share / (others + own)
-                of_target += own * self.whole_share
-            of_target /= others + own
-            values = found, of_target if slope is None else of_target * slope, scale
-            return tuple([fn.where(counts, y, 0) for y in values])
-
-        outs = self.losses[rows], self.target_slopes[rows], torch.empty_like(uncapped)
-        return _elementwise(of_row, uncapped, out=outs)[-1]
-
-    def add_chunk(self, rows: slice, exponentials: Any) -> None:
-        loss, scales = self.loss, self.row_scales(rows, exponentials)
-        x, (of_x, of_weight, of_bias) = loss.x[rows], self.gradients
-        boost = _FLOAT16_BOOST if x.dtype == torch.float16 else 1
-        if of_x is not None:
-            target_rows, target_slopes, counts = (
-                self.target_rows[rows],
-                self.target_slopes[rows],
-                self.counts[rows],
+    def add_chunk(self, chunk: _Tokens, exponentials: Any, *, is_first: bool) -> None:
+        (_, of_weight, of_bias), boost, scales = self.gradients, self.boost, torch.empty_like(chunk.logits)
+        rows = recorded(
+            epilogues.row_results,
+            logits=chunk.logits,
+            counts=chunk.counts,
+            weights=chunk.weights,
+            softcap=self.loss.softcap,
+            whole_share=self.whole_share,
+            **self.exponentials(chunk, exponentials),
+        )
+        _elementwise(rows, out=(chunk.losses, chunk.target_slopes, scales))
+        if chunk.x_gradient is not None:
+            finish = recorded(
+                epilogues.x_gradient,
+                scales=scales,
+                target_rows=chunk.target_rows,
+                target_slopes=chunk.target_slopes,
+                counts=None if self.shares is None else chunk.counts,
+                smoothing=self.shared_rows,
             )
-
-            def finish(acc: Any) -> Any:
-                acc = acc * scales + _traced(target_rows) * target_slopes
-                return acc - fn.where(counts, self.from_x, 0) if loss.smoothing else acc
-
-            matmul(exponentials, loss.weight, epilogue=finish, out=of_x[rows])
-
-        def added_to(earlier: Any, is_smoothed: bool) -> Callable[[Any], Any]:
-            def add(acc: Any) -> Any:
-                acc = acc if boost == 1 else acc * (1 / boost)
-                if rows.start:
-                    return acc + earlier
-                return acc - _traced(self.shares[:, None]) * self.counted_x if is_smoothed else acc
-
-            return add
-
+            matmul(exponentials, self.loss.weight, epilogue=finish, out=chunk.x_gradient)
         if of_weight is not None:
-            scaled = _elementwise(lambda: _traced(scales) * boost * x, x)
-            matmul(exponentials.T, scaled, epilogue=added_to(of_weight, bool(loss.smoothing)), out=of_weight)
+            scaled = _elementwise(recorded(epilogues.scaled_rows, x=chunk.x, scales=scales, boost=boost))
+            start = {"earlier": None if is_first else of_weight}
+            if is_first and self.shares is not None:
+                start |= {"shares": self.shares[:, None], "counted_x": self.counted_x}
+            matmul(
+                exponentials.T,
+                scaled,
+                epilogue=recorded(epilogues.running_sum, boost=boost, **start),
+                out=of_weight,
+            )
         if of_bias is not None:
-            scaled = (scales[:, 0] * boost).to(x.dtype)
-            matmul(scaled, exponentials, epilogue=added_to(of_bias, False), out=of_bias)
+            added = recorded(epilogues.running_sum, boost=boost, earlier=None if is_first else of_bias)
+            matmul((scales[:, 0] * boost).to(chunk.x.dtype), exponentials, epilogue=added, out=of_bias)
 
 
 def _add_rows(array: Any, indices: Any, rows: Any) -> None:
