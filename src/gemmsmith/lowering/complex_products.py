@@ -98,7 +98,7 @@ class ComplexProduct:
             return False
         if min(len(a.shape), len(b.shape)) == 1 or gpu.architecture not in _FP64_TENSOR_CORES:
             return True  # the other GPUs' fp16 is too little faster than their float32
-        terms = math.prod(self.outs[0].shape) * a.shape[-1]
+        terms: int = math.prod(self.outs[0].shape) * a.shape[-1]
         return min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE or terms < _LEAST_SPLIT_TERMS
 
     def _loses_by_residues(self) -> bool:
