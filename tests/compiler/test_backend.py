@@ -13,10 +13,12 @@ import gemmsmith as gs
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as f  # noqa: E402
 
 import gemmsmith.torch as gt  # noqa: E402
 from gemmsmith.torch.compiler import backend  # noqa: E402
+from gemmsmith.torch.compiler.fusion import FusionPass  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 X, W, NARROW, BIAS = (2, 12, 32), (48, 32), (16, 32), (48,)
@@ -273,6 +275,15 @@ def test_off_hopper_the_products_stay_pytorchs(monkeypatch, architecture):
     with gt.fusions() as report, gs.simulate(architecture) if architecture else torch.no_grad():
         compiled(*inputs)
     assert [x.is_ours for x in report] == [False] * 3
+
+
+def test_an_outer_product_that_is_not_ours_becomes_a_multiplication():
+    inputs = torch.randn(2, 8, 1), torch.randn(2, 1, 5)
+    graph = make_fx(lambda a, b: torch.bmm(a, b).cos(), tracing_mode="fake")(*inputs)
+    FusionPass(None, None)(graph.graph)
+    graph.recompile()
+    assert "bmm.default" not in graph.code
+    torch.testing.assert_close(graph(*inputs), torch.bmm(*inputs).cos())
 
 
 @pytest.mark.gpu

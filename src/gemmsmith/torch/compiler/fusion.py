@@ -34,6 +34,7 @@ from gemmsmith.torch.compiler.pointwise import Translator
 from gemmsmith.torch.compiler.products import Product, is_taken, product_at
 from gemmsmith.torch.fusion_report import Fusion
 
+_PLAIN = aten.mm.default, aten.bmm.default
 _MOST_BETWEEN = 2  # other products between two that merge. From further off, a result would live too long.
 
 
@@ -67,6 +68,10 @@ def _fuse(node: Node, later: Sequence[Node], order: Order) -> None:
         return
     if not is_taken(first):
         fusion_report.note(Fusion(1, "x".join(first.text), is_ours=False))
+        if node.target in _PLAIN and are_same(value_of(node.args[0]).shape[-1:], [1]):
+            # An outer product, as of a rotary embedding's angles, needs no kernel of its own.
+            node.replace_all_uses_with(order.add(node, aten.mul.Tensor, *node.args))
+            order.erase(node)
         return
     siblings = _siblings(first, later, order)
     for other in siblings:  # as gate and up
