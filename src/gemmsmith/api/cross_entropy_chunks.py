@@ -103,6 +103,8 @@ class _Total(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _scaled(gradient: Any, factor: Any, dtype: Any) -> Any:
+    if isinstance(gradient, FunctionalTensor):  # the compiler can fuse this with whatever reads it
+        return torch.where(gradient == 0, 0, gradient * factor).to(dtype)
     return _elementwise(recorded(epilogues.final_gradient, gradient=gradient, factor=factor), out_dtype=dtype)
 
 
