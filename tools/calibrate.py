@@ -34,8 +34,8 @@ app = typer.Typer(add_completion=False)
 
 WIDENINGS = 1, 1.25, 1.5, 8 / 3, 3, 3.5, 4, 16 / 3, 7  # of a model's width, in its layers
 POOL = 2**30  # random values, from which the operands are cut one after another, so that none is in the L2
-MOST_CANDIDATES, SHAPE_US = 20, 4000  # A long product has fewer candidates, to take about this long in all.
-LOOP_US, MOST_CALLS, ROUNDS = 60, 16, 3
+MOST_CANDIDATES, SHAPE_US = 20, 8000  # A long product has fewer candidates, to take about this long in all.
+LOOP_US, MOST_CALLS, ROUNDS = 100, 20, 3
 STEPS = 600
 LONG_US = 3  # a shorter product counts for less
 
@@ -211,7 +211,7 @@ def fit(timings: Path, card: str):
     measured = [counted(json.loads(line)) for line in timings.read_text().splitlines()]
     path = rates.FOLDER / f"{card}.toml"
     before, table, after = re.split(
-        r"(?s)(\[hopper\].*?\n\n)", (path if path.exists() else rates.FOLDER / "H200.toml").read_text()
+        r"(?s)(\n\[hopper\].*?\n\n)", (path if path.exists() else rates.FOLDER / "H200.toml").read_text()
     )
     for name, rate in fitted(measured, vars(rates.rates_of(card, "sm_90").hopper)).items():
         table = re.sub(rf"(?m)^{name} = \S+", f"{name} = {rate:.3g}", table)

@@ -13,7 +13,8 @@ def test_fresh_shapes_follow_from_the_seed_and_are_log_uniform():
     assert fresh_shapes(1) == fresh_shapes(1) != fresh_shapes(2)
     assert len(set(fresh_shapes(1))) == 100
     shapes = [x for seed in range(20) for x in fresh_shapes(seed)]
-    assert all(1 <= x.m <= 16384 and x.size.endswith(" NT") for x in shapes)
+    assert all(1 <= x.m <= 16384 for x in shapes)
+    assert {x.size[-2:] for x in fresh_shapes(1)} == {"NN", "NT", "TN", "TT"}
     sides = [side for x in shapes for side in (x.n, x.k)]
     assert all(64 <= side <= 32768 and side % 64 == 0 for side in sides)
     assert statistics.median(x.m for x in shapes) == pytest.approx(128, rel=0.25)

@@ -218,11 +218,11 @@ CALLS = f"""
         for m in (8, 4096):
             plan = best_schedule(problems.dense(m, 14336, 4096), cuda.gpu(0).device, NO_PINS)
             start = cuda.gpu(0).bind(plan.launches, None, plan)
-            start([2**40] * 8, 0)
+            start([2**40] * 16, 0)
         first = fake.launches[-1].program.name
         while fake.launches[-1].program.name.endswith("128x128"):
             time.sleep(0.02)
-            start([2**40] * 8, 0)
+            start([2**40] * 16, 0)
         print(first[-7:], fake.launches[-1].program.name[-7:])
 """
 NO_TRACES = """

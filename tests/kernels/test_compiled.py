@@ -11,7 +11,7 @@ from support.targets import Target, cases
 import gemmsmith as gs
 from gemmsmith import lang
 from gemmsmith.backends.device import H200, MODELS
-from gemmsmith.planner.menu import MENU, TURNED
+from gemmsmith.planner.menu import MENU, SWAPPED
 
 USES = ("plain", "bias", "residual", "fp32", "unaligned")
 
@@ -41,7 +41,7 @@ def test_a_design_compiles_cleanly(variant, use):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("use", ["plain", "bias"])
-@pytest.mark.parametrize("design", TURNED, ids=str)
+@pytest.mark.parametrize("design", SWAPPED, ids=str)
 def test_a_turned_design_compiles_cleanly(design, use):
     variant = Variant(design, "nt", BF16, False, swap=True)
     variant.out_layout = ROWS

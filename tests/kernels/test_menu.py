@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from support.targets import Target
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
-from gemmsmith.planner.menu import MENU, TURNED
+from gemmsmith.planner.menu import MENU, SWAPPED
 
 LATER = [], [pytest.mark.exhaustive]
 ROTATING = [Variant.rotating(design, turn).parameter() for turn, design in enumerate(MENU)]
@@ -58,9 +59,9 @@ def test_each_design_is_exact_in_every_form(target, variant):
     check(target, variant)
 
 
-@pytest.mark.parametrize("turn", range(len(TURNED)))
+@pytest.mark.parametrize("turn", range(len(SWAPPED)))
 def test_each_turned_design_is_exact(target, turn):
-    variant = Variant(TURNED[turn], list(TRANSPOSES)[turn % 4], (BF16, F16)[turn % 2], False, swap=True)
+    variant = Variant(SWAPPED[turn], list(TRANSPOSES)[turn % 4], (BF16, F16)[turn % 2], False, swap=True)
     variant.out_layout = ROWS
     target.simulate(multiprocessors=variant.design.cluster)
     for m, n, k in shapes(variant, fill_the_gpu=target.on_gpu):
@@ -84,3 +85,12 @@ def test_the_pins_select_the_design(variant):
         assert program.name.startswith(design.kernel)
         assert f"{design.block_m}x{design.block_n}" in program.name
         assert program.blocks_per_multiprocessor == design.blocks
+
+
+@pytest.mark.parametrize("design", [x for x in MENU if x.split == 2 and x.cluster > 2][::4], ids=str)
+def test_a_split_through_scratch_memory_with_multicast_is_exact(target, design):
+    variant = Variant.rotating(design, design.block_n // 16)
+    m, n, _ = shapes(variant, fill_the_gpu=False)[1]
+    a, b = operands(m, n, 680, variant.dtype)
+    params = replace(variant.params(), split=10)
+    target.check_product(a, b, variant.layouts, variant.out_layout, variant.out_dtype, params)

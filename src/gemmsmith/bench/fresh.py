@@ -17,10 +17,11 @@ def new_seed() -> int:
 
 
 def fresh_shapes(seed: int) -> list[Shape]:
-    """Draw distinct shapes, with each size log-uniform."""
+    """Draw distinct shapes, with each size log-uniform and the four layouts equally likely."""
     draw = random.Random(seed).random  # Python keeps only this method's values the same across versions
     shapes: dict[Shape, None] = {}
     while len(shapes) < COUNT:
         m, n, k = (round(most ** draw()) for most in (MOST_M, MOST_STEPS, MOST_STEPS))
-        shapes[Shape(suite=FRESH, m=m, n=n * STEP, k=k * STEP, trans_b=True)] = None
+        trans_a, trans_b = draw() < 0.5, draw() < 0.5
+        shapes[Shape(suite=FRESH, m=m, n=n * STEP, k=k * STEP, trans_a=trans_a, trans_b=trans_b)] = None
     return list(shapes)

@@ -27,7 +27,7 @@ from gemmsmith.kernels.sm90.tiles import Tiling, Transform
 from gemmsmith.kernels.wgmma import MMA_M, Types
 from gemmsmith.lang import F16, I32
 from gemmsmith.planner.costs import effort
-from gemmsmith.planner.menu import CODED, NARROW, REDUCING, TURNED, UNSPLIT, TileConfig, menu_for
+from gemmsmith.planner.menu import CODED, NARROW, REDUCING, SWAPPED, UNSPLIT, TileConfig, menu_for
 
 MOST_STAGES = 16
 _FEWEST_STAGES, _ENOUGH_STAGES = 2, 4
@@ -134,7 +134,7 @@ def candidates(
         ways += [(config, swap) for swap in (swaps if pins.swap is None else [pins.swap])]
     for swap, other in by_swap.items():
         if other.turns_well and not changes and pins.swap in (None, swap):
-            ways += [(config, swap) for config in TURNED]
+            ways += [(config, swap) for config in SWAPPED]
     found, reasons = [], []
     for config, swap in ways:
         try:

@@ -24,33 +24,39 @@ class TileConfig(NamedTuple):
 # For fp16 and bf16, summed in float32
 MENU = (
     # Large products. The odd sizes are there to fill the last wave.
-    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 224, 144)),
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 240, 224, 192, 160, 144)),
     TileConfig("persistent", 256, 160, cluster_n=2),
-    *(TileConfig("persistent", 192, n, cluster_n=2) for n in (192, 160, 144, 96)),
+    *(TileConfig("persistent", 192, n, cluster_n=2) for n in (192, 176, 160, 144, 112, 96)),
     # The same with a long K, where Stream-K fills the last wave
     TileConfig("stream_k", 128, 256, cluster_m=2),
     # About one wave
     *(TileConfig("persistent", m, n) for m, n in ((256, 144), (64, 112))),
-    *(TileConfig("persistent", 192, n) for n in (192, 112, 96, 64)),
-    *(TileConfig("persistent", 128, n) for n in (256, 224, 176, 112, 80)),
-    *(TileConfig("persistent", m, n, cluster_m=2) for m, n in ((128, 64), (64, 112), (64, 96))),
+    *(TileConfig("persistent", 192, n) for n in (192, 160, 128, 96, 80)),
+    *(TileConfig("persistent", 128, n) for n in (256, 224, 176, 144, 112, 96, 80)),
+    TileConfig("persistent", 64, 96, cluster_m=2),
     TileConfig("persistent", 64, 128, cluster_n=2),
     # A short K, where a tile takes about as long to store as to multiply
-    *(TileConfig("ping_pong", 128, n) for n in (192, 160, 128, 96)),
+    *(TileConfig("ping_pong", 128, n) for n in (192, 160, 128, 64)),
     *(TileConfig("ping_pong", 64, n) for n in (256, 224, 192, 160, 128, 96, 80, 64, 48)),
+    *(TileConfig("ping_pong", m, n, cluster_n=2) for m, n in ((128, 192), (128, 160), (64, 96))),
+    *(TileConfig("ping_pong", m, n, cluster_m=2) for m, n in ((128, 176), (64, 192))),
     # With room for two blocks, the next kernel's can set itself up while this one runs.
     *(TileConfig("persistent", m, n, blocks=2) for m, n in ((128, 64), (64, 96), (64, 64), (64, 32))),
     # Few tiles and a long K
-    *(TileConfig("split_k", 192, n, split=2) for n in (192, 160, 96)),
-    *(TileConfig("split_k", 128, n, split=2) for n in (256, 192, 160, 128, 64)),
-    *(TileConfig("split_k", 128, n, split=3) for n in (192, 128, 96, 64)),
-    *(
-        TileConfig("split_k", m, n, split=4)
-        for m, n in ((192, 96), (128, 192), (128, 96), (64, 128), (64, 96))
-    ),
+    *(TileConfig("split_k", 192, n, split=2) for n in (192, 160, 144, 96)),
+    *(TileConfig("split_k", 128, n, split=2) for n in (256, 192, 128)),
+    *(TileConfig("split_k", 128, n, split=3) for n in (192, 128, 64)),
+    *(TileConfig("split_k", 128, n, split=4) for n in (192, 128)),
+    TileConfig("split_k", 192, 96, split=4),
+    *(TileConfig("split_k", 64, n, split=4) for n in (128, 96, 64)),
     *(TileConfig("split_k", 64, n, split=8) for n in (96, 64, 32)),
+    # The same with multicast, since blocks that split K have no loads in common
+    *(TileConfig("split_k", 128, n, cluster_m=2, split=2) for n in (192, 160)),
+    *(TileConfig("split_k", 128, n, cluster_n=2, split=2) for n in (192, 160, 128, 96)),
+    *(TileConfig("split_k", m, n, cluster_n=2, split=2) for m, n in ((192, 144), (64, 112))),
+    *(TileConfig("split_k", 128, n, cluster_n=4, split=2) for n in (128, 64)),
+    *(TileConfig("split_k", m, n, cluster_n=4, split=2) for m, n in ((192, 96), (64, 128), (64, 112))),
     # A short M or N
-    TileConfig("split_k", 64, 64, split=6, blocks=2),
     *(TileConfig("split_k", 64, 48, split=split, blocks=2) for split in (2, 4)),
     *(TileConfig("split_k", 64, 32, split=split, blocks=2) for split in (1, 2, 4, 8)),
     *(TileConfig("split_k", 64, 24, split=split, blocks=2) for split in (1, 4)),
@@ -58,18 +64,23 @@ MENU = (
     *(TileConfig("split_k", 64, 8, split=split, blocks=2) for split in (1, 3, 4, 8)),
     TileConfig("split_k", 128, 8, blocks=2),
     # The same with large weights. Smaller blocks could start in pairs, and leave SMs idle.
-    *(TileConfig("split_k", 192, n, split=2) for n in (64, 32, 16)),
-    *(TileConfig("split_k", 128, 32, split=split) for split in (2, 4)),
-    *(TileConfig("split_k", 64, n, split=2) for n in (128, 64, 32, 16)),
-    *(TileConfig("split_k", m, 16) for m in (192, 128)),
+    *(TileConfig("split_k", 192, n, split=2) for n in (32, 16)),
+    TileConfig("split_k", 128, 32, split=4),
+    *(TileConfig("split_k", 64, n, split=2) for n in (128, 112, 64, 32, 16)),
+    *(TileConfig("split_k", m, n) for m, n in ((192, 16), (128, 16), (64, 16), (64, 64))),
 )
 # These swap the operands and transpose each tile on its way out, so that M too comes in steps of 16.
-TURNED = (
-    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (224, 208)),
-    TileConfig("persistent", 128, 240, cluster_n=2),
-    *(TileConfig("persistent", 128, n) for n in (256, 176, 144, 96, 80)),
-    *(TileConfig("persistent", m, n) for m, n in ((256, 144), (64, 80))),
-    TileConfig("ping_pong", 128, 176, cluster_n=2),
+SWAPPED = (
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (224, 208, 160)),
+    TileConfig("persistent", 192, 160, cluster_m=2),
+    *(TileConfig("persistent", 256, n, cluster_n=2) for n in (176, 160, 144)),
+    *(TileConfig("persistent", m, n, cluster_n=2) for m, n in ((192, 144), (128, 144), (128, 96))),
+    TileConfig("persistent", 128, 64, cluster_m=2, cluster_n=2),
+    *(TileConfig("persistent", 192, n) for n in (160, 144)),
+    *(TileConfig("persistent", 128, n) for n in (224, 176, 144)),
+    *(TileConfig("ping_pong", m, n, cluster_m=2) for m, n in ((128, 176), (128, 112), (64, 64))),
+    *(TileConfig("ping_pong", m, n, cluster_n=2) for m, n in ((128, 176), (64, 96), (64, 64))),
+    TileConfig("ping_pong", 128, 160),
     *(TileConfig("ping_pong", 64, n) for n in (256, 160, 96)),
 )
 

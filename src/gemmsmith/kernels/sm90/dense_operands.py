@@ -22,7 +22,9 @@ from gemmsmith.lang import I32, Arguments, Index, Value, loop, when
 _PREFETCHER = 3  # a consumer warp, so as not to hold up the first copy
 _FEW_READERS = 2  # an operand with no more readers streams through the L2, and its lines are evicted first
 # A longer product gains nothing by a prefetch, and the kernel before it may evict the lines again.
-_MOST_PREFETCHED_BYTES, _MOST_PREFETCHED_K_TILES = 12 * 2**20, 16
+_MOST_PREFETCHED_BYTES, _PREFETCHED_K_TILES = 12 * 2**20, 4
+# Further K tiles would delay the first one, unless the operands are this small.
+_SMALL_BYTES, _SMALL_PREFETCHED_K_TILES = 2 * 2**20, 16
 
 
 def _shrinks(tile: SmemTile | CodeTile) -> bool:
@@ -45,7 +47,8 @@ def prefetched_k_tiles(operand_bytes: Any) -> Any:
 
     The cost model passes an array of sizes.
     """
-    return _MOST_PREFETCHED_K_TILES * (operand_bytes <= _MOST_PREFETCHED_BYTES)
+    more = (_SMALL_PREFETCHED_K_TILES - _PREFETCHED_K_TILES) * (operand_bytes <= _SMALL_BYTES)
+    return _PREFETCHED_K_TILES * (operand_bytes <= _MOST_PREFETCHED_BYTES) + more
 
 
 def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Argument]:

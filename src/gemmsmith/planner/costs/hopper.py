@@ -57,6 +57,7 @@ def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
+    energy += r.received_energy * w.received_rows
     alone = r.step + r.promotion * w.promotes
     hidden, exposed = store * w.ping_pong, store * (1 - w.ping_pong)
     overlapping = norm(
