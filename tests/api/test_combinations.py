@@ -16,7 +16,7 @@ from gemmsmith.lang import E4M3
 PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
 M, K, OFFSETS = 72, 256, np.array([30, 72], np.int32)
 ALIGNED = Layout(grain=16, gap=16)
-PINS = {"Dense": {"split": 1}, "Split-K": {"split": 2}, "sm_80": {"split": 1}}
+PINS = {"Dense": {"split": 1}, "Split-K": {"split": 2}, "Widths": {"split": 1}, "sm_80": {"split": 1}}
 PRODUCT_KERNEL = re.compile("persistent|ping_pong|split_k|grouped|sparse|mma|portable|streaming")
 
 

@@ -1,6 +1,7 @@
 """explain, simulate, and what importing costs."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -23,7 +24,7 @@ def test_explain_keeps_the_pins_and_fills_in_the_rest(target, params):
     explanation = gs.explain(target.input(A), target.input(B), params=params)
     assert explanation.kernel == params.kernel
     assert params.pinned().items() <= explanation.params.pinned().items()
-    assert [name for name, x in asdict(explanation.params).items() if x is None] == ["pack"]
+    assert [name for name, x in asdict(explanation.params).items() if x is None] == ["lanes", "pack"]
     assert "__global__" in explanation.source
     assert all(str(x) in str(explanation) for x in (explanation.params, explanation.reason))
     assert "wgmma" in explanation.source
@@ -41,13 +42,14 @@ def test_explained_params_select_the_same_kernel(target):
 @on("simulator")
 def test_explain_runs_nothing_and_lists_what_then_runs(target):
     a, b = target.input(A, ODD_PITCH), target.input(B)
-    steps = gs.explain(a, b).steps
+    params = gs.Params(kernel="persistent")
+    steps = gs.explain(a, b, params=params).steps
     assert not target.simulator.launches
-    gs.matmul(a, b)
+    gs.matmul(a, b, params=params)
     assert len(steps) == 2
     for step, launch in zip(steps, target.simulator.launches, strict=True):
         assert step.startswith(f"{launch.name}:")
-        assert f"{launch.blocks:,} blocks of {launch.threads} threads" in step
+        assert re.search(f"{launch.blocks:,} blocks? of {launch.threads} threads", step)
 
 
 def test_explain_names_the_paths_with_no_product_kernel():
@@ -81,7 +83,7 @@ def test_aligned_operands_need_no_scratch(layouts):
     assert gs.explain(a, b, device=H200).scratch_bytes == 0
 
 
-@pytest.mark.parametrize("size", [127, 1025, 4095])
+@pytest.mark.parametrize("size", [511, 1025, 4095])
 def test_unaligned_operands_need_one_padded_copy_each(size):
     a = np.empty((size, size), BF16)
     assert 2 * a.nbytes <= gs.explain(a, a.T, device=H200).scratch_bytes <= 2 * a.nbytes * 17 / 16

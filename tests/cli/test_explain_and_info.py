@@ -45,7 +45,7 @@ def test_the_params_that_explain_prints_can_be_pinned(command):
     ],
 )
 def test_explain_plans_for_any_gpu_and_type(command, arguments, kernel):
-    outcome = command("explain", "--shape", "16x64x64", *arguments.split(), "--json")
+    outcome = command("explain", "--shape", "2048x2048x64", *arguments.split(), "--json")
     assert (outcome.json["kernel"], outcome.err) == (kernel, "")
 
 

@@ -86,7 +86,7 @@ def test_a_gpu_that_the_compiler_lacks_names_the_remedy(monkeypatch, version, ar
 
 def test_a_gpu_that_reports_no_memory_clock_gets_a_plan(fake, capsys):
     fake.gpus, fake.memory_clock_khz = [replace(MODELS["sm_100"], architecture="sm_110")], 0
-    a = np.empty((16, 1001), np.float16)
+    a = np.empty((512, 1001), np.float16)
     assert gs.explain(a, a.T, device=cuda.gpu(0).device).params.kernel == "mma"
     status, text = output_of(capsys, "info")
     assert (status, "sm_110" in text, "TB/s" in text) == (0, True, False)

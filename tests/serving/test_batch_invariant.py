@@ -81,7 +81,8 @@ def explained(m, dtype=BF16, device=H200, **keywords):
 
 @pytest.mark.parametrize(("dtype", "architecture"), [(BF16, "sm_90"), (BF16, "sm_80"), (F32, "sm_90")])
 def test_k_is_never_split(dtype, architecture):
-    assert explained(1, dtype, MODELS[architecture]).params.split > 1
+    usual = explained(1, dtype, MODELS[architecture]).params
+    assert usual.split * (usual.lanes or 1) > 1
     assert explained(1, dtype, MODELS[architecture], batch_invariant=True).params.split == 1
 
 

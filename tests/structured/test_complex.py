@@ -166,13 +166,11 @@ def test_plans(target):
 
 
 @cases("epilogue", {"plain": None, "fused": lambda acc: acc * (1 + 2j)})
-def test_large_complex64_goes_through_float64(target, epilogue, monkeypatch):
-    monkeypatch.setattr("gemmsmith.lowering.complex_products._LARGE", 16)
+def test_complex64_on_the_float64_tensor_cores(target, epilogue):
     a, b = put(target, A, "interleaved"), put(target, B, "interleaved")
-    result = gs.matmul(a, b, epilogue=epilogue)
+    result = gs.matmul(a, b, epilogue=epilogue, params=gs.Params(kernel="mma_f64"))
     assert str(result.dtype).endswith("complex64")
     check(target, result, A @ B * (1 + 2j if epilogue else 1))
-    assert gs.explain(a, b, epilogue=epilogue).kernel == "mma"
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
@@ -199,9 +197,9 @@ def test_what_is_copied():
     half, split = large(COMPLEX32), gs.SplitComplex(large(BF16), large(BF16))
     assert "interleaved" not in explained(large(C64, 512), large(C64).T)
     assert len(explained(large(C64), large(C64).T, params=gs.Params(kernel="portable"))) == 1
-    assert gs.explain(large(C64), large(C64).T, device=H200).scratch_bytes == 2 * large(C64).nbytes
-    assert [x == "interleaved" for x in explained(half, half.T)] == [True, False]
-    assert [x == "interleaved" for x in explained(large("complex128"), large("complex128"))] == [True, False]
+    assert gs.explain(large(C64), large(C64).T, device=H200).scratch_bytes == 0
+    assert [x == "interleaved" for x in explained(half, large(COMPLEX32).T)] == [True, False]
+    assert len(explained(large("complex128"), large("complex128"))) == 1
     assert "interleaved" not in explained(split, split.conj().T)
     assert gs.explain(half, half, device=H200).scratch_bytes == 2 * half.nbytes
     assert gs.explain(large(COMPLEX32, 64), half.T, device=H200).scratch_bytes < half.nbytes  # a is expanded

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
+
+import numpy as np
 
 from gemmsmith.api.calls import call_of, point_at_line, right_operands
 from gemmsmith.api.compiling import dynamo, under_dynamo
@@ -15,12 +18,13 @@ from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.core.call import leaves
 from gemmsmith.core.params import Params
 from gemmsmith.frontends.routing import signature_of
-from gemmsmith.lowering.entry import lower
-from gemmsmith.lowering.program import Copy, Product, Quantize
+from gemmsmith.lowering.entry import lower, lower_symmetric
+from gemmsmith.lowering.program import Copy, Mirror, Product, Quantize
+from gemmsmith.lowering.symmetry import twins_of
 from gemmsmith.planner.launches import in_words
 from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime.context import Signature, backend_for, current
-from gemmsmith.runtime.steps import FALLBACK_GPU, needs_kernel, plan_of, quantizing_launch
+from gemmsmith.runtime.steps import FALLBACK_GPU, mirroring_launch, needs_kernel, plan_of, quantizing_launch
 
 _ON_THE_CPU = "The arrays are on the CPU, outside gs.simulate. For a GPU's kernel, pass device='sm_90'."
 
@@ -97,13 +101,26 @@ def explain(
     try:
         if (signature := signature_of(call)) is None:
             raise TypeError("explain takes no DTensor. Call it on each rank's `to_local()`.")
-        return explanation_of(signature, device)
+        _, arrays, numbers = call.flatten()
+        twins = twins_of(signature.spec, signature.views)
+        is_symmetric = twins is not None and twins.hold(list(map(_address, arrays)), numbers)
+        return explanation_of(signature, device, is_symmetric=is_symmetric)
     except (TypeError, ValueError) as error:
         point_at_line(error, call, epilogue, keywords)
         raise
 
 
-def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
+def _address(x: Any) -> int:
+    """An array that shows no address, or has no memory, is only the same as itself."""
+    if hasattr(x, "data_ptr"):
+        with contextlib.suppress(RuntimeError):
+            return int(x.data_ptr() or id(x))
+    elif isinstance(x, np.ndarray):
+        return int(x.ctypes.data)
+    return int(getattr(getattr(x, "data", None), "ptr", id(x)))
+
+
+def explanation_of(signature: Signature, gpu: Device | None, *, is_symmetric: bool = False) -> Explanation:
     views, label = signature.views, None
     is_on_cpu = not views or views[0].device == CPU
     if gpu is None:
@@ -112,7 +129,7 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
         label = gpu_label(gpu or FALLBACK_GPU, simulated=is_on_cpu)
     elif not any(gpu is model for model in MODELS.values()):
         label = gpu_label(gpu, simulated=False)
-    program = lower(signature.spec, views, gpu)
+    program = (lower_symmetric if is_symmetric else lower)(signature.spec, views, gpu)
     products = [x for x in program.steps if not isinstance(x, Copy)]
     alike = {key: _explained(x, gpu, label) for key, x in {x.signature: x for x in products}.items()}
     passes = [alike[x.signature] for x in products]
@@ -125,7 +142,12 @@ def explanation_of(signature: Signature, gpu: Device | None) -> Explanation:
     )
 
 
-def _explained(step: Product | Quantize, gpu: Device | None, label: str | None) -> Explanation:
+def _explained(step: Product | Mirror | Quantize, gpu: Device | None, label: str | None) -> Explanation:
+    if isinstance(step, Mirror):
+        if not gpu:
+            return Explanation("numpy", None, _ON_THE_CPU, [], "")
+        launches = [in_words(mirroring_launch(step), "copy one triangle of the result onto the other")]
+        return Explanation("elementwise", None, "The result is symmetric.", launches, "")
     if isinstance(step, Quantize):
         launches = [in_words(quantizing_launch(step), "quantize the activations")] if gpu else []
         return Explanation("elementwise", None, "The weight asks for activations in fp8.", launches, "")

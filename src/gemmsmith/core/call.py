@@ -128,6 +128,8 @@ class Options(NamedTuple):
     subscripts: str | None = None  # makes the call an einsum of `a` and all of `bs`
     reads_operands: bool = True  # false if the accumulators are zeros, as with alpha=0
     autocast: bool = False  # true if PyTorch's autocast chose `out_dtype`, and the caller didn't
+    symmetry: Any = None  # a Symmetry. Only the lowering of a symmetric product sets it.
+    is_interleaved: bool = False  # true if each element of the second out follows that of the first in memory
 
 
 DEFAULTS = Options()

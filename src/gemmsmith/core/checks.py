@@ -67,7 +67,9 @@ def check(
         number_dtypes = number_dtypes | dict(own)
     builder = _Builder(call, types, shape, first_number=len(views) + len(new) + later_results)
     problem = builder.problem(call.outs or new, operator, len(number_dtypes))
-    problem.result.reductions = reductions
+    problem.result.reductions, problem.result.symmetry = reductions, spec.options.symmetry
+    if spec.options.is_interleaved:
+        problem.result.interleaved_slot = problem.result.out.slot
     return Checked(problem, new, tuple([number_dtypes[i] for i in range(len(number_dtypes))]))
 
 

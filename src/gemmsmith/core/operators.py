@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -240,3 +241,16 @@ def complex_operator(conjugate_a: bool, conjugate_b: bool) -> Operator:
         ignores_zeros=True,
         key=("complex", conjugate_a, conjugate_b),
     )
+
+
+def conjugates_of(operator: Operator) -> tuple[bool, bool] | None:
+    """Return the arguments of `complex_operator` that gave this operator, or None if it is another."""
+    choices = itertools.product((False, True), repeat=2) if operator.takes_complex else ()
+    return next(
+        ((a, b) for a, b in choices if operator.accumulate is complex_operator(a, b).accumulate), None
+    )
+
+
+def is_sum_of_products(operator: Operator) -> bool:
+    """Return whether it is the ordinary product, real or complex, whose terms may be added in any order."""
+    return operator is PLUS_TIMES or conjugates_of(operator) is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith.backends.interface import Region
 from gemmsmith.core.formats import Format
@@ -17,6 +17,17 @@ from gemmsmith.lang import F32, DType
 VECTOR_BYTES = 16  # the widest access of a thread, and the alignment that TMA needs
 SCALE_BLOCK = 128  # values along K that share a scale
 ROW_STRIDE = 2**32  # the nominal row stride of a matrix that isn't strided. See Indexing.
+
+Triangle: TypeAlias = Literal["lower", "upper"]
+# What a symmetric product needs of its result: one triangle, which is then mirrored, or else all of it, with
+# the terms of each element added in the same order as those of its mirror image.
+Symmetry: TypeAlias = Literal[Triangle, "whole"]
+TRANSPOSED: dict[Symmetry | None, Symmetry | None] = {
+    "lower": "upper",
+    "upper": "lower",
+    "whole": "whole",
+    None: None,
+}
 
 
 class Indexing(NamedTuple):
@@ -155,6 +166,20 @@ class Result:
     tile: TileCall | None = None  # comes after the expression. It is never transposed.
     saturates: bool = True  # applies to fp8 outs. A copy of an operand overflows as a cast does.
     reductions: tuple[Reducing, ...] = ()  # of the last outputs
+    symmetry: Symmetry | None = None
+    interleaved_slot: int | None = None  # of an out whose elements are each followed by the next out's
+
+    @property
+    def is_paired(self) -> bool:
+        """True if one instruction can store an element of both outs, as the parts of a complex number."""
+        if (out := self.out).slot != self.interleaved_slot:
+            return False
+        return out.alignment >= 2 * out.dtype.itemsize and not any(step % 2 for step in out.strides)
+
+    @property
+    def triangle(self) -> Triangle | None:
+        """The only part that must be written. The rest may get any values."""
+        return None if self.symmetry == "whole" else self.symmetry
 
     @property
     def outs(self) -> tuple[Matrix, ...]:
@@ -184,10 +209,12 @@ class Result:
         return self.expression.uses_position or self.tile is not None
 
     @staticmethod
-    def of_sums(outs: Sequence[Matrix]) -> Result:
+    def of_sums(outs: Sequence[Matrix], symmetry: Symmetry | None = None) -> Result:
         """Return a Result that stores the accumulators unchanged, for another kernel's epilogue."""
         expression = Expression("return " + " ".join(f"acc{i}" for i in range(len(outs))))
-        return Result(outs[0], expression, acc_dtype=outs[0].dtype, more_outs=tuple(outs[1:]))
+        return Result(
+            outs[0], expression, acc_dtype=outs[0].dtype, more_outs=tuple(outs[1:]), symmetry=symmetry
+        )
 
     def into(self, *outs: Matrix) -> Result:
         return self.with_matrices(outs, self.operands, self.stored)
@@ -197,7 +224,8 @@ class Result:
     ) -> Result:
         return Result(
             outs[0], self.expression, operands, self.number_slots, self.in_place, self.acc_dtype, outs[1:],
-            stored, self.is_transposed, self.tile, self.saturates, self.reductions,
+            stored, self.is_transposed, self.tile, self.saturates, self.reductions, self.symmetry,
+            self.interleaved_slot,
         )  # fmt: skip
 
     def map(self, change: Callable[[Matrix], Matrix]) -> Result:
@@ -210,6 +238,7 @@ class Result:
     def transposed(self) -> Result:
         result = self.map(Matrix.transposed)
         result.is_transposed = not self.is_transposed and self.knows_position
+        result.symmetry = TRANSPOSED[self.symmetry]
         if self.reductions:
             result.reductions = tuple([x.transposed() for x in self.reductions])
         return result

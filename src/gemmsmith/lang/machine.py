@@ -94,8 +94,8 @@ class Machine(Protocol):
 
     # Threads' own asynchronous copies, of one chunk each.
 
-    def load_chunk(self, pointer: Handle, index: Array, byte_counts: Array) -> Array:
-        """Only a chunk's first `byte_counts` bytes are read. The rest are zeros."""
+    def load_chunk(self, pointer: Handle, index: Array, byte_counts: Array, size: int = CHUNK_BYTES) -> Array:
+        """Of a chunk's `size` bytes, only the first `byte_counts` are read. The rest are zeros."""
 
     def store_shared_async(self, addresses: Array, data: Array) -> None:
         """The bytes are in flight until the thread's `wait_for_async_stores`."""

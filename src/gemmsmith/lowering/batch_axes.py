@@ -29,7 +29,7 @@ def for_kernels(problem: Problem) -> Problem:
     if batches == 1:
         return problem
     problem = _join_batch_axes(problem)
-    if problem.result.knows_position:  # it counts rows within one matrix
+    if problem.result.knows_position or problem.result.symmetry:  # these count rows within one matrix
         return problem
     problem = _batch_into_rows(problem)
     if problem.more_bs or problem.a.batches == 1:

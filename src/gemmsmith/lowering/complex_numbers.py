@@ -21,7 +21,7 @@ from gemmsmith.lowering.passes import after_transforms, copy_values
 from gemmsmith.lowering.program import Program
 from gemmsmith.lowering.values import COMPLEX_OF, part_dtype, real_types, refuse_extras
 
-_CONJUGATE = Expression("t0 = conjugate acc0; return t0")
+CONJUGATE = Expression("t0 = conjugate acc0; return t0")
 
 
 def multiply(program: Program, call: Call) -> tuple[Any, ...]:
@@ -29,7 +29,7 @@ def multiply(program: Program, call: Call) -> tuple[Any, ...]:
         return program.multiply(call.with_matrices(partial(_resolved, program), a=True, b=True, result=True))
     refuse_extras(call, "complex numbers")
     asked = asked_dtypes(call)
-    flips = [x is not None and x.expression == _CONJUGATE for x in call.transforms]
+    flips = [x is not None and x.expression == CONJUGATE for x in call.transforms]
     call = after_transforms(program, call, [not x for x in flips])
     if program.gpu is None and not call.options.batch_invariant and _suits_numpy(call):
         return program.multiply(call.with_options(out_dtype=_for_numpy(call, asked), precision=None))

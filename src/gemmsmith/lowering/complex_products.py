@@ -10,6 +10,7 @@ from typing import Any
 from gemmsmith.core.call import Call, Part
 from gemmsmith.core.dtypes import Types
 from gemmsmith.core.operators import complex_operator
+from gemmsmith.core.problem import TRANSPOSED
 from gemmsmith.expression import Expression, Recording, as_real
 from gemmsmith.expression.form import parse
 from gemmsmith.expression.rewrites import with_positions_swapped
@@ -20,8 +21,6 @@ from gemmsmith.lowering.program import Number, Program
 from gemmsmith.lowering.terms import Term, returning, rewired, signed
 
 _FP64_TENSOR_CORES = "sm_80", "sm_90", "sm_100"
-_THIN = 16  # rows or columns. Up to here a product is memory-bound, and a copy costs more than it saves.
-_LARGE = 768  # sides from which a copy takes a few percent of the product's time
 _LEAST_SPLIT_SIDE, _LEAST_SPLIT_TERMS = 192, 2**28
 _SCATTERED = 8  # the cost of storing an element's parts one at a time, in parts copied
 
@@ -46,13 +45,13 @@ class ComplexProduct:
             self._half_real()
         elif self._loses_by_halves() or self._loses_by_residues():
             replace(self, call=self.call.with_options(precision=None)).add()
-        elif self._gains_from_float64():
-            types = self.types._replace(sums=F64, acc=F64)
-            replace(self, call=self.call.with_options(acc_dtype=F64), types=types).add()
-        elif self._suits_plain_cores():
+        elif self._is_read_in_place():
             operator = Part(complex_operator(a.conjugated, b.conjugated))
             last = self._finishing(a.whole, (b.whole,), ()).with_options(acc_dtype=None)
-            self.program.multiply(last._replace(operator=operator))
+            is_interleaved = len(self.outs) == 1 and self.outs[0].whole is not None
+            self.program.multiply(
+                last._replace(operator=operator).with_options(is_interleaved=is_interleaved)
+            )
         else:
             ways = [self] if self._transposed is None else [self, self._transposed]
             best = min(ways, key=ComplexProduct._expansion_cost)
@@ -108,27 +107,14 @@ class ComplexProduct:
             return False
         return min(len(a.shape), len(b.shape)) == 1 or min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE
 
-    def _gains_from_float64(self) -> bool:
-        """Hopper's tensor cores multiply float64 faster than its plain cores do float32."""
-        a, b, options = self.a, self.bs[0], self.call.options
-        if self.types.sums != F32 or a.dtype != F32 or options.precision or options.params:
-            return False
-        is_large = min(len(a.shape), len(b.shape)) > 1 and min(*a.shape[-2:], b.shape[-1]) >= _LARGE
-        return is_large and self.program.gpu is not None and self.program.gpu.architecture == "sm_90"
-
-    def _suits_plain_cores(self) -> bool:
-        """Return whether to use the portable kernel, which reads complex numbers in place."""
-        a, b, params = self.a, self.bs[0], self.call.options.params
+    def _is_read_in_place(self) -> bool:
+        """Return whether the kernels can multiply the complex numbers as they lie."""
+        a, b = self.a, self.bs[0]
         if len(self.bs) > 1 or any(x.whole is None or any(y % 2 for y in x.strides) for x in (a, b)):
             return False
         if self.program.gpu is None or a.dtype not in (F32, F64):
             return False
-        if self.call.options.precision or self.types.sums != a.dtype:
-            return False
-        if kernel := getattr(params, "kernel", None):
-            return bool(kernel == "portable")
-        is_thin = min(len(a.shape), len(b.shape)) == 1 or min(a.shape[-2], b.shape[-1]) <= _THIN
-        return a.dtype == F32 or is_thin or self.program.gpu.architecture not in _FP64_TENSOR_CORES
+        return not self.call.options.precision and self.types.sums == a.dtype
 
     def _half_real(self) -> None:
         """Multiply a real and a complex matrix. Interleaved rows count as real rows, twice as long."""
@@ -224,7 +210,9 @@ class ComplexProduct:
         )
         return replace(
             self,
-            call=self.call._replace(epilogue=epilogue),
+            call=self.call._replace(epilogue=epilogue).with_options(
+                symmetry=TRANSPOSED[self.call.options.symmetry]
+            ),
             a=self.bs[0].transposed(),
             bs=(self.a.transposed(),),
             arrays=tuple([x.transposed() for x in self.arrays]),

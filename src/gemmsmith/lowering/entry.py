@@ -16,6 +16,7 @@ from gemmsmith.core.view import View
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.formats.activations import asks_for_fp8
 from gemmsmith.formats.structures import Diagonal, Dual, LoweredFormat, Zeros
+from gemmsmith.lowering import symmetry
 from gemmsmith.lowering.program import Program
 from gemmsmith.planner.joint import MOST_BRANCHES
 
@@ -38,6 +39,14 @@ def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap
         )
     else:
         program.results = _rewrite(program, _as_call(spec, views))
+    return program
+
+
+def lower_symmetric(spec: Spec, views: Sequence[View], gpu: Device | None) -> Program:
+    """Lower a call whose `twins_of` hold."""
+    ordinary, program = lower(spec, views, gpu), Program(views, gpu, spec.options.max_sms, _rewrite)
+    call = _as_call(spec, views)
+    program.results = symmetry.multiply(program, call, call.outs or ordinary.results)
     return program
 
 

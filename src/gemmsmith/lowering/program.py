@@ -56,6 +56,22 @@ class Copy(NamedTuple):
         return self.source, self.target
 
 
+class Mirror(NamedTuple):
+    """A step that copies the lower triangle of each matrix onto its upper one."""
+
+    target: View
+    conjugates: bool
+    max_sms: int | None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.target,)
+
+    @property
+    def signature(self) -> Hashable:
+        return self
+
+
 class Quantize(NamedTuple):
     """A step that copies floats as e4m3, with a scale for each `span` of their last axis."""
 
@@ -88,7 +104,7 @@ class Program:
         self.device, self.first_buffer = views[0].device if views else CPU, len(views)
         self.buffers: list[View] = []  # each is row-major, and is either a result or scratch memory
         self._spare: list[View] = []  # buffers that `new` can give out again
-        self.steps: list[Product | Copy | Quantize] = []
+        self.steps: list[Product | Copy | Mirror | Quantize] = []
         self.results: tuple[Any, ...] = ()  # Views, or pairs of them
         self.outs_overlap = False  # true if a step that writes an out might spoil a later step's input
 

@@ -60,6 +60,7 @@ def _excess(call: Call) -> float:
 
 def multiply(program: Program, call: Call) -> tuple[Any, ...]:
     """Halve the product along the axis that saves the most. If none can be cut, it takes the plain way."""
+    call = call.with_options(symmetry=None)  # a piece's diagonal isn't the whole's
     if not (cuts := cuts_of(call)):
         return program.lower(call.with_options(precision=None))
     shape, (spec, views, _) = checked_shape(call), call.flatten()

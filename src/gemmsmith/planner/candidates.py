@@ -223,6 +223,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         tiling = replace(tiling, codes=form.codes, layers=layers_for(form.codes, config.block_n))
     if form.gather:
         tiling = replace(tiling, gather=form.gather)
+    if triangle := form.staged_output.triangle:
+        tiling = replace(tiling, triangle=triangle)
     _check_types(tiling)
     if config.kernel == "split_k":
         reduction = Reduction(form.summed_output, form.out_is_column_major)

@@ -84,7 +84,7 @@ def _indexing(x: Matrix) -> Hashable:
 
 
 def _function(x: Result) -> Hashable:
-    counts = len(x.more_outs), len(x.stored), len(x.operands), x.reductions
+    counts = len(x.more_outs), len(x.stored), len(x.operands), x.reductions, x.symmetry, x.is_paired
     return x.expression.text, counts, x.in_place, x.acc_dtype, x.is_transposed, x.tile and x.tile.function
 
 

@@ -16,7 +16,8 @@ from gemmsmith.kernels.epilogue.tile_reduction import ROWS, WarpLayout
 from gemmsmith.lang import DType
 from gemmsmith.planner.launches import Launches
 
-KERNELS = "persistent", "ping_pong", "stream_k", "mma", "portable"  # those that can reduce their tiles
+# These can reduce their tiles.
+KERNELS = "persistent", "ping_pong", "stream_k", "mma", "mma_f64", "portable"
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from gemmsmith.lang.types import C_NAMES
 from gemmsmith.planner import halves, moduli, reductions, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
-from gemmsmith.planner.families import Family, families_for, portable
+from gemmsmith.planner.families import Family, families_for, portable, small, thin
 from gemmsmith.planner.launches import Fusion, Launches, Overlap, within
 from gemmsmith.planner.products import FIRST_POINTS, product_of, with_rows
 
@@ -141,7 +141,10 @@ class Plan(Launches):
             for i in apart:
                 sums = [self.scratch_like(like) for _ in problem.operator.zeros]
                 family.add(
-                    self, problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums)), device, pins
+                    self,
+                    problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums, result.symmetry)),
+                    device,
+                    pins,
                 )
                 stored += sums
             result = result.with_matrices(result.outs, result.operands, tuple(stored))
@@ -169,7 +172,7 @@ class Plan(Launches):
 
     def programs_for_other_rows(self) -> list[Program]:
         problem, device, overlap = self.given
-        if not self.choice:
+        if not self.choice or problem.result.symmetry:  # another M is then another N too
             return []
         return programs_for_other_rows([problem], lambda other: Plan(other[0], device, NO_PINS, overlap))
 
@@ -227,9 +230,11 @@ def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:
         return False
     sums = reductions.scratch_for_values(Launches(problem), problem, problem.result.acc_dtype)
     choice = Plan(problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums])), device, pins).choice
-    return (
-        choice is not None and choice.params.kernel in reductions.KERNELS and (choice.params.split or 1) == 1
-    )
+    if choice is None or (choice.params.split or 1) * (choice.params.lanes or 1) > 1:
+        return False
+    # The thin and small kernels can't reduce, but a slower kernel that does saves storing the whole product.
+    is_replaceable = pins.kernel is None and choice.params.kernel in (*thin.KERNELS, *small.KERNELS)
+    return is_replaceable or choice.params.kernel in reductions.KERNELS
 
 
 def _cheapest(families: Sequence[Family], problem: Problem, device: Device, pins: Params) -> Family:

@@ -163,6 +163,9 @@ class Search:
         index, column = np.repeat(np.arange(count), len(ms)), np.tile(np.arange(len(ms)), count)
         x = Traits(*self.menu.traits)
         entries = _Entries(index, column, np.ones(len(index)), x.rows[index])
+        if problem.result.symmetry:  # stream_k cuts each tile's K in another place
+            entries = entries.where((x.is_stream_k == 0)[index])
+            index = entries.candidate
         if self.may_deepen:
             pairs = entries.where((x.split == _DEEP_CLUSTER)[index])
             y, _, (_, _, tiles) = self._tiles(pairs, ms)

@@ -23,7 +23,7 @@ def pieces(problem: Problem) -> list[Problem]:
     """The main one is last. Empty where it can't be done. TMA can read the operands."""
     result, grain = problem.result, VECTOR_BYTES // problem.result.out.dtype.itemsize
     shift = -result.out.strides[-2] % grain  # how many columns later each row's first aligned one is
-    if not shift or result.reductions:
+    if not shift or result.reductions or result.symmetry:
         return []
     period = grain // math.gcd(shift, grain)
     is_free = not (

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.core.operators import is_sum_of_products
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels import ceil_div, round_up
@@ -20,8 +21,9 @@ from gemmsmith.planner.costs import copies, tiled
 from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, product_of, with_rows
 
 MOST_PARTS = 256
-_SPLITS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MOST_PARTS
-_MOST_PARTIAL_BYTES = 2**25  # unless the split is pinned
+_MOST_TILED_PARTS = 2048
+_SPLITS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536
+_MOST_PARTIAL_BYTES = 2**26  # unless the split is pinned
 _STAND_IN_AREA = 64 * 128
 
 # The kernels that fit the device and the pins, for a problem as the kernel will see it. If there are none,
@@ -50,7 +52,7 @@ class Prices:
             oriented = problem.transposed() if swap else problem
             for x in menu(oriented, device, pins):
                 tile = (x.block_n, x.block_m) if swap else (x.block_m, x.block_n)
-                rates = x.block_k, x.stages, x.blocks_per_multiprocessor, x.operations_per_us, x.lone_slowdown
+                rates = x.block_k, x.stages, x.resident_blocks, x.operations_per_us, x.lone_slowdown
                 for parts, span in _splits(x, oriented, pins):
                     self.ways.append((swap, x, parts, span))
                     traits.append((parts, span, *tile, oriented.result.out.is_column_major, *rates))
@@ -93,12 +95,19 @@ class Prices:
 
     def kind_at(self, m: int) -> Hashable:
         best = self.table[m]
-        return steps_of(best.kernel), best.params.split == 1, math.gcd(m, 256) >> 6
+        parts = best.params.split or 1
+        return steps_of(best.kernel), parts == 1, adds_in_lanes(self.problem, parts), math.gcd(m, 256) >> 6
 
     def stand_in_for(self, kernel: TiledKernel) -> tuple[TiledKernel, bool]:
         """Return the kernel, and its swap, that stands in for all those that take K in the same steps."""
         alike = [(x, y) for y, x, _, _ in self.ways if steps_of(x) == steps_of(kernel)]
         return min(alike, key=lambda x: (x[1], abs(x[0].block_m * x[0].block_n - _STAND_IN_AREA)))
+
+
+def adds_in_lanes(problem: Problem, parts: int) -> bool:
+    return (
+        parts > tiled.MOST_ADDED_IN_ORDER and is_sum_of_products(problem.operator) and not problem.result.tile
+    )
 
 
 def steps_of(kernel: TiledKernel) -> Hashable:
@@ -123,8 +132,8 @@ def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
     """Check the pins, and return the values that they leave for `swap`."""
     if (pins.cluster_m or 1) * (pins.cluster_n or 1) > 1:
         raise ValueError(f"params: the {name} kernel has no clusters")
-    if (pins.split or 1) > MOST_PARTS:
-        raise ValueError(f"params: split can be up to {MOST_PARTS}, not {pins.split}")
+    if (pins.split or 1) > _MOST_TILED_PARTS:
+        raise ValueError(f"params: split can be up to {_MOST_TILED_PARTS}, not {pins.split}")
     if (pins.split or 1) > 1 and not problem.operator.combine:
         raise ValueError(f"params: split={pins.split} needs an Operator with `combine`, to join the parts")
     fixed = (
@@ -142,5 +151,5 @@ def _splits(kernel: TiledKernel, problem: Problem, pins: Params) -> Iterator[tup
     for wanted in [pins.split] if pins.split else _SPLITS if may_split else [1]:
         span = min(problem.k, round_up(ceil_div(problem.k, wanted), grain))
         parts = ceil_div(problem.k, span)
-        if pins.split or parts == wanted:
+        if pins.split or (parts == wanted if wanted <= 16 else 8 * span >= 32 * grain):
             yield parts, span

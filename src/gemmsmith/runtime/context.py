@@ -16,11 +16,12 @@ from gemmsmith.core.call import Spec
 from gemmsmith.core.operators import Operator
 from gemmsmith.core.view import View
 from gemmsmith.expression.reductions import reduces
-from gemmsmith.lowering.entry import lower
+from gemmsmith.lowering.entry import lower, lower_symmetric
 from gemmsmith.lowering.program import Product
 from gemmsmith.runtime.binding import BoundPlan, bind
 from gemmsmith.runtime.layout_outs import with_layout_checks
 from gemmsmith.runtime.overlaps import unless_outs_overlap
+from gemmsmith.runtime.symmetry import unless_symmetric
 
 # A context remembers this many plans. Binding one again is quick, since its kernels stay loaded.
 MOST_PLANS = 8192
@@ -72,6 +73,9 @@ def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) ->
     gpu = backend.device if backend else None
     program = lower(spec, views, gpu)
     plan = bind(program, spec, library, backend, waits=waits)
+    plan = unless_symmetric(
+        plan, lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True), spec, views
+    )
     if spec.operator and isinstance(spec.operator.kind, Operator) and spec.operator.kind.key is None:
         operator = next(x.problem.operator for x in reversed(program.steps) if isinstance(x, Product))
         plan = _for_each_source(operator, plan, lambda: bind(lower(spec, views, gpu), spec, library, backend))

@@ -41,6 +41,18 @@ def bind_copy(source: Region, target: Region) -> Launcher:
     return lambda values, stream: np.copyto(array_at(target, values[1]), array_at(source, values[0]))
 
 
+def bind_mirror(region: Region, *, conjugates: bool) -> Launcher:
+    def launch(values: Sequence[Any], stream: int) -> None:
+        x = array_at(region, values[0])
+        np.copyto(x.swapaxes(-1, -2), x.copy(), where=np.tri(x.shape[-1], dtype=bool))
+        if conjugates:
+            imag = x[..., None].view(f"f{x.itemsize // 2}")[..., 1]
+            np.negative(imag, out=imag, where=~np.tri(x.shape[-1], dtype=bool))
+            np.copyto(imag, 0, where=np.eye(x.shape[-1], dtype=bool))
+
+    return launch
+
+
 def bind_quantize(regions: Sequence[Region], span: int) -> Launcher:
     def launch(values: Sequence[Any], stream: int) -> None:
         source, codes, scales = map(array_at, regions, values)

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays import CPU, Allocator, Library
+from gemmsmith.arrays import CPU, Allocator, Library, is_complex
 from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.backends.interface import Backend, Launch, Launcher
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels.copies import activations, permute
+from gemmsmith.kernels.copies import activations, mirror, permute
 from gemmsmith.lowering.batch_axes import for_kernels
-from gemmsmith.lowering.program import Copy, Product, Quantize
+from gemmsmith.lowering.program import Copy, Mirror, Product, Quantize
 from gemmsmith.planner.interleaved import interleaved_pair
 from gemmsmith.planner.joint import JointPlan
 from gemmsmith.planner.launches import Launches, Overlap, Recipe, within
@@ -44,11 +44,15 @@ def plan_of(step: Product, gpu: Device, label: str | None, overlap: Overlap = "n
 
 
 def bind_step(
-    step: Product | Copy | Quantize, library: Library, backend: Backend | None, *, waits: bool
+    step: Product | Copy | Mirror | Quantize, library: Library, backend: Backend | None, *, waits: bool
 ) -> Launcher:
     """Return the step's launcher. Unless `waits` is true, stand-ins may run while its kernels compile."""
     if isinstance(step, Copy):
         return _bind_copy(*step, backend)
+    if isinstance(step, Mirror):
+        if backend is None:
+            return on_numpy.bind_mirror(step.target.region, conjugates=step.conjugates)
+        return backend.bind([mirroring_launch(step)])
     if isinstance(step, Quantize):
         if backend is None:
             return on_numpy.bind_quantize([x.region for x in step.views], step.span)
@@ -64,6 +68,15 @@ def bind_step(
 def quantizing_launch(step: Quantize) -> Launch:
     source, codes, scales = (x._replace(slot=slot) for slot, x in enumerate(step.views))
     launch = activations.launch(source, codes, scales, step.span)
+    return within(launch, step.max_sms) if step.max_sms else launch
+
+
+def mirroring_launch(step: Mirror) -> Launch:
+    x = step.target
+    matrix = Matrix(
+        0, x.dtype, (1, *x.shape)[len(x.shape) > 2 :], (0, *x.strides)[len(x.shape) > 2 :], x.alignment
+    )
+    launch = mirror.launch(matrix, 1 + is_complex(x.dtype), conjugates=step.conjugates)
     return within(launch, step.max_sms) if step.max_sms else launch
 
 

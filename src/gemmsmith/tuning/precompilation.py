@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Any
 
 from gemmsmith import backends, lang
@@ -12,9 +13,11 @@ from gemmsmith.backends.cuda.probe import cluster_probe
 from gemmsmith.backends.device import Device
 from gemmsmith.core.call import Call, Options
 from gemmsmith.core.params import Params
+from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import View
 from gemmsmith.expression import Recording, record
 from gemmsmith.lowering.batch_axes import problem_of
+from gemmsmith.planner.families import families_for, thin
 from gemmsmith.planner.schedule import Plan
 from gemmsmith.tuning.results import Progress
 from gemmsmith.tuning.search import MOST_COMPILES
@@ -38,10 +41,23 @@ def programs_for(
     bias = View.row_major(b.shape[-1:], problem_of(plain).result.out.dtype, a.device)
     for call in (plain, plain._replace(epilogue=Recording(_PLUS_BIAS, (bias,), ()))):
         problem = problem_of(call)
-        for params in planned(Plan(problem, device, Params()), device, Params()):
+        for params in _candidates(problem, device):
             plan = Plan(problem, device, params)
             stand_ins = filter(None, map(plan.stand_in, range(len(plan.launches))))
             yield from (x.program for x in (*plan.launches, *stand_ins))
+
+
+def _candidates(problem: Problem, device: Device) -> Iterator[Params]:
+    """Yield the params of every family that is priced. Of those that share a kernel, one is enough."""
+    general, *others = families_for(problem, device, Params())
+    for family in general, *others:
+        default = Plan(problem, device, Params(kernel=family.KERNELS[0] if others else None))
+        found = planned(default, device, Params())
+        yield from (
+            {replace(x, lanes=None, split=min(x.split or 1, 2)): x for x in found}.values()
+            if family is thin
+            else found
+        )
 
 
 def fill_cache(

@@ -16,7 +16,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.ladder import Step
 from gemmsmith.ladder.tile import Tile
 from gemmsmith.planner import space, tiled
-from gemmsmith.planner.families import families_for, hopper
+from gemmsmith.planner.families import hopper, mma, portable, small, thin
 from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.schedule import Plan
 from gemmsmith.planner.search import priced_candidates
@@ -46,8 +46,12 @@ def planned(default: Plan, device: Device, pins: Params) -> list[Params]:
     name, product = str(default.choice.params.kernel), default.product
     if name in hopper.KERNELS:
         return [x.candidate.params for x in priced_candidates(product, device, pins)]
-    family: Any = families_for(product, device, Params(kernel=name))[0]
-    return [x.params for x in tiled.priced(name, family.menu, product, device, pins)]
+    if name in thin.KERNELS:
+        return thin.ranked(product, device, pins)
+    if name in small.KERNELS:
+        return small.ranked(product, device, pins)
+    menu = portable.menu if name in portable.KERNELS else mma.dense_menu
+    return [x.params for x in tiled.priced(name, menu, product, device, pins)]
 
 
 class LibrarySpace(Space):

@@ -83,11 +83,11 @@ class Pointer:
     def load(self, offsets: Array, width: int) -> Array:
         return self.window.reshape(-1, width).take(offsets // width, axis=0)
 
-    def load_part(self, offsets: Array, used: Array) -> Array:
+    def load_part(self, offsets: Array, used: Array, size: int) -> Array:
         """Return chunks, with zeros after their first `used` bytes."""
-        rows = self.load(offsets, CHUNK_BYTES)
-        if least(used) < CHUNK_BYTES:
-            rows[np.arange(CHUNK_BYTES) >= used[:, None]] = 0
+        rows = self.load(offsets, size)
+        if least(used) < size:
+            rows[np.arange(size) >= used[:, None]] = 0
         return rows
 
     def store(self, offsets: Array, data: Array, width: int) -> None:

@@ -204,13 +204,15 @@ class Threads:
 
     # Threads' own asynchronous copies
 
-    def load_chunk(self, pointer: Pointer, index: Array, byte_counts: Array) -> Array:
-        rows, used = np.zeros((self.lanes.count, CHUNK_BYTES), U8), self._spread(byte_counts)
+    def load_chunk(
+        self, pointer: Pointer, index: Array, byte_counts: Array, size: int = CHUNK_BYTES
+    ) -> Array:
+        rows, used = np.zeros((self.lanes.count, size), U8), self._spread(byte_counts)
         if some(reads := used > 0):
             readers, used = self._part(self.lanes.where(reads)), used[reads]
-            offsets = readers._locate(pointer, "reads", self._spread(index)[reads], CHUNK_BYTES, used)
+            offsets = readers._locate(pointer, "reads", self._spread(index)[reads], size, used)
             # This read isn't checked for races: a kernel may copy past its tile and discard the surplus.
-            rows[reads] = pointer.load_part(offsets, used)
+            rows[reads] = pointer.load_part(offsets, used, size)
         return rows
 
     def store_shared_async(self, addresses: Array, data: Array) -> None:

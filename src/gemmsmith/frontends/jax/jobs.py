@@ -18,9 +18,10 @@ from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax import format_1
 from gemmsmith.kernels import round_up
 from gemmsmith.lang import DType
-from gemmsmith.lowering.entry import lower
+from gemmsmith.lowering.entry import lower, lower_symmetric
 from gemmsmith.runtime.binding import bind
 from gemmsmith.runtime.context import Signature
+from gemmsmith.runtime.symmetry import unless_symmetric
 
 _ALIGNMENT = 256  # bytes, of each buffer in scratch memory
 
@@ -146,7 +147,12 @@ def bound_job(job: Job, backend: Backend | None, device: int) -> tuple[Callable[
         Workspace(),
     )
     views = Signature(spec, library, tuple([buffers[i].description(device) for i in order])).views
-    plan = bind(lower(spec, views, backend.device if backend else None), spec, library, backend, waits=True)
+    gpu = backend.device if backend else None
+    plan = bind(lower(spec, views, gpu), spec, library, backend, waits=True)
+    # XLA lends no scratch memory for a plan that is bound later, so a symmetric product allocates its own.
+    plan = unless_symmetric(
+        plan, lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True), spec, views
+    )
 
     def run(addresses: Sequence[int], scratch_bytes: int, stream: int) -> None:
         _running.scratch, _running.scratch_bytes, _running.stream = addresses[-1], scratch_bytes, stream

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from gemmsmith.backends.interface import Argument, Number
 from gemmsmith.core.fragments import Fragment, TileFunction
 from gemmsmith.core.indexed import Indexed
-from gemmsmith.core.problem import Reducing, Result
+from gemmsmith.core.problem import Reducing, Result, Triangle
 from gemmsmith.expression import Expression, number_dtypes, replay
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
@@ -46,6 +46,8 @@ class Output:
     is_transposed: bool
     tile: TileFunction | None
     reductions: tuple[Reducing, ...] = ()  # of the other outputs
+    triangle: Triangle | None = None  # the only part that the tiles cover
+    is_paired: bool = False
 
     @classmethod
     def of(cls, result: Result, *, reads: int, writes: int) -> Output:
@@ -66,6 +68,8 @@ class Output:
             result.is_transposed,
             tile,
             reductions,
+            result.triangle,
+            result.is_paired,
         )
 
     @property
@@ -89,6 +93,8 @@ class Output:
             found[f"number_{i}"] = Number(slot)
         for i, x in enumerate(() if prefix else result.whole_outs):
             found |= access.arguments(out_name(i), x)
+        if result.is_paired:
+            found[out_name(0)] = out.region._replace(shape=(*out.shape, 2), strides=(*out.strides, 1))
         for i, reducing in enumerate(result.reductions):
             for field, x in enumerate(reducing.partials):
                 found |= access.arguments(f"partials{i}_{field}", x)
@@ -220,6 +226,14 @@ class Cursor:
         return run if varies_across else run * count
 
     def store_each(self, runs: Runs, down: Index = 0, across: int = 0) -> None:
+        if self.arrays.output.is_paired:
+            out = self.arrays.out
+            for col, pair in enumerate(zip(*runs, strict=True), start=across):
+                with when((self.rows_left > down) & (self.cols_left > col)):
+                    out.data.store_vector(
+                        out.index(self.starts[out], down, col), list(map(out.access.rounded, pair))
+                    )
+            return
         for which, values in enumerate(runs):
             self.store(values, down, across, which)
 

@@ -5,20 +5,25 @@ Where K is split, the problem's first batch axis counts the parts, and `out` hol
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Output
-from gemmsmith.kernels.grids.parts import Tile
+from gemmsmith.kernels.grids.parts import Tile, TiledKernel
 from gemmsmith.kernels.operands.strided import Operand, Window
-from gemmsmith.kernels.schedulers.tile_order import TileOrder
+from gemmsmith.kernels.schedulers.tile_order import TileOrder, Tiles
 from gemmsmith.lang import I32, Arguments, Program
+
+_LONG_BLOCK_US = 8
 
 
 def grid(args: Arguments, output: Output, tile: Tile) -> Window:
     arrays = Arrays(output, args)
-    corner = TileOrder(args, arrays.batch, tile.block_m, tile.block_n).corner(lang.block_index())
+    corner = TileOrder(args, arrays.batch, tile.block_m, tile.block_n, output.triangle).corner(
+        lang.block_index()
+    )
     first = corner.batch[0] * args.scalar("part_step", I32)
     stop = first + lang.minimum(args.scalar("span", I32), args.scalar("k", I32) - first)
     lang.wait_for_previous_kernel()
@@ -26,17 +31,23 @@ def grid(args: Arguments, output: Output, tile: Tile) -> Window:
     return Window(arrays, corner, arrays.rows, arrays.cols, first, stop)
 
 
+def without_crowding(launch: Launch, kernel: TiledKernel, span: int) -> Launch:
+    """Blocks that start early crowd onto the SMs that are free first, so long ones mustn't."""
+    block_us = 2 * kernel.block_m * kernel.block_n * span / kernel.operations_per_us
+    return replace(launch, may_start_early=block_us < _LONG_BLOCK_US)
+
+
 def launch(
     program: Program, kernel: Tile, problem: Problem, span: int, group: int, **more: Argument
 ) -> Launch:
-    rows, cols = ceil_div(problem.m, kernel.block_m), ceil_div(problem.n, kernel.block_n)
+    tiles = Tiles(problem.m, problem.n, kernel.block_m, kernel.block_n, problem.result.triangle)
     arguments = {
         **Output.arguments(problem.result),
-        **TileOrder.arguments(rows, cols, group),
+        **tiles.arguments(group),
         **Operand.arguments("a", problem.a),
         **Operand.arguments("b", problem.b.transposed()),
         "k": problem.k,
         "span": span,
         "part_step": span if span < problem.k else 0,
     }
-    return Launch(program, problem.a.batches * rows * cols, arguments | more)
+    return Launch(program, problem.a.batches * tiles.count, arguments | more)

@@ -44,6 +44,10 @@ class TiledKernel(Tile, Protocol):
     def blocks_per_multiprocessor(self) -> int: ...
 
     @property
+    def resident_blocks(self) -> int:
+        """How many blocks an SM is expected to hold, which may be more than it is compiled for."""
+
+    @property
     def operations_per_us(self) -> float:
         """The rough rate of one SM that is full of these blocks."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
@@ -11,6 +13,16 @@ from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import I64, Arguments, DType, Value
+
+
+def planes_of(dtype: DType) -> int:
+    """Return the number of real values in an element."""
+    return 2 if dtype.kind == "c" else 1
+
+
+def real_dtype(dtype: DType) -> DType:
+    """Return the type of those values, which is the type of a kernel's pointer to the elements."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 @dataclass

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
@@ -20,7 +18,7 @@ from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands import block_scales
-from gemmsmith.kernels.operands.strided import Operand, Window
+from gemmsmith.kernels.operands.strided import Operand, Window, planes_of, real_dtype
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Arguments, DType, Index, Shared, Value, Var, where
 
@@ -98,12 +96,11 @@ class Loader:
         self.side, self.kernel, self.size, self.block = side, kernel, size, block
         run, thread, batch = kernel.run, lang.thread_index(), block.arrays.batch
         top, self.rows = (block.corner.row, block.m) if name == "a" else (block.corner.col, block.n)
-        self.planes = 2 if side.dtype.kind == "c" else 1
+        self.planes = planes_of(side.dtype)
         self.layout = side.layout and side.layout.declare(name, args, batch)
         if not self.layout:
             unit = ("along" if side.runs_along_k else "down") if side.by_vector else None
-            part = np.finfo(side.dtype).dtype if self.planes == 2 else side.dtype
-            self.source = Operand(name, part, args, block, unit=unit)
+            self.source = Operand(name, real_dtype(side.dtype), args, block, unit=unit)
         self.transform = side.transform and Arrays(side.transform, args, f"{name}_transform_", batch)
         width = kernel.block_k if side.runs_along_k else size
         outer, inner, apart = thread * run // width, thread * run % width, THREADS * run // width

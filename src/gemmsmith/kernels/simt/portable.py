@@ -42,7 +42,7 @@ from gemmsmith.lang import (
 )
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
-_LONG_BLOCK_US = 8
+_OTHER_REGISTERS = 80  # of a thread, beside its sums
 _MOST_UNROLLED = 4096  # instructions in a step of K
 
 
@@ -93,6 +93,10 @@ class Portable:
         return 2
 
     @property
+    def resident_blocks(self) -> int:
+        return max(2, 2**16 // (THREADS * (self.sum_registers + _OTHER_REGISTERS)))
+
+    @property
     def operations_per_us(self) -> float:
         # Loads from shared memory take the slots of multiply-adds, and small tiles need more of them.
         return 4.5e5 * 4 / self.dtype.itemsize / (self.operator.cost + 10 / self.block_m + 10 / self.block_n)
@@ -122,9 +126,7 @@ class Portable:
             problem = problem.map_operands(lambda x: replace(x, dtype=U8))
         body, more = self.body(problem)
         launch = dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
-        # Blocks that start early crowd onto the SMs that are free first, and long ones then lag.
-        block_us = 2 * self.block_m * self.block_n * span / self.operations_per_us
-        return replace(launch, may_start_early=block_us < _LONG_BLOCK_US)
+        return dense.without_crowding(launch, self, span)
 
 
 class Sums:

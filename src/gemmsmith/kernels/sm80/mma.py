@@ -24,6 +24,7 @@ from gemmsmith.kernels.grids.parts import Body, Edges, program
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
+from gemmsmith.kernels.sm80.complex_products import ComplexProducts
 from gemmsmith.kernels.sm80.halves import HalfProducts
 from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Gatherer, Layout, Side
 from gemmsmith.kernels.sm80.terms import TermProducts
@@ -53,6 +54,7 @@ class Mma:
     terms: Terms | None = None  # a user's MmaOperator, with the kernel's A on the left
     masks_k: bool = False  # true if its functions may meet the zeros past the end of K
     in_halves: bool = False  # true if each pair of fp16 is a float32
+    conjugates: tuple[bool, bool] | None = None  # for complex operands: whether A is conjugated, and B
 
     @property
     def block_m(self) -> int:
@@ -67,8 +69,12 @@ class Mma:
         return stored_dtype(self.sum_dtype)
 
     @property
+    def resident_blocks(self) -> int:
+        return self.blocks_per_multiprocessor
+
+    @property
     def lone_slowdown(self) -> float:
-        return 1.0
+        return max(1.0, 150 / self.tile.threads)  # an SM has four tensor cores, and each needs a warp or two
 
     @property
     def warp_layout(self) -> WarpLayout:
@@ -93,7 +99,8 @@ class Mma:
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         body, more = self.body(problem)
-        return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
+        launch = dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
+        return launch if self.resident_blocks == 1 else dense.without_crowding(launch, self, span)
 
 
 def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments, block: Window) -> None:
@@ -166,8 +173,17 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
     for step in loop(0, stages - 2, unroll=1):
         fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
     terms = kernel.terms
-    sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
-    products: TermProducts | HalfProducts | None = HalfProducts(sums) if kernel.in_halves else None
+    given = (
+        (kernel.sum_dtype, kernel.sum_dtype, 2)
+        if kernel.conjugates
+        else (a.dtype, b.dtype, len(terms.pairs) if terms else 1)
+    )
+    sums = Accumulators(tile, kernel.sum_dtype, *given)
+    products: TermProducts | HalfProducts | ComplexProducts | None = (
+        HalfProducts(sums) if kernel.in_halves else None
+    )
+    if kernel.conjugates:
+        products = ComplexProducts(sums, kernel.conjugates)
     if terms:
         products = TermProducts(terms, sums, block_k, ragged[1] if kernel.masks_k else None, args)
     reading, filling = Var(0), Var((stages - 1) * stage_bytes)

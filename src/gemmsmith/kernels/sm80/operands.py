@@ -5,18 +5,19 @@ A stage holds the operand's tile as global memory does, in lines that run along 
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
-from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.elements import Coded, declare, kind_of
 from gemmsmith.kernels.operands.gather import GatherSource
-from gemmsmith.kernels.operands.strided import Operand, Window
-from gemmsmith.lang import F64, Arguments, DType, Index, Shared, Value, Var, where
+from gemmsmith.kernels.operands.strided import Operand, Window, planes_of, real_dtype
+from gemmsmith.lang import F64, U32, Arguments, DType, Index, Shared, Value, Var, where
 
 _BANK_BYTES = 128  # of all the banks, side by side
+_SWIZZLED_LINES = 8  # after which every swizzle repeats
 _DECODED_AT_ONCE = 4  # runs. More would spill.
 
 
@@ -29,6 +30,7 @@ class Side(NamedTuple):
     is_ragged: bool  # the last tile passes the last row
     coded: Coded | None = None
     index_dtype: DType | None = None  # if its rows are gathered
+    copied_bytes: int = VECTOR_BYTES  # by one instruction
 
     @classmethod
     def of(cls, x: Matrix, rows: int) -> Side:
@@ -36,7 +38,21 @@ class Side(NamedTuple):
             return cls(x.dtype, rows, not x.is_column_major, x.rows % rows != 0, kind_of(x.storage))
         if found := row_gather(x):
             return cls(x.dtype, rows, True, True, index_dtype=found.index.dtype)
-        return cls(x.dtype, rows, fits_tma(x), x.rows % rows != 0)
+        along_k, across_k = row_alignment(x), row_alignment(x.transposed())
+        size = max(along_k, across_k)
+        return cls(x.dtype, rows, along_k >= across_k, x.rows % rows != 0, copied_bytes=size)
+
+    @property
+    def is_loaded_by_element(self) -> bool:
+        """ldmatrix takes no values of 8 bytes or more, and transposes only 2-byte ones."""
+        return self.dtype.itemsize >= 8 or (self.dtype.itemsize == 4 and not self.runs_along_k)
+
+
+def row_alignment(x: Matrix) -> int:
+    """Return the bytes, up to 16, at whose multiples the rows start, or 0 if a row isn't contiguous."""
+    if x.strides[-1] != 1 and x.cols != 1:
+        return 0
+    return math.gcd(x.alignment, *(stride * x.dtype.itemsize for stride in x.strides[:-1]))
 
 
 class Layout:
@@ -48,8 +64,10 @@ class Layout:
         self.pitch = self.width * self.itemsize
 
     def byte(self, line: Value, col: Value) -> Value:
-        if self.side.dtype == F64:  # half a warp reads 32 bytes from each of 4 lines
-            swizzle = line % 4 * 32
+        if self.itemsize == 16 and self.side.runs_along_k:  # one pass reads 64 bytes from each of 2 lines
+            swizzle = line % 2 * 64
+        elif self.side.is_loaded_by_element:  # one pass over the banks reads 32 bytes from each of 4 lines
+            swizzle = line % 4 // max(1, _BANK_BYTES // self.pitch) * 32
         else:  # ldmatrix reads 16 bytes from each of 8
             period = min(self.pitch, _BANK_BYTES)
             swizzle = line // (_BANK_BYTES // period) * VECTOR_BYTES % period
@@ -60,7 +78,7 @@ class Layout:
         periods, rest = divmod(cols * self.itemsize, _BANK_BYTES)
         # With the stage inside the xor, the compiler can't keep a register for each value of `rest`.
         address = (byte + stage.address) ^ rest if rest else byte + stage.address
-        return Shared(address + (lines * self.pitch + periods * _BANK_BYTES), self.side.dtype)
+        return Shared(address + (lines * self.pitch + periods * _BANK_BYTES), real_dtype(self.side.dtype))
 
 
 class Copier:
@@ -68,8 +86,9 @@ class Copier:
 
     def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, block: Window) -> None:
         side, thread = layout.side, lang.thread_index()
-        self.layout, self.run = layout, VECTOR_BYTES // layout.itemsize
-        abreast = max(min(layout.pitch, _BANK_BYTES) // VECTOR_BYTES, threads // layout.lines)
+        self.layout, self.run = layout, side.copied_bytes // layout.itemsize
+        abreast = min(min(layout.pitch, _BANK_BYTES) // side.copied_bytes, threads // _SWIZZLED_LINES)
+        abreast = max(abreast, threads // layout.lines)
         line, col = thread // abreast, thread % abreast * self.run
         self.byte = layout.byte(line, col)
         self.lines_at_once = threads // abreast
@@ -86,7 +105,8 @@ class Copier:
 
     def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
         side = self.layout.side
-        self.source = Operand(name, side.dtype, args, block, unit="along" if side.runs_along_k else "down")
+        unit = "along" if side.runs_along_k else "down"
+        self.source = Operand(name, real_dtype(side.dtype), args, block, unit=unit)
         self.index = Var(self.source.index(self.row, block.first + self.k))
 
     def advance(self, depth: int) -> None:
@@ -101,10 +121,11 @@ class Copier:
             k_left = None if depth is None else depth - self.k - deeper
             size = self._bytes(rows_left, k_left) if side.runs_along_k else self._bytes(k_left, rows_left)
             index = self.index + (source.down * down + source.along * (ahead + deeper))
-            lang.copy_async(self.layout.moved(stage, self.byte, lines, cols), source.data, index, size)
+            target = self.layout.moved(stage, self.byte, lines, cols)
+            lang.copy_async(target, source.data, index * planes_of(side.dtype), size, size=side.copied_bytes)
 
     def _bytes(self, lines_left: Value | None, cols_left: Value | None) -> Index:
-        size: Index = VECTOR_BYTES
+        size: Index = self.layout.side.copied_bytes
         if cols_left is not None:
             size = lang.maximum(lang.minimum(cols_left, self.run), 0) * self.layout.itemsize
         return size if lines_left is None else where(lines_left > 0, size, 0)
@@ -161,7 +182,7 @@ class Fragments:
     def __init__(self, name: str, layout: Layout, first: Value, rows: int) -> None:
         self.layout, self.rows, self.is_a = layout, rows, name == "a"
         lane, along_k = lang.thread_index() % 32, layout.side.runs_along_k
-        if layout.side.dtype == F64:
+        if layout.side.is_loaded_by_element:
             line, col = (lane // 4, lane % 4) if along_k else (lane % 4, lane // 4)
         elif self.is_a == along_k:
             line, col = lane % 16, lane // 16 * (VECTOR_BYTES // layout.itemsize)
@@ -172,10 +193,14 @@ class Fragments:
     def load(self, stage: Shared, k: int, depth: int) -> list[Value]:
         """Load what an MMA of that depth takes from each 16 rows: one fragment of A, or two of B."""
         tops = range(0, self.rows, 16)
-        if self.layout.side.dtype == F64:
+        if self.layout.side.is_loaded_by_element:
             places = [(y, x) for x in range(0, depth, 4) for y in (0, 8)]
             places = places if self.is_a else sorted(places)
-            return [self._at(stage, top + y, k + x)[0] for top in tops for y, x in places]
+            elements = [self._at(stage, top + y, k + x) for top in tops for y, x in places]
+            if planes_of(self.layout.side.dtype) == 2:
+                return [part for x in elements for part in x.load_vector(0, 2)]
+            values = [x[0] for x in elements]
+            return [x if x.dtype == F64 else x.view(U32) for x in values]
         is_transposed = not self.layout.side.runs_along_k
         return [
             x for top in tops for x in lang.load_matrices(self._at(stage, top, k), transposed=is_transposed)

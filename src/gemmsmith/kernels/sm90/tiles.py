@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemmsmith.backends.interface import Argument
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import Problem, Triangle
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.operands.tma import WIDEST_BOX, CodeTile, SmemTile
+from gemmsmith.kernels.schedulers.tile_order import Tiles
 from gemmsmith.kernels.sm90.scale_table import ScaleTable, TileScales
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
@@ -60,6 +61,7 @@ class Tiling:
     a_box_width: int = WIDEST_BOX  # is less if only A's first rows are loaded, and A isn't K-major
     gather: Gather | None = None
     prefetches_scales: bool = False  # true if a warp brings each tile's scales to the L2 ahead of the codes
+    triangle: Triangle | None = None  # the only part of the result that the tiles cover
 
     @cached_property
     def is_plain(self) -> bool:
@@ -200,12 +202,14 @@ class Tiling:
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Return the rows and columns of tiles in one matrix. A tile here is a whole cluster's."""
+        return self.computed_tiles(problem)._replace(triangle=None).shape
+
+    def computed_tiles(self, problem: Problem) -> Tiles:
         height, width = self.rows * self.cluster_m, self.columns * self.cluster_n
-        return -(-problem.m // height), -(-problem.n // width)
+        return Tiles(problem.m, problem.n, height, width, self.triangle)
 
     def tile_count(self, problem: Problem) -> int:
-        down, across = self.tiles(problem)
-        return down * across * problem.a.batches
+        return self.computed_tiles(problem).count * problem.a.batches
 
     def k_tiles(self, problem: Problem, split: int = 1) -> int:
         """Return the number of K tiles in each of `split` parts of K."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from gemmsmith.lang.instructions.ptx import ptx
@@ -13,13 +15,15 @@ from gemmsmith.lang.types import I32, Array
 from gemmsmith.lang.values import Index, execute, lift
 
 _ELEMENT_BYTES = 4
-_COUNTS = f"copy_async reads 0 to {CHUNK_BYTES} bytes"
 
 
-def _copy(machine: Machine, address: Array, source: Handle, index: Array, counts: Array) -> None:
-    if (wrong := np.extract((counts < 0) | (counts > CHUNK_BYTES), counts)).size:
-        raise machine.error(f"{_COUNTS}, not {wrong[0]:,}. Clamp the count with `minimum` and `maximum`.")
-    machine.store_shared_async(address, machine.load_chunk(source, index, counts))
+def _copy(
+    machine: Machine, address: Array, source: Handle, index: Array, counts: Array, size: int = CHUNK_BYTES
+) -> None:
+    if (wrong := np.extract((counts < 0) | (counts > size), counts)).size:
+        remedy = "Clamp the count with `minimum` and `maximum`."
+        raise machine.error(f"copy_async reads 0 to {size} bytes, not {wrong[0]:,}. {remedy}")
+    machine.store_shared_async(address, machine.load_chunk(source, index, counts, size))
 
 
 _DEFINITION = """\
@@ -37,15 +41,35 @@ _WHOLE, _PADDED = (
 )
 
 
-def copy_async(to: Shared, source: Global, index: Index, byte_count: Index = CHUNK_BYTES) -> None:
-    """Start to fill 16 bytes at `to`: `byte_count` bytes from `source[index]` on, and then zeros.
+def copy_async(
+    to: Shared, source: Global, index: Index, byte_count: Index = CHUNK_BYTES, *, size: int = CHUNK_BYTES
+) -> None:
+    """Start to fill `size` bytes at `to`: `byte_count` bytes from `source[index]` on, and then zeros.
 
-    Both addresses are multiples of 16 bytes. With a count of 0 nothing is read, and `index` may be anything.
+    `size` is 4, 8 or 16, and both addresses are multiples of it. With a count of 0 nothing is read, and
+    `index` may be anything.
     """
-    if isinstance(byte_count, int) and not 0 <= byte_count <= CHUNK_BYTES:
-        raise mistake(f"{_COUNTS}, not {byte_count}")
+    if size not in (4, 8, CHUNK_BYTES):
+        raise mistake(f"copy_async fills 4, 8 or {CHUNK_BYTES} bytes, not {size}")
+    if isinstance(byte_count, int) and not 0 <= byte_count <= size:
+        raise mistake(f"copy_async reads 0 to {size} bytes, not {byte_count}")
     instruction = _WHOLE if isinstance(byte_count, int) and byte_count == CHUNK_BYTES else _PADDED
+    instruction = instruction if size == CHUNK_BYTES else _narrow(size)
     execute(instruction, to.pointer, source, as_index(index), lift(byte_count, I32))
+
+
+@cache
+def _narrow(size: int) -> Instruction:
+    def meaning(machine: Machine, address: Array, source: Handle, index: Array, counts: Array) -> None:
+        _copy(machine, address, source, index, counts, size)
+
+    definition = f"""\
+DEVICE void copy_{size}_async(int to, const void* from, int bytes) {{
+  asm volatile("cp.async.ca.shared.global [%0], [%1], {size}, %2;"
+      :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
+}}"""
+    call = f"copy_{size}_async({{0}}, {{1}} + {{2}}, {{3}})"
+    return Instruction("copy_async", call, meaning, definition=definition, needs=AMPERE)
 
 
 def _copy_element(machine: Machine, address: Array, source: Handle, index: Array) -> None:

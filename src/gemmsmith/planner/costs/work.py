@@ -20,7 +20,7 @@ from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import ROW_BYTES
 from gemmsmith.planner.costs import effort
-from gemmsmith.planner.costs.arithmetic import ceil_div, round_up
+from gemmsmith.planner.costs.arithmetic import ceil_div, round_up, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
 
@@ -148,6 +148,9 @@ def tiles_of(x: Traits, m: Any, n: Any, problem: Problem) -> tuple[Any, Any, Any
     """Return the rows and the columns of tiles in one matrix, and the number of tiles in all."""
     down = ceil_div(m, x.rows * x.cluster_m)
     across = ceil_div(n, x.block_n * x.cluster_n / len(problem.bs))
+    if triangle := problem.result.triangle:
+        tile = x.rows * x.cluster_m, x.block_n * x.cluster_n / len(problem.bs)
+        return down, across, triangle_tiles(m, n, *tile, triangle) * problem.a.batches
     return down, across, down * across * problem.a.batches
 
 

@@ -10,7 +10,17 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner.choice import NO_PINS, Choice
-from gemmsmith.planner.families import booleans, hopper, mma, portable, streaming, term_sums
+from gemmsmith.planner.families import (
+    booleans,
+    hopper,
+    mma,
+    mma_f64,
+    portable,
+    small,
+    streaming,
+    term_sums,
+    thin,
+)
 from gemmsmith.planner.launches import Fusion, Launches
 
 
@@ -26,9 +36,15 @@ class Family(Protocol):
         """Any packing, and the product. No axis of the problem is empty."""
 
 
+class Specialist(Family, Protocol):
+    """A family that is fast only at some shapes."""
+
+    def may_win(self, problem: Problem, device: Device) -> bool:
+        """Return whether the problem is worth pricing. It answers at once for most."""
+
+
 _FASTEST_FIRST: tuple[Family, ...] = (streaming, hopper, mma, booleans, term_sums, portable)
-# Each of these takes only some shapes. Where it does, the planner prices it against the fastest of the above.
-_FOR_SOME_SHAPES: tuple[Family, ...] = ()
+_SPECIALISTS: tuple[Specialist, ...] = (thin, small, mma, mma_f64)  # priced against the fastest of the above
 
 
 @cache
@@ -48,12 +64,12 @@ def families_for(problem: Problem, device: Device, pins: Params) -> list[Family]
     general = next(
         x for x in _FASTEST_FIRST if (may_stream or x is not streaming) and not x.refusal(problem, device)
     )
-    others = _FOR_SOME_SHAPES if pins == NO_PINS and problem.precision != "halves" else ()
-    return [general, *(x for x in others if not x.refusal(problem, device))]
+    others = [x for x in _SPECIALISTS if x is not general] if pins == NO_PINS else []
+    return [general, *(x for x in others if x.may_win(problem, device) and not x.refusal(problem, device))]
 
 
 def _pinned(problem: Problem, device: Device, kernel: str) -> Family:
-    for family in _FASTEST_FIRST + _FOR_SOME_SHAPES:
+    for family in _FASTEST_FIRST + _SPECIALISTS:
         if kernel in family.KERNELS:
             if refusal := family.refusal(problem, device):
                 raise ValueError(f"params: the {kernel} kernel {refusal}")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.core.arithmetic import is_fp8
-from gemmsmith.core.operators import PLUS_TIMES
+from gemmsmith.core.operators import conjugates_of, is_sum_of_products
 from gemmsmith.core.params import Params
-from gemmsmith.core.problem import Matrix, Problem, Result
+from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.sm80.accumulators import Tile
 from gemmsmith.kernels.sm80.mma import Mma
+from gemmsmith.kernels.sm80.operands import Side, row_alignment
 from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice
@@ -23,11 +24,22 @@ from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 
 KERNELS: tuple[str, ...] = ("mma",)
 
+_NARROW, _SHORT = 32, 32  # rows or columns, and K
+_NARROWEST_COPY = 4  # bytes
+_FEW_ROWS_PER_BYTE = 128  # of an element
+_FEWEST_WARPS = 8  # on an SM
 _FAST_F64 = "sm_80", "sm_90", "sm_100"  # the GPUs whose tensor cores speed up float64
 _SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32)
 _TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
 # F64's sums, and the rounding of F32 to tf32, take registers that a warp of 64 x 64 doesn't leave.
 _WIDE_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 64, 32), *_SMALL_TILES
+_NARROW_TILES = (
+    Tile(128, 32, 32, 32),
+    Tile(128, 16, 32, 16),
+    Tile(32, 64, 16, 32),
+    Tile(32, 32, 16, 32),
+    Tile(16, 16, 16, 16),
+)
 _OPERATOR_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
 
 
@@ -42,8 +54,10 @@ def refusal(problem: Problem, device: Device) -> str | None:
     architecture, dtype = device.architecture, _multiplied_as(problem, problem.a.dtype)
     if reason := architecture_refusal(device):
         return reason
-    if problem.operator is not PLUS_TIMES and not problem.operator.terms:
+    if not (is_sum_of_products(problem.operator) or problem.operator.terms):
         return "takes no operator but a gs.MmaOperator"
+    if problem.operator.takes_complex and not (dtype == F64 and _is_bare(problem) and _copied_bytes(problem)):
+        return "takes complex numbers only with float64 sums, and with contiguous rows or columns"
     if any(problem.scales):
         return "doesn't take scales by blocks"
     if packing.keeps_codes(problem) and not (_can_decode(problem) or problem.batch_invariant):
@@ -110,13 +124,43 @@ def _is_light(transform: Result) -> bool:
     return is_bare and transform.out.dtype != F64 and instructions(transform.expression) <= 4
 
 
-def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
+def may_win(problem: Problem, device: Device) -> bool:
+    """Beside Hopper's own kernel, it has narrower tiles, and reads unaligned rows without a copy."""
+    if problem.a.dtype.itemsize != 2 or not _is_bare(problem):
+        return False
+    is_unaligned = not all(fits_tma(x) or fits_tma(x.transposed()) for x in (problem.a, problem.b))
+    is_small = problem.k <= _SHORT or max(problem.m, problem.n) <= _NARROW
+    return is_small or (is_unaligned and _is_copy_wasted(problem))
+
+
+def _is_bare(problem: Problem) -> bool:
+    """Whether it leaves the registers, and the freedom, for narrow tiles and for more blocks on an SM."""
+    is_special = problem.result.reductions or problem.batch_invariant or problem.precision == "halves"
+    is_plain = not (problem.more_bs or problem.reads_through or problem.result.tile)
+    return is_plain and is_sum_of_products(problem.operator) and not is_special
+
+
+def _is_copy_wasted(problem: Problem) -> bool:
+    """Whether so few tiles read an operand that narrow loads cost less than an aligned copy."""
+    return min(problem.m, problem.n) <= _FEW_ROWS_PER_BYTE * problem.a.dtype.itemsize
+
+
+def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
+    """Whether `x`, with K as its last axis, is read in place even if TMA couldn't read it."""
+    may_transpose = x.dtype.itemsize == 2 or problem.sum_dtype == F64
+    alignment = max(row_alignment(x), row_alignment(x.transposed()) * may_transpose)
+    is_suited = _is_bare(problem) and x.dtype == dtype and x.dtype.itemsize > 1
+    return is_suited and alignment >= (_NARROWEST_COPY if _is_copy_wasted(problem) else VECTOR_BYTES)
+
+
+def add(launches: Launches, problem: Problem, device: Device, pins: Params, name: str = "mma") -> Choice:
     operands = []
-    for name, x in (("a", problem.a), ("b", problem.b.transposed())):
+    for side, x in (("a", problem.a), ("b", problem.b.transposed())):
         dtype = _read_as(problem, x.dtype, device)
-        operands.append(x if x.indexing else launches.readable(x, name, dtype=dtype, by_rows=_by_rows(dtype)))
+        is_ready = x.indexing or problem.operator.takes_complex or _is_read_unaligned(problem, x, dtype)
+        operands.append(x if is_ready else launches.readable(x, side, dtype=dtype, by_rows=_by_rows(dtype)))
     packed = problem.with_matrices(operands[0], [operands[1].transposed(), *problem.more_bs])
-    return tiled.add("mma", menu, launches, packed, device, pins)
+    return tiled.add(name, dense_menu, launches, packed, device, pins)
 
 
 def _multiplied_as(problem: Problem, dtype: DType) -> DType:
@@ -128,8 +172,16 @@ def _read_as(problem: Problem, dtype: DType, device: Device) -> DType:
     return F32 if dtype == F32 and device.architecture == "sm_90" else _multiplied_as(problem, dtype)
 
 
-def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
+def dense_menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
+    return menu(problem, device, pins, is_bare=_is_bare(problem) and problem.a.dtype.itemsize > 1)
+
+
+def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = False) -> list[Mma]:
     tiles: tuple[Tile, ...] = _WIDE_TILES if problem.a.dtype.itemsize > 2 or problem.precision else _TILES
+    if is_bare:
+        tiles = (*tiles, *_NARROW_TILES)
+        if _copied_bytes(problem) < VECTOR_BYTES or problem.operator.takes_complex:
+            tiles = tuple(x for x in tiles if x.warp_m * x.warp_n <= 32 * 32)  # the others would spill
     if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
         tiles = tuple(
             x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
@@ -149,7 +201,7 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
         raise ValueError(f"params: for this product, the mma kernel's block_m x block_n is one of {sizes}")
     if pins.stages == 1:
         raise ValueError("params: the mma kernel needs 2 stages or more, not 1")
-    kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages))]
+    kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages, is_bare))]
     if not kernels:
         raise ValueError(
             f"params: {pins.stages} stages of the mma kernel's tile don't fit the "
@@ -158,21 +210,25 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
     return kernels
 
 
-def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) -> Mma | None:
-    """Eight warps on an SM come first, then long steps of K, and then the number of stages."""
+def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is_bare: bool) -> Mma | None:
+    """The warps on an SM come first, then long steps of K, and then the number of stages."""
     dtype, lines = problem.a.dtype, tile.block_m + tile.block_n
-    step_bytes = [128] if dtype == F64 or tile.block_m < 32 else [128, 64]
+    step_bytes = [128] if dtype.itemsize >= 8 or min(tile[:2]) < 32 else [128, 64]
+    useful = 4  # stages. A short K has a use for only one more than it fills.
+    if is_bare and problem.k <= _SHORT:
+        step_bytes, useful = (step_bytes[-1:], 2) if dtype.itemsize == 2 else (step_bytes, 3)
     if tile == Tile(128, 128, 64, 64) and not _divides(tile, problem):
         step_bytes = [64]  # the masks of a longer step's copies would spill
     if problem.batch_invariant:  # the last step is taken first, so a step's length decides the order
         step_bytes = step_bytes[-1:]
     if problem.operator.terms and problem.k * dtype.itemsize % 128:  # a longer step's masks would spill
         step_bytes = step_bytes[-1:]
-    for blocks in range(256 // tile.threads, 0, -1):
+    warps = _resident_warps(tile, problem) if is_bare else _FEWEST_WARPS
+    for blocks in range(32 * warps // tile.threads, 0, -1):
         room = device.shared_bytes_per_multiprocessor // blocks - RESERVED_SHARED_BYTES
-        for step in step_bytes:
+        for step in step_bytes if blocks * tile.threads <= 32 * _FEWEST_WARPS else step_bytes[:1]:
             most = room // (lines * step)
-            if most >= (stages or 3):
+            if most >= (stages or min(3, useful)):
                 # A warp with many MMAs to a step has time enough for its copies to land.
                 enough = 3 if tile.warp_m * tile.warp_n * step >= 64 * 64 * 128 else 4
                 if (
@@ -180,8 +236,10 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                 ):  # the thread itself waits for codes, whatever the stages
                     enough = 2
                 count, rate = (
-                    stages or min(most, enough),
-                    mma_operations_per_us(tile.block_m, tile.block_n, _multiplied_as(problem, dtype), device),
+                    stages or min(most, enough, useful),
+                    mma_operations_per_us(
+                        tile.block_m, tile.block_n, dtype, _multiplied_as(problem, dtype), device
+                    ),
                 )
                 depths = step // dtype.itemsize, _mma_k(tile, problem, device)
                 if terms := problem.operator.terms:
@@ -190,8 +248,34 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None) ->
                 masks_k = terms is not None and problem.k % depths[0] != 0
                 if in_halves := problem.precision == "halves":
                     rate /= 1.5
-                return Mma(tile, problem.sum_dtype, *depths, count, blocks, rate, terms, masks_k, in_halves)
+                if (conjugates := conjugates_of(problem.operator)) and problem.swapped:
+                    conjugates = conjugates[1], conjugates[0]
+                return Mma(
+                    tile,
+                    problem.sum_dtype,
+                    *depths,
+                    count,
+                    blocks,
+                    rate,
+                    terms,
+                    masks_k,
+                    in_halves,
+                    conjugates,
+                )
     return None
+
+
+def _copied_bytes(problem: Problem) -> int:
+    return min(Side.of(x, 1).copied_bytes for x in (problem.a, problem.b))
+
+
+def _resident_warps(tile: Tile, problem: Problem) -> int:
+    """Return how many warps an SM has registers for."""
+    sums = tile.warp_m * tile.warp_n * max(problem.sum_dtype.itemsize, 4) * problem.accumulators // 128
+    has_many_copies = tile.block_m + tile.block_n >= 128 and _copied_bytes(problem) == _NARROWEST_COPY
+    if has_many_copies:
+        return 12 if sums <= 32 and max(tile[:2]) < 128 else _FEWEST_WARPS
+    return 16 if sums <= 32 else 12 if sums <= 64 and problem.sum_dtype == F64 else _FEWEST_WARPS
 
 
 def _divides(tile: Tile, problem: Problem) -> bool:
@@ -200,6 +284,8 @@ def _divides(tile: Tile, problem: Problem) -> bool:
 
 def _mma_k(tile: Tile, problem: Problem, device: Device) -> int:
     """Only Hopper has a deeper MMA for F64, whose fragments take twice the registers."""
+    if problem.operator.takes_complex:
+        return 4
     if problem.a.dtype != F64 or device.architecture != "sm_90" or problem.batch_invariant:
         return 32 // problem.a.dtype.itemsize
     # The largest warps can spare them only with few copies, no masks, and at most one operand transposed.

@@ -9,6 +9,7 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
+from gemmsmith.kernels.simt import lane_sums
 from gemmsmith.planner import reductions
 from gemmsmith.planner.launches import Launches
 
@@ -20,8 +21,13 @@ def add(
     launch_of: Callable[[Problem], Launch],
     stand_in_of: Callable[[Problem], Launch | None] = lambda problem: None,
     warp_layout: WarpLayout | None = None,
+    *,
+    in_lanes: bool = False,
 ) -> Launch:
-    """With more than one part, both functions get a problem whose first batch axis counts the parts."""
+    """With more than one part, both functions get a problem whose first batch axis counts the parts.
+
+    With `in_lanes`, several threads share each element's parts, which is faster where there are many.
+    """
     if problem.result.reductions:
         assert warp_layout  # and the planner has left K whole
         return reductions.add_fused(launches, problem, warp_layout, launch_of)
@@ -38,9 +44,12 @@ def add(
     like = Matrix(out.slot, problem.result.acc_dtype, out.shape, out.strides)
     sums = [launches.scratch_like(like) for _ in range(problem.accumulators)]
     in_parts = problem.map_operands(repeated)
-    in_parts = in_parts.with_matrices(in_parts.a, in_parts.bs, Result.of_sums(sums))
+    in_parts = in_parts.with_matrices(in_parts.a, in_parts.bs, Result.of_sums(sums, problem.result.symmetry))
     launch = launch_of(in_parts)
     launches.add(launch, f"the product, in {parts} parts of K", partial(stand_in_of, in_parts))
+    if in_lanes:
+        launches.add(lane_sums.launch(problem.result, sums), "add the parts, and apply the epilogue")
+        return launch
     adding = partial(elementwise.launch, problem.result, sums, 0, problem.operator, problem.operator_slots)
     launches.add(adding(), "add the parts in order, and apply the epilogue", partial(adding, any_size=True))
     return launch

@@ -34,6 +34,7 @@ def add(
         lambda x: kernel.launch(x, span, group),
         stand_in,
         kernel.warp_layout,
+        in_lanes=tiled.adds_in_lanes(problem, params.split or 1),
     )
     launches.kinds[prices] = prices.kind_at
     return Choice(updated(params, group=group), launch, partial(prices.reason, problem.m), problem, time_us)

@@ -44,7 +44,7 @@ def arguments(
 ) -> dict[str, Argument]:
     """K is cut into `split` parts within a cluster, and `parts` of the batches are further parts of it."""
     return {
-        **TileOrder.arguments(*tiling.tiles(problem), group),
+        **tiling.computed_tiles(problem).arguments(group),
         **tiling.arguments(problem, split * parts),
         **dense_operands.arguments(tiling, problem, parts),
     }
@@ -59,7 +59,7 @@ class DenseScheduler(Scheduler):
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
         self.rows: Index = args.scalar("tile_rows", I32) if t.trimmed else t.block_m
         height, width = self.rows * t.cluster_m, t.columns * t.cluster_n
-        self.order = TileOrder(args, arrays.batch, height, width)
+        self.order = TileOrder(args, arrays.batch, height, width, t.triangle)
 
     def corner(self, tile: Value) -> Place:
         """Return the first element of this block's part of its cluster's tile."""

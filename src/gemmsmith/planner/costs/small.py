@@ -1,0 +1,70 @@
+"""How long the small kernel will take: the slowest of its instructions, its bytes and its waits."""
+
+from __future__ import annotations
+
+import math
+
+from gemmsmith.backends.device import Device
+from gemmsmith.core.problem import VECTOR_BYTES, Problem
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.simt.small import Run, Small, copied_bytes
+from gemmsmith.kernels.simt.thread_tile import ThreadTile
+from gemmsmith.planner.costs import copies
+from gemmsmith.planner.costs.arithmetic import norm
+from gemmsmith.planner.costs.thread_tile import arithmetic_instructions, loads_of
+
+_WARP, _BANK_BYTES = 32, 128
+
+
+def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: Device) -> float:
+    r, clocks_per_us, outs = device.rates.small, device.rates.sm.clocks_per_us, problem.result.outs
+    all_blocks = ceil_div(problem.a.batches, run.matrices) * ceil_div(problem.m, run.rows)
+    blocks = ceil_div(all_blocks, device.multiprocessors)  # on the busiest SM
+    tiles = run.matrices * ceil_div(run.rows, tile.height) * ceil_div(problem.n, tile.width)
+    warps, steps, loads = ceil_div(tiles, _WARP), problem.k // tile.depth, loads_of(tile)
+    a_bytes, b_bytes = copied_bytes(problem, run)
+    sums = run.matrices * run.rows * problem.n * problem.accumulators
+
+    step = arithmetic_instructions(tile, device) + r.load_instructions * sum(x.number for x in loads)
+    multiplying = steps * step + r.sum_instructions * tile.height * tile.width * problem.accumulators
+    vectors = a_bytes / problem.a.alignment + b_bytes / problem.b.alignment
+    vectors += sums * outs[0].dtype.itemsize / VECTOR_BYTES if outs[0].strides[-1] <= 1 else sums
+    instructions = (
+        warps * multiplying + (kernel.threads * r.setup_instructions + vectors * r.store_instructions) / _WARP
+    )
+    down, across, size = ceil_div(run.rows, tile.height), ceil_div(problem.n, tile.width), tile.dtype.itemsize
+    cols, rows = min(across, _WARP), min(down, ceil_div(_WARP, across))  # of the tiles in a warp
+    matrices = min(run.matrices, ceil_div(_WARP, down * across))
+
+    def passes_of(size: int, *axes: tuple[int, int]) -> float:
+        """Count a warp's passes over the banks. An axis is a number of addresses, and their step."""
+        axes = tuple([(count, step) for count, step in axes if count > 1 and step])
+        apart = max(math.gcd(_BANK_BYTES, *(step for _, step in axes)), size) if axes else size
+        conflicts = min(_WARP, math.prod(count for count, _ in axes)) * apart / _BANK_BYTES
+        return float(max(1, size / 4, r.bank_factor * conflicts))
+
+    passes = 0.0
+    for x, load, count, step in (
+        (problem.a, loads[0], rows, tile.height),
+        (problem.b.transposed(), loads[1], cols, tile.width),
+    ):
+        between, apart = (stride * x.dtype.itemsize for stride in x.strides[:2])
+        passes += (
+            warps * steps * load.number * passes_of(load.size, (count, step * apart), (matrices, between))
+        )
+    staged, line = math.gcd(problem.n, tile.width, VECTOR_BYTES // size), problem.n * size
+    axes = (cols, tile.width * size), (rows, tile.height * line), (matrices, run.rows * line)
+    passes += sums / staged / _WARP * passes_of(staged * size, *axes)
+    passes += (a_bytes + b_bytes + sums * size) / _BANK_BYTES
+    # A copy takes the gaps between rows and matrices too. An operand that blocks share comes from the cache.
+    moved = sum(x.distinct_bytes for x in outs)
+    for x, size in ((problem.a, a_bytes), (problem.b, b_bytes)):
+        moved += min(all_blocks * size, copied_bytes(problem, Run(x.batches, problem.m))[x is not problem.a])
+    waiting = r.block + steps * r.step + multiplying * r.lone_clocks / clocks_per_us
+    limits = (
+        ceil_div(blocks, kernel.blocks_per_multiprocessor) * waiting,
+        r.memory_factor * copies.moving_us(moved, device),
+        blocks * instructions * r.instruction_clocks / clocks_per_us,
+        blocks * passes * r.shared_clocks / clocks_per_us,
+    )
+    return float(r.launch + norm(r.order, *limits))

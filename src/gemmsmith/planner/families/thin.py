@@ -1,0 +1,199 @@
+"""The kernel for products with few rows, few columns or a short K, on every GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.backends.device import Device
+from gemmsmith.core.operators import is_sum_of_products
+from gemmsmith.core.params import Params
+from gemmsmith.core.problem import Problem
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.batches import fits_tma
+from gemmsmith.kernels.epilogue.access import Access
+from gemmsmith.kernels.simt.lane_sums import THREADS
+from gemmsmith.kernels.simt.thin import Thin
+from gemmsmith.kernels.simt.thread_tile import ThreadTile, widest_vector
+from gemmsmith.lang.types import Array
+from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
+from gemmsmith.planner.costs import thin as costs
+from gemmsmith.planner.costs.thread_tile import arithmetic_instructions, loads_of, sum_registers
+from gemmsmith.planner.families import mma, parts
+from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
+from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, product_of
+
+KERNELS: tuple[str, ...] = ("thin",)
+
+TILES = (1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (4, 1), (4, 2), (4, 4), (4, 8), (8, 1), (8, 4)
+_LANES = tuple(1 << i for i in range(THREADS.bit_length()))
+_MOST_SUM_REGISTERS, _LOADED_REGISTERS, _MOST_UNROLLED = 32, 48, 8
+_THIN, _FEW_TERMS = 32, 2**25
+_LAYER = 64  # N and K, from which tensor cores read a matrix as fast as memory gives it
+
+
+def may_win(problem: Problem, device: Device) -> bool:
+    m, n, k, b = problem.m, problem.n, problem.k, problem.b
+    is_layer = b.dtype.itemsize <= 2 and min(n, k) >= _LAYER and not mma.architecture_refusal(device)
+    if is_layer and all(fits_tma(x) or fits_tma(x.transposed()) for x in (problem.a, b)):
+        return False
+    return min(m, n, k) <= _THIN or m * n * k <= _FEW_TERMS
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if problem.batch_invariant:
+        return "adds in an order that depends on the shape, so it doesn't take batch_invariant=True"
+    if not is_sum_of_products(problem.operator) or problem.precision == "halves":
+        return "takes no operator but the ordinary sum of products"
+    if any(problem.scales) or problem.result.tile or problem.result.reductions:
+        return "takes no scales by blocks, no tile epilogue and no reduction"
+    return None
+
+
+def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
+    return NO_FUSION
+
+
+def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
+    prices = _prices(product_of(problem), device, pins)
+    way = prices.table[problem.m]
+    params, oriented = way.params, problem.transposed() if prices.swap else problem
+    shares = params.lanes or 1, way.are_lanes_adjacent, way.span, pins.group or way.band
+    count = params.split or 1
+    launch = parts.add(launches, oriented, count, lambda x: way.kernel.launch(x, *shares), in_lanes=True)
+    launches.kinds[prices] = prices.kind_at
+    return Choice(params, launch, partial(prices.reason, problem.m), problem, way.time_us)
+
+
+def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
+    """Return every candidate, the fastest first."""
+    return list(dict.fromkeys(x.params for x in _prices(product_of(problem), device, pins).ranked(problem.m)))
+
+
+class Way(NamedTuple):
+    time_us: float
+    params: Params
+    kernel: Thin
+    are_lanes_adjacent: bool
+    span: int
+    band: int
+
+
+class Prices:
+    """A product's fastest tile, lanes and split for every M."""
+
+    def __init__(self, product: Product, device: Device, pins: Params) -> None:
+        if (pins.cluster_m or 1) * (pins.cluster_n or 1) > 1:
+            raise ValueError("params: the thin kernel has no clusters")
+        if pins.lanes not in (None, *_LANES):
+            raise ValueError(f"params: lanes must be a power of two up to {THREADS}, not {pins.lanes}")
+        self.problem, self.device = product.problem, device
+        # A thread's neighbours in the tile should be neighbours in the result's memory.
+        self.swap = self.problem.result.out.is_column_major if pins.swap is None else pins.swap
+        self.oriented = self.problem.transposed() if self.swap else self.problem
+        self.kernels: list[Thin] = []
+        traits = []
+        for kernel, work in self._menu(pins):
+            for share in self._shares(kernel, pins):
+                self.kernels.append(kernel)
+                traits.append((*work, *share))
+        self.traits = costs.Traits(*np.array(traits, float).T[:, :, None])
+        self.table = Table(self._best)
+
+    def _menu(self, pins: Params) -> list[tuple[Thin, tuple[float, ...]]]:
+        problem, found = self.oriented, list[tuple[Thin, tuple[float, ...]]]()
+        for height, width in TILES:
+            tile = _with_depth(problem, height, width)
+            if sum_registers(tile) > _MOST_SUM_REGISTERS * (1 + (tile.dtype.itemsize == 8)):
+                continue
+            a, b = loads_of(tile)
+            loaded = a.registers + b.registers
+            most = min(_MOST_UNROLLED, _LOADED_REGISTERS // loaded, 2 * ceil_div(problem.k, tile.depth) - 1)
+            unroll = pins.stages or 1 << max(most, 1).bit_length() - 1
+            pointers = height // tile.a.down + width // tile.b.down
+            registers = sum_registers(tile) + unroll * loaded + 2 * pointers + 24
+            if unroll > 2 * _MOST_UNROLLED or registers > 255:
+                continue
+            blocks = min(6, 256 // (registers + -registers % 8))
+            sizes = height, width, tile.depth, unroll, blocks
+            stored = Access.of(problem.result.out, width, written=True).vector
+            found.append((Thin(*sizes), (*sizes, arithmetic_instructions(tile, self.device), *a, *b, stored)))
+        pinned = [
+            x for x in found if pins.block_m in (None, x[0].height) and pins.block_n in (None, x[0].width)
+        ]
+        if not pinned:
+            tiles = ", ".join(f"{x.height} x {x.width}" for x, _ in found)
+            raise ValueError(
+                f"params: for this product, the thin kernel's block_m x block_n is one of {tiles}"
+                if found
+                else f"params: {pins.stages} stages of the thin kernel don't fit in registers. Use fewer."
+            )
+        # A tile of twice the result's width is never the fastest.
+        width = (1 if self.problem.m == 1 else THREADS) if self.swap else self.problem.n
+        return [x for x in pinned if x[0].width < 2 * width] or pinned
+
+    def _shares(self, kernel: Thin, pins: Params) -> Iterator[tuple[int, bool, int]]:
+        """Yield the lanes, whether they are adjacent threads, and the parts."""
+        problem = self.oriented
+        along_k = {x.strides[-1] == 1 for x in (problem.a, problem.b.transposed())}
+        for lanes in [pins.lanes] if pins.lanes else _LANES:
+            steps = ceil_div(problem.k, lanes * kernel.depth)
+            if lanes > 1 and 2 * steps <= kernel.unroll and not pins.lanes:
+                continue
+            for are_adjacent in sorted(along_k | {True}) if 1 < lanes < THREADS else [True]:
+                may_split = lanes >= 8 and steps > 2 * kernel.unroll
+                for count in [pins.split] if pins.split else [1, -1, -4] if may_split else [1]:
+                    yield lanes, are_adjacent, count
+
+    def _estimate(self, ms: Array) -> costs.Estimate:
+        m, n = (self.problem.n, ms) if self.swap else (ms, self.problem.n)
+        moved = costs.bytes_moved(self.problem, ms)
+        return costs.estimate(self.traits, self.oriented, m, n, moved, self.device)
+
+    def _way(self, estimate: costs.Estimate, index: int, column: int) -> Way:
+        time_us, span, band = (float(x[index, column]) for x in estimate)
+        kernel, x = self.kernels[index], self.traits
+        params = updated(
+            NO_PINS,
+            kernel="thin",
+            swap=self.swap,
+            block_m=kernel.height,
+            block_n=kernel.width,
+            stages=kernel.unroll,
+            split=ceil_div(self.problem.k, int(span)),
+            lanes=int(x.lanes[index, 0]),
+        )
+        return Way(time_us, params, kernel, bool(x.are_lanes_adjacent[index, 0]), int(span), int(band))
+
+    def _best(self, ms: Array) -> list[Way]:
+        estimate = self._estimate(ms)
+        return [self._way(estimate, x, i) for i, x in enumerate(estimate.time_us.argmin(0).tolist())]
+
+    def ranked(self, m: int) -> list[Way]:
+        estimate = self._estimate(np.array([m], float))
+        return [self._way(estimate, i, 0) for i in estimate.time_us[:, 0].argsort(kind="stable").tolist()]
+
+    def reason(self, m: int) -> str:
+        return reason_for([x[:2] for x in self.ranked(grid_point(m))])
+
+    def kind_at(self, m: int) -> Hashable:
+        return self.table[m].kernel, self.table[m].params.split == 1
+
+
+_prices = lru_cache(maxsize=REMEMBERED)(Prices)
+
+
+def _with_depth(problem: Problem, height: int, width: int) -> ThreadTile:
+    """A step is one load deep, so that neighbouring lanes read neighbouring memory."""
+    along_k = [x for x in (problem.a, problem.b.transposed()) if x.strides[-1] == 1]
+    depth = min(map(widest_vector, [x for x in along_k if x.rows > 1] or along_k), default=1)
+    while True:
+        tile = ThreadTile.of(problem, height, width, depth)
+        if depth == 1 or (
+            depth <= problem.k and sum(x.registers for x in loads_of(tile)) <= _LOADED_REGISTERS
+        ):
+            return tile
+        depth //= 2

@@ -1,0 +1,66 @@
+"""The mma kernel's narrow tiles, its narrow copies of unaligned rows, and float32 summed in float64."""
+
+import numpy as np
+import pytest
+from support.layouts import Layout
+from support.numbers import BF16, F32, assert_within_bound, integers, normal
+
+import gemmsmith as gs
+
+TILES = (128, 32), (128, 16), (64, 64), (32, 128), (32, 64), (32, 32), (16, 128), (16, 16)
+KINDS = ("mma", BF16), ("mma", np.dtype("float64")), ("mma_f64", F32)
+
+
+def variants():
+    for i, tile in enumerate(TILES):
+        for j, (kernel, dtype) in enumerate(KINDS):
+            for layouts in range(4):
+                for is_aligned in True, False:
+                    is_quick = (i + j) % 4 == layouts and is_aligned == ((i // 4 + j) % 2 == 0)
+                    marks = [] if is_quick else [pytest.mark.exhaustive]
+                    name = f"{tile}-{dtype}-{layouts}-{is_aligned}"
+                    yield pytest.param(tile, kernel, dtype, layouts, is_aligned, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("tile", "kernel", "dtype", "layouts", "is_aligned"), list(variants()))
+def test_every_tile_reads_its_operands_in_place(target, tile, kernel, dtype, layouts, is_aligned):
+    (m, n), gap = tile, 8 if is_aligned else 2 if dtype == BF16 else 1
+    params = gs.Params(kernel=kernel, block_m=m, block_n=n, swap=False, split=1)
+    orders = [Layout(column_major=bool(layouts & bit), gap=gap) for bit in (1, 2)]
+    for k in 13, 640 // dtype.itemsize + 3:
+        a, b = integers((m + 3, k), dtype), integers((k, n - 1), dtype, seed=1)
+        target.check_product(a, b, orders, out_dtype=F32, params=params)
+    assert target.on_gpu or len(target.simulator.launches) == 2
+
+
+def complex_variants():
+    for i, tile in enumerate(TILES):
+        for j, (kernel, dtype) in enumerate([("mma_f64", "complex64"), ("mma", "complex128")]):
+            for layouts in range(4):
+                marks = [] if (i + j) % 8 == layouts else [pytest.mark.exhaustive]
+                yield pytest.param(tile, kernel, dtype, layouts, id=f"{tile}-{dtype}-{layouts}", marks=marks)
+
+
+@pytest.mark.parametrize(("tile", "kernel", "dtype", "layouts"), list(complex_variants()))
+def test_complex_numbers_are_read_in_place(target, tile, kernel, dtype, layouts):
+    (m, n), flips = tile, [layouts in (1, 2), layouts > 1]
+    a, b = (
+        (integers(x, F32) + 1j * integers(x, F32, seed=2)).astype(dtype) for x in [(m + 3, 77), (77, n - 1)]
+    )
+    x, y = (target.input(z, Layout(column_major=bool(layouts & bit), gap=bit)) for z, bit in ((a, 1), (b, 2)))
+    params = gs.Params(kernel=kernel, block_m=m, block_n=n, swap=layouts == 1, split=1)
+    of_a, of_b = (np.conj if flip else None for flip in flips)
+    result = gs.matmul(x, y, transform_a=of_a, transform_b=of_b, params=params)
+    np.testing.assert_array_equal(
+        target.result(result), (a.conj() if of_a else a) @ (b.conj() if of_b else b)
+    )
+    assert target.on_gpu or len(target.simulator.launches) == 1
+
+
+@pytest.mark.parametrize("split", [1, 20])
+def test_float64_sums_keep_the_bound_and_the_type_of_float32(target, split):
+    a, b = normal((9, 640), F32), normal((640, 11), F32, seed=1)
+    params = gs.Params(kernel="mma_f64", block_m=16, block_n=16, split=split)
+    result = target.result(gs.matmul(target.input(a), target.input(b), params=params))
+    assert result.dtype == F32
+    assert_within_bound(result, a, b)
