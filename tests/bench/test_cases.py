@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from gemmsmith.bench import dense  # noqa: E402
 from gemmsmith.bench.cases import NAMES, cases_of, runner  # noqa: E402
 from gemmsmith.bench.cases.tensors import compare, sample  # noqa: E402
+from gemmsmith.bench.corners import MOST_ELEMENTS, Corner, drawn  # noqa: E402
 from gemmsmith.bench.dtypes import DTYPES  # noqa: E402
 from gemmsmith.bench.shapes import Shape  # noqa: E402
 from gemmsmith.timing.timer import Timed  # noqa: E402
@@ -43,6 +44,10 @@ SHRUNK = {
     "reductions.SQUARES": [(40, 24, 64)],
     "reductions.GREEDY": (),
     "reductions.GRADIENTS": (40, 24, 64),
+    "corners.LISTED": {"dot": (1, 1, 40, 1), "batch": (3, 1, 12, 150)},
+    "wide_types.SHAPES": [Shape(name="layer", m=16, n=24, k=64, trans_a=True)],
+    "extremes.drawn": lambda seed, count: [Corner("complex128", 1, 5, 16, 3, "TT", shares_b=True)],
+    "symmetric.PRODUCTS": [Corner("bf16", 24, 24, 64, layout="TN")],
     "mlp.WIDTHS": (32, 128),
     "training.TOKENS": 40,
     "cross_entropy.SIZES": {"odd": (40, 301, 64)},
@@ -129,6 +134,15 @@ def test_every_case_goes_through_a_race(shrunk, monkeypatch):
     peaks = {row.suite: [x.peak_bytes for x in (row, *row.peers)] for row in rows if row.peak_bytes}
     assert peaks == {"training": [2 * (2 * 40 + 3 * 128) * 32] * 2}
     assert not [peer.refusal for row in rows for peer in row.peers if peer.refusal]
+
+
+def test_a_seed_draws_the_same_extremes_from_one_element_to_the_most():
+    corners = drawn(0, 1000)
+    assert corners[:60] == drawn(0, 60) != drawn(1, 60)
+    largest = [max(x.elements) for x in corners]
+    assert min(largest) < 10
+    assert MOST_ELEMENTS / 2 < max(largest) <= MOST_ELEMENTS
+    assert len({(x.dtype, x.layout, x.batch > 1) for x in corners}) == 6 * 4 * 2
 
 
 def test_no_two_cases_share_a_row():

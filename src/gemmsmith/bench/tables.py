@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from gemmsmith.bench.cases import DRAWN
 from gemmsmith.bench.cases.rows import CaseRow, Mean, PeerRow, means
 from gemmsmith.bench.report import Report
 from gemmsmith.bench.rows import MODES, Row, Summary, further_figures, summarise
 from gemmsmith.bench.series import Series, case_series, label_of, model_series, series_of, suites_of
 from gemmsmith.bench.shapes import Shape
+
+_QUANTILES = {"worst": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "best": 1}
+_SLOW = 0.95
 
 
 class Link(str):
@@ -158,6 +162,13 @@ def case_tables(reports: Sequence[Report]) -> Iterator[Table]:
         columns += [*(Column(name, numeric=True) for name in ("rows", "mean", "worst")), Column("worst row")]
         if rows := [[mean.dtype, mean.peer, *_mean_cells(mean)] for mean in means(cases)]:
             yield Table(f"Geometric mean of the ratio, {title}", columns, rows)
+
+        drawn = [(case, peer) for case in cases for peer in case.peers if case.suite == DRAWN]
+        if ratios := sorted(ratio for case, peer in drawn if (ratio := case.ratio(peer))):
+            columns = [Column(name, numeric=True) for name in ("rows", *_QUANTILES, f"below {_SLOW}")]
+            cells = [f"{ratios[round(x * (len(ratios) - 1))]:.2f}" for x in _QUANTILES.values()]
+            slow = sum(ratio < _SLOW for ratio in ratios)
+            yield Table(f"Spread of the ratio, {title}", columns, [[str(len(ratios)), *cells, str(slow)]])
 
 
 def model_tables(reports: Sequence[Report]) -> Iterator[Table]:

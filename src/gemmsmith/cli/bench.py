@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from gemmsmith.bench import kinds, models, tables
-from gemmsmith.bench.cases import GROUPS, NAMES, cases_of
+from gemmsmith.bench.cases import DRAWN, GROUPS, NAMES, cases_of, suites_of
 from gemmsmith.bench.cases.case import Case
 from gemmsmith.bench.dtypes import KERNEL_DTYPES
 from gemmsmith.bench.fresh import FRESH, fresh_shapes, new_seed
@@ -71,7 +71,7 @@ def bench(
         typer.Option(metavar="COUNT", help=f"For --tuned: candidates for each shape ({BUDGET} by default)."),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="NUMBER", help="For --suite fresh. The default is a random one.")
+        int | None, typer.Option(metavar="NUMBER", help="For fresh and extremes. The default is random.")
     ] = None,
     output: Output = None,
     plot: Plot = None,
@@ -139,15 +139,16 @@ def bench(
         show_reports("bench", reports, listed, plot, docs, density_plot)
     else:
         chosen, typed, overheads = choose_shapes(shapes, suite or ["all"], [*NAMES, *models.NAMES, FRESH])
-        if not shapes and FRESH in split_commas(suite or []):
+        names = [] if shapes else split_commas(suite or [])
+        if FRESH in names or DRAWN in suites_of(names):
             seed = new_seed() if seed is None else seed
-            chosen += fresh_shapes(seed)
+            chosen += fresh_shapes(seed) if FRESH in names else []
         elif seed is not None:
-            raise ValueError("--seed draws the suite fresh. Add it to --suite.")
+            raise ValueError(f"--seed draws the suite {FRESH} or {DRAWN}. Add it to --suite.")
         if (triton or tuned) and not chosen:
             raise ValueError("--triton and --tuned are for the suites of shapes, and --suite chooses none.")
-        cases = [] if shapes else _choose_cases(split_commas(suite or []), skip_slow)
-        sections = [] if shapes else models.sections_of(split_commas(suite or []))
+        cases = _choose_cases(names, skip_slow, seed or 0)
+        sections = models.sections_of(names)
         dtypes = [parse_dtype("--dtype", name, KERNEL_DTYPES) for name in split_commas(dtype or ["bf16"])]
         if dtype and (typed or cases or sections) and not (chosen or overheads):
             raise ValueError("These suites each have a type of their own. Leave out --dtype.")
@@ -198,12 +199,12 @@ def choose_shapes(
     return [shape for shape in shapes if "all" in names or shape.suite in names], typed, OVERHEADS in names
 
 
-def _choose_cases(names: Sequence[str], skip_slow: bool) -> list[Case]:
+def _choose_cases(names: Sequence[str], skip_slow: bool, seed: int) -> list[Case]:
     if (named := {*names} & {*NAMES}) and not importlib.util.find_spec("torch"):
         raise RuntimeError(f"--suite {min(named)} needs PyTorch, even with --list. Install it.")
     return [
         replace(case, peers=[peer for peer in case.peers if not (peer.slow and skip_slow)])
-        for case in cases_of(names)
+        for case in cases_of(names, seed)
     ]
 
 

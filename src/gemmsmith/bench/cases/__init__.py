@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gemmsmith.bench.cases.case import Case
 
+DRAWN = "extremes"  # the suite that takes a seed
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
     "structured": ("quantized", "formats", "block_scales", "grouped", "sparse"),
@@ -16,11 +17,20 @@ GROUPS = {
     "reducing": ("reductions",),
     "emulation": ("residues",),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
+    "science": ("corners", "wide_types", DRAWN, "symmetric"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]
 
 
-def cases_of(names: Collection[str]) -> list[Case]:
+def suites_of(names: Collection[str]) -> list[str]:
+    """Return the named suites, and those of the named groups."""
+    return [suite for group, members in GROUPS.items() for suite in members if {suite, group} & {*names}]
+
+
+def cases_of(names: Collection[str], seed: int = 0) -> list[Case]:
     """Return the cases of the named suites and groups. This imports PyTorch."""
-    suites = [suite for group, members in GROUPS.items() for suite in members if {suite, group} & {*names}]
-    return [case for suite in suites for case in importlib.import_module(f"{__name__}.{suite}").cases()]
+    found = []
+    for suite in suites_of(names):
+        module = importlib.import_module(f"{__name__}.{suite}")
+        found += module.cases(seed) if suite == DRAWN else module.cases()
+    return found
