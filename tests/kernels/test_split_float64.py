@@ -53,6 +53,12 @@ def test_integers_are_multiplied_exactly(target, params, layouts):
     assert_equal(multiply(target, a, b, params, layouts), a @ b)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 5, 1), (1, 1, K + 1)])
+def test_a_side_may_be_one(target, m, n, k):
+    a, b = whole(m, k), whole(k, n)
+    assert_equal(multiply(target, a, b), a @ b)
+
+
 def _cancelling(a, b):
     return np.hstack([a[:, : K // 2]] * 2), np.vstack([b[: K // 2], -b[: K // 2] * (1 + 2.0**-40)])
 

@@ -18,6 +18,7 @@ from gemmsmith.core.moduli import MODULI
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Reducing, Result
 from gemmsmith.expression import Expression
+from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import residues
 from gemmsmith.kernels.epilogue import passes, reconstruction
 from gemmsmith.kernels.epilogue.reconstruction import Residues
@@ -127,8 +128,9 @@ def _converted(launches: Launches, x: Matrix, table: Matrix, name: str) -> _Conv
     source = x.distinct_matrices()
     squares = _unpadded(launches, (*source.shape[:-1], 1), F64)
     reductions.add_passes(launches, _SQUARES, [source], squares.viewed(source.shape), are_states=False)
-    planes = launches.scratch_rows(Matrix(0, U8, (len(MODULI), *source.shape), (1, *source.strides)))
-    magnitudes = launches.scratch_rows(Matrix(0, U8, source.shape, source.strides))
+    padded = (*source.shape[:-1], round_up(source.cols, residues.RUN))  # whole runs are stored
+    planes = launches.scratch_rows(Matrix(0, U8, (len(MODULI), *padded), (1, *source.strides)))
+    magnitudes = launches.scratch_rows(Matrix(0, U8, padded, source.strides))
     launch = residues.launch(source, squares, planes, magnitudes, table.region)
     launches.add(launch, f"scale {name}, and convert it to residues")
     return _Converted(
