@@ -180,6 +180,7 @@ def test_pytorch_gradients_follow_one_launch(target):
 
 
 @pytest.mark.parametrize("way", ["saves_values", "vector", "func", "compiled"])
+@pytest.mark.exhaustive
 def test_pytorch_gradients_by_other_ways(way):
     torch = pytest.importorskip("torch")
     tensors = [torch.from_numpy(x).requires_grad_() for x in _small()]
@@ -198,6 +199,7 @@ def test_pytorch_gradients_by_other_ways(way):
     torch.testing.assert_close(found, torch.autograd.grad(theirs(*tensors), tensors), rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_jax_compiles_differentiates_and_maps_them():
     jax = pytest.importorskip("jax")
     with jax.default_device(jax.devices("cpu")[0]):

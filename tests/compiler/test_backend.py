@@ -110,7 +110,9 @@ INFERENCE = {
 }
 
 
-@pytest.mark.parametrize("name", INFERENCE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (i % 4 != 0)) for i, x in enumerate(INFERENCE)]
+)
 def test_inference(device, name):
     function, shapes, calls = INFERENCE[name]
     assert check(function, tensors(device, shapes)) == calls
@@ -123,6 +125,7 @@ def test_the_backward_graph_is_fused_too(device):
     assert sum(len(x) > 1 for x in calls[2:]) == 3  # the activation's derivative, and two sums for x
 
 
+@pytest.mark.exhaustive
 def test_our_own_calls_are_merged_and_their_derivatives_folded(device):
     def ours(x, gate, up, down):
         return x + gs.linear(f.silu(gs.linear(x, gate)) * gs.linear(x, up, epilogue=gs.tanh), down)
@@ -144,6 +147,7 @@ def test_integer_sums_are_rounded_before_anything_is_folded(device):
     torch.testing.assert_close(torch.compile(squared, backend=backend, fullgraph=True)(a), squared(a))
 
 
+@pytest.mark.exhaustive
 def test_quantized_layers_are_merged(device):
     layers = nn.ModuleList(nn.Linear(128, n, bias=False) for n in (64, 16, 16)).to(device, torch.bfloat16)
     x = torch.randn(3, 128).to(device, torch.bfloat16)
@@ -179,6 +183,7 @@ def test_an_input_that_is_changed_in_place(device):
     torch.testing.assert_close((*found, total), (*expected, doubled), atol=0.02, rtol=0.02)
 
 
+@pytest.mark.exhaustive
 def test_under_autocast(device):
     def mixed(*inputs):
         with torch.autocast(device, torch.bfloat16):
@@ -227,6 +232,7 @@ def some_classes(x, w, target):
         (some_classes, False),
     ],
 )
+@pytest.mark.exhaustive
 def test_cross_entropy(device, function, is_fused, monkeypatch):
     monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
     inputs = *tensors(device, [X, W], requires_grad=True), torch.randint(40, X[:2], device=device)
@@ -266,6 +272,7 @@ def test_operands_that_change_in_place_before_the_loss(device, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [None, "sm_80"])
+@pytest.mark.exhaustive
 def test_off_hopper_the_products_stay_pytorchs(monkeypatch, architecture):
     from support.inductor import without_code_generation
 
