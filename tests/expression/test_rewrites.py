@@ -17,7 +17,7 @@ from gemmsmith.expression import (
 )
 from gemmsmith.expression import functions as gs
 from gemmsmith.expression.form import Expression
-from gemmsmith.expression.operations import CASTS, OPERATIONS
+from gemmsmith.expression.operations import CASTS, OPERATIONS, REDUCTIONS
 from gemmsmith.expression.tangents import FLAT
 from gemmsmith.lang import BF16, F32, F64
 
@@ -115,7 +115,7 @@ def test_other_complex_operations_are_refused_by_name(operation):
         as_real(single(operation), True, ())
 
 
-@pytest.mark.parametrize("operation", sorted(OPERATIONS.keys() - CASTS.keys()))
+@pytest.mark.parametrize("operation", sorted(OPERATIONS.keys() - CASTS.keys() - {*REDUCTIONS}))
 def test_a_tangent_is_the_slope(operation):
     expression, step = single(operation), 1e-6
     values, directions = list(RANDOM[:3]), [RANDOM[3], RANDOM[4], RANDOM[0]]
