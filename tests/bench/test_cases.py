@@ -36,6 +36,8 @@ SHRUNK = {
     "block_scales.LAYERS": [(16, 128, 256)],
     "grouped.LAYERS": {"few": (8, 2, 24, 64), "many": (64, 6, 24, 64)},
     "grouped.TOKENS": {"training": 100, "decoding": 2},
+    "moe.LAYERS": {"few": (4, 2, 128, 128, ("bf16", "mxfp4"))},
+    "moe.TOKENS": (9,),
     "sparse.SIDES": {"fp32": 128, "bf16": 256},
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
     "residues.REAL": [(40, 24, 64)],

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.codebooks import BYTES, coded
+from support.compiling import complaints
 from support.layouts import COLUMNS, ODD_PITCH, ROWS
 from support.numbers import BF16, F16, F32, assert_equal, integers, product
 from support.targets import cases, everywhere, on
@@ -156,6 +157,35 @@ def test_either_side_and_transposed_at_any_size(target, t, m):
     a = gs.gather(target.input(x), target.input(index))
     target.check(gs.matmul(a, a.T), product(rows, rows.T))
     target.check(gs.matmul(a.T, a), product(rows.T, rows))
+
+
+def explained(m, dtype=BF16, b=None, **keywords):
+    a = gs.gather(np.empty((4096, 2048), dtype), np.empty(m, np.int64))
+    return gs.explain(a, np.empty((4096, 2048), dtype).T if b is None else b, device="sm_90", **keywords)
+
+
+EXPERTS, ENDS = np.empty((128, 768, 2048), BF16).swapaxes(1, 2), np.zeros(128, np.int32)
+CODES = np.zeros((4096, 1024), np.uint8), np.zeros(16, BF16), np.zeros((4096, 16), BF16)
+SWIGLU = {"b": (EXPERTS, EXPERTS), "offsets": ENDS, "epilogue": lambda g, u: gs.silu(g) * u}
+COMPILED = {
+    "dense": {},
+    "fp8": {"dtype": FP8},
+    "codebook": {
+        "b": gs.Codebook(*CODES, shape=(4096, 2048), bits=4, group=128).T,
+        "params": Params(pack=False),
+    },
+    "mma": {"params": Params(kernel="mma", block_m=128, block_n=128)},
+    "experts": SWIGLU,
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("m", [64, 32768])
+@cases("keywords", COMPILED)
+def test_the_compiler_has_no_complaint(keywords, m):
+    explanation = explained(m, **keywords)
+    assert not [step for step in explanation.steps if "copy" in step]
+    assert not complaints(explanation.source)
 
 
 def test_bad_arguments_are_refused():

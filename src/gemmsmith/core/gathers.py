@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from gemmsmith.backends.interface import Region
 from gemmsmith.core.formats import Format, Role
 from gemmsmith.core.problem import ROW_STRIDE, Indexing, Matrix
 from gemmsmith.expression import Expression
 from gemmsmith.lang import I32, I64
+from gemmsmith.lang.types import Array
 
 _ROWS, _TRANSPOSED_ROWS = Expression("return array0 column"), Expression("return array0 row")
 
@@ -38,6 +41,13 @@ def is_gathered(x: Any) -> bool:
     """Return whether a call's matrix is the result of `gs.gather`, or its transpose."""
     layout = getattr(x, "layout", None) if isinstance(x, tuple) else None
     return layout is not None and type(layout.kind) is GatheredRows
+
+
+def take_rows(x: Array, index: Array) -> Array:
+    """Return `x[index]`, with zeros where the index is out of range."""
+    found, inside = np.zeros((len(index), x.shape[1]), x.dtype), (index >= 0) & (index < len(x))
+    found[inside] = x[index[inside]]
+    return found
 
 
 class RowGather(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith.core.call import Operand, Part
 from gemmsmith.core.formats import Format, Role, Storage
+from gemmsmith.core.gathers import take_rows
 from gemmsmith.core.view import View
 from gemmsmith.lang.types import Array, DType
 
@@ -20,13 +21,6 @@ class RowSums(Format):
 
     def storage(self, data: View, arrays: Sequence[View], role: Role, transposed: bool) -> Storage:
         return Storage(self, (data, *arrays), transposed)
-
-
-def _rows(x: Array, index: Array) -> Array:
-    """Return `x[index]`, with zeros where the index is out of range."""
-    found, inside = np.zeros((len(index), x.shape[1]), x.dtype), (index >= 0) & (index < len(x))
-    found[inside] = x[index[inside]]
-    return found
 
 
 @dataclass(frozen=True)
@@ -49,10 +43,10 @@ class Routing(RowSums):
         weights, rows, choices = arrays
         weights = np.where(rows >= 0, weights.astype(other.dtype), 0)
         if is_transposed:
-            return _rows(weights.reshape(-1, 1), choices) * _rows(other, choices // rows.shape[1])  # type: ignore[no-any-return]
+            return take_rows(weights.reshape(-1, 1), choices) * take_rows(other, choices // rows.shape[1])  # type: ignore[no-any-return]
         total = np.zeros((len(rows), other.shape[1]), other.dtype)
         for index, factors in zip(rows.T, weights.T, strict=True):
-            total += factors[:, None] * _rows(other, index)
+            total += factors[:, None] * take_rows(other, index)
         return total
 
 
@@ -75,7 +69,7 @@ class Selection(RowSums):
     ) -> Array:
         like, index = arrays[:2]
         if not is_transposed:
-            return _rows(other, index)
+            return take_rows(other, index)
         total, inside = np.zeros((len(like), other.shape[1]), other.dtype), (index >= 0) & (index < len(like))
         np.add.at(total, index[inside], other[inside])
         return total

@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmsmith.arrays import numpy_arrays
 from gemmsmith.backends.interface import Launcher, Region
+from gemmsmith.core.gathers import row_gather, take_rows
 from gemmsmith.core.mixed_types import cast_to
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.problem import (
@@ -101,6 +102,9 @@ class _Memory:
             if any(x.strides[:-2]):  # a stack, whose matrices lie one below the other
                 dense = dense.reshape((x.transposed() if x.is_transposed else x).distinct_matrices().shape)
             return dense.swapaxes(-1, -2) if x.is_transposed else dense
+        if gather := row_gather(x):  # whole rows are many times faster to copy
+            source, index = (array_at(y, self.values[y.slot]) for y in (gather.source.region, gather.index))
+            return take_rows(source[0], index)
         data, inside, indices = self.places(x, x.indexing)
         dense = np.zeros(inside.shape, x.dtype)
         dense[inside] = data[indices]

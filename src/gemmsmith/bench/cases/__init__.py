@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 DRAWN = "extremes"  # the suite that takes a seed
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
-    "structured": ("quantized", "formats", "block_scales", "grouped", "sparse"),
+    "structured": ("quantized", "formats", "block_scales", "grouped", "moe", "sparse"),
     "kernels": ("widths", "mma_sync"),
     "reducing": ("reductions",),
     "emulation": ("residues",),

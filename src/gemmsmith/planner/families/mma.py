@@ -217,7 +217,8 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is
     useful = 4  # stages. A short K has a use for only one more than it fills.
     if is_bare and problem.k <= _SHORT:
         step_bytes, useful = (step_bytes[-1:], 2) if dtype.itemsize == 2 else (step_bytes, 3)
-    if tile == Tile(128, 128, 64, 64) and not _divides(tile, problem):
+    is_gathered = problem.a.indexing or problem.b.indexing
+    if tile == Tile(128, 128, 64, 64) and (is_gathered or not _divides(tile, problem)):
         step_bytes = [64]  # the masks of a longer step's copies would spill
     if problem.batch_invariant:  # the last step is taken first, so a step's length decides the order
         step_bytes = step_bytes[-1:]
