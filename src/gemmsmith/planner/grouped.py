@@ -40,6 +40,7 @@ class Shape(NamedTuple):
 
 MENU = (
     *(Shape(128, 256, 2), Shape(128, 256), Shape(128, 192, 2), Shape(128, 160, 1, 2)),
+    *(Shape(128, 160, 1, 2, "ping_pong"), Shape(128, 160, 2, 1, "ping_pong"), Shape(128, 160)),
     *(Shape(128, 128, 2), Shape(128, 128), Shape(128, 64), Shape(64, 64)),
 )
 # For two stacks, these are the widest that leave registers for a scale for each token.

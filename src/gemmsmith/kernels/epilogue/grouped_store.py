@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.kernels import round_up
@@ -24,7 +24,7 @@ from gemmsmith.kernels.epilogue.store import (
 )
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.wgmma import MMA_M
-from gemmsmith.lang import DType, Index, Registers, Shared, Value, loop, otherwise, when, where
+from gemmsmith.lang import DType, Index, Registers, Shared, Value, Var, loop, otherwise, when, where
 
 _RUN = 8  # A thread stores this many values at once.
 _WIDEST = 64  # tokens in a subtile
@@ -47,6 +47,10 @@ def subtiles_for(dtypes: tuple[DType, ...], tokens: int, mma_tiles: int, store_m
 
 class GroupedStore(OutputStore):
     """Without TMA, threads store straight from registers, which for float32 fills whole sectors."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.slot = Var(0)  # that the next subtile takes
 
     def finish(self, acc: Sequence[Registers], span: Span, *, holds: bool) -> None:
         """Apply the epilogue and store the tile. With `holds`, it stays in registers for `send_held`."""
@@ -71,9 +75,9 @@ class GroupedStore(OutputStore):
                             self.hold(mma_tile, i, runs)
                         else:
                             cursor.store_each(runs, down)
-                for number, subtile in enumerate(subtiles):
+                for subtile in subtiles:
                     if self.by_tma and not holds and subtile.start == first:
-                        with self._sending(lang.lift(number), subtile.out, lang.lift(first), span) as box:
+                        with self._sending(subtile.out, lang.lift(first), span) as box:
                             self._write(subtile, first, box)
 
     def count(self, span: Span) -> Value:
@@ -83,18 +87,17 @@ class GroupedStore(OutputStore):
     def send_held(self, first: Value, stop: Value, span: Span) -> None:
         """Store a range of the held subtiles. This is a loop, since each MMA width's main loop repeats it."""
         for number in loop(first, stop, unroll=1):
-            with self._sending(number, 0, number * self.subtiles.box_width(0), span) as box:
+            with self._sending(0, number * self.subtiles.box_width(0), span) as box:
                 for i, subtile in enumerate(self.subtiles.in_order):
                     with when(number == i):
                         self._write(subtile, subtile.start, box)
 
     @contextmanager
-    def _sending(self, number: Value, out: int, col: Value, span: Span) -> Iterator[Shared]:
-        """Yield a box, and store what the caller writes into it. Subtiles must be sent in order."""
-        box = (self.memory + number % self.slots * SUBTILE_BYTES).view(self.subtiles.dtypes[out])
+    def _sending(self, out: int, col: Value, span: Span) -> Iterator[Shared]:
+        """Yield a box, and store what the caller writes into it."""
+        box = (self.memory + self.slot * SUBTILE_BYTES).view(self.subtiles.dtypes[out])
         lang.tma_wait_read(self.slots - 1)  # TMA may still be reading what this slot held last
-        with when(number == 0):  # the last tile may have ended in any slot
-            lang.tma_wait_read(0)
+        self.slot.set((self.slot + 1) % self.slots)
         with self._filling_slot():
             yield box
         row, token, left = span.row + self.tile.first_row(0), span.start + col, span.tokens - col

@@ -67,12 +67,16 @@ class Groups:
         for _ in self.windows():
             pass
 
-    def find(self, tile: Value) -> GroupTile:
-        """Return one of this window's tiles. They are numbered down each column of a band."""
+    def find(self, tile: Value, *, is_uniform: bool = True) -> GroupTile:
+        """Return one of this window's tiles. They are numbered down each column of a band.
+
+        Unless it `is_uniform`, each lane can ask for another tile.
+        """
         lane = lang.lift(0)
         for step in (16, 8, 4, 2, 1):  # the last that starts by this tile, which passes over empty groups
             lane = where(lang.shuffle(self._first_tiles, lane + step) <= tile, lane + step, lane)
-        lane = lang.shuffle(lane, 0)  # shows the compiler that it is the same across the warp
+        if is_uniform:
+            lane = lang.shuffle(lane, 0)  # shows the compiler that it is the same across the warp
         start, stop, first_tile = (
             lang.shuffle(x, lane) for x in (self._starts, self._stops, self._first_tiles)
         )

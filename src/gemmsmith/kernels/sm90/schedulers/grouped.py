@@ -25,7 +25,7 @@ from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, StoreMode, Subtiles
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.tma import Load
-from gemmsmith.kernels.schedulers.groups import Groups, most_pieces
+from gemmsmith.kernels.schedulers.groups import LANES, Groups, most_pieces
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.gemm import KernelSpec
@@ -161,21 +161,38 @@ class _GroupScheduler(Scheduler):
         self.block.set_up([*(x for x, _ in self.experts), *self.token_maps.values()], releasers)
 
     def loads(self) -> Iterator[Sequence[Load]]:
-        block, t, coming = self.block, self.block.tiling, Var(self.first)
-        for _ in self.groups.windows():
-            for tile in loop(coming + 0, self.groups.tiles, self.stride, unroll=1):
-                group, start, stop, across = self.groups.find(tile)
-                start, tokens = self._share_of(start, stop)
-                row = (across * t.cluster_m + block.rank_m) * t.block_m
-                stored = where(row < self.expert_rows, tokens, 0)  # a block past the edge stores nothing
-                row = lang.minimum(row, self.last_row)
-                with when(lang.elect_one()):
-                    self.queue.put([row, start, stored, group])
-                    yield from self._loads_of(Place([group], row, start), tokens)
-                coming.set(tile + self.stride)
-        if t.multicast_size > 1:
+        for row, start, tokens, group in self._found_tiles():
+            stored = where(row < self.expert_rows, tokens, 0)  # a block past the edge stores nothing
+            row = lang.minimum(row, self.last_row)
             with when(lang.elect_one()):
-                block.outlive_neighbours()
+                self.queue.put([row, start, stored, group])
+                yield from self._loads_of(row, start, tokens, group)
+        if self.block.tiling.multicast_size > 1:
+            with when(lang.elect_one()):
+                self.block.outlive_neighbours()
+
+    def _found_tiles(self) -> Iterator[list[Value]]:
+        """Loop over this block's tiles, and yield each one's first row, first token, tokens and group.
+
+        No stage is filled while the warp looks for a tile, so its lanes find the next 32 together.
+        """
+        t, groups, coming = self.block.tiling, self.groups, Var(self.first)
+        for _ in groups.windows():
+            for first in loop(coming + 0, groups.tiles, LANES * self.stride, unroll=1):
+                own = lang.minimum(first + groups.lane * self.stride, groups.tiles - 1)
+                group, start, stop, across = groups.find(own, is_uniform=False)
+                found = (
+                    (across * t.cluster_m + self.block.rank_m) * t.block_m,
+                    *self._share_of(start, stop),
+                    group,
+                )
+                lane = Var(0)
+                for tile in loop(
+                    first, lang.minimum(first + LANES * self.stride, groups.tiles), self.stride, unroll=1
+                ):
+                    yield [lang.shuffle(x, lane) for x in found]
+                    lane.set(lane + 1)
+                    coming.set(tile + self.stride)
 
     def _share_of(self, start: Value, stop: Value) -> tuple[Value, Value]:
         """Return the first of this block's tokens among its cluster's, and their number, which may be 0."""
@@ -186,28 +203,19 @@ class _GroupScheduler(Scheduler):
         start = lang.minimum(start + self.block.rank_n * each, stop)
         return start, lang.minimum(stop - start, each)
 
-    def _loads_of(self, corner: Place, tokens: Value) -> Iterator[Sequence[Load]]:
+    def _loads_of(self, row: Value, start: Value, tokens: Value, group: Value) -> Iterator[Sequence[Load]]:
+        """Loop over a tile's K tiles. Gathered tokens have a loader of their own."""
         t, (of_a, of_b) = self.block.tiling, self.block.shares()
         policy = lang.cache_policy(self.experts_stream != 0)
         for width in [0] if t.gather else _narrowest(self.widths, tokens):
             for k_tile in loop(0, self.k_tiles, unroll=1):
                 loads = [
-                    Load(
-                        t.left,
-                        x,
-                        corner.batch[0] * step,
-                        corner.row,
-                        k_tile,
-                        t.left.stage_bytes,
-                        *of_a,
-                        policy=policy,
-                    )
+                    Load(t.left, x, group * step, row, k_tile, t.left.stage_bytes, *of_a, policy=policy)
                     for x, step in self.experts
                 ]
                 if width:
-                    loads.append(
-                        Load(t.b, self.token_maps[width], 0, corner.col, k_tile, 0, *of_b).first_rows(width)
-                    )
+                    whole = Load(t.b, self.token_maps[width], 0, start, k_tile, t.b.stage_bytes, *of_b)
+                    loads.append(whole.first_rows(width))
                 yield loads
 
     def tiles(self) -> Iterator[Work]:
