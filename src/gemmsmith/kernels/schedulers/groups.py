@@ -53,7 +53,7 @@ class Groups:
         for first in loop(0, self.count, LANES, unroll=1):
             clamped = lang.minimum(lang.maximum(coming, 0), self.tokens.to(coming.dtype)).to(I32)
             coming.set(self._load(first + LANES))
-            self._first, before = first, self.tiles + 0
+            self.first, before = first, self.tiles + 0
             self._stops = self._scan(lang.maximum(clamped, self.end), lang.maximum)
             self._starts = where(self.lane == 0, self.end, lang.shuffle(self._stops, (self.lane - 1) % LANES))
             own = self._pieces(self._stops - self._starts) * self.across
@@ -89,7 +89,7 @@ class Groups:
             grains, longer = divide((stop - start - 1) // self.grain + 1, pieces)
             each = (grains + where(piece < longer, 1, 0)) * self.grain
         start += piece * each + where(piece < longer, 0, longer * self.grain)
-        return GroupTile(self._first + lane, start, start + lang.minimum(stop - start, each), across)
+        return GroupTile(self.first + lane, start, start + lang.minimum(stop - start, each), across)
 
     def _load(self, first: Index) -> Value:
         return self.offsets.load(self.stride * (first + self.lane), self.lane < self.count - first)

@@ -178,21 +178,20 @@ class _GroupScheduler(Scheduler):
         """
         t, groups, coming = self.block.tiling, self.groups, Var(self.first)
         for _ in groups.windows():
-            for first in loop(coming + 0, groups.tiles, LANES * self.stride, unroll=1):
-                own = lang.minimum(first + groups.lane * self.stride, groups.tiles - 1)
-                group, start, stop, across = groups.find(own, is_uniform=False)
-                found = (
-                    (across * t.cluster_m + self.block.rank_m) * t.block_m,
-                    *self._share_of(start, stop),
-                    group,
-                )
-                lane = Var(0)
-                for tile in loop(
-                    first, lang.minimum(first + LANES * self.stride, groups.tiles), self.stride, unroll=1
-                ):
-                    yield [lang.shuffle(x, lane) for x in found]
-                    lane.set(lane + 1)
-                    coming.set(tile + self.stride)
+            found, lane = [Var(0) for _ in range(3)], Var(0)
+            for tile in loop(coming + 0, groups.tiles, self.stride, unroll=1):
+                with when(lane == 0):
+                    own = lang.minimum(tile + groups.lane * self.stride, groups.tiles - 1)
+                    group, start, stop, across = groups.find(own, is_uniform=False)
+                    start, tokens = self._share_of(start, stop)
+                    # This warp has too few registers to keep the tokens and the group apart.
+                    for kept, x in zip(found, (across, start, tokens * LANES + group % LANES), strict=True):
+                        kept.set(x)
+                across, start, both = (lang.shuffle(x, lane) for x in found)
+                row = (across * t.cluster_m + self.block.rank_m) * t.block_m
+                yield [row, start, both // LANES, groups.first + both % LANES]
+                lane.set((lane + 1) % LANES)
+                coming.set(tile + self.stride)
 
     def _share_of(self, start: Value, stop: Value) -> tuple[Value, Value]:
         """Return the first of this block's tokens among its cluster's, and their number, which may be 0."""
