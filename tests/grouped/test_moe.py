@@ -192,6 +192,19 @@ def test_route_has_gradients_and_compiles(target, renormalize):
     torch.testing.assert_close(*(torch.autograd.grad(x[0, 0], logits) for x in (compiled(logits)[1], wanted)))
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
+def test_vmap_gives_each_layer_its_own_routing():
+    torch = pytest.importorskip("torch")
+    gate, up, down = map(torch.from_numpy, layer(F32))
+
+    def routed_layer(x):
+        return gs.moe(x, (gate, up), down, *gs.route(x[:, :G], 2), epilogue=gated)
+
+    xs = torch.from_numpy(small((7, 3, K), 0, F32))
+    wanted = torch.stack([routed_layer(x) for x in xs.unbind(1)])
+    torch.testing.assert_close(torch.vmap(routed_layer, 1)(xs), wanted)
+
+
 def test_jax_runs_and_differentiates_a_layer():
     jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
     floats, ids = tensors(Torch("cpu"), torch.float32)

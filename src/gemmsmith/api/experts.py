@@ -46,7 +46,7 @@ def route(logits: Any, top: int, *, renormalize: bool = True, max_sms: int | Non
             f"with {shape[-1]} experts, top must be from 1 to {min(LANES, shape[-1])}, not {top}"
         )
     settings = top, bool(renormalize), None if max_sms is None else checked_sms(max_sms)
-    experts, weights = expert_steps_for(type(logits)).route(_as_matrix(logits), *settings)
+    experts, weights = expert_steps_for(logits).route(_as_matrix(logits), *settings)
     return _with_axes(experts, shape[:-1]), _with_axes(weights, shape[:-1])
 
 
@@ -91,7 +91,7 @@ def moe(
     if out is not None and len(leading) != 1:
         raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
     x, experts, weights = _as_matrix(x), _as_matrix(experts), _as_matrix(weights)
-    offsets, tokens, rows, choices = expert_steps_for(type(experts)).sort_by_expert(experts, groups, max_sms)
+    offsets, tokens, rows, choices = expert_steps_for(experts).sort_by_expert(experts, groups, max_sms)
     firsts = tuple(map(_transposed, stacks))
     hidden = grouped_matmul(
         Gather(x, tokens),

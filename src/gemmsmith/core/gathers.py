@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -50,7 +50,8 @@ def take_rows(x: Array, index: Array) -> Array:
     return found
 
 
-class RowGather(NamedTuple):
+@dataclass(frozen=True)
+class RowGather:
     source: Matrix  # with as many columns as the gathered matrix
     index: Region  # a vector
 

@@ -43,7 +43,7 @@ class Routing(RowSums):
         weights, rows, choices = arrays
         weights = np.where(rows >= 0, weights.astype(other.dtype), 0)
         if is_transposed:
-            return take_rows(weights.reshape(-1, 1), choices) * take_rows(other, choices // rows.shape[1])  # type: ignore[no-any-return]
+            return take_rows(weights.reshape(-1, 1), choices) * take_rows(other, choices // rows.shape[1])
         total = np.zeros((len(rows), other.shape[1]), other.dtype)
         for index, factors in zip(rows.T, weights.T, strict=True):
             total += factors[:, None] * take_rows(other, index)

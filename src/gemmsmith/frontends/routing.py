@@ -60,9 +60,14 @@ def dispatch(call: Call) -> Any:
     return RUNNERS[type(arrays[0]) if arrays else object](spec, arrays, numbers)
 
 
+def expert_steps_for(x: Any) -> Any:
+    """Return the module that has `route` and `sort_by_expert` for this array. Those aren't Calls."""
+    kind: type = type(x)
+    return _expert_steps_for(kind)
+
+
 @cache
-def expert_steps_for(kind: type) -> Any:
-    """Return the module that has `route` and `sort_by_expert` for this class of array. Those aren't Calls."""
+def _expert_steps_for(kind: type) -> Any:
     name = _module_for(kind)
     if name == _FOREIGN:
         raise TypeError(

@@ -89,7 +89,7 @@ def _run(step: Step, x: Any, settings: tuple[Any, ...], max_sms: int | None) -> 
         if len(context.shortcuts) >= MOST_PLANS:
             context.shortcuts.clear()
         plan = context.shortcuts[key] = _bound(context.simulator, *key)
-    return plan(address)  # type: ignore[no-any-return]
+    return plan(address)
 
 
 def _bound(

@@ -41,6 +41,14 @@ def _on_shapes(step: experts.Step, x: Any, *settings: Any) -> tuple[Any, ...]:
     return tuple([x.new_empty(shape, dtype=native_dtype(dtype)) for shape, dtype in outlines])
 
 
+def _mapped(name: str, _: Any, axes: Any, x: Any, *settings: Any) -> tuple[Any, int]:
+    """The rule for `vmap`. Tokens are routed all at once, but each layer needs a sort of its own."""
+    run, x = getattr(torch.ops.gemmsmith, name), x.movedim(axes[0], 0)
+    if name == "route":
+        return tuple([y.unflatten(0, x.shape[:2]) for y in run(x.flatten(0, 1), *settings)]), 0
+    return tuple(map(torch.stack, zip(*[run(y, *settings) for y in x], strict=True))), 0
+
+
 for _name, _step, _schema in (
     (
         "sort_by_expert",
@@ -52,3 +60,4 @@ for _name, _step, _schema in (
     LIBRARY.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(_name, getattr(experts, _name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmsmith::{_name}", partial(_on_shapes, _step), lib=LIBRARY)
+    torch.library.register_vmap(f"gemmsmith::{_name}", partial(_mapped, _name), lib=LIBRARY)

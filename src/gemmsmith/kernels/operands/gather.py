@@ -43,7 +43,7 @@ def arguments(x: Matrix) -> dict[str, Argument]:
     if not (found := row_gather(x)):
         return {}
     size = x.dtype.itemsize
-    (source, index), pitch = found, found.source.strides[-2] * size
+    source, index, pitch = found.source, found.index, found.source.strides[-2] * size
     return {
         "gathered": Region(source.slot, U8, (source.rows, x.cols * size), (pitch, 1)),
         "gathered_pitch": pitch,
