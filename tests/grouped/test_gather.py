@@ -56,8 +56,8 @@ DENSE = {
     "ping_pong": Params(kernel="ping_pong", block_m=64, block_n=64, stages=2),
     "split_k": Params(kernel="split_k", block_m=40, block_n=64, split=2, swap=False),
     "split_k_swapped": Params(kernel="split_k", block_m=64, block_n=8, split=2, swap=True),
-    "mma": Params(kernel="mma"),
-    "mma_swapped": Params(kernel="mma", swap=True),
+    "mma": Params(kernel="mma", split=1),
+    "mma_swapped": Params(kernel="mma", swap=True, split=1),
     "portable": Params(kernel="portable", pack=False),
 }
 
@@ -76,7 +76,7 @@ GROUPED = {
     "hopper": Params(kernel="persistent", block_m=64, block_n=64, stages=2),
     "pairs": Params(kernel="persistent", block_m=128, block_n=160, cluster_n=2),
     "ping_pong": Params(kernel="ping_pong", block_m=128, block_n=64, cluster_n=2),
-    "mma": Params(kernel="mma"),
+    "mma": Params(kernel="mma", split=1),
     "portable": Params(kernel="portable"),
 }
 
@@ -223,6 +223,7 @@ def ours(x, w, index):
 
 
 @on("torch_cpu", "torch_gpu")
+@pytest.mark.exhaustive
 def test_it_compiles_as_one_graph(target):
     def product_of(x, w, index):
         return gs.linear(gs.gather(x, index), w)
@@ -243,6 +244,7 @@ def test_gradients_add_up_over_repeated_rows(target):
         assert_equal(target.read(gradient), target.read(expected))
 
 
+@pytest.mark.exhaustive
 def test_jax_differentiates_it():
     jax = pytest.importorskip("jax")
     given = integers((5, 8), F32), integers((8, 8), F32, 1), np.array([3, 3, -1, 0, 7], np.int32)

@@ -182,6 +182,7 @@ def test_a_nan_logit_is_chosen_and_shows_in_the_weights(target):
 
 @on("torch_cpu", "torch_gpu")
 @pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.exhaustive
 def test_route_has_gradients_and_compiles(target, renormalize):
     torch, logits = target.torch, target.input(np.array([[0, 3, 1, 2]], F32)).requires_grad_()
     wanted = logits[:, [1, 3]].softmax(1) if renormalize else logits.softmax(1)[:, [1, 3]]
