@@ -18,15 +18,22 @@ from gemmsmith.transformers import from_pretrained  # noqa: E402
 pytestmark = pytest.mark.usefixtures("as_on_hopper")
 EXPERTS = r"experts.*(proj|w\d)(\.weight)?$"
 FIRST = [
-    *(("llama", name) for name in ("awq", "gptq_desc_act", "int4_zero_points", "fp8_blocks", "nf4_nested")),
-    *(("llama", name) for name in ("nvfp4_modelopt", "W4A16_ASYM")),
+    ("llama", "awq"),
     ("mixtral", "gptq_desc_act"),
-    ("qwen3_moe", "fp8_blocks"),
     ("qwen3_moe", "nf4_nested"),
     ("gpt_oss", "mxfp4_blocks"),
     ("gpt2", "gptq"),
-    ("falcon", "awq"),
 ]
+SECOND = [("qwen3_moe", "fp8_blocks"), ("falcon", "awq")]
+ON_THE_GPU = (
+    "gptq_desc_act",
+    "int4_zero_points",
+    "int8",
+    "fp8_blocks",
+    "fp8_rows",
+    "nf4_nested",
+    "nvfp4_modelopt",
+)
 OTHERS = [
     (model, name)
     for model in ("llama", "mixtral")
@@ -59,7 +66,7 @@ def error_of(logits, expected):
 
 
 @pytest.mark.parametrize(
-    ("model", "name"), [*FIRST, *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in OTHERS)]
+    ("model", "name"), [*FIRST, *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in SECOND + OTHERS)]
 )
 def test_a_checkpoint_gives_the_logits_of_its_decoded_weights(model, name, tmp_path):
     reference = written(tmp_path, model, name, shards=3)
@@ -78,9 +85,7 @@ def test_a_checkpoint_gives_the_logits_of_its_decoded_weights(model, name, tmp_p
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("model", "name"), [x for x in FIRST if x[1] in OWN] + [("llama", "int8"), ("llama", "fp8_rows")]
-)
+@pytest.mark.parametrize(("model", "name"), FIRST + SECOND + [("llama", name) for name in ON_THE_GPU])
 def test_on_the_gpu(model, name, tmp_path):
     reference = written(tmp_path, model, name)
     ours = opened(tmp_path, dtype=torch.bfloat16, device_map="cuda", activations="auto")

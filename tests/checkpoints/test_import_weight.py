@@ -48,6 +48,7 @@ def test_one_more_axis_is_a_stack_of_experts(name):
     assert torch.equal(w.dequantize(torch.float32), torch.stack(values))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_dequantize_equals_the_formats_own_reader(name):
     writer = PUBLISHED[name]()
@@ -57,6 +58,7 @@ def test_dequantize_equals_the_formats_own_reader(name):
     assert torch.equal(ours, values)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("nested", [False, True])
 def test_bitsandbytes_blocks_may_run_across_rows(nested):
     tensors, values = PUBLISHED["bitsandbytes"].func(nested, blocksize=128).write(torch.randn(9, K))

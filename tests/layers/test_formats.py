@@ -91,6 +91,7 @@ def test_a_write_changes_only_what_it_reaches(kind):
     assert torch.equal(multiplied(layer), expected)
 
 
+@pytest.mark.exhaustive
 @every_kind
 def test_an_update_far_below_a_step_is_kept_on_average_and_can_be_taken_back(kind):
     layer = trained_layer(kind, (256, 256))
@@ -158,7 +159,8 @@ def test_copies_are_equal_and_apart():
     assert torch.equal(multiplied(layer), values)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @torch.no_grad()
 def test_a_checkpoint_is_dispatched_into_an_empty_model(format, tmp_path):
     accelerate = pytest.importorskip("accelerate")

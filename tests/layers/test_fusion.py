@@ -211,6 +211,7 @@ def test_adapters_and_gradient_checkpointing(fused):
     assert (fused["run"], fused["linear_cross_entropy"]) == (2 * 2, 1)  # q, k and v, and the gate, each twice
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_has_run_is_freed_without_the_garbage_collector(fused):
     model, _, inputs = pair("llama")
     model(**inputs).loss.backward()

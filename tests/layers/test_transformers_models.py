@@ -45,7 +45,9 @@ def test_a_dense_model_keeps_its_state_its_logits_and_its_gradients(name):
     assert_close(gradients(model), gradients(original), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("settings", [{"bits": 4}, {"format": "int4", "group": 64}])
+@pytest.mark.parametrize(
+    "settings", [pytest.param({"bits": 4}, marks=pytest.mark.exhaustive), {"format": "int4", "group": 64}]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_quantized_model_shrinks_and_is_its_decoded_twin(name, settings, tmp_path):
     original = tiny(name)
@@ -141,6 +143,7 @@ def test_an_adapter_merges_into_a_conv1d(settings, safe_merge):
     assert torch.dist(merged(x), expected) < 0.02 * expected.norm()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mixtral", "gpt2"])
 @torch.no_grad()
 def test_layers_with_accelerates_hooks_are_reached(name):
