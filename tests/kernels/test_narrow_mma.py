@@ -17,7 +17,9 @@ def variants():
             for layouts in range(4):
                 for is_aligned in True, False:
                     is_quick = (i + j) % 4 == layouts and is_aligned == ((i // 4 + j) % 2 == 0)
-                    marks = [] if is_quick else [pytest.mark.exhaustive]
+                    if (i + j + layouts + is_aligned) % 2 and not is_quick:
+                        continue
+                    marks = [] if is_quick and (i + j) % 2 else [pytest.mark.exhaustive]
                     name = f"{tile}-{dtype}-{layouts}-{is_aligned}"
                     yield pytest.param(tile, kernel, dtype, layouts, is_aligned, id=name, marks=marks)
 

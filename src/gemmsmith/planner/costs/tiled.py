@@ -69,10 +69,11 @@ def microseconds(x: Traits, problem: Problem, ms: Any, device: Device) -> Any:
     # Stores down the columns, or into rows that aren't aligned, waste part of each sector.
     waste = np.where(x.is_column_major, r.column_store, r.narrow_store * (row_alignment(out) < VECTOR_BYTES))
     stored = used_rows * used_cols * problem.accumulators * (r.store + waste * (x.parts == 1))
+    stored_bytes = used_rows * used_cols * sum(y.dtype.itemsize for y in problem.result.outs)
     moved = bytes_at([problem.a, *problem.result.outs], ms) + problem.b.distinct_bytes
     limits = (
         np.maximum(tiles, x.lone_slowdown) * work,
-        rounds * (steps * r.step_latency / (x.stages - 1) + r.tile),
+        rounds * (steps * r.step_latency / (x.stages - 1) + r.tile + r.stored_byte * stored_bytes),
         r.memory_factor * copies.moving_us(moved, device),
         tiles * (x.span * (used_rows + used_cols) * size * r.fetched_byte + stored),
     )

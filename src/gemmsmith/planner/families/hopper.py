@@ -30,6 +30,7 @@ from gemmsmith.planner.search import Prices, Search, clusters_at_once, parts_of,
 
 KERNELS: tuple[str, ...] = ("persistent", "ping_pong", "split_k", "stream_k")
 _FLOATS = frozenset((F16, BF16, F32))
+_SHORT_ROW_BYTES = 64  # TMA moves rows this short more slowly than the model says, whatever the tile
 _OPERAND_TYPES = _FLOATS | {E4M3, E5M2, I8, U8}
 
 
@@ -75,7 +76,10 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
                 _add_best(launches, edge, prices_of(edge, device, NO_PINS))
                 launches.purposes[-1] += ", for the edges of a result with unaligned rows"
             return _add_best(launches, main, prices_of(main, device, pins))._replace(problem=problem)
-    return _add_best(launches, problem, prices)
+    choice = _add_best(launches, problem, prices)
+    if problem.k * problem.a.dtype.itemsize > _SHORT_ROW_BYTES:
+        return choice
+    return choice._replace(time_us=choice.time_us * device.rates.memory.short_row_factor)
 
 
 def _packed(launches: Launches, x: Matrix, name: str) -> Matrix:
