@@ -57,11 +57,13 @@ def test_values_and_gradients():
     ],
     ids=["forward", "vmap", "hessian", "checkpoint"],
 )
+@pytest.mark.exhaustive
 def test_transforms(transform):
     assert_alike(transform, *arrays())
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.exhaustive
 def test_a_gradient_keeps_nothing_of_the_products_size(monkeypatch):
     monkeypatch.setattr(reductions, "MOST_PIECE_BYTES", 2**12)
     given = arrays(300, 20)

@@ -54,6 +54,7 @@ def test_integers_are_multiplied_exactly(target, params, layouts):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(3, 5, 1), (1, 1, K + 1)])
+@pytest.mark.exhaustive
 def test_a_side_may_be_one(target, m, n, k):
     a, b = whole(m, k), whole(k, n)
     assert_equal(multiply(target, a, b), a @ b)
@@ -111,6 +112,7 @@ def test_nan_and_infinities_go_where_float64_puts_them(target):
         assert_equal(multiply(target, a, b), a @ b)
 
 
+@pytest.mark.exhaustive
 def test_complex_numbers_and_an_epilogue_in_place(target):
     a, b, c = (whole(*shape) + 1j * whole(*shape)[::-1] for shape in ((9, K // 2), (K // 2, 12), (9, 12)))
     assert_equal(multiply(target, a, b), a @ b)
@@ -122,6 +124,7 @@ def test_complex_numbers_and_an_epilogue_in_place(target):
     target.check(out, a @ b - a @ b[::-1] + c)
 
 
+@pytest.mark.exhaustive
 def test_pieces_stay_right_when_out_overlaps_an_operand(target, monkeypatch):
     a, b = whole(300, 16, most=8), whole(16, 16, most=8)
     memory = target.updated(np.vstack([a, a[:16]]))
@@ -149,6 +152,7 @@ def plan(m, n, k, dtype=F64, device="sm_90"):
     return sum("from_residues" in x for x in found.steps), found.scratch_bytes
 
 
+@pytest.mark.exhaustive
 def test_residues_are_chosen_only_where_they_win_and_their_scratch_is_bounded():
     assert plan(8192, 8192, 8192)[0] == plan(512, 512, 512, device="sm_89")[0] == 1
     for shape in (16, 8192, 8192), (8192, 8192, 32), (256, 256, 256), (2048, 2048, 10**5):

@@ -104,6 +104,7 @@ def test_outs_may_overlap_the_inputs(target):
 
 
 @on("numpy", "simulator")
+@pytest.mark.exhaustive
 def test_complex_products_einsums_tuples_and_plans(target):
     z = (A + 1j * A[::-1]).astype(np.complex64)
     found = gs.matmul(z, z.T, epilogue=lambda x: (x.imag.sum(0), (x.real * x.real).argmax(1)))
@@ -115,6 +116,7 @@ def test_complex_products_einsums_tuples_and_plans(target):
 
 
 @on("numpy", "simulator")
+@pytest.mark.exhaustive
 def test_pieces_of_an_fp8_product_take_their_own_scales(target, monkeypatch):
     monkeypatch.setattr("gemmsmith.lowering.reductions.MOST_SCRATCH_BYTES", 1024)
     x, w = integers((16, 256), "float8_e4m3fn"), integers((300, 256), "float8_e4m3fn")

@@ -51,6 +51,7 @@ def test_gradients_follow_pytorch(epilogue, shape):
 
 @pytest.mark.parametrize("shape", [(600, 3), (3, 600), (4, 2, 3)], ids=str)
 @cases("epilogue", EPILOGUES)
+@pytest.mark.exhaustive
 def test_both_modes_recompute_the_product_in_pieces(epilogue, shape, monkeypatch):
     monkeypatch.setattr(reductions, "MOST_PIECE_BYTES", 64)
     given = inputs(*shape)
@@ -62,6 +63,7 @@ def test_both_modes_recompute_the_product_in_pieces(epilogue, shape, monkeypatch
 
 @on("torch_simulator", "torch_gpu")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.exhaustive
 def test_the_kernels_give_a_cross_entropy_its_gradients(target, dtype, monkeypatch):
     monkeypatch.setattr(reductions, "MOST_PIECE_BYTES", 2**14)
     labels = torch.arange(24, device=target.device) * 21
@@ -99,6 +101,7 @@ def test_indices_need_no_gradient():
 
 
 @pytest.mark.parametrize("name", ["temperature", "beside the result"])
+@pytest.mark.exhaustive
 def test_second_derivatives(name):
     assert torch.autograd.gradgradcheck(pair(EPILOGUES[name])[0], inputs(2, 3, k=2), fast_mode=True)
 
@@ -151,6 +154,7 @@ SPELLINGS = {
 
 
 @cases("epilogue", SPELLINGS)
+@pytest.mark.exhaustive
 def test_compiled_calls_match_eager_ones(epilogue):
     torch.compiler.reset()
     x, w = randoms([(3, 4), (5, 4)])

@@ -84,6 +84,7 @@ def test_nan_infinities_and_ties_follow_numpy(target, name):
 
 
 @pytest.mark.parametrize(("rows", "cluster"), [(300, 1), (40, 1), (300, 2)])
+@pytest.mark.exhaustive
 def test_a_block_keeps_its_rows_states_along_a_strip(target, rows, cluster):
     a, b = integers((2, rows, 72)), integers((2, 72, 410), seed=1)
     params = gs.Params(kernel="ping_pong", block_m=128, block_n=32, cluster_m=cluster, cluster_n=1)
@@ -107,6 +108,7 @@ def test_an_index_along_a_strip_is_the_first(target, columns):
     check(target, a, b, wanted, lambda x: on_device - x, extra - product(a, b), **keywords)
 
 
+@pytest.mark.exhaustive
 def test_an_index_tells_neighbouring_floats_apart(target):
     tiny, most = np.finfo(F32).smallest_subnormal, np.finfo(F32).max
     pairs = [
@@ -142,6 +144,7 @@ def test_a_fused_reduction_never_stores_the_product():
 
 
 @pytest.mark.parametrize(("dtype", "axes"), [(BF16, (-1,)), (F32, (-2,)), (BF16, (-1, -2))], ids=str)
+@pytest.mark.exhaustive
 def test_scratch_is_bounded_for_a_product_that_no_card_could_hold(dtype, axes):
     a, b = np.empty((10**6, 16), dtype), np.empty((10**5, 16), dtype)
     found = gs.explain(a, b.T, epilogue=lambda acc: tuple(gs.argmin(acc, i) for i in axes), device="sm_90")
@@ -149,6 +152,7 @@ def test_scratch_is_bounded_for_a_product_that_no_card_could_hold(dtype, axes):
 
 
 @pytest.mark.parametrize("shape", [(600, 24), (24, 600)], ids=str)
+@pytest.mark.exhaustive
 def test_pieces_merge_their_results_and_keep_their_positions(target, monkeypatch, shape):
     monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 1024)
     a, b = operands(*shape, 16)
@@ -163,6 +167,7 @@ def test_pieces_merge_their_results_and_keep_their_positions(target, monkeypatch
             check_reduction(got, kind, values, axis)
 
 
+@pytest.mark.exhaustive
 def test_a_long_row_is_reduced_in_two_passes(target):
     values = integers((2, 17000), F32)
     values[0, 16999] = values[1, [16500, 16600]] = 3
@@ -188,6 +193,7 @@ def test_a_semiring_and_integers_reduce_exactly(target):
 
 @on("numpy", "simulator", "torch_gpu")
 @pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.exhaustive
 def test_quantized_weights_are_reduced(target, rows):
     x, w = integers((rows, 128)), integers((72, 128), seed=1)
     coded = gs.quantize(target.input(w), bits=4)
@@ -197,6 +203,7 @@ def test_quantized_weights_are_reduced(target, rows):
 
 
 @on("numpy", "simulator", "torch_gpu")
+@pytest.mark.exhaustive
 def test_grouped_and_sparse_products_are_reduced(target):
     tokens, experts = integers((20, 32)), integers((2, 32, 40), seed=1)
     values = np.concatenate(
@@ -215,6 +222,7 @@ def test_grouped_and_sparse_products_are_reduced(target):
     target.check(found, product(tokens, dense).sum(0))
 
 
+@pytest.mark.exhaustive
 def test_batch_invariant_sums_do_not_depend_on_m(target):
     a, b = operands(130, 7000, 16, values=normal)
 
