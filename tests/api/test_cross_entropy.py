@@ -206,6 +206,7 @@ def test_a_tied_weight_a_retained_graph_and_second_derivatives():
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.exhaustive
 def test_function_transforms():
     (x, w, _), target = drawn()
     ours, theirs = (
@@ -235,6 +236,7 @@ def test_a_quantized_weight(keywords):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.exhaustive
 def test_compiled_as_one_graph(reduction):
     compiled = torch.compile(gs.linear_cross_entropy, fullgraph=True, backend="aot_eager")
     for tokens, smoothing in (40, 0.1), (24, 0.2):
@@ -242,6 +244,7 @@ def test_compiled_as_one_graph(reduction):
     torch.compiler.reset()
 
 
+@pytest.mark.exhaustive
 def test_a_total_takes_three_products():
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -265,6 +268,7 @@ def test_numpy_and_cupy(target):
     assert float(found) == pytest.approx(float(expected), rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_numpy_never_holds_the_logits():
     (x, w, _), target = drawn(2048, 16384, 8, torch.float32)
     tracemalloc.start()

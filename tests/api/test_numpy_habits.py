@@ -56,6 +56,7 @@ def test_other_functions_and_matrices_promote():
 @pytest.mark.parametrize(
     "function", [gs.matmul, lambda a, b: gs.einsum(a, [..., 0], b, [0, 1])], ids=["matmul", "einsum"]
 )
+@pytest.mark.exhaustive
 def test_mixed_tensors_have_gradients(function, is_compiled):
     torch = pytest.importorskip("torch")
     a, b = (
@@ -128,6 +129,7 @@ def test_sparse_blocks_of_float64(target, block, layout):
 
 
 @on("torch_simulator", "torch_gpu")
+@pytest.mark.exhaustive
 def test_gradients_of_float64_blocks(target):
     pattern, x = gs.BlockSparse.from_dense(target.input(A), 32), target.input(B).requires_grad_()
     values = pattern.values.clone().requires_grad_()

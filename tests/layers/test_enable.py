@@ -138,6 +138,7 @@ def test_errors_are_pytorchs_own(target):
 
 
 @anywhere
+@pytest.mark.exhaustive
 def test_with_compiled_code_around_it(target, kernel_calls):
     x, graphs = whole(8, 8, device=target.device), []
     in_eager_mode = torch.compiler.disable(lambda y: y @ y, recursive=False)

@@ -61,6 +61,7 @@ def test_batches_broadcast(name, shapes):
 
 
 @anywhere
+@pytest.mark.exhaustive
 def test_batches_of_narrow_floats(target):
     a, b = (target.input(integers(x, seed=i)) for i, x in enumerate([(3, 9), (2, 9, 4)]))
     check(*products("max_plus"), [a, b], 0)
@@ -98,6 +99,7 @@ def test_impossible_states_have_no_gradient(target):
 
 
 @pytest.mark.parametrize("name", ["max_min", "log_sum_exp"])
+@pytest.mark.exhaustive
 def test_forward_mode_second_derivatives_and_vmap(name):
     (ours, reference), (a, b) = products(name), tensors((2, 3), (3, 2))
     for transform in (
@@ -111,12 +113,14 @@ def test_forward_mode_second_derivatives_and_vmap(name):
 
 
 @pytest.mark.parametrize("name", ["min_plus", "log_sum_exp", "distance"])
+@pytest.mark.exhaustive
 def test_compiled_as_one_graph(name):
     ours, reference = products(name)
     check(torch.compile(ours, fullgraph=True, backend="aot_eager"), reference, tensors((2, 3, 5), (5, 4)))
     torch.compiler.reset()
 
 
+@pytest.mark.exhaustive
 def test_compiled_indices_and_booleans():
     a, b = tensors((3, 5), (5, 4))
 
