@@ -47,8 +47,10 @@ def product_of(problem: Problem) -> Product:
     if of_a:
         tall += [of_a.out, *of_a.operands]
     m, a_scales = problem.a.shape[-2], problem.scales[0]
+    b = problem.b
     key = [
-        problem.b, problem.more_bs, problem.sum_dtype, problem.precision, a_scales and a_scales.rows,
+        b.dtype, b.shape, b.strides, b.alignment, b.indexing,
+        problem.more_bs, problem.sum_dtype, problem.precision, a_scales and a_scales.rows,
         problem.scales[1], of_a and _function(of_a), problem.transforms[1], _function(result),
         problem.operator, problem.swapped, problem.batch_invariant, problem.max_sms, min(m, 2),
     ]  # fmt: skip
