@@ -65,7 +65,8 @@ def test_a_quantized_model_shrinks_and_is_its_decoded_twin(name, settings, tmp_p
     again, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert torch.equal(again(IDS).logits, logits)
-    assert_close(again.dequantize().state_dict(), twin.state_dict(), rtol=0, atol=0)
+    for each in (again, model):
+        assert_close(each.dequantize().state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -150,6 +150,9 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
                 x.data = x.data.to(next(planned, self._dtypes[name]))
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        dtype = (
+            getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        )  # saving leaves a name in the config
         for layer in [x for x in model.modules() if isinstance(x, Stored)]:
             dequantize_layer(layer)
             layer.to(dtype)
