@@ -18,16 +18,16 @@ from gemmsmith.expression import Expression
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.epilogue.elementwise import COPY
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
+from gemmsmith.kernels.epilogue.row_scales import FRACTION_BITS, is_scalable, power_of_two, scale_exponent
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.lang import F64, I64, U8, U32, U64, Arguments, Program, Value, lift, when, where
 from gemmsmith.lang.deferred import defer
 
 RUN = 8  # neighbours along K that one thread takes
 _THREADS = 256
-_BIAS, _FRACTION_BITS = 1023, 52  # of a float64
 _WORD_BITS = 28  # A scaled value is cut into two words here,
 _WORD_BIAS = 2**27  # and this makes each of them positive.
-_ROUNDER = 1.5 * 2**_FRACTION_BITS  # Adding this rounds to an integer, which is then the sum's low bits.
+_ROUNDER = 1.5 * 2**FRACTION_BITS  # Adding this rounds to an integer, which is then the sum's low bits.
 _SHIFT = 39  # With 2 ** this over a modulus, a multiplication divides any int32 that isn't negative.
 
 # The epilogue of the products of residues. Its array has each plane's modulus above its multiplier.
@@ -36,20 +36,6 @@ REMAINDER = Expression(
     f"t4 = multiply t1 t3; t5 = right_shift t4 #{_SHIFT}; t6 = cast_uint32 t5; t7 = right_shift array0 #32; "
     "t8 = cast_uint32 t7; t9 = multiply t6 t8; t10 = subtract t0 t9; return t10"
 )
-
-
-def scale_exponent(squares: Value) -> Value:
-    """Return the power of two that scales a row with this sum of squares. It is 0 for an unusable one."""
-    ratio = where(_is_usable(squares), squares * (1 / moduli.LENGTH**2), 0.5)
-    return (_BIAS - 1 - (ratio.view(I64) >> _FRACTION_BITS)) >> 1
-
-
-def power_of_two(exponent: Value) -> Value:
-    return (exponent + _BIAS << _FRACTION_BITS).view(F64)
-
-
-def _is_usable(squares: Value) -> Value:
-    return (squares >= moduli.LEAST_SQUARES) & (squares <= moduli.MOST_SQUARES)
 
 
 def launch(source: Matrix, squares: Matrix, planes: Matrix, magnitudes: Matrix, table: Region) -> Launch:
@@ -94,7 +80,7 @@ def convert(output: Output, lanes: int, args: Arguments) -> None:
             table[i] = lift(modulus << 32 | ceil_div(2**_SHIFT, modulus), U64)
 
     run, (squares,) = cursor.load(source, 0, 0, RUN), cursor.load(of_squares, 0, 0, 1)
-    scale, is_usable = power_of_two(scale_exponent(squares)), _is_usable(squares)
+    scale, is_usable = power_of_two(scale_exponent(squares)), is_scalable(squares)
     scaled = [where(is_usable, x * scale, 0.0) for x in run]
     with when((cursor.rows_left > 0) & (cursor.cols_left > 0)):
         per_unit = args.scalar("per_unit", F64)

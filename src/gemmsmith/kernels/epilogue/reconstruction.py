@@ -14,9 +14,9 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.moduli import MODULI, PRODUCT, weight
 from gemmsmith.core.problem import Matrix, Result
-from gemmsmith.kernels.copies.residues import power_of_two, scale_exponent
 from gemmsmith.kernels.epilogue.elementwise import THREADS, spread, thread_cursor
 from gemmsmith.kernels.epilogue.output import Output
+from gemmsmith.kernels.epilogue.row_scales import power_of_two, scale_exponent
 from gemmsmith.lang import F64, I64, Arguments, Program, Value, lift
 from gemmsmith.lang.deferred import defer
 
