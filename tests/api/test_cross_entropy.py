@@ -109,14 +109,19 @@ def test_narrow_floats(target, dtype, scale, keywords):
 
 
 @on("torch_gpu")
-@pytest.mark.parametrize("shape", [(1100, 260_003, 128), (2500, 50_257, 280), (300, 5003, 64)])
-def test_large_vocabularies_with_no_wait_and_the_same_bits(target, shape):
+@pytest.mark.parametrize("shape", [(600, 260_003, 128), (1100, 50_257, 72)])
+@pytest.mark.parametrize("chunk_size", [None, 384])
+def test_large_vocabularies_with_no_wait_and_the_same_bits(target, shape, chunk_size):
+    keywords = {"options": SimpleNamespace(batch_chunk_size=chunk_size)}
     inputs, classes = drawn(*shape, torch.bfloat16, "cuda", 2)
-    check_error(inputs[:2], classes)
+    check_error(inputs[:2], classes, **keywords)
     leaves, passes = [x.requires_grad_() for x in inputs[:2]], []
     torch.cuda.set_sync_debug_mode("error")
     try:
-        passes += [torch.autograd.grad(gs.linear_cross_entropy(*leaves, classes), leaves) for _ in range(2)]
+        passes += [
+            torch.autograd.grad(gs.linear_cross_entropy(*leaves, classes, **keywords), leaves)
+            for _ in range(2)
+        ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(map(torch.equal, *passes))

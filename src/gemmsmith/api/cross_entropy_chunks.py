@@ -27,6 +27,7 @@ from gemmsmith.api import cross_entropy_epilogues as epilogues
 from gemmsmith.api.cross_entropy_epilogues import recorded
 from gemmsmith.api.logits import Loss, each_loss
 from gemmsmith.api.products import linear, matmul
+from gemmsmith.core.params import Params
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.flops import register_formula
 from gemmsmith.frontends.torch.transforms import is_transformed
@@ -37,10 +38,11 @@ _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _FEW_ELEMENTS = 2**24  # of logits or of a weight. Their memory isn't worth saving.
 _TOKENS = 2048  # in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
-_LEAST_TOKENS = 1024  # With fewer in all, a fourth product is quicker than a large gradient in float32.
-_LEAST_TERMS = 2**35  # of a product. A GPU takes longer over the small steps here than over a smaller one.
+_LEAST_TOKENS = 2048  # With fewer in all, a fourth product is quicker than a large gradient in float32.
+_LEAST_TERMS = 2**36  # of a product. A GPU takes longer over the small steps here than over a smaller one.
 _MOST_SUM = math.exp(50)  # of a row's exponentials. Its reciprocal then stays far from underflow.
 _FLOAT16_BOOST = 2.0**12  # of x, as it is scaled for the weight's gradient
+_BY_ROWS = Params(group=4)  # Adding to the weight's gradient is 3% quicker in this order, on an H200.
 _IF_FLAGGED: Any = IfFlagged()
 
 
@@ -246,6 +248,7 @@ class _Chunks:
                 scaled,
                 epilogue=recorded(epilogues.running_sum, boost=boost, **start),
                 out=of_weight,
+                params=_BY_ROWS,
             )
         if of_bias is not None:
             added = recorded(epilogues.running_sum, boost=boost, earlier=None if is_first else of_bias)
