@@ -45,10 +45,10 @@ class Work(NamedTuple):
         """Return whether a K tile is added to the accumulators. Otherwise it replaces them."""
         return k_tile > 0 if self.resumes is None else (k_tile > 0) | self.resumes
 
-    def each_k_tile(self) -> Iterator[Value]:
+    def each_k_tile(self, unroll: int = 1) -> Iterator[Value]:
         # The bound is `k_tiles`, written so that the compiler sees that it is positive. If there seemed to be
         # a way round the loop, it would serialise the wgmmas to merge the two paths.
-        return loop(0, (self.k_tiles - 1 & 2**30 - 1) + 1, unroll=1)
+        return loop(0, (self.k_tiles - 1 & 2**30 - 1) + 1, unroll=unroll)
 
 
 class Mainloop(ABC):

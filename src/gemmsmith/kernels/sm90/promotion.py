@@ -44,7 +44,7 @@ class Fp8Mainloop(Mainloop):
             lang.wgmma_wait(0, part)
             self.release(drained)
 
-        for k_tile in work.each_k_tile():
+        for k_tile in work.each_k_tile(unroll=self.tiling.mma_tiles):  # this gains the largest tile 1 to 2%
             stage, drained = self.block.pipeline.next_full()
             for mma_tile, sums in enumerate(acc):
                 if scales:

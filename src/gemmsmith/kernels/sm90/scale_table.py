@@ -54,7 +54,7 @@ class ScaleTable(NamedTuple):
     @property
     def k_tiles(self) -> int:
         """Filling a table takes a trip to memory, so it must last longer than one. Small tiles are quick."""
-        return 16 if self._length <= 48 else 8 if self._length <= 176 else 4
+        return 16 if self._length <= 48 else 8
 
     @property
     def step(self) -> int:
