@@ -193,8 +193,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     stored = used_rows * np.minimum(columns, n) * (1 if problem.result.whole_outs else 1 - x.ping_pong)
     epilogue = x.block_m * columns * x.epilogue / x.split
     hides_epilogue = (x.ping_pong > 0) | ((x.resident > 1) & (tiles > 1))
-    promotes = t.types.promotes and not t.types.in_halves  # which leaves no idle time for a deferred store
-    overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store * (not promotes) > 0)
+    promotes = t.types.promotes and not t.types.in_halves  # which leaves no idle time to hide a store in
+    overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
     other_bytes = np.maximum(0, out_bytes - device.l2_bytes // 2) + input_bytes
     byte_us, parts_apart = 1e6 / device.memory_bytes_per_s, parts * (parts > 1)
     steps = ceil_div(problem.k, x.block_k * x.split * parts)
@@ -218,7 +218,9 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         narrow_boxes=x.mma_tiles * columns * (x.boxes - 1) / 64,
         rounds=rounds,
         saved=x.is_stream_k * x.block_m * x.block_n,
-        exposed_stores=np.where(overlaps_stores, np.minimum(tiles, x.resident), rounds),
+        exposed_stores=tiles
+        if promotes
+        else np.where(overlaps_stores, np.minimum(tiles, x.resident), rounds),
         waits_for_room=np.where(is_split_k, rounds, 1) - (2 * clusters <= x.room * x.resident),
         may_crowd=x.resident > tiles,
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
