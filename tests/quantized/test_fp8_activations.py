@@ -200,6 +200,7 @@ def test_derivatives_pass_straight_through_the_rounding(target, block):
 
 
 @on("torch_cpu", "torch_gpu")
+@pytest.mark.exhaustive
 def test_a_compiled_layer_of_experts(target):
     x, block = tokens((6, 256), F32), (128, 128)
     (up, ups), (down, downs) = weight(target, (2, 128, 256), block), weight(target, (2, 256, 128), block, 5)
