@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.core.operators import working_dtype
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels.operands.strided import planes_of, real_dtype
 from gemmsmith.kernels.sm80.operands import row_alignment
@@ -46,7 +47,7 @@ def mma_operations_per_us(
 
 def microseconds(x: Traits, problem: Problem, ms: Any, device: Device) -> Any:
     """`ms` replace the problem's M."""
-    r, out, size = device.rates.tiled, problem.result.out, problem.a.dtype.itemsize
+    r, size = device.rates.tiled, problem.a.dtype.itemsize
     if triangle := problem.result.triangle:
         in_matrix = triangle_tiles(ms, problem.n, x.height, x.width, triangle)
     else:
@@ -63,11 +64,12 @@ def microseconds(x: Traits, problem: Problem, ms: Any, device: Device) -> Any:
         for side, width in ((x.height, _load_bytes(problem.a)), (x.width, _load_bytes(problem.b)))
     )
     step = 2 * x.height * x.width * x.block_k / x.operations_per_us + r.narrow_load * narrow + r.step
+    step = step + r.staged_byte * (x.height + x.width) * x.block_k * size  # the zeros past the edges too
     used_rows, used_cols = np.minimum(x.height, ms), np.minimum(x.width, problem.n)
     sums = problem.accumulators * x.height * x.width
     work = steps * step + r.block + r.sum * sums
     # Stores down the columns, or into rows that aren't aligned, waste part of each sector.
-    waste = np.where(x.is_column_major, r.column_store, r.narrow_store * (row_alignment(out) < VECTOR_BYTES))
+    waste = np.where(x.is_column_major, r.column_store, r.narrow_store * _wasted_bytes(problem))
     stored = used_rows * used_cols * problem.accumulators * (r.store + waste * (x.parts == 1))
     stored_bytes = used_rows * used_cols * sum(y.dtype.itemsize for y in problem.result.outs)
     moved = bytes_at([problem.a, *problem.result.outs], ms) + problem.b.distinct_bytes
@@ -82,6 +84,18 @@ def microseconds(x: Traits, problem: Problem, ms: Any, device: Device) -> Any:
         r.adding + r.part * np.minimum(x.parts, MOST_ADDED_IN_ORDER) + r.parts_factor * partial_us
     )
     return r.launch + norm(r.order, *limits) + adding
+
+
+def _wasted_bytes(problem: Problem) -> int:
+    """A thread's neighbours that take several stores each touch the same sectors. Count that for one sum."""
+    result, run = problem.result, VECTOR_BYTES // working_dtype(problem.sum_dtype).itemsize
+    size = result.out.dtype.itemsize
+    vector = (
+        2 * size
+        if result.is_paired
+        else max(size, row_alignment(result.out), row_alignment(result.out.transposed()))
+    )
+    return size * max(0, run * size * len(result.outs) // vector - 1)
 
 
 def _load_bytes(x: Matrix) -> int:

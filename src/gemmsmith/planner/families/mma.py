@@ -128,6 +128,8 @@ def may_win(problem: Problem, device: Device) -> bool:
     """Beside Hopper's own kernel, it has narrower tiles, and reads unaligned rows without a copy."""
     if problem.a.dtype.itemsize != 2 or not _is_bare(problem):
         return False
+    if min(problem.m, problem.n) <= 16 < max(problem.m, problem.n) and problem.k <= 2 * _SHORT:
+        return False  # it has measured twice as slow there as its model says
     is_unaligned = not all(fits_tma(x) or fits_tma(x.transposed()) for x in (problem.a, problem.b))
     is_small = problem.k <= _SHORT or max(problem.m, problem.n) <= _NARROW
     return is_small or (is_unaligned and _is_copy_wasted(problem))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
@@ -12,6 +14,14 @@ from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.simt import lane_sums
 from gemmsmith.planner import reductions
 from gemmsmith.planner.launches import Launches
+
+_LONG_US = 12  # A shorter kernel gains more from its early start than it loses by crowding.
+
+
+def spread_evenly(launch: Launch, resident_blocks: int, time_us: float, device: Device) -> Launch:
+    """Blocks that start early go wherever there is room first, so one wave may crowd onto some of the SMs."""
+    may_crowd = 1 < launch.blocks / device.multiprocessors < resident_blocks - 0.25
+    return replace(launch, may_start_early=False) if may_crowd and time_us > _LONG_US else launch
 
 
 def add(

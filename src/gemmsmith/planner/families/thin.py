@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Launch
 from gemmsmith.core.operators import is_sum_of_products
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
@@ -63,7 +64,12 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     params, oriented = way.params, problem.transposed() if prices.swap else problem
     shares = params.lanes or 1, way.are_lanes_adjacent, way.span, pins.group or way.band
     count = params.split or 1
-    launch = parts.add(launches, oriented, count, lambda x: way.kernel.launch(x, *shares), in_lanes=True)
+
+    def launch_of(x: Problem) -> Launch:
+        launch, resident = way.kernel.launch(x, *shares), way.kernel.blocks_per_multiprocessor
+        return parts.spread_evenly(launch, resident, way.time_us, device) if count == 1 else launch
+
+    launch = parts.add(launches, oriented, count, launch_of, in_lanes=True)
     launches.kinds[prices] = prices.kind_at
     return Choice(params, launch, partial(prices.reason, problem.m), problem, way.time_us)
 

@@ -22,6 +22,14 @@ def add(
     at_once = device.multiprocessors * kernel.blocks_per_multiprocessor
     group = pins.group or square_group(at_once, kernel.block_m, kernel.block_n)
 
+    def launch_of(oriented: Problem) -> Launch:
+        launch = kernel.launch(oriented, span, group)
+        return (
+            parts.spread_evenly(launch, kernel.resident_blocks, time_us, device)
+            if params.split == 1
+            else launch
+        )
+
     def stand_in(oriented: Problem) -> Launch:
         other, swap = prices.stand_in_for(kernel)
         return other.launch(oriented if swap == params.swap else oriented.transposed(), span, group)
@@ -31,7 +39,7 @@ def add(
         launches,
         oriented,
         params.split or 1,
-        lambda x: kernel.launch(x, span, group),
+        launch_of,
         stand_in,
         kernel.warp_layout,
         in_lanes=tiled.adds_in_lanes(problem, params.split or 1),
