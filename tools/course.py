@@ -10,28 +10,21 @@ import re
 import tempfile
 import textwrap
 from dataclasses import astuple
-from functools import cache
 from pathlib import Path
 
 from course_solutions import SOLUTIONS
 
 from gemmsmith.backends.device import MODELS
 from gemmsmith.bench.ladder.entry import Entry
-from gemmsmith.bench.ladder.published import PUBLISHED
+from gemmsmith.bench.ladder.published import published_report
 from gemmsmith.bench.ladder.simulation import simulate
-from gemmsmith.bench.report import read_report
 from gemmsmith.bench.step_tables import COUNTERS, counter_cells
 from gemmsmith.bench.tables import figure
-from gemmsmith.ladder import STEPS
+from gemmsmith.ladder import FAMILIES, STEPS
 from gemmsmith.ladder.own_step import load_step, starting_text
 
-PAGES = sorted((Path(__file__).parents[1] / "docs" / "course").glob("*.md"))
+PAGES = sorted(Path(__file__).parents[1].glob("docs/course/*.md"), key=lambda x: (x.name.find("-"), x.name))
 PART = re.compile(r"(<!-- (\w+) ([\w.]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-@cache
-def report():
-    return read_report(PUBLISHED)
 
 
 def table(titles, rows):
@@ -62,9 +55,12 @@ def code(step):
 
 
 def speed(step):
-    results = {(x.name, x.sums): x for x in report().steps if x.family == step.family.name}
+    report = published_report(step.family.name)
+    results = {(x.name, x.sums): x for x in report.steps}
     own = results[step.name, "fp32"]
-    sizes = sorted(x.shape.m for x in own.timings)
+    shapes = {x.shape.n: x.shape for x in own.timings}
+    labels = {n: f"{n}³" if x.m == n else f"{x.m}x{n}x{n}" for n, x in shapes.items()}
+    sizes = sorted(labels)
 
     def rows_of(result, note):
         speeds = [result.speed(size) for size in sizes]
@@ -73,7 +69,7 @@ def speed(step):
             before = [results[result.parent, result.sums].speed(size) for size in sizes]
             gains = (f"{x.tflops / y.tflops:.2f}x" for x, y in zip(speeds, before, strict=True))
             yield [f"Gain over `{result.parent}`", *gains]
-        yield [f"Of {report().peer}{note}", *(f"{x.ratio:.1%}" for x in speeds)]
+        yield [f"Of {report.peer}{note}", *(f"{x.ratio:.1%}" for x in speeds)]
 
     rows, errors = list(rows_of(own, "")), f"{own.timing(sizes[-1]).relative_error:.1e}"
     if narrow := results.get((step.name, "fp16")):
@@ -81,17 +77,20 @@ def speed(step):
         errors += f", or {narrow.timing(sizes[-1]).relative_error:.1e} with fp16 sums"
     registers, _, shared_bytes, blocks, warps = astuple(own.footprint)
     return (
-        f"{table([f'Measured on {report().card}', *(f'{size}³' for size in sizes)], rows)}\n\n"
+        f"{table([f'Measured on {report.card}', *map(labels.get, sizes)], rows)}\n\n"
         f"Registers per thread: {registers}. Shared bytes per block: {shared_bytes:,}. "
-        f"Blocks per SM: {blocks}, with {warps} warps in all.\nRelative error at {sizes[-1]}³: {errors}."
+        f"Blocks per SM: {blocks}, with {warps} warps in all.\n"
+        f"Relative error at {labels[sizes[-1]]}: {errors}."
     )
 
 
 def origin(_):
-    versions = ", ".join(f"{name} {version}" for name, version in report().versions.items())
-    return textwrap.fill(
-        f"The speeds were measured on {report().card}, {report().date[:10]}, with {versions}.", 120
-    )
+    rows = []
+    for name in FAMILIES:
+        report = published_report(name)
+        versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+        rows.append(f"- `{name}` was measured on {report.card}, {report.date[:10]}, with {versions}.")
+    return "\n".join(textwrap.fill(x, 120, subsequent_indent="  ", break_on_hyphens=False) for x in rows)
 
 
 def solved(step):

@@ -42,6 +42,11 @@ SOLUTIONS = {
     "ampere.mma": {"warp_m: int = choice(64, 32)": "warp_m: int = 32"},
     "ampere.async_copies": {"(k ^ row * p.block_k // 64 * 8 % p.block_k)": "k"},
     "ampere.pipeline": {"copy_async_wait(p.stages - 2)": "copy_async_wait(p.stages - 1)"},
+    "ampere.early_fragments": {"if k == p.block_k - 16:": "if k == 0:"},
+    "ampere.large_tiles": {
+        "block_m: int = choice(128, 160, 256)": "block_m: int = 256",
+        "block_n: int = choice(256, 128)": "block_n: int = 128",
+    },
     "ampere.staged_output": {
         "p.warp_n + 8  # which puts the rows that are stored together in different banks": "p.warp_n"
     },
@@ -55,4 +60,7 @@ SOLUTIONS = {
         "cluster_m: int = choice(2, 1)": "cluster_m: int = 1",
         "cluster_n: int = choice(1, 2)": "cluster_n: int = 2",
     },
+    "weights.dense": {"    lang.sync_block()\n": ""},
+    "weights.block_sparse": {"starts[left // 32] + warp,": "starts[left // 32],"},
+    "weights.codebook": {".to(I32) * 32 + lane]": ".to(I32) * 32]"},
 }

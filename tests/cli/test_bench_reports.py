@@ -70,7 +70,7 @@ def test_the_manuals_reports_and_those_of_earlier_releases_open_whole(command):
             return len(new) == len(old) and all(map(holds, new, old))
         return new == old or new == pytest.approx(old)
 
-    published, kept = [*DOCS.glob("*/*.json"), PUBLISHED], [*DATA.glob("*.json")]
+    published, kept = [*DOCS.glob("*/*.json"), *PUBLISHED.glob("*.json")], [*DATA.glob("*.json")]
     assert len(kept) == 4
     for path in [*published, *kept]:
         assert holds(command("bench", "--from", path, "--json").json, [json.loads(path.read_text())]), path

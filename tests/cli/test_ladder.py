@@ -22,7 +22,7 @@ def no_compiler(monkeypatch):
 def test_a_step_shows_its_opening_traffic_and_occupancy(command):
     outcome = command("ladder", "naive")
     assert outcome.status == 0
-    for text in ("fma.naive: One thread", "Bottleneck:", "Price:", "passed", "Sectors/request", "Registers"):
+    for text in ("fma.naive: One thread", "Bottleneck:", "Price:", "passed", "Sectors", "Registers"):
         assert text in outcome.out
 
 
@@ -88,7 +88,7 @@ def test_diff_and_source(command):
     diff = command("ladder", "coalesced", "--diff").out
     assert diff.startswith("--- fma/naive.py\n+++ fma/coalesced.py\n")
     assert "\n-    row, col = " in diff
-    assert command("ladder", "ampere", "--diff").out.count("\n+++ ampere/") == 4
+    assert command("ladder", "ampere", "--diff").out.count("\n+++ ampere/") == 6
     for architecture, options in (("sm_90", []), ("gfx942", ["--arch", "gfx942"])):
         program = STEPS["fma.naive"].program(backends.device.MODELS[architecture])
         source = backends.source_of(program, architecture)

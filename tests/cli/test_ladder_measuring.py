@@ -14,6 +14,7 @@ from gemmsmith.core.call import Call
 from gemmsmith.expression import Recording
 from gemmsmith.ladder import FAMILIES, STEPS, Step
 from gemmsmith.ladder.step import SCALED
+from gemmsmith.ladder.weight_formats import SPARSE
 from gemmsmith.lowering.batch_axes import problem_of
 from gemmsmith.planner import winners
 from gemmsmith.runtime.dispatch import with_views
@@ -40,6 +41,10 @@ def gpu(model_gpu, monkeypatch, tmp_path):
             return real_call(step, a, b, c, **keywords) if model.product is real_call else c
         if model.capturing:
             model.capturing.calls.append((model.us.get(step.name, STEP_US), a.data_ptr()))
+        if step.format:
+            return model.product(
+                step, a, b.to_dense() if step.format is SPARSE else b.dequantize(), c, **keywords
+            )
         assert b.mT.is_contiguous() if step.family.tensor_cores else b.is_contiguous()
         return model.product(step, a, b, c, **keywords)
 
@@ -58,6 +63,12 @@ def gpu(model_gpu, monkeypatch, tmp_path):
     monkeypatch.setattr("gemmsmith.bench.ladder.runner.SMALLEST_SIZE", 32)
     monkeypatch.setattr("gemmsmith.bench.ladder.runner.RAGGED_TILES", 0)
     return model
+
+
+def test_steps_with_formats_are_timed_with_16_rows_and_checked_against_their_own_weights(gpu, command):
+    steps = command("ladder", "weights", "--json").json
+    assert [(x["correct"], x["ratio"]) for x in steps] == [(True, 0.5)] * 3
+    assert [(x["shape"]["m"], x["shape"]["k"]) for x in steps[-1]["timings"]] == [(16, 32), (16, 64)]
 
 
 def test_a_family_is_timed_saved_drawn_and_written_into_a_page(gpu, command):
@@ -169,7 +180,7 @@ def test_a_step_that_raises_fails_alone(gpu, command):
     gpu.product = faulty
     outcome = command("ladder", "ampere", "--json")
     assert "ampere.mma: fp32 sums: failed: RuntimeError: no such luck" in outcome.err
-    assert [step.get("ratio") for step in json.loads(outcome.out)] == [None, 0.5, 0.5, 0.5]
+    assert [step.get("ratio") for step in json.loads(outcome.out)] == [None] + [0.5] * 5
 
 
 def test_on_amd_the_peer_is_hipblas(gpu, command, monkeypatch):

@@ -88,7 +88,9 @@ def test_a_copy_replaces_no_file(command, edit):
 def test_a_simulation_shows_the_published_speed_of_the_parent_alone(command, edit):
     out = " ".join(command("ladder", "mine.py", *SMALL).out.split())
     table = out[out.index("published, not measured here") : out.index("simulated on")]
-    (parent,) = (x for x in json.loads(PUBLISHED.read_text())["steps"] if x["name"] == "shared_tiles")
+    (parent,) = (
+        x for x in json.loads((PUBLISHED / "fma.json").read_text())["steps"] if x["name"] == "shared_tiles"
+    )
     assert f"{parent['ratio']:.1%}" in table
     assert "mine.py" not in table
 

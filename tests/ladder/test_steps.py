@@ -11,20 +11,40 @@ from support.targets import Target, cases, on, on_gpu
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200, MODELS
+from gemmsmith.bench.ladder.entry import Entry
+from gemmsmith.bench.ladder.simulation import simulate
+from gemmsmith.bench.step_tables import counter_cells
 from gemmsmith.ladder import FAMILIES, STEPS
+from gemmsmith.ladder.weight_formats import CODED, SPARSE
 
 every_step = cases("step", STEPS)
 fma_steps = cases("step", {step.name: step for step in FAMILIES["fma"].steps})
-last_steps = cases("step", {name: family.steps[-1] for name, family in FAMILIES.items()})
+last_steps = cases("step", {x.family.name: x for x in STEPS.values() if not x.format})
 exhaustive = pytest.mark.exhaustive
+
+
+def formatted(step, b, like):
+    """Return B in the step's format, and its values. Those are still small integers."""
+    if step.format is SPARSE:
+        weights, values = SPARSE.example(b.T)
+        return weights.to(like).T, values.T
+    scales = np.resize([1, -1, 2], b.shape[1]).astype(F16)
+    weights = gs.Codebook(
+        (b.T.astype(int) + 100).astype(np.uint8, order="C"), np.arange(-100, 156, dtype=F16), scales
+    )
+    return weights.to(like).T, b * scales
 
 
 def check(target, step, size, layouts=None, alpha=2, beta=3, params=None):
     dtype = step.family.dtype
+    if step.format is CODED:
+        size = (*size[:2], size[2] + -size[2] % 16)
     (a, b), old = operands(*size, dtype), integers(size[:2], dtype, seed=5)
     layouts = layouts or (ROWS, COLUMNS if step.family.tensor_cores else ROWS, ROWS)
     c = target.updated(old, layouts[2]) if beta else target.output(size[:2], dtype, layouts[2])
-    given = target.input(a, layouts[0]), target.input(b, layouts[1]), c
+    given = [target.input(a, layouts[0]), target.input(b, layouts[1]), c]
+    if step.format:
+        given[1], b = formatted(step, b, like=c)
     assert step(*given, alpha=alpha, beta=beta, params=params) is c
     target.check(c, alpha * product(a, b) + beta * old.astype(float))
     target.guarded.pop()
@@ -143,6 +163,7 @@ def test_mistakes_are_refused_before_c_is_written():
     for error, reason, call in [
         (TypeError, "in float32, not float16", lambda: step(x.astype(F16), x.astype(F16), c)),
         (ValueError, "two axes", lambda: step(x[None], x, c)),
+        (TypeError, "takes b as `gs.quantize", lambda: STEPS["weights.codebook"](*[x.astype(F16)] * 3)),
         (TypeError, "real numbers", lambda: step(x, x, c, alpha=x)),
         (TypeError, "this step's", lambda: step(x, x, c, params=STEPS["fma.naive"].params())),
         (ValueError, "params: ", lambda: step(x, x, c, params=step.params(thread_m=6))),
@@ -188,3 +209,14 @@ def test_the_defaults_compile_with_no_spill(step, architecture, ragged):
     log = compile_source(gs.lang.to_cuda(program), architecture).log
     assert " 0 bytes spill stores" in log
     assert "Performance Loss" not in log
+
+
+@exhaustive
+def test_the_counters_tell_each_step_from_its_parent():
+    entries = {step: Entry(step, H200, {}) for step in STEPS.values()}
+    for entry in entries.values():
+        simulate(entry)
+    for step, entry in entries.items():
+        assert step.parent is None or counter_cells(entry.result) != counter_cells(
+            entries[step.parent].result
+        ), step

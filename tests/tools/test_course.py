@@ -37,6 +37,6 @@ def test_a_stale_figure_is_rewritten(course):
     stale = "Before\n<!-- speed fma.naive -->\n999 TFLOP/s\n<!-- end -->\nAfter"
     fresh = course.rewritten(stale)
     assert "999 TFLOP/s" not in fresh
-    assert course.report().card in fresh
+    assert course.published_report("fma").card in fresh
     assert fresh.startswith("Before\n")
     assert fresh.endswith("\nAfter")

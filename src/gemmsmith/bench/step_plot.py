@@ -32,7 +32,12 @@ def ladder_figure(report: Report) -> Figure:
         axes.minorticks_off()
         axes.set_xticks(sizes, map(str, sizes))
         axes.set_ylim(bottom=0)
-        axes.set(title=printable(f"{group}, on {report.card}"), xlabel="M = N = K", ylabel="TFLOP/s")
+        is_short = any(x.shape.m != x.shape.n for result in results for x in result.timings)
+        axes.set(
+            title=printable(f"{group}, on {report.card}"),
+            xlabel="N = K" if is_short else "M = N = K",
+            ylabel="TFLOP/s",
+        )
         axes.grid(color="0.92")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, reverse=True)
     return figure

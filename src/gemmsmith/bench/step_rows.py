@@ -9,6 +9,7 @@ from typing import Any
 from gemmsmith.bench.rows import Row, Speed
 
 COUNTED_K = 256  # at which the simulator counts a step's traffic
+SHARED_OUT_K = 2048  # the same for the steps with few rows, whose warps share out K
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,10 @@ class Traffic:
     global_requests_per_mflop: float
     shared_requests_per_mflop: float
     bank_conflicts_per_mflop: float
+    # Older reports lack these.
+    texture_requests_per_mflop: float | None = None  # which are among the global requests
+    block_syncs_per_mflop: float | None = None
+    shared_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Result:
 
     def timing(self, size: int) -> Timing | None:
         """A step that is wrong anywhere has no times."""
-        return None if self.problem else next((x for x in self.timings if x.shape.m == size), None)
+        return None if self.problem else next((x for x in self.timings if x.shape.n == size), None)
 
     def speed(self, size: int) -> Speed | None:
         timing = self.timing(size)
@@ -95,4 +100,4 @@ def as_list(results: Sequence[Result]) -> list[dict[str, Any]]:
 
 
 def sizes_of(results: Sequence[Result]) -> list[int]:
-    return sorted({timing.shape.m for result in results for timing in result.timings})
+    return sorted({timing.shape.n for result in results for timing in result.timings})

@@ -10,7 +10,18 @@ from gemmsmith.bench.step_rows import Result, Timing, grouped, sizes_of
 from gemmsmith.bench.tables import Column, Link, Table, figure, verdict
 
 SOURCE = "../src/gemmsmith/ladder/{0.family}/{0.name}.py"  # from docs/
-COUNTERS = ["Check", "Sectors/request", "Sector use", "Bytes/FLOP", "Global", "Shared", "Conflicts"]
+COUNTERS = [
+    "Check",
+    "Sectors",
+    "Used",
+    "Bytes/FLOP",
+    "Global",
+    "Texture",
+    "Shared",
+    "Conflicts",
+    "Syncs",
+    "KiB",
+]
 
 
 def terminal_tables(report: Report) -> Iterator[Table]:
@@ -23,7 +34,7 @@ def terminal_tables(report: Report) -> Iterator[Table]:
         if any(x.footprint for x in results):
             titles = ["Registers", "Spilled bytes", "Shared bytes", "Blocks", "Warps"]
             rows = [[x.name, *_footprint(x)] for x in results]
-            yield _table(f"{group}, on a multiprocessor of {report.architecture}", titles, rows)
+            yield _table(f"{group}, on an SM of {report.architecture}", titles, rows)
 
 
 def page_tables(report: Report) -> Iterator[Table]:
@@ -64,7 +75,7 @@ def _table(title: str, titles: list[str], rows: list[list[str]]) -> Table:
 
 def _speeds(group: str, results: list[Result], size: int) -> Table:
     """The peer is the last row."""
-    shared = next(x for result in results for x in result.timings if x.shape.m == size)
+    shared = next(x for result in results for x in result.timings if x.shape.n == size)
     peer = replace(shared, us=shared.peer_us, relative_error=shared.peer_relative_error)
     rows = [[_name(x, size), *_speed(x.timing(size), x.problem)] for x in results]
     rows.append([peer.peer, *_speed(peer, None)])
@@ -100,11 +111,13 @@ def _footprint(result: Result) -> list[str]:
 
 def counter_cells(result: Result) -> list[str]:
     if (x := result.traffic) is None:
-        return [verdict(result.problem), *[""] * 6]
+        return [verdict(result.problem), *[""] * (len(COUNTERS) - 1)]
+    rates = x.global_requests_per_mflop, x.texture_requests_per_mflop, x.shared_requests_per_mflop
     return [
         "passed",
         _cell(x.sectors_per_request, "{:.1f}".format),
         _cell(x.sector_use, "{:.0%}".format),
         f"{x.bytes_per_flop:#.3g}",
-        *map(figure, (x.global_requests_per_mflop, x.shared_requests_per_mflop, x.bank_conflicts_per_mflop)),
+        *(_cell(y, figure) for y in (*rates, x.bank_conflicts_per_mflop, x.block_syncs_per_mflop)),
+        _cell(x.shared_bytes, lambda size: f"{size / 1024:.1f}"),
     ]

@@ -32,7 +32,7 @@ def ladder(
     ] = None,
     sizes: Annotated[
         list[str] | None,
-        typer.Option(metavar="N,...", help="Cubes to time. Default: doubling from 512 to the headline size."),
+        typer.Option(metavar="N,...", help="Sizes to time. Default: doubling from 512 to the headline size."),
     ] = None,
     params: Annotated[
         list[str] | None,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemmsmith.bench import page, step_tables, tables
 from gemmsmith.bench.report import Report, read_report
-from gemmsmith.bench.step_rows import COUNTED_K
+from gemmsmith.bench.step_rows import COUNTED_K, SHARED_OUT_K
 from gemmsmith.cli.files import first_bytes, require_writable, write_bytes
 from gemmsmith.cli.output import json_text, print_json, print_tables
 
@@ -16,10 +16,12 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _PLOT_SIGNATURES = (b"\x89PNG", b"<?xml", b"<svg", b"%PDF")
 
 _SIMULATION_LEGEND = f"""\
-Each step was checked at a ragged size with alpha and beta, and counted on whole tiles at K = {COUNTED_K}.
-Sector use: the bytes that threads ask for, over those of the sectors. Above 100%, threads share them.
-Bytes/FLOP: from and to global memory, in whole sectors or by TMA.
-Global, Shared, Conflicts: warps' requests to each memory, and extra passes over the banks, per MFLOP."""
+Each step was checked at a ragged size with alpha and beta.
+It was counted on whole tiles at K = {COUNTED_K}, or {SHARED_OUT_K:,} in the family weights.
+Sectors: those that one request touches. Used: the bytes that threads ask for, over those of the sectors.
+Bytes/FLOP: from and to global memory, in whole sectors or by TMA. KiB: a block's shared memory.
+Per MFLOP, for warps: Global, Texture and Shared requests; Conflicts, which are extra passes over the banks;
+and Syncs of the whole block."""
 
 
 def require_outputs(

@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-from gemmsmith.ladder import ampere, fma, hopper
+from gemmsmith.ladder import ampere, fma, hopper, weights
 from gemmsmith.ladder.step import Family, Step
 
 __all__ = ["FAMILIES", "STEPS", "Family", "Step", "step_named"]
 
-FAMILIES = {family.name: family for family in (fma.FAMILY, ampere.FAMILY, hopper.FAMILY)}
+FAMILIES = {family.name: family for family in (fma.FAMILY, ampere.FAMILY, hopper.FAMILY, weights.FAMILY)}
 STEPS = {step.full_name: step for family in FAMILIES.values() for step in family.steps}
 
 

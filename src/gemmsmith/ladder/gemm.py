@@ -10,7 +10,21 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.ladder.tile import Tile
-from gemmsmith.lang import F32, I32, I64, Arguments, DType, Index, Shared, TensorMap, Value, Var, when, where
+from gemmsmith.lang import (
+    F32,
+    I32,
+    I64,
+    Arguments,
+    DType,
+    Global,
+    Index,
+    Shared,
+    TensorMap,
+    Value,
+    Var,
+    when,
+    where,
+)
 
 Box = tuple[int, int, int]  # rows, columns, and the swizzle in bytes
 
@@ -104,7 +118,7 @@ class Gemm:
     """This holds the sizes and the matrices of C = alpha * A @ B + beta * C."""
 
     def __init__(self, args: Arguments, form: Form) -> None:
-        self.warp_size, self.reads_c = form.warp_size, form.reads_c
+        self.args, self.warp_size, self.reads_c = args, form.warp_size, form.reads_c
         self.m, self.n, self.k = m, n, k = [args.scalar(name, I32) for name in "mnk"]
         self.alpha = args.scalar("alpha", F32)
         self.beta = args.scalar("beta", F32) if form.reads_c else lang.lift(0.0)
@@ -112,6 +126,10 @@ class Gemm:
         self.a, self.b, self.c = (
             Matrix(name, args, form, *shape) for name, shape in zip("abc", shapes, strict=True)
         )
+
+    def array(self, name: str, dtype: DType) -> Global:
+        """Return one of B's arrays, if the step takes B in a format. `weight_formats.py` names them."""
+        return self.args.pointer(f"b_{name}", dtype)
 
     def corner(self, p: Tile, group: int = 1) -> tuple[Value, Value]:
         """Return the first row and column of this block's tile of C.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -73,7 +73,9 @@ class StepSchedule(Launches):
         problem: Problem,
         device: Device,
         overlap: Overlap,
+        b_arrays: Mapping[str, Argument] | None = None,
     ) -> None:
+        """With `b_arrays`, B is in a format that the kernel reads for itself."""
         super().__init__(problem)
         result, self.tensor_cores = problem.result, tensor_cores
         if 0 in result.out.shape:
@@ -82,7 +84,7 @@ class StepSchedule(Launches):
             self.add(elementwise.launch(result), "scale c, since alpha or K is 0")
             return
         a = self._readable(problem.a, "a")
-        b = self._readable(problem.b.transposed() if tensor_cores else problem.b, "b")
+        b = a if b_arrays else self._readable(problem.b.transposed() if tensor_cores else problem.b, "b")
         c, reads_c = result.out, bool(result.operands)
         whole = round_up(c.cols, VECTOR_BYTES // c.dtype.itemsize) if tensor_cores else c.cols
         is_copied = overlap == "any" or not self._fits(c) or whole != c.cols
@@ -103,6 +105,7 @@ class StepSchedule(Launches):
             arguments |= {letter: region, f"{letter}_texture": region, f"{letter}_pitch": x.strides[1]}
             if letter in boxes:
                 arguments[f"{letter}_map"] = Boxes(region, boxes[letter][:2], boxes[letter][2])
+        arguments |= {f"b_{name}": x for name, x in (b_arrays or {}).items()}
         blocks, cluster = params.grid(problem.m, problem.n, device)
         self.add(Launch(program, blocks, arguments, cluster), "the product")
         if is_copied:

@@ -16,12 +16,13 @@ from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.simulation import simulate
 from gemmsmith.arrays import CPU, library_of
 from gemmsmith.backends.device import Device
-from gemmsmith.core.call import Call, Options
+from gemmsmith.core.call import Call, Formatted, Options
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.expression import Recording, record
 from gemmsmith.ladder.gemm import Form
 from gemmsmith.ladder.schedule import StepSchedule, trace
 from gemmsmith.ladder.tile import Tile
+from gemmsmith.ladder.weight_formats import WeightFormat
 from gemmsmith.lang import DType, Program
 from gemmsmith.lang.program import KernelError
 from gemmsmith.planner import winners
@@ -42,6 +43,7 @@ class Family:
     runs_on: Callable[[Device], bool]
     headline_size: int
     parents: dict[str, str | None]  # each step in order, and the one that it changes
+    rows: int | None = None  # the M at which the steps are timed, if that isn't N and K
 
     @property
     def steps(self) -> list[Step]:
@@ -67,6 +69,11 @@ class Step:
     @property
     def module(self) -> ModuleType:
         return importlib.import_module(f"gemmsmith.ladder.{self.full_name}")
+
+    @property
+    def format(self) -> WeightFormat | None:
+        """The format in which the step takes B, if that isn't a dense array."""
+        return getattr(self.module, "FORMAT", None)
 
     @property
     def source(self) -> str:
@@ -109,8 +116,11 @@ class Step:
                 raise TypeError(f"the {family.name} steps take a, b and c in {family.dtype}, not {x.dtype}")
         self._check_device(device)
         params = params or next(self.valid_params(device))
+        arrays = self.format and self.format.arrays(problem.b)
+        if self.format and not arrays:
+            raise TypeError(f"{self.full_name} takes b as {self.format.description}, where weights is [n, k]")
         return StepSchedule(
-            self.full_name, self.module.kernel, params, family.tensor_cores, problem, device, overlap
+            self.full_name, self.module.kernel, params, family.tensor_cores, problem, device, overlap, arrays
         )
 
     def winner(self, problem: Problem, device: Device, gpu: str) -> Tile | None:
@@ -142,7 +152,7 @@ class Step:
             raise TypeError("alpha and beta must be real numbers")
         if params is not None and type(params) is not self.module.Params:
             raise TypeError(f"params must come from this step's `params`, such as {self.params()}")
-        described = [library_of(type(x)).inspect(x)[2] for x in (a, b, c)]
+        described = [library_of(type(x)).inspect(x)[2] for x in (a, b, c) if not isinstance(x, Formatted)]
         if any(len(shape) != 2 for _, shape, *_ in described):
             raise ValueError("a ladder step takes matrices with two axes. gs.gemm takes vectors and batches.")
         scaled, updated = (
@@ -150,7 +160,7 @@ class Step:
             Recording(_UPDATED, (c,), (float(alpha), float(beta))),
         )
         options = Options(params=_Run(self, params), reads_operands=alpha != 0)
-        needs_simulator = described[0][3] == CPU and current.get().simulator is None
+        needs_simulator = described[-1][3] == CPU and current.get().simulator is None
         with simulate() if needs_simulator else contextlib.nullcontext():
             run(*Call(a, (b,), updated if beta else scaled, options, outs=(c,)).flatten())
         return c

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from types import FrameType
 from typing import TypeAlias
 
 import numpy as np
@@ -329,13 +330,18 @@ def name_and_locate(*operands: Held) -> tuple[Line, tuple[Operand, ...]]:
     frame = recorder.user_frame()
     for held in operands:
         if isinstance(held.operand, Symbol) and held.operand.name is None:
-            held.operand.name = _name_in(frame.f_locals, held.value if type(held) is SharedAddress else held)
+            held.operand.name = _name_in(frame, held.value if type(held) is SharedAddress else held)
     return Line(frame.f_code.co_filename, frame.f_lineno), tuple(held.operand for held in operands)
 
 
-def _name_in(variables: dict[str, object], held: Held) -> str | None:
-    fields = getattr(variables.get("self"), "__dict__", {})
-    return next((name for table in (variables, fields) for name, x in table.items() if x is held), None)
+def _name_in(frame: FrameType, held: Held) -> str | None:
+    """A function's parameter takes the name that a caller has for the value, if one has."""
+    fields = getattr((variables := frame.f_locals).get("self"), "__dict__", {})
+    name = next((name for table in (variables, fields) for name, x in table.items() if x is held), None)
+    if name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+        names = (x for outer in recorder.kernel_frames() for x, y in outer.f_locals.items() if y is held)
+        return next(names, name)
+    return name
 
 
 def _declare(dtype: DType, count: int | None, initial: Value) -> Symbol:

@@ -23,6 +23,8 @@ class LaunchRecord:
     bank_conflicts: int = 0  # the passes that requests took beyond the fewest for their width
     tma_bytes: int = 0  # loaded boxes whole, a multicast once, and stored boxes as clipped
     mma_flops: int = 0
+    texture_requests: int = 0  # those of the global requests that go through the texture units
+    block_syncs: int = 0  # how often a warp came to a barrier of its whole block
 
 
 class SimulationError(Exception):

@@ -144,6 +144,7 @@ class Threads:
         self._check_previous_kernel()
         offsets, counters = pointer.locate(verb, self.threads, index, width, used), self.block.grid.counters
         counters["global_requests"] += self.lanes.warp_count
+        counters["texture_requests"] += self.lanes.warp_count * (self.step.instruction.name == "fetch")
         counters["global_sectors"] += count_sectors(self.lanes.warps, offsets)
         counters["global_bytes"] += self.lanes.count * width if used is None else int(used.sum())
         return offsets
@@ -260,6 +261,7 @@ class Threads:
     def sync_threads(self, barrier: int, threads: int | None) -> None:
         block, clocks, agents = self.block, self.block.cluster.clocks, self._agents
         meeting = self._come_to(barrier, threads, waits=True)
+        block.grid.counters["block_syncs"] += self.lanes.warp_count * (threads is None)
 
         def attempt() -> bool:
             if not meeting.is_over:

@@ -37,6 +37,8 @@ def compile_ahead(device: Device, calls: Iterable[tuple[Entry, Shape, Tile, floa
     collector = _Collector(device)
     with using(Context(collector)):
         for entry, shape, params, beta in calls:
+            if entry.step.format:  # its B would take longer to make than its one kernel to compile
+                continue
             with entry.failing_alone():
                 entry.step(*entry.arrays(shape), beta=beta, params=params)
     with ThreadPoolExecutor() as pool:

@@ -59,7 +59,7 @@ class Entry:
         """Return the defaults with the pinned changes, or else what a call at this size would take."""
         if self.pins:
             return replace(self.defaults, **self.pins)
-        a, b, c = self.arrays(self.shape(size, size, size))
+        a, b, c = self.arrays(self.timed_shape(size))
         problem = problem_of(with_views(Call(a, (b,), Recording(SCALED, (), (1.0,)), outs=(c,))))
         is_model = any(self.device is model for model in MODELS.values())
         gpu = winners.gpu_label(self.device, simulated=is_model)
@@ -68,16 +68,26 @@ class Entry:
     def shape(self, m: int, n: int, k: int) -> Shape:
         return Shape(suite=self.step.family.name, m=m, n=n, k=k, trans_b=self.step.family.tensor_cores)
 
+    def timed_shape(self, size: int) -> Shape:
+        return self.shape(self.step.family.rows or size, size, size)
+
     def ragged(self, tiles: int) -> Shape:
         """Return odd sizes just past that many tiles, with enough of K to reuse the first stage."""
         p = self.params
-        k = getattr(p, "block_k", 64) * (getattr(p, "stages", 1) + 1)
-        return self.shape(tiles * p.block_m + 3, tiles * p.block_n + 5, k + 7)
+        k = getattr(p, "block_k", 160 if self.step.family.rows else 64) * (getattr(p, "stages", 1) + 1)
+        return self.shape(tiles * p.block_m + 3, tiles * p.block_n + 5, k + (16 if self.step.format else 7))
 
     def arrays(self, shape: Shape) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Return A, B and C, uninitialised, in the layouts that the family prefers."""
         a, b, c = (aligned_empty(x, self.step.family.dtype) for x in (*shape.stored, (shape.m, shape.n)))
         return a, b.T if shape.trans_b else b, c
+
+    def given(self, b: Any) -> tuple[Any, Any]:
+        """Return B as the step takes it, and its values. A format may prune or round them."""
+        if not self.step.format:
+            return b, b
+        weights, values = self.step.format.example(b.T)
+        return weights.T, values.T
 
     def slack(self, k: int) -> float:
         if not self.step.family.tensor_cores:
@@ -106,9 +116,10 @@ class Entry:
         for x in (a, b, c):
             uniform = self.has_fp16_sums
             x[...] = random.uniform(0, FP16_SUMS_INPUTS, x.shape) if uniform else random.normal(size=x.shape)
+        given, b = self.given(b)
         # alpha * A @ B + beta * C is one product: [alpha * A, beta * I] @ [B; C].
         left, right = np.hstack([alpha * a.astype(np.float64), beta * np.eye(shape.m)]), np.vstack([b, c])
-        got = (call or self.step)(a, b, c, alpha=alpha, beta=beta, params=self.params)
+        got = (call or self.step)(a, given, c, alpha=alpha, beta=beta, params=self.params)
         found = accuracy.check_product(
             left[None], right[None], got[None], out_dtype=c.dtype, slack=self.slack(shape.k)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from gemmsmith.bench import dense
 from gemmsmith.bench.ladder.compiling import compile_ahead
@@ -19,6 +19,7 @@ from gemmsmith.bench.races import race
 from gemmsmith.bench.rows import failure
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.step_rows import Timing
+from gemmsmith.ladder.weight_formats import DENSITY
 from gemmsmith.timing.timer import Call
 
 SMALLEST_SIZE = 512
@@ -35,8 +36,8 @@ def measure(
         for size in sorted(
             sizes or {max(SMALLEST_SIZE, headline >> i) for i in range(headline.bit_length())}
         ):
-            races.setdefault((entry.result.group, entry.shape(size, size, size)), []).append(entry)
-    calls = [(x, shape, x.params_at(shape.m), 0.0) for (_, shape), group in races.items() for x in group]
+            races.setdefault((entry.result.group, entry.timed_shape(size)), []).append(entry)
+    calls = [(x, shape, x.params_at(shape.n), 0.0) for (_, shape), group in races.items() for x in group]
     compile_ahead(entries[0].device, calls + [(x, x.ragged(RAGGED_TILES), x.params, BETA) for x in entries])
 
     for entry in entries:
@@ -54,8 +55,9 @@ def measure(
                     entry.result.problem = entry.result.problem or failure(error)
 
 
-def _on_gpu(entry: Entry, *arrays: NDArray[Any], **keywords: Any) -> Any:
-    a, b, c = (torch.from_numpy(x).to(dense.DEVICE) for x in arrays)  # which keeps B's layout
+def _on_gpu(entry: Entry, a: Any, b: Any, c: Any, **keywords: Any) -> Any:
+    a, c = (torch.from_numpy(x).to(dense.DEVICE) for x in (a, c))
+    b = b.T.to(a).T if entry.step.format else torch.from_numpy(b).to(dense.DEVICE)  # which keeps B's layout
     entry.step(a, b, c, **keywords)
     return c.cpu().numpy()
 
@@ -72,6 +74,15 @@ def _peer_arithmetic(fp16_sums: bool) -> Iterator[None]:
         setattr(settings, name, before)
 
 
+def _given(entry: Entry, sets: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any, Any]]:
+    """Return each set's A, its B as the step takes it, and that B's values."""
+    if not entry.step.format:
+        return [(a, b, b) for a, b in sets]
+    # Weights in a format are smaller, so it takes more copies of them to overflow the L2.
+    a, (given, b) = sets[0][0], entry.given(sets[0][1])
+    return [(a, copy.deepcopy(given), b) for _ in range(round(len(sets) / DENSITY))]
+
+
 def _race(entries: Sequence[Entry], shape: Shape, peer: str) -> None:
     """The steps of one family share the inputs. Each has a C of its own, as does the peer."""
     first = entries[0]
@@ -86,19 +97,22 @@ def _race(entries: Sequence[Entry], shape: Shape, peer: str) -> None:
     }
 
     contenders: dict[str, list[Call]] = {peer: [partial(torch.matmul, a, b, out=outs[peer]) for a, b in sets]}
-    params = {entry: entry.params_at(shape.m) for entry in entries}
+    values = {peer: sets}  # of each contender's operands
+    params = {entry: entry.params_at(shape.n) for entry in entries}
     for entry in entries:
         out = outs[entry.label]
-        calls: list[Call] = [partial(entry.step, a, b, out, params=params[entry]) for a, b in sets]
         with entry.failing_alone():
+            given = _given(entry, sets)
+            values[entry.label] = [(a, b) for a, _, b in given]
+            calls: list[Call] = [partial(entry.step, a, b, out, params=params[entry]) for a, b, _ in given]
             calls[0]()
-            entry.judge(dense.check_tensors(*sets[0], out, dtype, slack), shape)
+            entry.judge(dense.check_tensors(*values[entry.label][0], out, dtype, slack), shape)
         if not entry.result.problem:
             contenders[entry.label] = calls
 
     times = race(contenders, "burst")
     found = {
-        name: dense.check_tensors(*sets[timed.last_set], outs[name], dtype, slack)
+        name: dense.check_tensors(*values[name][timed.last_set], outs[name], dtype, slack)
         for name, timed in times.items()
     }
     for entry in entries:
@@ -112,7 +126,7 @@ def _race(entries: Sequence[Entry], shape: Shape, peer: str) -> None:
                 kernel=entry.step.full_name,
                 params=asdict(params[entry]),
                 is_tuned=not entry.pins and params[entry] != entry.defaults,
-                input_sets=count,
+                input_sets=len(values[entry.label]),
                 relative_error=found[entry.label].relative_error,
                 peer_relative_error=found[peer].relative_error,
                 us=times[entry.label].us,

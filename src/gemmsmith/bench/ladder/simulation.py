@@ -5,7 +5,7 @@ from __future__ import annotations
 import gemmsmith as gs
 from gemmsmith.backends.simulator.reports import LaunchRecord
 from gemmsmith.bench.ladder.entry import ALPHA, BETA, Entry
-from gemmsmith.bench.step_rows import COUNTED_K, Traffic
+from gemmsmith.bench.step_rows import COUNTED_K, SHARED_OUT_K, Traffic
 
 SECTOR_BYTES = 32
 
@@ -17,7 +17,8 @@ def simulate(entry: Entry) -> None:
         result.relative_error = entry.check(entry.ragged(tiles=1), ALPHA, BETA)
         entry.check(entry.ragged(tiles=1), ALPHA, 0)  # without beta it is another kernel
         _, cluster = p.grid(p.block_m, p.block_n, simulator.device)
-        shape = entry.shape(cluster * p.block_m, cluster * p.block_n, COUNTED_K)
+        k = COUNTED_K if entry.step.family.rows is None else SHARED_OUT_K
+        shape = entry.shape(cluster * p.block_m, cluster * p.block_n, k)
         simulator.launches.clear()
         entry.check(shape, 1, 0)
         if not result.problem:
@@ -34,4 +35,7 @@ def _traffic(launch: LaunchRecord, flops: int) -> Traffic:
         global_requests_per_mflop=1e6 * launch.global_requests / flops,
         shared_requests_per_mflop=1e6 * launch.shared_requests / flops,
         bank_conflicts_per_mflop=1e6 * launch.bank_conflicts / flops,
+        texture_requests_per_mflop=1e6 * launch.texture_requests / flops,
+        block_syncs_per_mflop=1e6 * launch.block_syncs / flops,
+        shared_bytes=launch.shared_bytes,
     )

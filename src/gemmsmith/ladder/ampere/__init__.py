@@ -10,5 +10,12 @@ FAMILY = Family(
     needs="an NVIDIA GPU of sm_80 or later",
     runs_on=lambda device: device.architecture.startswith("sm_") and int(device.architecture[3:]) >= 80,
     headline_size=8192,
-    parents={"mma": None, "async_copies": "mma", "pipeline": "async_copies", "staged_output": "pipeline"},
+    parents={
+        "mma": None,
+        "async_copies": "mma",
+        "pipeline": "async_copies",
+        "early_fragments": "pipeline",
+        "large_tiles": "early_fragments",
+        "staged_output": "large_tiles",
+    },
 )

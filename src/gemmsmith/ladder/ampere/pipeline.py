@@ -1,10 +1,9 @@
 """Copy several steps ahead.
 
-Bottleneck: the tensor cores idle while a tile is on its way, and again while its first fragments load.
-Change: a pipeline of several stages, so that the copies for later steps travel under this step's MMAs. The
-next fragments load under them too, even across the barrier, of which one a step is now enough.
-Price: shared memory and registers for one block, where there was room for two. So its tile is larger, and the
-blocks go in bands, to find more of those tiles in L2.
+Bottleneck: the tensor cores idle while a tile is on its way.
+Change: a pipeline of several stages, so that the copies for later steps travel under this step's MMAs. One
+barrier for each step is now enough.
+Price: shared memory for every stage.
 """
 
 from dataclasses import dataclass
@@ -17,13 +16,12 @@ from gemmsmith.lang import F16, Index, Registers, Shared, Value, Var, loop, wher
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Tile):
-    block_m: int = choice(128, 160, 256)
-    block_n: int = choice(256, 128)
+    block_m: int = choice(128, 64, 256)
+    block_n: int = choice(128, 64, 256)
     block_k: int = choice(64, 32)
-    warp_m: int = choice(64, 80, 32)
+    warp_m: int = choice(64, 32)
     warp_n: int = choice(64, 32)
     stages: int = choice(3, 4, 2)
-    group: int = 16
 
     @property
     def threads(self) -> int:
@@ -34,7 +32,7 @@ def kernel(p: Params, g: Gemm) -> None:
     require(p.warp_m % 16 == p.warp_n % 16 == 0, "a warp's tile must be made of 16 x 16 parts")
     require(p.block_m % p.warp_m == p.block_n % p.warp_n == 0, "a warp's tile must divide the block's")
     require(p.warp_m * p.warp_n <= 192 * 32, "a warp's tile needs too many registers")
-    (top, left), thread = g.corner(p, p.group), lang.thread_index()
+    (top, left), thread = g.corner(p), lang.thread_index()
     lane, warp, across = thread % 32, thread // 32, p.block_n // p.warp_n
     row, col = warp // across * p.warp_m, warp % across * p.warp_n
     rows, cols = range(0, p.warp_m, 16), range(0, p.warp_n, 8)
@@ -76,23 +74,17 @@ def kernel(p: Params, g: Gemm) -> None:
 
     for i in range(p.stages - 1):
         fetch(tiles + i * stage_size)
-    wait_for_next_stage()
     reading, filling = Var(0), Var((p.stages - 1) * stage_size)
-    ready = [Var(pair) for pair in fragments(tiles, 0)]
     for _ in loop(0, g.k, p.block_k, unroll=1):
+        wait_for_next_stage()
+        fetch(tiles + filling)  # past the end of K, these are zeros
         for k in range(0, p.block_k, 16):
-            if k == p.block_k - 16:
-                wait_for_next_stage()
-                filling.set(reading)
-                reading.set(where(reading == (p.stages - 1) * stage_size, 0, reading + stage_size))
-            coming = fragments(tiles + reading, (k + 16) % p.block_k)
-            if k == 0:
-                fetch(tiles + filling)  # past the end of K, these are zeros
+            ready = fragments(tiles + reading, k)
             a, b = ready[: p.warp_m // 4], ready[p.warp_m // 4 :]
             for y, x in acc:
                 lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)
-            for register, pair in zip(ready, coming, strict=True):
-                register.set(pair)
+        filling.set(reading)
+        reading.set(where(reading == (p.stages - 1) * stage_size, 0, reading + stage_size))
     lang.copy_async_wait(0)  # or they land in memory that is put to another use
 
     for (y, x), sums in acc.items():
