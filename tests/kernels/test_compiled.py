@@ -42,7 +42,7 @@ def test_a_design_compiles_cleanly(variant, use):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("use", ["plain", "bias"])
 @pytest.mark.parametrize("design", SWAPPED, ids=str)
-def test_a_turned_design_compiles_cleanly(design, use):
+def test_a_swapped_design_compiles_cleanly(design, use):
     variant = Variant(design, "nt", BF16, False, swap=True)
     variant.out_layout = ROWS
     assert complaints(source_of(variant, use)) == ""

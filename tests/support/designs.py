@@ -34,8 +34,8 @@ class Variant:
     def __init__(self, design, transposes, dtype, wide, swap):
         self.design, self.transposes, self.dtype, self.swap = design, transposes, dtype, swap
         self.layouts, self.out_dtype = TRANSPOSES[transposes], F32 if wide else dtype
-        # Unasked, the planner swaps the persistent kernel's operands only for a column-major result.
-        self.out_layout = COLUMNS if swap and design.kernel == "persistent" else ROWS
+        # The planner swaps these designs only for a column-major result. SWAPPED has tests of its own.
+        self.out_layout = COLUMNS if swap and design.kernel != "split_k" else ROWS
 
     @classmethod
     def rotating(cls, design, turn):

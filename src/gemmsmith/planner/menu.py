@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gemmsmith.kernels.wgmma import Types
+from gemmsmith.lang import F16
 
 
 class TileConfig(NamedTuple):
@@ -153,4 +154,4 @@ def menu_for(types: Types, *, ping_pong: bool = False, transforms: bool = False)
         return MENU + more
     if types.promotes:
         return _HALVES if types.in_halves else _FP8
-    return _DIRECT + more
+    return tuple(x for x in _DIRECT if x.kernel != "stream_k" or types.sums != F16) + more
