@@ -361,8 +361,50 @@ class WritesInAChild(Block):
         return self.a(x), self.act(alias), self.b(x)
 
 
+def doubled(x):
+    return x.data.mul_(2)
+
+
+class WritesInAFunction(Block):
+    def forward(self, x, alias):
+        return self.a(x), doubled(alias), self.b(x)
+
+
+class WritesInAMethod(Block):
+    def scaled(self, x):
+        return doubled(x)
+
+    def forward(self, x, alias):
+        return self.a(x), self.scaled(alias), self.b(x)
+
+
+class WritesAWeight(Block):
+    def forward(self, x, alias):
+        return self.a(x), doubled(self.b.weight).sum(), self.b(x)
+
+
+class CallsBothInAHelper(Block):
+    def helper(self, x):
+        return self.a(x), doubled(x).sum(), self.b(x)
+
+    def forward(self, x, alias):
+        return self.helper(x), self.a(x), self.b(x)
+
+
+class AssignsBetween(Block):
+    def forward(self, x, alias):
+        x, first = alias, self.a(x)
+        return first, self.b(x)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("kind", [WritesTheInput, WritesAnAlias, WritesInAChild])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(WritesTheInput, WritesAnAlias, WritesInAChild, WritesInAFunction, WritesInAMethod),
+        *(WritesAWeight, CallsBothInAHelper, AssignsBetween),
+    ],
+)
 def test_layers_share_a_launch_only_if_their_input_does_not_change(kind, mode, fused):
     stock, found = kind(), []
     for model in (gt.convert(copy.deepcopy(stock)), stock):
@@ -370,6 +412,33 @@ def test_layers_share_a_launch_only_if_their_input_does_not_change(kind, mode, f
             x = torch.linspace(-1, 1, 48).view(3, 16)
             found.append(model(x, x[1:]))
     assert_close(*found, **CLOSE)
+
+
+class Attention(Block):
+    def __init__(self):
+        super().__init__()
+        self.c, self.norm = nn.Linear(16, 16), nn.LayerNorm(8)
+
+    def heads(self, x):
+        return x.view(*x.shape[:-1], 2, 8).transpose(0, 1)
+
+    def forward(self, x):
+        q = self.norm(self.heads(self.a(x)))
+        return functional.scaled_dot_product_attention(q, self.heads(self.b(x)), self.heads(self.c(x)))
+
+
+@pytest.mark.parametrize(("hooked", "calls"), [(None, 1), ("norm", 1), ("b", 0)])
+@torch.inference_mode()
+def test_a_hook_between_two_layers_may_write_to_their_input(hooked, calls, fused):
+    stock, found = Attention(), []
+    for model in (gt.convert(copy.deepcopy(stock)), stock):
+        x = torch.linspace(-1, 1, 48).view(3, 16)
+        model(x)
+        if hooked:
+            model.get_submodule(hooked).register_forward_hook(lambda *_, x=x: [doubled(x), None][1])
+        found.append(model(x))
+    assert_close(*found, **CLOSE)
+    assert fused["run"] == 1 + calls
 
 
 def test_a_sequential_mlp_fuses_and_follows_its_children(fused):

@@ -26,6 +26,7 @@ class Guards:
         self._tensors: list[tuple[Any, ...]] = []
         self._counted: list[Any] = []
         self._counts: list[int] = []
+        self._seen: set[Any] = set()  # what is checked already
         self._has_global_hooks = self.count(*[getattr(modules, f"_global{name}") for name in _HOOKS])
 
     def hold(self, own: Mapping[str, Any]) -> bool:
@@ -44,6 +45,8 @@ class Guards:
     def read(self, entries: Mapping[str, Any], key: str) -> Any:
         """Return an entry, or MISSING, and assume that it stays so."""
         value = entries.get(key, MISSING)
+        if not self._is_new(id(entries), key):
+            return value
         if id(entries) == self._own_id:
             self._own_entries.append((key, value))
         else:
@@ -58,9 +61,15 @@ class Guards:
 
     def count(self, *collections: Any) -> bool:
         """Return whether any of them has an item, and assume that their lengths stay."""
-        self._counted += collections
-        self._counts += map(len, collections)
+        new = [x for x in collections if self._is_new(id(x))]
+        self._counted += new
+        self._counts += map(len, new)
         return any(collections)
+
+    def _is_new(self, *key: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
 
     def has_hooks(self, module: Any) -> bool:
         """Return whether calling the module does more than call its forward method."""

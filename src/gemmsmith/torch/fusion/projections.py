@@ -1,59 +1,73 @@
 """Layers that a forward method calls on the same tensor, such as q, k and v, as one launch.
 
 The method runs as it is. The first of those layers computes them all, and the others hand out their results.
+That is right only if nothing writes to the tensor or the weights in between. PyTorch doesn't count writes in
+inference mode or through `.data`, so all that runs between the calls must be known only to read.
 """
 
 from __future__ import annotations
 
-import ast
 import inspect
-import textwrap
-from collections import Counter, defaultdict
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from gemmsmith.torch.fusion.guards import Guards
+from gemmsmith.torch.fusion.guards import MISSING, Guards
 from gemmsmith.torch.fusion.plans import place_of, plan_for
 from gemmsmith.torch.fusion.products import FusedProduct, can_share
+from gemmsmith.torch.fusion.source import Step, read_method
+from gemmsmith.torch.fusion.tracing import trace
 from gemmsmith.torch.layers import interceptions
 
 _MOST_LAYERS = 6  # that share a launch
-_HARMLESS = "shape", "size", "dtype", "device", "ndim"
-_CONDITIONAL = ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp
+_READERS = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict
+_CALLERS = "gemmsmith.torch.", "torch.nn.", "peft."  # whose frames lie between a method and its layer
+
+
+class _Group(NamedTuple):
+    product: FusedProduct
+    code: CodeType  # of the forward method
+    lines: set[int]  # on which it calls the first layer
+
+    def is_starting(self) -> bool:
+        """Return whether the first layer's call is one that was checked, and not, say, a helper's."""
+        frame: Any = sys._getframe(1)
+        while frame.f_code is not self.code and frame.f_globals.get("__name__", "").startswith(_CALLERS):
+            frame = frame.f_back
+        return frame.f_code is self.code and frame.f_lineno in self.lines
 
 
 def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
-    return len(module._modules) > 1 and bool(_products(module, forward, Guards(module)))
+    return len(module._modules) > 1 and bool(_groups(module, forward, Guards(module)))
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (products := plan_for(self, None, _products, forward)):
+        if torch.compiler.is_compiling() or not (groups := plan_for(self, None, _groups, forward)):
             return forward(self, *args, **kwargs)
-        results: dict[Any, tuple[Any, int, Any]] = {}
+        results: dict[Any, tuple[Any, Any]] = {}
 
         def shared(layer: Any, x: Any) -> Any:
             if layer not in results:
-                if (
-                    place_of(x) is None
-                    or layer.is_left_to_pytorch(x)
-                    or layer is not products[layer].layers[0]
-                ):
+                product = groups[layer].product
+                if layer is not product.layers[0] or place_of(x) is None or layer.is_left_to_pytorch(x):
+                    return None
+                if not groups[layer].is_starting():
                     return None
                 try:
-                    ys = products[layer](x)
+                    ys = product(x)
                 except (TypeError, ValueError):
                     return None  # the layer raises it again, in its own words
-                results.update(
-                    {each: (x, _version(x), y) for each, y in zip(products[layer].layers, ys, strict=True)}
-                )
-            given, version, y = results.pop(layer)
-            return y if given is x and version == _version(x) else None
+                results.update({each: (x, y) for each, y in zip(product.layers, ys, strict=True)})
+            given, y = results.pop(layer)
+            return y if given is x else None  # an adapter may have cast it
 
-        token = interceptions.set(dict.fromkeys(products, shared))
+        token = interceptions.set(dict.fromkeys(groups, shared))
         try:
             return forward(self, *args, **kwargs)
         finally:
@@ -62,86 +76,77 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     return fused
 
 
-def _version(x: Any) -> int:
-    """Count the writes to a tensor. Inference mode doesn't, so `_groups_in` also looks for them."""
-    return 0 if x.is_inference() else int(x._version)
+def _groups(module: Any, forward: Callable[..., Any], guards: Guards) -> dict[Any, _Group]:
+    """Return the group that each layer is part of. The method must always call a group's layers together."""
+    method = read_method(function := inspect.unwrap(forward))
+    starts = defaultdict[tuple[str, ...], list[range]](list)
+    for block in method.blocks:
+        for calls in _calls_on_one_value(module, block, guards):
+            starts[tuple(x.name for x in calls)].append(calls[0].lines)
+    groups: dict[Any, _Group] = {}
+    for names, places in starts.items():
+        layers = [_base_of(module._modules[name]) for name in names][:_MOST_LAYERS]
+        is_always = all(method.calls[name] == len(places) for name in names)
+        if len(layers) > 1 and is_always and groups.keys().isdisjoint(layers) and can_share(layers):
+            product = FusedProduct(layers, lambda *results: results)
+            groups |= dict.fromkeys(layers, _Group(product, function.__code__, set().union(*places)))
+    return groups
 
 
-def _products(module: Any, forward: Callable[..., Any], guards: Guards) -> dict[Any, FusedProduct]:
-    """Return the product that each layer is part of."""
-    products: dict[Any, FusedProduct] = {}
-    for names in _shared_calls(inspect.unwrap(forward)):
-        layers = [guards.read(module._modules, name) for name in names]
-        # An adapter of peft's calls its base layer on its own input.
-        layers = [guards.read(x._modules, "base_layer") if hasattr(x, "base_layer") else x for x in layers]
-        layers = [x for x in layers if guards.is_bare_layer(x) and x not in products][:_MOST_LAYERS]
-        if len(layers) > 1 and can_share(layers):
-            products |= dict.fromkeys(layers, FusedProduct(layers, lambda *results: results))
-    return products
+def _calls_on_one_value(module: Any, block: list[Step], guards: Guards) -> Iterator[list[Step]]:
+    """Yield each list of layers' calls on a variable, with nothing between them that could change it."""
+    calls = defaultdict[str, list[Step]](list)  # by their variable
+    for i, step in enumerate(block):
+        if not calls and not (step.argument and any(x.argument == step.argument for x in block[i + 1 :])):
+            continue  # it is in no group and interrupts none, so it needs no guards
+        if step.kind == "assign":
+            if step.name in calls:
+                yield calls.pop(step.name)
+        elif step.kind != "call" or not _only_reads(module, step.name, guards):
+            yield from calls.values()
+            calls.clear()
+        elif step.argument and guards.is_bare_layer(_base_of(module._modules.get(step.name))):
+            calls[step.argument].append(step)
+            if not any(x.argument == step.argument for x in block[i + 1 :]):
+                yield calls.pop(step.argument)
+    yield from calls.values()
 
 
-@cache
-def _shared_calls(function: Any) -> list[tuple[str, ...]]:
-    """Return each list of children that the method always calls together, on one unchanged variable."""
-    try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-        owner = definition.args.args[0].arg  # type: ignore[attr-defined]
-    except (AttributeError, IndexError, OSError, SyntaxError, TypeError, ValueError):
-        return []
-    groups = Counter[tuple[str, ...]]()
-    for node in ast.walk(definition):
-        for block in (getattr(node, name, None) for name in ("body", "orelse")):
-            if isinstance(block, list):
-                groups.update(_groups_in(block, owner))
-    uses = Counter(call[0] for x in ast.walk(definition) if (call := _child_call(x, owner)))
-    return [
-        names for names, count in groups.items() if len(names) > 1 and all(uses[x] == count for x in names)
-    ]
+def _base_of(child: Any) -> Any:
+    """An adapter of peft's calls its base layer on its own input."""
+    return child._modules.get("base_layer") if _is_pefts(child) else child
 
 
-def _groups_in(block: list[ast.stmt], owner: str) -> Iterator[tuple[str, ...]]:
-    open_groups = defaultdict[str, list[str]](list)  # the children that were called, by their variable
-    for statement in block:
-        is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return)
-        calls = list(_unconditional_calls(statement, owner)) if is_simple else []
-        nodes = list(ast.walk(statement))
-        excused: set[ast.AST] = {argument for _, argument in calls}
-        excused |= {x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr in _HARMLESS}
-        others = [x for x in nodes if isinstance(x, ast.Name) and x not in excused]
-        read = {x.id for x in others if isinstance(x.ctx, ast.Load)}  # and perhaps written in place
-        writes = any(map(_writes, nodes))  # perhaps through another name for the variable
-        for child, argument in calls:
-            # A child that is given another variable might write to this one through it.
-            yield from (tuple(open_groups.pop(x)) for x in list(open_groups) if x != argument.id)
-            if not writes and argument.id not in read:
-                open_groups[argument.id].append(child)
-        ends = writes or any(isinstance(x, ast.Return | ast.Continue | ast.Break) for x in nodes)
-        for variable in [x for x in open_groups if ends or x in {y.id for y in others}]:
-            yield tuple(open_groups.pop(variable))
-    yield from map(tuple, open_groups.values())
+def _is_pefts(module: Any) -> bool:
+    return type(module).__module__.startswith("peft.")
 
 
-def _writes(node: ast.AST) -> bool:
-    match node:
-        case ast.AugAssign() | ast.Expr(ast.Call()) | ast.Subscript(ctx=ast.Store()):
-            return True  # a call whose result is dropped must have some effect
-        case ast.Attribute(attr=name) | ast.Name(name):
-            return name.endswith("_") and name != "_"
-        case ast.keyword("inplace" | "out"):
-            return True
-    return False
+def _only_reads(module: Any, name: str, guards: Guards, callers: tuple[str, ...] = ()) -> bool:
+    """Return whether a call of a module's child or method is known to write to no tensor but its own."""
+    if guards.read(vars(module), name) is not MISSING or name in callers:
+        return False
+    if (child := guards.read(module._modules, name)) is not MISSING:
+        return child is not None and _module_only_reads(child, guards)
+    method = inspect.getattr_static(module, name, None)
+    return isinstance(method, FunctionType) and all(
+        _only_reads(module, x.name, guards, (*callers, name)) if x.kind == "call" else x.kind != "unknown"
+        for x in read_method(method).blocks[0]
+    )
 
 
-def _unconditional_calls(node: ast.AST, owner: str) -> Iterator[tuple[str, ast.Name]]:
-    if (call := _child_call(node, owner)) and isinstance(call[1], ast.Name):
-        yield call[0], call[1]
-    elif not isinstance(node, _CONDITIONAL):
-        for child in ast.iter_child_nodes(node):
-            yield from _unconditional_calls(child, owner)
-
-
-def _child_call(node: ast.AST, owner: str) -> tuple[str, ast.expr] | None:
-    match node:
-        case ast.Call(ast.Attribute(ast.Name(name), child), [argument], []) if name == owner:
-            return child, argument
-    return None
+def _module_only_reads(module: Any, guards: Guards) -> bool:
+    if guards.is_bare_layer(module):
+        return True
+    if guards.has_hooks(module) or guards.read(vars(module), "forward") is not MISSING:
+        return False
+    if type(module) in _READERS or _is_pefts(module):
+        guards.count(module._modules)
+        is_in_place = type(module) is nn.Dropout and guards.read(vars(module), "inplace")
+        children = [guards.read(module._modules, name) for name in module._modules]
+        return not is_in_place and all(_module_only_reads(x, guards) for x in children)
+    # A trace refuses a write to its input, and any side effect. A cast hides no write in float32.
+    forward = getattr(type(module), "_fused_from", type(module)).forward
+    traced = trace(module, forward, [torch.float32], guards, lambda layer: True, False)
+    return traced is not None and all(
+        _module_only_reads(x.function, guards) for x in traced[0] if x.kind == "module"
+    )
