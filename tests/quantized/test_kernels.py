@@ -32,8 +32,9 @@ def check_linear(target, kind, m, n, k, params, dtype=BF16):
 
 
 @kinds("int4", "int4_ordered", "int8", "fp8", "nvfp4", "nf4_nested")
-def test_streaming(target, kind):
-    check_linear(target, kind, 9, 41, 1109, gs.Params(kernel="streaming", block_m=32))
+@pytest.mark.parametrize("n", [41, 42])  # with an even n, a lane takes neighbouring rows
+def test_streaming(target, kind, n):
+    check_linear(target, kind, 9, n, 1109, gs.Params(kernel="streaming", block_m=32))
 
 
 @kinds("int4", "int8_zero_points", "mxfp4", "nf4")
@@ -126,3 +127,30 @@ def test_an_order_keeps_its_sums_at_any_m_with_batch_invariant(target):
     )
     few, many = (gs.linear(y, w, out_dtype=F32, batch_invariant=True, max_sms=4) for y in (x[:3], x))
     assert_same_bits(target.result(few), target.result(many)[:3])
+
+
+@kinds("int4", "fp8", "nvfp4")
+def test_long_k_tiles_have_the_bits_of_short_ones(target, kind):
+    (w, values), x = quantized(target, kind, (137, 600), exact=False), normal((13, 600), BF16)
+    narrow, wide = (
+        target.result(gs.linear(target.input(x), w, out_dtype=F32, params=gs.Params(block_n=n, split=1)))
+        for n in (16, 256)
+    )
+    assert (abs(narrow - product(x, values.T)) <= 2**-6 * product(abs(x), abs(values.T))).all()
+    assert_same_bits(narrow, wide)
+
+
+@cases("shift", {"tiny": -100, "four": 1, "huge": 100})
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8"])
+def test_floats_take_scales_of_any_size(target, kind, shift):
+    w, values = quantized(target, kind, (24, 64))
+    parts = w.to(None).unpacked()
+    if kind == "mxfp4":
+        parts["scales"] = (parts["scales"].astype(int) + shift).astype(np.uint8)
+    else:
+        name = "scales" if kind == "fp8" else "tensor_scale"
+        parts[name] = parts[name] * 2.0**shift
+    w, x = gs.QuantizedWeight(**parts).to(w), integers((40, 64))
+    for rows in (2, 40):
+        expected = product(x[:rows], values.T) * 2.0**shift
+        target.check(gs.linear(target.input(x[:rows]), w, out_dtype=F32), expected)

@@ -90,6 +90,8 @@ class QuantizedWeight(Formatted):
         if activations:  # the fp8 tensor cores' main loop reads float32
             scales = placed(to_host(scales).astype(F32), codes)
         arrays = {"scales": copy_of(_for_blocks(scales, form, "scales"))}
+        if "largest_scale" in form.array_names:
+            arrays["largest_scale"] = placed(_largest_scales(arrays["scales"], form), codes)
         if zero_points is not None:
             zeros = _as_codes(format, _beside(zero_points, codes, "zero_points"), "zero_points")
             _check_codes(format, zeros, "zero_points", is_packed=False)
@@ -147,6 +149,7 @@ class QuantizedWeight(Formatted):
                 target[...] = source[:, columns]
         if "zero_points" in arrays:
             arrays["zero_points"] = self._zero_points().swapaxes(-1, -2)
+        arrays.pop("largest_scale", None)
         if "scale_table" in arrays:
             arrays["nested"] = tuple([arrays.pop(name) for name in _NESTED])
         arrays |= {"codes": codes, "scales": arrays["scales"].swapaxes(-1, -2)}
@@ -256,7 +259,7 @@ class QuantizedWeight(Formatted):
             (height if is_aligned else 1, form.block[1]),
         )
         metadata = self.metadata | {"shape": shape, "block": block, "extras": extras}
-        return self.from_arrays(metadata, {name: arrays[name] for name in ("codes", "scales", *extras)})
+        return self.from_arrays(metadata, {name: x for name, x in arrays.items() if name not in _NESTED})
 
 
 def check_format(format: Any) -> None:
@@ -361,6 +364,15 @@ def _for_blocks(x: Any, form: Quantization, name: str) -> Any:
             f"shape {wanted}, not {tuple(x.shape)}"
         )
     return x.reshape(wanted).swapaxes(-1, -2)
+
+
+def _largest_scales(scales: Any, form: Quantization) -> Any:
+    each = scales.reshape(math.prod(form.shape[:-2]), math.prod(form.blocks))
+    if form.format == "mxfp4":
+        largest = [2.0 ** (min(int(x.max()), 254) - 127) if len(x) else 0 for x in each]
+    else:
+        largest = np.fmax.reduce(abs(to_host(each).astype(F32)), axis=1, initial=0).tolist()
+    return np.array(largest, F32).reshape(form.array_shapes["largest_scale"])
 
 
 def _on_host(x: Any) -> Any:

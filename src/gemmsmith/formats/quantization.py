@@ -104,7 +104,7 @@ class Quantization(Format):
 
     @property
     def array_names(self) -> tuple[str, ...]:
-        return "codes", "scales", *self.extras
+        return "codes", "scales", *self.extras, *["largest_scale"] * (self.format in ("mxfp4", "fp8"))
 
     @property
     def array_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -115,6 +115,7 @@ class Quantization(Format):
             "zero_points": (*stack, across, -(-down * self.bits // 8)),
             "tensor_scale": (*stack, 1),
             "tensor_divisor": (*stack, 1),
+            "largest_scale": (*stack, 1),  # in float32. No scale of the matrix is larger.
             "table": (16,),
             "scale_table": (256,),
             "outer_scales": (*stack, -(-down * across // NESTED_BLOCK)),

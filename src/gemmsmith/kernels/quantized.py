@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Region
@@ -12,7 +12,7 @@ from gemmsmith.core.problem import FormatArrays
 from gemmsmith.formats.quantization import BITS, NESTED_BLOCK, Quantization, scale_shift
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
-from gemmsmith.lang import E4M3, F32, I32, I64, U8, U32, Arguments, DType, Index, Value, lift, where
+from gemmsmith.lang import E4M3, F32, I32, I64, U8, U16, U32, Arguments, DType, Index, Value, lift, where
 
 E2M1_BITS = 0x81C081C0  # of a pair of bfloat16: the sign, and the three bits around the binary point
 
@@ -28,7 +28,7 @@ class Quantized(NamedTuple):
     @classmethod
     def of(cls, storage: FormatArrays) -> Quantized:
         form = _form(storage)
-        return cls(form.format, storage.arrays[1].dtype, form.extras, form.block[0] == 1)
+        return cls(form.format, storage.arrays[1].dtype, form.array_names[2:], form.block[0] == 1)
 
     @property
     def bits(self) -> int:
@@ -61,19 +61,22 @@ def arguments(name: str, storage: FormatArrays) -> dict[str, Argument]:
     return found | Divisor.arguments(f"{name}_rows", max(n, 1)) | scale_arguments(name, storage)
 
 
-class Loaded(NamedTuple):
-    """What a thread loads for one block. Nothing is computed from it yet, so the loads needn't have ended."""
+# What a thread has loaded for a block, as a U32 from each array. The loads needn't have ended.
+Loaded: TypeAlias = dict[str, Value]
 
-    scale: Value
-    zero_point: Value | None
-    outer_scale: Value | None
+
+def unsigned(itemsize: int) -> DType:
+    return {1: U8, 2: U16, 4: U32}[itemsize]
 
 
 class BlockFactors:
     """The scales and the zero points of all the matrices of a weight."""
 
     def __init__(self, name: str, kind: Quantized, args: Arguments) -> None:
-        self.kind, dtypes = kind, {"scales": kind.scales, "zero_points": U8, "places": I32}
+        self.kind, dtypes = (
+            kind,
+            {"scales": kind.scales, "zero_points": U8, "places": I32},
+        )
         self.arrays = {x: args.pointer(f"{name}_{x}", dtypes.get(x, F32)) for x in ("scales", *kind.extras)}
         self.down, self.across = (args.scalar(f"{name}_blocks_{x}", I32) for x in ("down", "across"))
         self.block_rows, self.block_cols = (
@@ -81,44 +84,53 @@ class BlockFactors:
         )
 
     def of_matrix(self, matrix: Value, inside: Value | bool = True) -> Value | None:
-        """Load the one number that all of a matrix's scales are multiplied by, divided by, or offset by."""
-        names = [x for x in ("tensor_scale", "tensor_divisor", "scale_offset") if x in self.arrays]
+        """Load the one number that multiplies, divides, offsets or bounds all of a matrix's scales."""
+        names = [
+            x for x in ("tensor_scale", "tensor_divisor", "scale_offset", "largest_scale") if x in self.arrays
+        ]
         return self.arrays[names[0]].load(matrix, inside) if names else None
 
-    def _places(self, matrix: Value, row: Value, group: Value) -> dict[str, Value]:
-        """Return where each array has a row's group. Past the edge that is the last row's, to save a mask."""
-        block, line = lang.minimum(self._block_of(row), self.down - 1), matrix * self.across + group
-        places, each = {"scales": line * self.down + block}, 8 // self.kind.bits
+    def starts(self, matrix: Value, row: Value, together: int = 1) -> dict[str, Value]:
+        """Return where each array has a row's first group, if `together` rows are loaded at once.
+
+        A row past the edge gets the last one's, which is quicker than a mask.
+        """
+        block, line = lang.minimum(self._block_of(row), self.down - together), matrix * self.across
+        starts = {"scales": (line * self.down + block) // together}
         if "zero_points" in self.arrays:
-            places["zero_points"] = line * ((self.down + (each - 1)) // each) + block // each
-        if "outer_scales" in self.arrays:
+            starts["zero_points"] = line * self._zero_point_bytes() + block // (8 // self.kind.bits)
+        if "outer_scales" in self.arrays:  # this counts nested scales
             count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
-            places["outer_scales"] = matrix * count + (block * self.across + group) // NESTED_BLOCK
-        return places
+            starts["outer_scales"] = matrix * count * NESTED_BLOCK + block * self.across
+        return starts
 
-    def load(self, matrix: Value, row: Value, group: Value, inside: Value | bool = True) -> Loaded:
-        found = {
-            name: self.arrays[name].load(i, inside) for name, i in self._places(matrix, row, group).items()
+    def places(self, starts: Mapping[str, Value], group: Value, together: int = 1) -> dict[str, Value]:
+        steps = {"scales": self.down // together, "zero_points": self._zero_point_bytes()}
+        return {
+            name: start + group * steps[name] if name in steps else (start + group) // NESTED_BLOCK
+            for name, start in starts.items()
         }
-        return Loaded(found["scales"], found.get("zero_points"), found.get("outer_scales"))
 
-    def prefetch(self, matrix: Value, row: Value, group: Value) -> None:
-        for name, place in self._places(matrix, row, group).items():
-            lang.prefetch(self.arrays[name], place)
+    def load(self, places: Mapping[str, Value], inside: Value | bool = True) -> Loaded:
+        values = {name: self.arrays[name].load(place, inside) for name, place in places.items()}
+        return {name: x.view(unsigned(x.dtype.itemsize)).to(U32) for name, x in values.items()}
+
+    def _zero_point_bytes(self) -> Value:
+        return (self.down + 1) // 2 if self.kind.bits == 4 else self.down
 
     def _block_of(self, row: Value) -> Value:
         return row if self.kind.by_row else self.block_rows.divide(row)[0]
 
     def scale(self, loaded: Loaded, of_matrix: Value | None, *, is_exact: bool = False) -> Value:
         """Return a block's scale in float32."""
-        code = loaded.scale
-        if loaded.outer_scale is not None:
+        code, dtype = loaded["scales"], E4M3 if self.kind.format == "nvfp4" else self.kind.scales
+        if "outer_scales" in loaded:
             assert of_matrix is not None
-            return self.arrays["scale_table"][code.to(I32)] * loaded.outer_scale + of_matrix
+            return self.arrays["scale_table"][code.view(I32)] * loaded["outer_scales"].view(F32) + of_matrix
         if self.kind.format == "mxfp4":  # the least, 2 ** -127, is subnormal
-            return lang.maximum(code.to(U32) << 23, lift(1 << 22, U32)).view(F32)
-        scale = (code.view(E4M3) if self.kind.format == "nvfp4" else code).to(F32)
-        if of_matrix is None:
+            return lang.apply("fmax", (code << 23).view(F32), 2.0**-127)
+        scale = code.to(unsigned(dtype.itemsize)).view(dtype).to(F32)
+        if of_matrix is None or "largest_scale" in self.arrays:
             return scale
         if "tensor_scale" in self.arrays:
             return scale * of_matrix
@@ -126,11 +138,11 @@ class BlockFactors:
 
     def zero_point(self, loaded: Loaded, row: Value) -> Value:
         """Return the code of a block's zero, as a U32."""
-        if loaded.zero_point is None:
+        if "zero_points" not in loaded:
             return lift(2 ** (self.kind.bits - 1), U32)
         if self.kind.bits == 8:
-            return loaded.zero_point.to(U32)
-        return loaded.zero_point.to(U32) >> (self._block_of(row) % 2 * 4).view(U32) & 15
+            return loaded["zero_points"]
+        return loaded["zero_points"] >> (self._block_of(row) % 2 * 4).view(U32) & 15
 
 
 def e2m1_pair(word: Value, pair: Index) -> Value:
@@ -158,8 +170,10 @@ class Elements:
         if (places := self.factors.arrays.get("places")) is not None:
             runs = [(places.load(self.cols * matrix + (j + n), inside), 1) for n in range(count)]
         products, of_matrix = list[Value](), self.factors.of_matrix(matrix, inside)
+        starts = self.factors.starts(matrix, row)
         for col, length in runs:
-            loaded = self.factors.load(matrix, row, self.factors.block_cols.divide(col)[0], inside)
+            group = self.factors.block_cols.divide(col)[0]
+            loaded = self.factors.load(self.factors.places(starts, group), inside)
             values = self._values(i, col, inside, length, self.factors.zero_point(loaded, row), dtype)
             scale = self.factors.scale(loaded, of_matrix, is_exact=dtype == F32)
             if dtype != F32:

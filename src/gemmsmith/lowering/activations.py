@@ -106,8 +106,8 @@ def _activations(program: Program, x: Any, span: int, *, is_right: bool) -> tupl
 def _weight(program: Program, w: Operand) -> tuple[Operand, View]:
     """Return the weight's e4m3 values and its float32 scales, both lying as `w` does."""
     assert w.encoding
-    form, (scales,) = w.encoding.kind, w.encoding.arrays
-    form.storage(w.data, (scales,), "b", w.transposed)  # checks the arrays
+    form, (scales, *_) = w.encoding.kind, w.encoding.arrays
+    form.storage(w.data, w.encoding.arrays, "b", w.transposed)  # checks the arrays
     if scales.dtype != F32:
         copy_values(program, scales, scales := program.new(scales.shape, F32))
     values = w.data.strided(form.shape, w.data.strides, dtype=E4M3)

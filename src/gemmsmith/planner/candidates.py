@@ -77,8 +77,10 @@ class Form(NamedTuple):
 
 def layers_for(codes: Codes, block_n: int) -> int:
     """A K tile takes a whole line of codes where they are most of the traffic, and at least a sector."""
-    most = min(128 * 8 // codes.bits, LONGEST_SPAN, _MOST_SPANS * codes.span) // 64
-    return max(4 // codes.bits, 1, min(most, _LAYER_COLUMNS // 2 ** (block_n - 1).bit_length()))
+    spans = LONGEST_SPAN if codes.quantized else _MOST_SPANS * codes.span
+    most = min(128 * 8 // codes.bits, LONGEST_SPAN, spans) // 64
+    columns = 2 * _LAYER_COLUMNS if codes.quantized else _LAYER_COLUMNS
+    return max(4 // codes.bits, 1, min(most, columns // 2 ** (block_n - 1).bit_length()))
 
 
 def orientations(problem: Problem) -> dict[bool, Problem]:

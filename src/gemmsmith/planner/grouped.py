@@ -45,7 +45,7 @@ MENU = (
 )
 # For two stacks, these are the widest that leave registers for a scale for each token.
 _SCALED_MENU = Shape(128, 96, 2), Shape(128, 96, 1, 2), Shape(128, 96)
-_CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only two widths of MMA
+_CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only a few widths of MMA
 _ALLOWED = (64, 128), (16, 32, 64, 96, 128, 144, 160, 192, 256), (1, 2), (1, 2), KERNELS  # for each field
 _MOST_SUMS = 192  # of a thread
 
@@ -138,6 +138,8 @@ def _fitted(
     )
     if codes:
         layers, prefetches = layers_for(codes, shape.block_n), codes.quantized is not None
+        if codes.quantized and shape.block_n > 32:  # longer K tiles would spill
+            layers = 2 if shape.block_n <= (128 if len(problem.bs) > 1 else 96) else 1
         tiling = replace(tiling, codes=codes, layers=layers, prefetches_scales=prefetches)
     if transform:
         is_ragged = problem.k % types.block_k != 0

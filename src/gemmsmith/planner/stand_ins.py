@@ -40,6 +40,8 @@ def _built(form: Form, swap: bool, split: int, device: Device) -> Candidate | No
         with contextlib.suppress(ValueError):
             config = TileConfig("split_k" if split > 1 else "persistent", *tile, split=split)
             params, kernel = build(config, swap, None, form, device)
+            if form.codes and form.codes.quantized:  # the shortest K tile divides every other
+                kernel = replace(kernel, tiling=replace(kernel.tiling, layers=1))
             scheduler = SplitK(split, any_split=True) if split > 1 else kernel.scheduler
             return Candidate(params, replace(kernel, scheduler=scheduler, blocks_per_multiprocessor=1))
     return None

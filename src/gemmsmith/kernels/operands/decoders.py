@@ -6,20 +6,25 @@ need no memory. Two rows, 8 apart, share the work on their scales, since a fragm
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from gemmsmith import lang
+from gemmsmith.backends.interface import Argument, Region
+from gemmsmith.core.problem import Matrix
 from gemmsmith.formats.quantization import scale_shift
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.operands.lookup import Codes, Table
-from gemmsmith.kernels.quantized import BlockFactors, Loaded, Quantized, e2m1_pair
-from gemmsmith.lang import BF16, I32, U16, U32, Arguments, DType, Index, Registers, Value, Var, lift
+from gemmsmith.kernels.quantized import BlockFactors, Loaded, Quantized, e2m1_pair, unsigned
+from gemmsmith.lang import BF16, F32, I32, U16, U32, Arguments, DType, Index, Registers, Value, Var, lift
 
+_MISSING_POWERS = {"mxfp4": 126, "nvfp4": 126, "fp8": 120}  # of two, as bfloat16 has a larger bias
 _SECTOR_BYTES = 32
 _PREFETCHED_SECTORS = 8  # in each row of a Codebook's scales
 
@@ -37,12 +42,12 @@ class ScaleRegion(NamedTuple):
 class Factors(NamedTuple):
     """A scale, and a term that subtracts the zero point. Each half of these words is for one row."""
 
-    scale: Value
+    scale: Value | None  # None leaves it to the accumulators
     offset: Value | None = None
 
     def of_row(self, half: int) -> Factors:
         """Return one row's factors, in both halves."""
-        return Factors(*[None if x is None else lang.repeat_half(x, half) for x in self])  # type: ignore[arg-type]
+        return Factors(*[None if x is None else lang.repeat_half(x, half) for x in self])
 
 
 class Decoder(ABC):
@@ -65,13 +70,20 @@ class Decoder(ABC):
         """Load the number that all the scales of a matrix share, if there is one."""
         return None
 
-    @abstractmethod
-    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
-        """Start to load the factors of a group in a row, which may be past the edge."""
+    def correction(self, of_matrix: Value | None) -> Value | None:
+        """Return what the accumulators must be multiplied by at the end, if by anything."""
+        return None
 
     @abstractmethod
-    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
-        """Return the factors of a row and the one 8 below it, from what was loaded for them."""
+    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
+        """Return where the factors start for a fragment's two rows, from `row`, which may be past the edge."""
+
+    @abstractmethod
+    def load(self, starts: Mapping[str, Value], group: Value) -> Loaded: ...
+
+    @abstractmethod
+    def factors(self, loaded: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
+        """Return the factors of those two rows, from what was loaded for each of their `starts`."""
 
     @abstractmethod
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
@@ -83,11 +95,32 @@ class Decoder(ABC):
         return self.of_word(words[word], place, factors)
 
     def _scaled(self, pair: Value, factors: Factors) -> Value:
-        return lang.multiply_pairs(pair, factors.scale, self.dtype)
+        return pair if factors.scale is None else lang.multiply_pairs(pair, factors.scale, self.dtype)
 
 
-def decoder_for(name: str, codes: Codes, dtype: DType, args: Arguments) -> Decoder:
-    return (_QuantizedDecoder if codes.quantized else _CodebookDecoder)(name, codes, dtype, args)
+def decoder_for(
+    name: str, codes: Codes, dtype: DType, args: Arguments, *, neighbours: bool = False
+) -> Decoder:
+    """A fragment's two rows are 8 apart, or else `neighbours`, whose factors one load brings."""
+    if codes.quantized:
+        return _QuantizedDecoder(name, codes, dtype, args, neighbours=neighbours)
+    return _CodebookDecoder(name, codes, dtype, args)
+
+
+def can_pair_rows(x: Matrix) -> bool:
+    """Return whether a decoder can take `neighbours`."""
+    kind = (codes := Codes.of(x)) and codes.quantized
+    if not (x.storage and kind and kind.by_row) or x.rows % 2 or "scale_table" in kind.extras:
+        return False
+    is_aligned = x.storage.arrays[1].alignment >= 2 * kind.scales.itemsize
+    return kind.bits == 4 and kind.scales.itemsize <= 2 and is_aligned
+
+
+def pair_arguments(name: str, x: Matrix) -> dict[str, Argument]:
+    assert x.storage
+    scales = x.storage.arrays[1]
+    pairs = Region(scales.slot, unsigned(2 * scales.dtype.itemsize), (math.prod(scales.shape) // 2,), (1,))
+    return {f"{name}_scale_pairs": pairs}
 
 
 class _CodebookDecoder(Decoder):
@@ -112,12 +145,15 @@ class _CodebookDecoder(Decoder):
             place = (matrix * self.rows + row) * self.down + group * self.across
             lang.prefetch(self.scales, place, (row < self.rows) & (group < self.groups))
 
-    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
-        start = (matrix * self.rows + lang.minimum(row, self.rows - 1)) * self.down
-        return Loaded(self.scales[start + group * self.across], None, None)
+    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
+        rows = (lang.minimum(row + down, self.rows - 1) for down in (0, 8))
+        return [{"scales": (matrix * self.rows + x) * self.down} for x in rows]
 
-    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
-        return Factors(lang.pack_pair(*(x.scale.to(self.dtype) for x in rows)))
+    def load(self, starts: Mapping[str, Value], group: Value) -> Loaded:
+        return {"scales": self.scales[starts["scales"] + group * self.across]}
+
+    def factors(self, loaded: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
+        return Factors(lang.pack_pair(*(x["scales"].to(self.dtype) for x in loaded)))
 
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
         return self._scaled(self.table.pair(word, pair), factors)
@@ -126,12 +162,15 @@ class _CodebookDecoder(Decoder):
 class _QuantizedDecoder(Decoder):
     """Gives exactly the values of `Quantization.read`."""
 
-    def __init__(self, name: str, codes: Codes, dtype: DType, args: Arguments) -> None:
+    def __init__(self, name: str, codes: Codes, dtype: DType, args: Arguments, *, neighbours: bool) -> None:
         assert codes.quantized
         self.kind: Quantized = codes.quantized
         self.codes, self.dtype, self.blocks = codes, dtype, BlockFactors(name, self.kind, args)
         self.table = Table(codes, dtype, self.blocks.arrays["table"]) if codes.table_bytes else None
         self.groups, self.group_size = self.blocks.across, self.blocks.block_cols
+        self.scale_pairs = (
+            args.pointer(f"{name}_scale_pairs", unsigned(2 * codes.scales.itemsize)) if neighbours else None
+        )
         self.shift = scale_shift(self.kind.format, dtype)
         # An integer c in a bfloat16's low byte is c * 2 ** -133. Below float16's 0x6400, it is 1024 + c.
         self.exponent, self.unit = (0, 2.0**127) if dtype == BF16 else (0x64006400, 2.0**-self.shift)
@@ -141,13 +180,23 @@ class _QuantizedDecoder(Decoder):
         each = _SECTOR_BYTES // self.kind.scales.itemsize  # rows
         sectors, first = ceil_div(rows, each) if self.kind.by_row else 1, self.group_at(k)
         for i in lang.loop(thread, (self.group_at(end - 1) + 1 - first) * sectors, threads, unroll=1):
-            blocks.prefetch(matrix, top + i % sectors * each, first + i // sectors)
+            starts = blocks.starts(matrix, top + i % sectors * each)
+            for name, place in blocks.places(starts, first + i // sectors).items():
+                lang.prefetch(blocks.arrays[name], place)
 
     def of_matrix(self, matrix: Value) -> Value | None:
         return self.blocks.of_matrix(matrix)
 
-    def load(self, matrix: Value, row: Value, group: Value) -> Loaded:
-        return self.blocks.load(matrix, row, group)
+    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
+        if self.scale_pairs:
+            return [self.blocks.starts(matrix, row, together=2)]
+        return [self.blocks.starts(matrix, row + down) for down in (0, 8)]
+
+    def load(self, starts: Mapping[str, Value], group: Value) -> Loaded:
+        if not self.scale_pairs:
+            return self.blocks.load(self.blocks.places(starts, group))
+        places = self.blocks.places(starts, group, together=2)
+        return {"scales": self.scale_pairs[places.pop("scales")].to(U32)} | self.blocks.load(places)
 
     def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
         if self.kind.bits == 4:
@@ -164,10 +213,10 @@ class _QuantizedDecoder(Decoder):
         if self.table:
             return self._scaled(self.table.pair(word, pair), factors)
         if self.kind.format != "int4":
-            bits, bias = e2m1_pair(word, pair), 126
+            bits = e2m1_pair(word, pair)
             if self.dtype != BF16:  # its binary point is three bits higher
-                bits, bias = bits * 9 & 0x8E008E00, 14
-            return self._scaled(self._times(bits, 2.0 ** (bias - self.shift)), factors)
+                bits = self._times(bits * 9 & 0x8E008E00, 2.0 ** (14 - self.shift))
+            return self._scaled(bits, factors)
         if self.dtype == BF16:  # either half of the low byte will do, which saves a shift
             bits = (word >> 8 if pair > 1 else word) & 0x000F000F << pair % 2 * 4
             return self._integers(bits, self.unit / 16 ** (pair % 2), factors)
@@ -179,7 +228,7 @@ class _QuantizedDecoder(Decoder):
             return self._integers(bits, self.unit, factors)
         extended = lang.permute_bytes(word, 0, 0x9180 + 0x2222 * half)  # with copies of each sign
         if self.dtype == BF16:
-            return self._scaled(self._times(extended << 4 & 0x87F087F0, 2.0 ** (120 - self.shift)), factors)
+            return self._scaled(extended << 4 & 0x87F087F0, factors)
         return self._scaled(extended << 7 & 0xBF80BF80, factors)
 
     def _integers(self, bits: Value, unit: float, factors: Factors) -> Value:
@@ -190,20 +239,54 @@ class _QuantizedDecoder(Decoder):
             )
         return self._scaled(lang.fma_pairs(bits, self._constant(unit), offset, self.dtype), factors)
 
+    def _excess(self, of_matrix: Value | None) -> Value | None:
+        """A float's bits reach bfloat16 as a tiny multiple of it, and the scale makes up for that.
+
+        A large scale would then overflow. Return the powers of two that are left to the accumulators.
+        """
+        if self.kind.format not in _MISSING_POWERS or self.dtype != BF16:
+            return None
+        largest, powers = of_matrix, _MISSING_POWERS[self.kind.format]
+        if largest is None or self.kind.format == "nvfp4":
+            largest = self.blocks.scale({"scales": lift(0x7E, U32)}, of_matrix)  # the largest e4m3
+        exponent = (largest.view(U32) + 0x8000 >> 23 & 255).view(I32)  # once it is rounded
+        return lang.minimum(lang.maximum(exponent + powers - 254, 0), 126)
+
+    def correction(self, of_matrix: Value | None) -> Value | None:
+        excess = self._excess(of_matrix)
+        return None if excess is None else (127 + excess << 23).view(F32)
+
     def _times(self, pair: Value, x: float) -> Value:
         return lang.multiply_pairs(pair, self._constant(x), self.dtype)
 
-    def factors(self, rows: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
-        low, high = (self.blocks.scale(x, of_matrix) * 2.0**self.shift for x in rows)
+    def factors(self, loaded: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
+        if self.scale_pairs:
+            (both,), bits = loaded, 8 * self.kind.scales.itemsize
+            loaded = [both | {"scales": x} for x in (both["scales"] & 2**bits - 1, both["scales"] >> bits)]
+        low, high = (self.blocks.scale(x, of_matrix) for x in loaded)
+        if (excess := self._excess(of_matrix)) is not None:
+            low, high = (
+                x * (127 + _MISSING_POWERS[self.kind.format] - excess << 23).view(F32) for x in (low, high)
+            )
+        elif self.shift:
+            low, high = low * 2.0**self.shift, high * 2.0**self.shift
         scale = lang.round_pair(low, high, self.dtype)
-        if rows[0].zero_point is None:
+        if not self.codes.has_zero_points:
             return Factors(scale)
-        low, high = (self.blocks.zero_point(x, row + 8 * i) for i, x in enumerate(rows))
-        return Factors(scale, self._times(low | high << 16 | self.exponent, -self.unit))
+        if self.scale_pairs:  # the two halves of one byte
+            zeros = loaded[0]["zero_points"] * 0x1001 & 0x000F000F
+        else:
+            zeros = self.blocks.zero_point(loaded[0], row) | self.blocks.zero_point(loaded[1], row + 8) << 16
+        return Factors(scale, self._times(zeros | self.exponent, -self.unit))
+
+
+def kept(x: Value) -> Value:
+    """Return a value that stays in a register. The compiler would rather work it out again at every step."""
+    return lang.shuffle(x, lang.thread_index() % 32)
 
 
 class FactorsAhead:
-    """A thread's factors for some pairs of rows, at some distances along K, loaded a step ahead."""
+    """A thread's factors for some fragments' rows, at some distances along K, loaded a step ahead."""
 
     def __init__(
         self,
@@ -213,34 +296,38 @@ class FactorsAhead:
         downs: Sequence[int],
         alongs: Sequence[int],
         k: Value,
+        *,
+        keeps: bool = False,
     ) -> None:
-        self.decoder, self.matrix, self.row, self.downs, self.alongs = decoder, matrix, row, downs, alongs
-        self.of_matrix = decoder.of_matrix(matrix)
+        self.decoder, self.row, self.alongs, self.of_matrix = decoder, row, alongs, decoder.of_matrix(matrix)
+        self.starts = {down: decoder.starts(matrix, row + down) for down in downs}
         self.coming = {
-            place: Loaded(*[None if x is None else Var(x) for x in loaded])  # type: ignore[arg-type]
+            place: [{name: Var(x) for name, x in one.items()} for one in loaded]
             for place, loaded in self._load(k).items()
         }
+        for starts in chain(*self.starts.values()) if keeps else ():
+            starts.update({name: kept(x) for name, x in starts.items()})
 
-    def _load(self, k: Value) -> dict[tuple[int, int], Loaded]:
+    def _load(self, k: Value) -> dict[tuple[int, int], list[Loaded]]:
         groups = {along: self.decoder.group_at(k + along) for along in self.alongs}
         return {
-            (down, along): self.decoder.load(self.matrix, self.row + down, group)
+            (down, along): [self.decoder.load(x, group) for x in starts]
             for along, group in groups.items()
-            for down in (first + i for first in self.downs for i in (0, 8))
+            for down, starts in self.starts.items()
         }
+
+    def correction(self) -> Value | None:
+        return self.decoder.correction(self.of_matrix)
 
     def take(self) -> dict[tuple[int, int], Factors]:
         """Return the factors by (down, along)."""
         return {
-            (down, along): self.decoder.factors(
-                [self.coming[down + i, along] for i in (0, 8)], self.row + down, self.of_matrix
-            )
-            for down in self.downs
-            for along in self.alongs
+            (down, along): self.decoder.factors([{**x} for x in loaded], self.row + down, self.of_matrix)
+            for (down, along), loaded in self.coming.items()
         }
 
     def fetch(self, k: Value) -> None:
         for place, loaded in self._load(k).items():
-            for register, value in zip(self.coming[place], loaded, strict=True):
-                if isinstance(register, Var) and value is not None:
-                    register.set(value)
+            for registers, values in zip(self.coming[place], loaded, strict=True):
+                for name, value in values.items():
+                    registers[name].set(value)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, partial, reduce
 from itertools import product
 from operator import add
+from typing import TypeAlias
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
@@ -18,7 +19,13 @@ from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands import lookup
-from gemmsmith.kernels.operands.decoders import FactorsAhead, ScaleRegion, decoder_for
+from gemmsmith.kernels.operands.decoders import (
+    Decoder,
+    FactorsAhead,
+    ScaleRegion,
+    decoder_for,
+    pair_arguments,
+)
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.gemv_operands import Shape, Stream
@@ -35,6 +42,7 @@ from gemmsmith.lang import (
 from gemmsmith.lang.deferred import defer
 
 _RUN = 4  # neighbours that a thread adds up and stores at once
+_Sums: TypeAlias = dict[tuple[int, int], list[Value]]  # by each MMA's first row and column
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,20 @@ class Streaming:
     warps: int
     stream: type[Stream]
     least_bytes: int  # of shared memory, taken so that blocks which start early can't crowd together
-    prefetched_steps: int = 0
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def stride(self) -> int:
+        """The values of K that all the warps take in a step."""
+        return 4 * self.shape.span * self.warps
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a step's sums are scaled, and not its weights. A warp's step must lie in one group."""
+        return self.codes.name == "int4" and self.codes.span >= 4 * self.shape.span
 
     @property
     def block_m(self) -> int:
@@ -66,6 +87,7 @@ class Streaming:
         arguments = {
             **Output.arguments(result),
             **lookup.arguments("a", problem.a),
+            **(pair_arguments("a", problem.a) if self.shape.neighbours else {}),
             **self.stream.arguments(self.shape, lookup.codes_of(problem.a), problem.b.transposed()),
         }
         program = _program(self, Output.of(result, reads=_RUN, writes=_RUN))
@@ -75,79 +97,93 @@ class Streaming:
 @cache
 def _program(kernel: Streaming, output: Output) -> Program:
     name = f"streaming_{kernel.shape.dtype.name}_{kernel.codes.name}_{kernel.block_m}x{kernel.block_n}"
-    return defer(partial(gemm, kernel, output), name, threads=32 * kernel.warps)
+    return defer(partial(gemm, kernel, output), name, threads=kernel.threads)
 
 
 def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     memory, arrays, shape = lang.shared(kernel.data_bytes, align=1024), Arrays(output, args), kernel.shape
-    decoder = decoder_for("a", kernel.codes, shape.dtype, args)
-    top = lang.block_index() * kernel.block_m
-    stream, stride = kernel.stream(shape, args, memory, kernel.warps, top), 4 * shape.span * kernel.warps
-    downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
-    first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
-    zero = lang.lift(0)
+    decoder = decoder_for("a", kernel.codes, shape.dtype, args, neighbours=shape.neighbours)
+    top, thread, zero = lang.block_index() * kernel.block_m, lang.thread_index(), lang.lift(0)
+    stream = kernel.stream(shape, args, memory, kernel.warps, top)
     decoder.prefetch(
-        ScaleRegion(zero, top, kernel.block_m, zero, zero + stride), lang.thread_index(), 32 * kernel.warps
+        ScaleRegion(zero, top, kernel.block_m, zero, zero + kernel.stride), thread, kernel.threads
     )
     if decoder.table:
-        lang.prefetch(decoder.table.values, 0, lang.thread_index() == 0)
-    if kernel.prefetched_steps:
-        stream.prefetch(first, stride, kernel.prefetched_steps)
+        lang.prefetch(decoder.table.values, 0, thread == 0)
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
+    sums = _multiply(kernel, decoder, stream)
+    lang.sync_block()  # the sums take the rings' place
+    _add_and_store(kernel, arrays, memory.view(F32), sums, top)
 
-    fillers = min(256, 32 * kernel.warps, kernel.codes.table_bytes // VECTOR_BYTES)
-    share, mine = decoder.table.read(fillers) if decoder.table else [], first + stream.quad * shape.span
-    alongs = range(0, shape.span, stretch)  # of a lane's scales
+
+def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Sums:
+    shape, stride, table = kernel.shape, kernel.stride, decoder.table
+    downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
+    first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
+    fillers = min(256, kernel.threads, kernel.codes.table_bytes // VECTOR_BYTES)
+    share, mine = table.read(fillers) if table else [], first + stream.quad * shape.span
+    row, alongs = stream.top + shape.row_of(stream.line, 0), range(0, shape.span, stretch)
     for step in range(shape.stages):
         for number in range(len(shape.pieces)):
             stream.fetch(number, first + step * stride)
             if step == number == 0:  # the first codes needn't wait for the scales' addresses
-                ahead = FactorsAhead(decoder, zero, top + stream.line, downs, alongs, mine)
+                ahead = FactorsAhead(decoder, lang.lift(0), row, downs, alongs, mine)
         stream.advance()
-    if decoder.table:
+    if table:
         with when(lang.warp_index() < fillers // 32):
-            decoder.table.write(share)
+            table.write(share)
         lang.sync_block()
 
     sums = {(y, x): Registers.filled(4, 0.0) for y in downs for x in acrosses}
     for k in loop(first, stream.k, stride, unroll=1):
         factors, b = ahead.take(), dict[int, list[Value]]()
         ahead.fetch(k - first + mine + stride)
+        early = {place: x._replace(scale=None) if kernel.scales_sums else x for place, x in factors.items()}
         for number, piece in enumerate(shape.pieces):
             stream.wait(number)
             b = b or {across: stream.read_b(across) for across in acrosses}
             codes = {row: stream.read_codes(row) for down in piece for row in (down, down + 8)}
+            terms = (
+                {x: Registers.filled(4, 0.0) for x in product(piece, acrosses)} if kernel.scales_sums else {}
+            )
             for pair, down in product(range(0, shape.span // 2, 2), piece):
                 a = [
                     decoder.of_chunk(
-                        codes[down + 8 * half], i, factors[down, 2 * i // stretch * stretch].of_row(half)
+                        codes[down + 8 * half], i, early[down, 2 * i // stretch * stretch].of_row(half)
                     )
                     for i in (pair, pair + 1)
                     for half in range(2)
                 ]
                 for across in acrosses:
-                    lang.mma(sums[down, across], a, b[across][pair : pair + 2], shape.dtype)
+                    lang.mma((terms or sums)[down, across], a, b[across][pair : pair + 2], shape.dtype)
+            for (down, across), values in terms.items():
+                pair_of_scales = factors[down, 0].scale
+                assert pair_of_scales is not None
+                scales = [x.to(F32) for x in lang.unpack_pair(pair_of_scales, shape.dtype)]
+                for i, value in enumerate(values):
+                    sums[down, across][i] = lang.fma(value, scales[i // 2], sums[down, across][i])
             # Only their use shows that the loads above have ended, and TMA can overtake one.
             lang.sync_warp()
             stream.fetch(number, k + shape.stages * stride)
         stream.advance()
     stream.drain()
-    lang.sync_block()  # the sums take the rings' place
-    _add_and_store(kernel, arrays, memory.view(F32), sums, top)
+    correction = ahead.correction()
+    return {place: [x if correction is None else x * correction for x in own] for place, own in sums.items()}
 
 
-def _add_and_store(
-    kernel: Streaming, arrays: Arrays, memory: Shared, sums: dict[tuple[int, int], Registers], top: Value
-) -> None:
-    thread, pitch = lang.thread_index(), kernel.block_m + 4
-    mine = memory + ((lang.warp_index() * kernel.block_n + thread % 4 * 2) * pitch + thread % 32 // 4)
-    for (down, across), values in sums.items():
-        for i, value in enumerate(values):
-            mine[(across + i % 2) * pitch + down + i // 2 * 8] = value
+def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, sums: _Sums, top: Value) -> None:
+    thread, pitch, shape = lang.thread_index(), kernel.block_m + 4, kernel.shape
+    mine = memory + ((lang.warp_index() * kernel.block_n + thread % 4 * 2) * pitch)
+    for ((down, across), values), col in product(sums.items(), range(2)):
+        first, second = ((across + col) * pitch + shape.row_of(thread % 32 // 4, down + x) for x in (0, 8))
+        if shape.neighbours:
+            mine.store_vector(first, values[col::2])
+        else:
+            mine[first], mine[second] = values[col::2]
     lang.sync_block()
     runs = kernel.block_m // _RUN
-    for run in loop(thread, runs * lang.minimum(arrays.rows, kernel.block_n), 32 * kernel.warps, unroll=1):
+    for run in loop(thread, runs * lang.minimum(arrays.rows, kernel.block_n), kernel.threads, unroll=1):
         row, col = run // runs, run % runs * _RUN
         places = ((warp * kernel.block_n + row) * pitch + col for warp in range(kernel.warps))
         parts = [memory.load_vector(place, _RUN) for place in places]

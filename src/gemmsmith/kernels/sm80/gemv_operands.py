@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument
+from gemmsmith.backends.interface import Argument, Boxes, Region
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.store import swizzled
@@ -20,6 +20,7 @@ from gemmsmith.lang import (
     U64,
     Arguments,
     DType,
+    Index,
     Registers,
     Shared,
     Value,
@@ -40,11 +41,16 @@ class Shape:
     block_n: int  # 8 or 16
     stages: int
     piece: int  # rows, in sixteens
+    neighbours: bool = False  # true if a lane's two rows of each 16 are neighbours, and not 8 apart
 
     @property
     def span(self) -> int:
         """Values of K that a lane takes in a step. Four lanes lie side by side."""
         return 8 * VECTOR_BYTES // self.bits
+
+    def row_of(self, line: Index, down: int) -> Index:
+        """Return the row that lies `down + line` into a stage. `down` is a multiple of 8."""
+        return 2 * line + (down - down % 16 + down % 16 // 8) if self.neighbours else line + down
 
     @property
     def b_bytes(self) -> int:
@@ -83,7 +89,7 @@ class Stream:
     def _declare(self, args: Arguments, warps: int) -> None:
         self.codes, self.b = args.pointer("codes", U8), args.pointer("b", self.shape.dtype)
         self.pitch, self.b_pitch = args.scalar("pitch", I64), args.scalar("b_pitch", I64)
-        self.rows_left = args.scalar("code_rows", I32) - self.top - self.line
+        self.rows_left = args.scalar("code_rows", I32) - self.top
         self.row_bytes, self.cols_left = args.scalar("row_bytes", I32), args.scalar("b_rows", I32) - self.line
 
     def _codes_at(self, down: int) -> Shared:
@@ -108,13 +114,11 @@ class Stream:
                 lang.copy_async(to, self.b, index, where(self.cols_left > across, size, 0))
         byte = k // (8 // shape.bits) + self.quad * VECTOR_BYTES
         for down in range(shape.pieces[number].start, shape.pieces[number][-1] + 16, 8):
-            size = where(self.rows_left > down, _clipped(self.row_bytes - byte, VECTOR_BYTES), 0)
-            index = self.pitch * (self.top + self.line) + byte + self.pitch * down
+            row = shape.row_of(self.line, down)
+            size = where(self.rows_left > row, _clipped(self.row_bytes - byte, VECTOR_BYTES), 0)
+            index = self.pitch * (self.top + row) + byte
             lang.copy_async(self._codes_at(down) + self.lane * VECTOR_BYTES, self.codes, index, size)
         lang.copy_async_commit()
-
-    def prefetch(self, first: Value, stride: int, steps: int) -> None:
-        """Bring the codes of the first steps to the L2, on a GPU where a kernel can start early."""
 
     def wait(self, number: int) -> None:
         lang.copy_async_wait(self.shape.stages * len(self.shape.pieces) - 1)
@@ -140,7 +144,11 @@ class BoxStream(Stream):
 
     @staticmethod
     def arguments(shape: Shape, codes: Matrix, b: Matrix) -> dict[str, Argument]:
-        found = batches.tensor_map_arguments("codes", codes, (16, _LINE_BYTES), swizzled=False)
+        layers, pitch = 1 + shape.neighbours, codes.strides[-2]  # with two, the odd rows are the second
+        rows = Region(codes.slot, U8, (layers, codes.rows // layers, codes.cols), (pitch, layers * pitch, 1))
+        found: dict[str, Argument] = {
+            "codes": Boxes(rows, (layers, 16 // layers, _LINE_BYTES), 0, False, 128)
+        }
         return found | batches.tensor_map_arguments("b", b, (shape.block_n, _BOX_DEPTH)) | {"k": b.cols}
 
     def _declare(self, args: Arguments, warps: int) -> None:
@@ -155,11 +163,15 @@ class BoxStream(Stream):
             lang.fence_barrier_init()
         lang.sync_warp()
 
+    def _corner(self, down: int, k: Value) -> tuple[Index, Index, Index]:
+        return 0, (self.top + down) // (1 + self.shape.neighbours), k // (8 // self.shape.bits)
+
     def _barrier(self, number: int) -> Shared:
         return self.filled + (self.stage * len(self.shape.pieces) + number)
 
     def fetch(self, number: int, k: Value) -> None:
         shape, done, downs = self.shape, self._barrier(number), self.shape.pieces[number]
+        policy = lang.cache_policy(lang.lift(True))  # codes are read once, so they leave the L2 first
         with when(k < self.k):
             with when(lang.elect_one()):
                 lang.barrier_arrive_expect(
@@ -167,7 +179,7 @@ class BoxStream(Stream):
                 )
                 for down in downs:
                     lang.tma_load(
-                        self._codes_at(down), self.maps[0], (0, self.top + down, k // (8 // shape.bits)), done
+                        self._codes_at(down), self.maps[0], self._corner(down, k), done, policy=policy
                     )
                 for deeper in range(0, 4 * shape.span, _BOX_DEPTH) if number == 0 else ():
                     to = (
@@ -176,13 +188,6 @@ class BoxStream(Stream):
                         + deeper * shape.block_n * shape.dtype.itemsize
                     )
                     lang.tma_load(to, self.maps[1], (0, 0, k + deeper), done)
-
-    def prefetch(self, first: Value, stride: int, steps: int) -> None:
-        with when(lang.elect_one()):
-            for k in (first + step * stride for step in range(steps)):
-                with when(k < self.k):
-                    for down in range(0, self.shape.block_m, 16):
-                        lang.tma_prefetch(self.maps[0], (0, self.top + down, k // (8 // self.shape.bits)))
 
     def wait(self, number: int) -> None:
         lang.barrier_wait(self._barrier(number), self.turns & 1)

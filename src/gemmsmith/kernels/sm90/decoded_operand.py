@@ -13,7 +13,7 @@ from gemmsmith import lang
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue.store import swizzled
-from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, ScaleRegion, decoder_for
+from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, ScaleRegion, decoder_for, kept
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
@@ -21,6 +21,8 @@ from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.register_mainloop import Fragments
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang import U8, U32, Arguments, Index, Registers, Shared, Value, Var, when
+
+_ROOMY = 96  # columns of accumulators that leave registers for addresses
 
 
 class DecodedOperand:
@@ -66,13 +68,20 @@ class _QuadFactors:
         t, self.lane, self.first = block.tiling, block.thread % 32, first
         self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
         self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
+        may_share_sm = bool(t.trimmed) and t.block_n <= 32  # and then has half the registers
+        self.keeps = t.a_count * t.mma_tiles * t.block_n <= _ROOMY and not may_share_sm
+        self.quad_k, self.quad = self.lane % 4 * self.stretch, self.lane & 28
+        if self.keeps:
+            self.quad_k, self.quad = kept(self.quad_k), kept(self.quad)
         downs, alongs = range(0, t.mma_tiles * MMA_M, MMA_M), range(0, t.block_k, 4 * self.stretch)
-        self.ahead = FactorsAhead(decoder, matrix, row, downs, alongs, self._own_k(lang.lift(first)))
+        self.ahead = FactorsAhead(
+            decoder, matrix, row, downs, alongs, self._own_k(lang.lift(first)), keeps=self.keeps
+        )
         words = range(1 + decoder.codes.has_zero_points)
         self.held = {(down, x): [Var(0, U32) for _ in words] for down in downs for x in alongs}
 
     def _own_k(self, k_tile: Value) -> Value:
-        return k_tile * self.block_k + self.lane % 4 * self.stretch
+        return k_tile * self.block_k + self.quad_k
 
     def advance(self, k_tile: Value) -> None:
         turn = (k_tile - self.first) % self.period
@@ -81,7 +90,7 @@ class _QuadFactors:
                 for register, value in zip(self.held[place], factors, strict=False):
                     register.set(value)  # type: ignore[arg-type]
             self.ahead.fetch(self._own_k(k_tile + self.period))
-        self.source = (self.lane & 28) + turn * (self.block_k // self.stretch)
+        self.source = self.quad + turn * (self.block_k // self.stretch)
         self.shuffled: dict[tuple[int, int], Factors] = {}
 
     def at(self, down: int, k: int) -> Factors:
@@ -111,11 +120,16 @@ class _Fragments(Fragments):
         row, byte = tile.lane_row(lane), lane % 4 // 2 * 4 if codes.bits == 8 else lang.lift(0)
         row, byte = (lane % 16, lane & 16) if self.by_matrices else (row, byte)
         self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + row, byte).address
+        self.byte = kept(lang.lift(self.byte)) if self.factors[0].keeps else self.byte
 
     def advance(self, k_tile: Value) -> None:
         self.matrices: dict[tuple[int, int], Registers] = {}
         for factors in self.factors:
             factors.advance(k_tile)
+
+    def corrections(self) -> list[Value]:
+        each = (x.ahead.correction() for x in self.factors)
+        return [x for x in each if x is not None for _ in range(self.tiling.mma_tiles)]
 
     def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
         operand, own = divmod(mma_tile, self.tiling.mma_tiles)

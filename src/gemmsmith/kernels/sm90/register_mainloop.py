@@ -25,6 +25,10 @@ class Fragments(Protocol):
     def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
         """Fill two fragments, from `k` in the K tile on. `mma_tile` counts through all the left operands."""
 
+    def corrections(self) -> list[Value]:
+        """Return what each MMA tile's accumulators must be multiplied by at the end, if by anything."""
+        return []
+
 
 class RegisterOperand(Protocol):
     """A loader that takes A from its stage into registers, and changes it on the way."""
@@ -73,9 +77,18 @@ class RegisterMainloop(Mainloop):
         return [_Wide(block_n // 2)] if block_n > WIDEST_MMA else super().accumulators(columns)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        t, tile, corner, first = self.tiling, self.block.warp_tile, work.corner(), work.first_k_tile
+        tile, corner = self.block.warp_tile, work.corner()
         row = corner.row + tile.first_row(0) + tile.lane_row(tile.thread % 32)
         source = self.operand.fragments(Place(corner.batch, row, lang.lift(0)), work)
+        self._add_up(acc, source, work, overlap)
+        if factors := source.corrections():
+            for sums, factor in zip(acc, factors, strict=True):
+                for half in _halves(sums):
+                    for i, value in enumerate(half):
+                        half[i] = value * factor
+
+    def _add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
+        t, first = self.tiling, work.first_k_tile
         units = [(mma_tile, k) for k in range(0, t.block_k, _UNIT) for mma_tile in range(len(acc))]
         together = 2 if t.block_n <= _SHORT and len(units) >= 4 else 1
         sets = [[[Registers.filled(4, 0, U32) for _ in range(2)] for _ in range(together)] for _ in range(2)]

@@ -32,5 +32,7 @@ def microseconds(x: Traits, parts: Any, sizes: Sizes, codes: Codes, problem: Pro
     rounds = ceil_div(tiles, x.resident)
     ends = rounds * (r.tile + r.store * x.block_m * x.block_n + r.split * (x.split > 1))
     ends += r.start * (rounds - 1) * x.is_split_k  # each of its tiles is a block
+    ends += r.multicast * (x.cluster_m > 1) + r.reduction * x.is_split_k
+    each = each * (1 + r.unshared_factor * (x.cluster_m == 1))
     adding = copies.adding_us(problem, parts, sizes.m * sizes.n / problem.n, device)
     return r.start + norm(6, weights * each, memory) + ends + adding

@@ -93,7 +93,11 @@ def grain_of(tiling: Tiling) -> int:
 def mma_widths(tiling: Tiling) -> list[int]:
     """Return the widths that a tile's MMAs can have. Each is a main loop to compile."""
     block_n = tiling.block_n
+    if tiling.codes and tiling.codes.quantized and block_n == 32:
+        return [8, 16, 32]
     if tiling.codes and tiling.codes.quantized and block_n > 64:
+        if tiling.gather and tiling.a_count * block_n > 256:  # which leaves the fewest registers
+            return [block_n - _GRAIN, block_n]
         return [x for x in range(_GRAIN, block_n + 1, _GRAIN) if x >= block_n - 32 or x == block_n // 32 * 16]
     if tiling.codes or tiling.transform:  # ptxas gives each loop's fragments their own registers
         return [block_n // 2, block_n] if block_n > _GRAIN else [block_n]
