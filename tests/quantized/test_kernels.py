@@ -130,7 +130,7 @@ def test_an_order_keeps_its_sums_at_any_m_with_batch_invariant(target):
 
 
 @kinds("int4", "fp8", "nvfp4")
-def test_long_k_tiles_have_the_bits_of_short_ones(target, kind):
+def test_narrow_tiles_have_the_bits_of_wide_ones(target, kind):
     (w, values), x = quantized(target, kind, (137, 600), exact=False), normal((13, 600), BF16)
     narrow, wide = (
         target.result(gs.linear(target.input(x), w, out_dtype=F32, params=gs.Params(block_n=n, split=1)))

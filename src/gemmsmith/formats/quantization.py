@@ -175,7 +175,8 @@ class Quantization(Format):
     def _table(self, held: Mapping[str, Array]) -> Array:
         """Return each code's value. An integer with no zero point has the middle code as its zero."""
         if self.format in ("int4", "int8"):
-            return np.arange(2**self.bits, dtype=F32) - 2 ** (self.bits - 1)
+            half = 1 << self.bits - 1
+            return np.arange(-half, half, dtype=F32)
         if self.format == "fp8":
             return np.arange(256, dtype=U8).view(E4M3).astype(F32)
         return held["table"] if self.format == "nf4" else np.array(E2M1, F32)

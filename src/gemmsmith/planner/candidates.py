@@ -263,7 +263,7 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
             f"shared memory; this GPU has {device.shared_bytes:,}. "
             f"Use stages={most_stages(device.shared_bytes)}."
         )
-    is_crowded = form.codes and (config.block_n > 32 or form.gather)  # decoding takes registers too
+    is_crowded = form.codes and (config.block_n > form.codes.most_shared_columns or form.gather)
     blocks = 2 if size(stages) <= half and kernel.warps.two_blocks_fit and not is_crowded else 1
     spare = (half if blocks == 2 else device.shared_bytes) - size(stages)
     if isinstance(epilogue, Staged):

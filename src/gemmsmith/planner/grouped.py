@@ -46,6 +46,8 @@ MENU = (
 # For two stacks, these are the widest that leave registers for a scale for each token.
 _SCALED_MENU = Shape(128, 96, 2), Shape(128, 96, 1, 2), Shape(128, 96)
 _CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only a few widths of MMA
+# For one stack, these take the place of 128 tokens, which are slower and may spill.
+_QUANTIZED_MENU = Shape(128, 96), Shape(128, 160, 2)
 _ALLOWED = (64, 128), (16, 32, 64, 96, 128, 144, 160, 192, 256), (1, 2), (1, 2), KERNELS  # for each field
 _MOST_SUMS = 192  # of a thread
 
@@ -102,6 +104,8 @@ def _ways(
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
     stacks, found = len(problem.bs), []
     menu = MENU + (_SCALED_MENU if problem.scales[0] else _CODED_MENU if problem.b.storage else ())
+    if stacks == 1 and (codes := Codes.of(problem.b.transposed())) and codes.quantized:
+        menu = (*(x for x in menu if x.block_n != 128), *_QUANTIZED_MENU)
     for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
         mma_tiles = stacks * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
         is_possible = (

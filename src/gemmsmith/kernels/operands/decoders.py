@@ -76,7 +76,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
-        """Return where the factors start for a fragment's two rows, from `row`, which may be past the edge."""
+        """Return where the factors of a fragment's two rows start. They may be past the edge."""
 
     @abstractmethod
     def load(self, starts: Mapping[str, Value], group: Value) -> Loaded: ...

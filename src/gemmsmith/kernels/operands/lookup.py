@@ -50,6 +50,11 @@ class Codes(NamedTuple):
         return self.quantized.format if self.quantized else f"{self.bits}_bits"
 
     @property
+    def most_shared_columns(self) -> int:
+        """The widest tile that leaves registers for a second block on its SM."""
+        return 16 if self.quantized else 32
+
+    @property
     def has_zero_points(self) -> bool:
         return self.quantized is not None and "zero_points" in self.quantized.extras
 

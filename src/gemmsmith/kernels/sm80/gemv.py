@@ -175,12 +175,12 @@ def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Sums:
 def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, sums: _Sums, top: Value) -> None:
     thread, pitch, shape = lang.thread_index(), kernel.block_m + 4, kernel.shape
     mine = memory + ((lang.warp_index() * kernel.block_n + thread % 4 * 2) * pitch)
-    for ((down, across), values), col in product(sums.items(), range(2)):
-        first, second = ((across + col) * pitch + shape.row_of(thread % 32 // 4, down + x) for x in (0, 8))
+    for ((down, across), values), i in product(sums.items(), range(2)):
+        first, second = ((across + i) * pitch + shape.row_of(thread % 32 // 4, down + x) for x in (0, 8))
         if shape.neighbours:
-            mine.store_vector(first, values[col::2])
+            mine.store_vector(first, values[i::2])
         else:
-            mine[first], mine[second] = values[col::2]
+            mine[first], mine[second] = values[i::2]
     lang.sync_block()
     runs = kernel.block_m // _RUN
     for run in loop(thread, runs * lang.minimum(arrays.rows, kernel.block_n), kernel.threads, unroll=1):

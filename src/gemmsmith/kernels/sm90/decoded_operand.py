@@ -68,7 +68,7 @@ class _QuadFactors:
         t, self.lane, self.first = block.tiling, block.thread % 32, first
         self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
         self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
-        may_share_sm = bool(t.trimmed) and t.block_n <= 32  # and then has half the registers
+        may_share_sm = bool(t.trimmed) and t.block_n <= decoder.codes.most_shared_columns
         self.keeps = t.a_count * t.mma_tiles * t.block_n <= _ROOMY and not may_share_sm
         self.quad_k, self.quad = self.lane % 4 * self.stretch, self.lane & 28
         if self.keeps:

@@ -25,6 +25,7 @@ from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.decoded_operand import DecodedOperand
 from gemmsmith.kernels.sm90.gathered_operand import gather
+from gemmsmith.kernels.sm90.narrow_mainloop import NarrowMainloop
 from gemmsmith.kernels.sm90.parts import (
     Epilogue,
     EpilogueSpec,
@@ -137,7 +138,8 @@ def mainloop_for(block: Block, args: Arguments, batch: Batches) -> Mainloop:
     if tiling.types.promotes:
         return Fp8Mainloop(block, tiling.scales and ScalePipeline(block, tiling.scales, args, batch))
     if tiling.codes:
-        return RegisterMainloop(block, DecodedOperand(block, tiling.codes, args, batch))
+        kind = NarrowMainloop if tiling.codes.quantized else RegisterMainloop
+        return kind(block, DecodedOperand(block, tiling.codes, args, batch))
     if tiling.transform:
         return RegisterMainloop(block, TransformedOperand(block, tiling.transform, args, batch))
     return PlainMainloop(block)

@@ -12,7 +12,7 @@ from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
 from gemmsmith.kernels.wgmma import ROW_BYTES, WIDEST_MMA
 from gemmsmith.lang import U32, U64, Index, Registers, Shared, Value, Var, when
 
-_UNIT = 32  # of K, in two fragments
+UNIT = 32  # of K, in two fragments
 _SHORT = 64  # columns. Such MMAs end so soon that they are issued in larger groups.
 
 
@@ -50,6 +50,9 @@ class _Wide(Registers):
     def __init__(self, count: int) -> None:
         self.halves = [Registers.filled(count // 2, 0.0) for _ in range(2)]
 
+    def __len__(self) -> int:
+        return 2 * len(self.halves[0])
+
     def __getitem__(self, index: Index) -> Value:
         half, place = divmod(int(index), len(self.halves[0]))
         return self.halves[half][place]
@@ -80,17 +83,17 @@ class RegisterMainloop(Mainloop):
         tile, corner = self.block.warp_tile, work.corner()
         row = corner.row + tile.first_row(0) + tile.lane_row(tile.thread % 32)
         source = self.operand.fragments(Place(corner.batch, row, lang.lift(0)), work)
-        self._add_up(acc, source, work, overlap)
+        self.add_up(acc, source, work, overlap)
         if factors := source.corrections():
             for sums, factor in zip(acc, factors, strict=True):
                 for half in _halves(sums):
                     for i, value in enumerate(half):
                         half[i] = value * factor
 
-    def _add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
+    def add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
         t, first = self.tiling, work.first_k_tile
-        units = [(mma_tile, k) for k in range(0, t.block_k, _UNIT) for mma_tile in range(len(acc))]
-        together = 2 if t.block_n <= _SHORT and len(units) >= 4 else 1
+        units = [(mma_tile, k) for k in range(0, t.block_k, UNIT) for mma_tile in range(len(acc))]
+        together = 2 if t.a_count * t.block_n <= _SHORT and len(units) >= 4 else 1
         sets = [[[Registers.filled(4, 0, U32) for _ in range(2)] for _ in range(together)] for _ in range(2)]
         previous = Var(0)
         for k_tile in work.each_k_tile():

@@ -56,6 +56,8 @@ def microseconds(kernel: KernelSpec, problem: Problem, ms: Any, groups: int, dev
     )
     stored, instructions = t.block_m * ms / (down * t.cluster_n), effort.of_epilogue(x.output)
     decoding_us = rows * t.types.block_k * coded.weight_us(t.codes, width, device) if t.codes else 0
+    if t.consumers == 1:  # no other warp decodes while this one waits
+        decoding_us = decoding_us * device.rates.coded.lone_factor
     work = Work(*[0] * len(Work._fields))._replace(
         area=rows * width,
         operand_rows=rows / MMA_M * (MMA_M + width),

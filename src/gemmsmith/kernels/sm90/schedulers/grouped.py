@@ -98,7 +98,8 @@ def mma_widths(tiling: Tiling) -> list[int]:
     if tiling.codes and tiling.codes.quantized and block_n > 64:
         if tiling.gather and tiling.a_count * block_n > 256:  # which leaves the fewest registers
             return [block_n - _GRAIN, block_n]
-        return [x for x in range(_GRAIN, block_n + 1, _GRAIN) if x >= block_n - 32 or x == block_n // 32 * 16]
+        step = 2 * _GRAIN if tiling.codes.has_zero_points else _GRAIN  # zero points take registers too
+        return sorted({block_n // 32 * 16, *range(block_n - 32, block_n + 1, step)})
     if tiling.codes or tiling.transform:  # ptxas gives each loop's fragments their own registers
         return [block_n // 2, block_n] if block_n > _GRAIN else [block_n]
     if (grain := grain_of(tiling)) == _FINE_GRAIN:  # the pieces of a large group are mostly in the upper half
