@@ -199,6 +199,22 @@ def test_later_changes_to_a_module_count(fused):
         assert_close(model(**inputs).loss, stock(**inputs).loss, **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["mlp", "mlp.act_fn"])
+@torch.no_grad()
+def test_a_class_that_is_patched_later_counts(name, fused, monkeypatch):
+    model, stock, inputs = pair("llama")
+    model(**inputs)
+    monkeypatch.setattr(type(stock.model.layers[0].get_submodule(name)), "forward", lambda self, x: x * 3)
+    for each in (model, pair("llama")[0]):
+        assert_close(each(**inputs).loss, stock(**inputs).loss, **CLOSE)
+
+
+@pytest.mark.parametrize(("width", "gains"), [(16, 1), (1, 16)])
+def test_a_norms_weight_broadcasts_as_before(width, gains, fused):
+    stock, x = transformers.models.llama.modeling_llama.LlamaRMSNorm(gains), torch.randn(3, width)
+    assert_close(gt.convert(copy.deepcopy(stock))(x), stock(x), **CLOSE)
+
+
 def test_adapters_and_gradient_checkpointing(fused):
     peft = pytest.importorskip("peft")
     *models, inputs = pair("llama")
@@ -289,7 +305,7 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.b, self.act = nn.Linear(16, 16), nn.Linear(16, 16), nn.ReLU(inplace=True)
-        self.gain, self.log = nn.Parameter(torch.randn(16)), []
+        self.gain, self.log, self.sizes = nn.Parameter(torch.randn(16)), [], (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -311,6 +327,11 @@ class Block(nn.Module):
         ("self.last = self.a(x); return self.last.relu()", 0),
         ("x.mul_(2); return self.a(x).relu()", 0),
         ("return self.a(x).softmax(-1)", 0),
+        ("return functional.leaky_relu_(self.a(x), 0.3)", 1),
+        ("return self.a(x).relu() if self.sizes == (1, 2) else self.a(x).tanh()", 0),
+        ("return self.a(x).relu() if self.a is self.a else self.a(x).tanh()", 0),
+        ("return self.a(x).relu() if isinstance(self.gain, nn.Parameter) else self.a(x).tanh()", 0),
+        ("return self.a(x).relu() if torch.are_deterministic_algorithms_enabled() else self.a(x).tanh()", 0),
     ],
 )
 @torch.no_grad()

@@ -24,7 +24,7 @@ def fuse(module: Any) -> None:
     if is_ours(module) or way_of(module) or parametrize.is_parametrized(module) or not _is_ordinary(module):
         return
     if way := next((name for name, x in _WAYS.items() if x.recognizes(module, own.forward)), None):
-        rebind_forward(module, _fused_class(own, way))
+        rebind_forward(module, _fused_class(own, way, own.forward))
 
 
 def way_of(module: Any) -> str | None:
@@ -40,7 +40,15 @@ def _is_ordinary(module: Any) -> bool:
 
 
 @functools.cache
-def _fused_class(own: Any, way: str) -> type:
+def _fused_class(own: Any, way: str, original: Any) -> type:
+    fused = _WAYS[way].wrap(original)
+
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if own.forward is original:  # a program may patch the class at any time
+            return fused(self, *args, **kwargs)
+        return own.forward(self, *args, **kwargs)
+
     def reduce(self: Any, protocol: int) -> Any:  # pickle would find `own` by this class's name
         return _blank, (own, way), {key: x for key, x in self.__getstate__().items() if key != PLANS}
 
@@ -51,10 +59,10 @@ def _fused_class(own: Any, way: str) -> type:
         "__reduce_ex__": reduce,
         "_fused_from": own,
         "_fused_as": way,
-        "forward": functools.wraps(own.forward)(_WAYS[way].wrap(own.forward)),
+        "forward": forward,
     }
     return type(own)(own.__name__, (own,), members)  # type: ignore[no-any-return]
 
 
-def _blank(own: type, way: str) -> Any:
-    return object.__new__(_fused_class(own, way))
+def _blank(own: Any, way: str) -> Any:
+    return object.__new__(_fused_class(own, way, own.forward))

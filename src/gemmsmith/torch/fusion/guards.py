@@ -45,13 +45,20 @@ class Guards:
     def read(self, entries: Mapping[str, Any], key: str) -> Any:
         """Return an entry, or MISSING, and assume that it stays so."""
         value = entries.get(key, MISSING)
-        if not self._is_new(id(entries), key):
+        if not self._is_new(id(entries), key):  # the lists keep it alive, so its id stays its own
             return value
         if id(entries) == self._own_id:
             self._own_entries.append((key, value))
         else:
             self._entries.append((entries, key, value))
         return value
+
+    def read_method(self, owner: Any, name: str) -> Any:
+        """Return what an object's class had by this name before it was fused, and assume that it stays."""
+        for kind in getattr(type(owner), "_fused_from", type(owner)).__mro__:
+            if (found := self.read(vars(kind), name)) is not MISSING:
+                return found
+        return MISSING
 
     def read_tensor(self, entries: Mapping[str, Any], key: str) -> Any:
         """Return a tensor, and assume that the entry keeps its class, dtype and shape."""

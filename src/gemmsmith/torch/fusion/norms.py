@@ -24,6 +24,8 @@ def norm(x: Any, weight: Any, epsilon: float, offset: float) -> Any:
     """Return `x * rsqrt(mean(x * x) + epsilon) * (offset + weight)`, where the offset is 0 or 1."""
     if x.is_cuda and (y := by_our_kernel(x, weight, epsilon, offset)) is not None:
         return y
+    if x.shape[-1:] != weight.shape:  # they broadcast, or they are an error
+        return (rms_norm(x, x.shape[-1:], None, epsilon) * (offset + weight)).to(x.dtype)
     if not offset:
         return rms_norm(x, weight.shape, weight, epsilon).to(x.dtype)
     y = rms_norm(x, weight.shape, None, epsilon)  # adding 1 to a 16-bit weight would lose its digits

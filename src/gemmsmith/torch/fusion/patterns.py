@@ -121,7 +121,7 @@ def _replay(steps: list[Node], parameters: list[Node], *given: Any) -> Any:
         }
         function = node.function
         if is_in_place(node) and "inplace" not in node.kwargs:
-            function = getattr(torch.Tensor, node.kind)
+            function = getattr(torch.Tensor, node.kind, None) or getattr(torch.nn.functional, node.kind)
         values[node] = Traced.__torch_function__(function, (), args, kwargs)
     return values[steps[-1]]
 

@@ -127,7 +127,7 @@ def _only_reads(module: Any, name: str, guards: Guards, callers: tuple[str, ...]
         return False
     if (child := guards.read(module._modules, name)) is not MISSING:
         return child is not None and _module_only_reads(child, guards)
-    method = inspect.getattr_static(module, name, None)
+    method = guards.read_method(module, name)
     return isinstance(method, FunctionType) and all(
         _only_reads(module, x.name, guards, (*callers, name)) if x.kind == "call" else x.kind != "unknown"
         for x in read_method(method).blocks[0]
@@ -145,7 +145,7 @@ def _module_only_reads(module: Any, guards: Guards) -> bool:
         children = [guards.read(module._modules, name) for name in module._modules]
         return not is_in_place and all(_module_only_reads(x, guards) for x in children)
     # A trace refuses a write to its input, and any side effect. A cast hides no write in float32.
-    forward = getattr(type(module), "_fused_from", type(module)).forward
+    forward = guards.read_method(module, "forward")
     traced = trace(module, forward, [torch.float32], guards, lambda layer: True, False)
     return traced is not None and all(
         _module_only_reads(x.function, guards) for x in traced[0] if x.kind == "module"

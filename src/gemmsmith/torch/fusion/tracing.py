@@ -7,12 +7,10 @@ make another call take another path: a size, a value, a setting of PyTorch's, or
 
 from __future__ import annotations
 
-import dis
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from types import FunctionType, MethodType, ModuleType
+from functools import reduce
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.torch.fusion.guards import MISSING, Guards
+from gemmsmith.torch.fusion.purity import CONSTANTS, is_pure
 from gemmsmith.torch.layers import Layer
 from gemmsmith.torch.stored import Stored
 
@@ -29,9 +28,6 @@ ELEMENTWISE = frozenset(
     clamp clip relu relu6 leaky_relu elu gelu silu mish softplus hardswish""".split()  # noqa: SIM905
 )
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
-_CONSTANTS = bool, int, float, str, type(None), torch.dtype
-_BUILTINS = "isinstance", "float", "int"
-_STATEFUL = "is_", "get_", "set_", "autocast", "backends", "cuda", "compiler", "jit", "random", "distributed"
 
 
 class UntraceableError(Exception):
@@ -131,7 +127,7 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         raise UntraceableError
 
     def _argument(self, x: Any) -> Any:
-        return x if type(x) in _CONSTANTS else self.node_of(x)
+        return x if type(x) in CONSTANTS else self.node_of(x)
 
     def _elementwise(self, node: Node, name: str, first: Any) -> Any:
         dtypes = [x.dtype for x in node.inputs]
@@ -163,43 +159,15 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
             raise UntraceableError
         if not _is_class_forward(module, self.guards):
             raise UntraceableError
-        forward = getattr(type(module), "_fused_from", type(module)).forward
-        return self.pure(forward)(_StandIn(module, self), x)
+        return self.pure(self.guards.read_method(module, "forward"))(_StandIn(module, self), x)
 
     def pure(self, function: Any) -> Any:
-        """Return the function, if all that it can reach by name is constant or PyTorch's."""
-        owner = getattr(function, "__module__", None) or ""
-        if isinstance(function, partial):
-            for x in (*function.args, *function.keywords.values()):
-                self._argument(x)
-            self.pure(function.func)
-        elif owner != "torch" and not owner.startswith(_TRUSTED):
-            if not isinstance(function, FunctionType) or function.__closure__:
-                raise UntraceableError
-            self._check_code(function)
+        """Return the function, or end the trace if that could miss some of what it does."""
+        if not is_pure(function, self.guards):
+            raise UntraceableError
         return function
 
-    def _check_code(self, function: FunctionType) -> None:
-        code = function.__code__
-        if any(x.startswith(_STATEFUL) for x in code.co_names) or any(map(inspect.iscode, code.co_consts)):
-            raise UntraceableError
-        for step in dis.get_instructions(code):
-            if step.opname.startswith(("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "IMPORT", "PUSH_EXC")):
-                raise UntraceableError
-            if step.opname == "LOAD_GLOBAL":
-                x = self.guards.read(function.__globals__, step.argval)
-                if x is MISSING and step.argval in _BUILTINS:
-                    continue
-                if isinstance(x, ModuleType):
-                    if x.__name__.partition(".")[0] not in ("torch", "math"):
-                        raise UntraceableError
-                elif callable(x) and x is not function:
-                    self.pure(x)
-                elif not isinstance(x, _CONSTANTS):
-                    raise UntraceableError
 
-
-_TRUSTED = "torch.nn.modules", "torch.nn.functional", "torch._C", "math"
 _TENSOR_TO_TENSOR = nn.Linear, nn.LayerNorm, nn.RMSNorm, Layer
 
 
@@ -218,16 +186,15 @@ class _StandIn:
             if name in entries:
                 return _attribute(self, entries, name)
         tracer.guards.read(own, name)
-        found = inspect.getattr_static(real, name, None)
+        found = tracer.guards.read_method(real, name)
         if isinstance(found, FunctionType) and not hasattr(nn.Module, name):
             return MethodType(tracer.pure(found), self)
         raise UntraceableError  # also for `__class__`, so that `isinstance` can't get a wrong answer
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _refuse(self, *args: Any) -> Any:
         raise UntraceableError
 
-    def __bool__(self) -> bool:
-        raise UntraceableError
+    __setattr__ = __bool__ = __eq__ = __hash__ = __repr__ = _refuse  # `object` would answer for the stand-in
 
     def __call__(self, x: Any) -> Any:
         real, tracer = _held(self)
@@ -253,7 +220,7 @@ def _attribute(owner: _StandIn, entries: dict[str, Any], name: str) -> Any:
             raise UntraceableError
         return tracer.tensor("parameter", entries, name)
     x = tracer.guards.read(entries, name)
-    if isinstance(x, _CONSTANTS):
+    if isinstance(x, CONSTANTS):
         return x
     if isinstance(x, MethodType) and x.__self__ is real:
         return MethodType(tracer.pure(x.__func__), owner)
