@@ -134,10 +134,7 @@ CODED = (
     *(TileConfig("split_k", 128, n, split=split, blocks=2) for n in (16, 32) for split in (1, 2, 4, 8)),
     *(TileConfig("split_k", 128, n, split=split) for n in (64, 128) for split in (1, 2, 4)),
     *(TileConfig("persistent", 128, n) for n in (64, 256)),  # for one wave, which multicast only delays
-    *(
-        TileConfig("persistent", 128, n, cluster_m=2)
-        for n in (64, 96, 128, 160, 192, 224, 256, 304, 352, 384)
-    ),
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (64, 96, 128, 160, 192, 224, 256, 304, 352)),
 )
 
 # With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by deep rings.
