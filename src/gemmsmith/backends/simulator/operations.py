@@ -11,7 +11,8 @@ import numpy as np
 from gemmsmith.backends.simulator.blocks import PAUSE, Operation, Strand, Values, Wait, blend
 from gemmsmith.backends.simulator.lanes import Lanes
 from gemmsmith.backends.simulator.reports import HazardError
-from gemmsmith.backends.simulator.threads import Threads, as_table
+from gemmsmith.backends.simulator.tensor_cores import as_table
+from gemmsmith.backends.simulator.threads import Threads
 from gemmsmith.lang.machine import WARP, Machine
 from gemmsmith.lang.program import Line, Step, Symbol
 from gemmsmith.lang.scalars import ELEMENT
