@@ -15,7 +15,7 @@ from gemmsmith.runtime.context import Signature
 # Each module has `run(spec, arrays, numbers)` and `signature_of(spec, arrays)`. A framework's is imported
 # only when one of its arrays comes, since the frameworks are optional.
 _RUNTIME = "gemmsmith.runtime.dispatch"
-_PYTORCH, _JAX, _FOREIGN = (f"gemmsmith.frontends.{x}" for x in ("torch.dispatch", "jax.dispatch", "foreign"))
+_PYTORCH, _JAX, _FOREIGN = (f"gemmsmith.frontends.{x}" for x in ("torch.entry", "jax.dispatch", "foreign"))
 
 
 def _find_module(kind: type) -> str:
@@ -73,7 +73,7 @@ def _expert_steps_for(kind: type) -> Any:
         raise TypeError(
             f"a layer of experts takes NumPy's, PyTorch's, CuPy's or JAX's arrays, not a {kind.__name__}"
         )
-    return importlib.import_module(f"{name.removesuffix('.dispatch')}.experts")
+    return importlib.import_module(f"{name.rpartition('.')[0]}.experts")
 
 
 def signature_of(call: Call) -> Signature | None:

@@ -1,6 +1,6 @@
 """gemmsmith in PyTorch: layers, and `convert`, which puts them into a model."""
 
-from gemmsmith.frontends.torch import dispatch as _registered  # noqa: F401 (saved programs need the operator)
+from gemmsmith.frontends.torch import entry as _registered  # noqa: F401 (saved programs need the operator)
 from gemmsmith.torch.accounting import Coverage, coverage
 from gemmsmith.torch.converting import convert
 from gemmsmith.torch.fusion_report import Fusion, FusionReport, fusions

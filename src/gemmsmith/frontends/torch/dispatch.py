@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from gemmsmith.core.call import Operand, Part, Spec
 from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import Conjugates
 from gemmsmith.frontends.torch import autograd, branches, operator, transforms
-from gemmsmith.frontends.torch import experts as _registered  # noqa: F401 (saved programs need its operators)
 from gemmsmith.frontends.torch.autocast import casts_for
 from gemmsmith.frontends.torch.autograd import Node, Product, wants_gradient
 from gemmsmith.frontends.torch.flops import report_flops
@@ -52,17 +50,17 @@ def run(spec: Spec, tensors: list[Any], numbers: Sequence[Any], otherwise: Any =
     if not recognize:
         return (otherwise or _run_unusual)(spec, tensors, numbers)
     recognize, plan = _shortcut(spec, tensors, recognize)
-    _remember(shortcuts, key, ((recognize, plan), *known[: _MOST_PER_KEY - 1]))
+    remember(shortcuts, key, ((recognize, plan), *known[: _MOST_PER_KEY - 1]))
     return plan(tensors, recognize(tensors), numbers)
 
 
-def _remember(shortcuts: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(shortcuts: dict[Any, Any], key: Any, value: Any) -> None:
     if len(shortcuts) >= MOST_PLANS:
         shortcuts.clear()
     shortcuts[key] = value
 
 
-_PYTORCH = autograd.framework_with(run)
+PYTORCH = autograd.framework_with(run)
 
 
 def signature_of(spec: Spec, tensors: list[Any]) -> Signature | None:
@@ -79,7 +77,7 @@ def signature_of(spec: Spec, tensors: list[Any]) -> Signature | None:
 def _shortcut(spec: Spec, tensors: list[Any], recognize: Recognizer) -> tuple[Any, BoundPlan]:
     """Return the plan for plain tensors, and what recognizes the calls that it is right for."""
     if not (is_autocasting() and (casts := casts_for(spec, tensors))):
-        return recognize, _plan(spec, tensors)
+        return recognize, plan_for(spec, tensors)
     device, get_dtype = tensors[0].device.type, torch.get_autocast_dtype
 
     def recognize_in_autocast(given: Sequence[Any]) -> list[int] | None:
@@ -87,10 +85,10 @@ def _shortcut(spec: Spec, tensors: list[Any], recognize: Recognizer) -> tuple[An
 
     if casts.slots:
         return recognize_in_autocast, lambda given, _, numbers: run(casts.spec, casts.applied(given), numbers)
-    return recognize_in_autocast, _plan(casts.spec, tensors)
+    return recognize_in_autocast, plan_for(casts.spec, tensors)
 
 
-def _plan(spec: Spec, tensors: list[Any]) -> BoundPlan:
+def plan_for(spec: Spec, tensors: list[Any]) -> BoundPlan:
     def bind(own: Spec) -> BoundPlan:
         with torch.no_grad():
             plan: BoundPlan = current.get().bound_plan(
@@ -113,10 +111,10 @@ def _differentiable(
     if not spec.outs and has_vectors(spec.bind(tensors)):
         bind(spec)  # so that errors name the shapes that the caller gave
         autograd.derivative_for(spec, tensors, [x.requires_grad for x in tensors])
-        return lambda given, _, numbers: run_as_matrices(_PYTORCH, spec.bind(given, numbers))
+        return lambda given, _, numbers: run_as_matrices(PYTORCH, spec.bind(given, numbers))
     if not spec.outs and has_different_widths(spec.bind(tensors)):
-        return branches.with_gradients(_PYTORCH, spec, tensors, bind, apply)
-    node = Node(_PYTORCH, spec, tensors, bind)
+        return branches.with_gradients(PYTORCH, spec, tensors, bind, apply)
+    node = Node(PYTORCH, spec, tensors, bind)
     return lambda given, addresses, numbers: apply(node, addresses, numbers, *given)
 
 
@@ -131,26 +129,28 @@ def _run_unusual(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
         )
     is_rewritten = _has_dtensor(tensors) or transforms.is_transformed(tensors)
     if is_rewritten and has_different_widths(spec.bind(tensors)):
-        return branches.one_by_one(_PYTORCH, spec, tensors, numbers)
+        return branches.one_by_one(PYTORCH, spec, tensors, numbers)
     if _has_dtensor(tensors):
         from gemmsmith.frontends.torch import sharding
 
-        return sharding.run(_PYTORCH, spec.bind(tensors, numbers))
+        return sharding.run(PYTORCH, spec.bind(tensors, numbers))
     if casts := casts_for(spec, tensors):
         spec, tensors = casts.spec, casts.applied(tensors)
     spec, tensors = promoted(spec, tensors)
     if transforms.is_transformed(tensors):
-        return transforms.run(_PYTORCH, spec, tensors, numbers)
-    if _is_watched(tensors):
+        return transforms.run(PYTORCH, spec, tensors, numbers)
+    if is_watched(tensors):
         if operator.fits_operator(spec, tensors):
             return _through_operator(spec, tensors, numbers)
         for x in tensors:
             library_of(type(x)).inspect(x.detach())  # refuses a tracer that would miss the product
-        return through_torch_function(lambda given: _with_gradient(spec, given, numbers, _counted), tensors)
-    return _with_gradient(spec, tensors, numbers, _on_values)
+        return through_torch_function(
+            lambda given: run_with_gradient(spec, given, numbers, _counted), tensors
+        )
+    return run_with_gradient(spec, tensors, numbers, run_on_values)
 
 
-def _with_gradient(
+def run_with_gradient(
     spec: Spec, tensors: list[Any], numbers: Sequence[Any], compute: Callable[..., Any]
 ) -> Any:
     """`compute(spec, tensors, numbers)` runs a call with no gradient."""
@@ -163,12 +163,12 @@ def _with_gradient(
     return _differentiable(spec, tensors, bind, Product.apply)(tensors, [], numbers)
 
 
-def _on_values(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
+def run_on_values(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
     return dispatch.run(*_without_conjugates(spec, tensors), numbers)
 
 
 def _counted(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
-    results = _on_values(spec, tensors, numbers)
+    results = run_on_values(spec, tensors, numbers)
     report_flops(spec.bind(tensors))
     return results
 
@@ -178,7 +178,7 @@ def _has_dtensor(tensors: Sequence[Any]) -> bool:
     return distributed is not None and any(isinstance(x, distributed.DTensor) for x in tensors)
 
 
-def _is_watched(tensors: Sequence[Any]) -> bool:
+def is_watched(tensors: Sequence[Any]) -> bool:
     """Return whether a mode or a subclass must see the call, or the tensors have no values."""
     return bool(mode_count()) or any(
         x.is_meta or (type(x) is not torch.Tensor and _overrides_operators(type(x))) for x in tensors
@@ -209,7 +209,7 @@ def _through_operator(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) ->
         raise autograd.with_remedy(refusal("a product with `out=`"))
     inputs, outs = tensors[: spec.outs[0]], tensors[spec.outs[0] :]
     fresh = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
-    results = _listed(operator.call_operator(fresh, inputs, numbers))
+    results = listed(operator.call_operator(fresh, inputs, numbers))
     for out, x in zip(outs, results, strict=True):
         if out.shape != x.shape:
             output_shapes(spec.bind(tensors), checked=True)
@@ -217,78 +217,5 @@ def _through_operator(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) ->
     return None
 
 
-# The operator's kernels
-
-
-def _listed(results: Any) -> list[Any]:
+def listed(results: Any) -> list[Any]:
     return list(results) if type(results) is tuple else [results]
-
-
-def _run_rebuilt(tensors: Sequence[Any], sizes: Sequence[Any], description: str, otherwise: Any) -> list[Any]:
-    if is_autocasting():
-        with torch._C._DisableAutocast():  # the casts were made before the operator was called
-            return _run_rebuilt(tensors, sizes, description, otherwise)
-    spec, arrays, numbers = operator.rebuilt(tensors, sizes, description)
-    if spec.options.subscripts is None or wants_gradient(arrays) or _is_watched(arrays):
-        return _listed(run(spec, arrays, numbers, otherwise))
-    outs = operator.empty_results(spec, arrays)  # an einsum would otherwise choose its results' strides
-    run(spec.with_outs(len(arrays), len(outs)), arrays + outs, numbers, _on_values)
-    return outs
-
-
-def _backend_kernel(
-    tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str
-) -> list[Any]:
-    if _is_grad_enabled():
-        with torch.no_grad():
-            return _run_rebuilt(tensors, sizes, description, _on_values)
-    return _run_rebuilt(tensors, sizes, description, _on_values)
-
-
-def _autograd_kernel(
-    tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str
-) -> list[Any]:
-    """Plain tensors take their shortcut from here, which saves a second dispatch."""
-
-    def unusual(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
-        if transforms.is_transformed(arrays):
-            return transforms.run(_PYTORCH, spec, arrays, numbers)
-        if wants_gradient(arrays):
-            return _with_gradient(spec, arrays, numbers, operator.call_operator)
-        with torch._C._AutoDispatchBelowAutograd():
-            return tuple(operator.overload_for(tensors)(tensors, outputs, sizes, description))
-
-    return _run_rebuilt(tensors, sizes, description, unusual)
-
-
-def _kernel_for_site(site: str | None) -> Callable[..., list[Any]]:
-    """Return the kernel for one line of Inductor's code, which has a `site` if its shapes never change."""
-    if site is None:
-        return _autograd_kernel
-    return _current_context().shortcuts.get(site) or partial(_first_at_site, site)
-
-
-def _first_at_site(site: str, tensors: Sequence[Any], *rest: Any) -> list[Any]:
-    """The compiler's guards stand in for ours, apart from the tensors' alignment."""
-    spec, arrays, numbers = operator.rebuilt(tensors, *rest[1:])
-    is_usual = spec.options.subscripts is None and len(arrays) == len(tensors) and not wants_gradient(arrays)
-    if not (is_usual and recognizer(arrays, ())) or any(x.data_ptr() & 15 for x in arrays):
-        return _autograd_kernel(tensors, *rest)
-    shortcuts, plan = _current_context().shortcuts, _plan(spec, arrays)
-
-    def kernel(tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str) -> list[Any]:
-        addresses = []
-        for x in tensors:
-            if (address := x.data_ptr()) & 15 or not address:
-                return _autograd_kernel(tensors, outputs, sizes, description)
-            addresses.append(address)
-        return _listed(plan(tensors, addresses, numbers))
-
-    _remember(shortcuts, site, kernel)
-    return kernel(tensors, *rest)
-
-
-for _name in operator.OVERLOADS:
-    operator.LIBRARY.impl(_name, _backend_kernel, "CompositeExplicitAutograd")
-    operator.LIBRARY.impl(_name, _autograd_kernel, "Autograd")
-torch.ops.gemmsmith.product.default.kernel_for_site = _kernel_for_site  # for `inductor.py`

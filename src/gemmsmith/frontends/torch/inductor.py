@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 _PRODUCT = torch.ops.gemmsmith.product.default
-# Inductor's cache on disk keeps this name, so `dispatch.py` must go on defining it.
+# Inductor's cache on disk keeps this name, so `operator_kernels.py` must go on defining it.
 _KERNEL_FOR_SITE = "torch.ops.gemmsmith.product.default.kernel_for_site"
 
 
