@@ -20,7 +20,7 @@ from gemmsmith.kernels.copies import codebook_fit as quantizing
 from gemmsmith.lang import deferred
 from gemmsmith.planner import products
 from gemmsmith.planner.choice import NO_PINS
-from gemmsmith.planner.schedule import best_schedule
+from gemmsmith.planner.schedule import best_plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -72,7 +72,7 @@ def fake(jobs):
 
 def bound(m, pins=NO_PINS, waits=False):
     gpu = cuda.gpu(0)
-    plan = best_schedule(problems.dense(m, 4096, 4096), gpu.device, pins)
+    plan = best_plan(problems.dense(m, 4096, 4096), gpu.device, pins)
     return gpu.bind(plan.launches, None, None if waits else plan)
 
 
@@ -141,7 +141,7 @@ def test_a_kernel_that_does_not_compile_leaves_its_stand_in_with_one_warning(fak
 
 
 def test_the_key_has_the_compilers_version(jobs, monkeypatch):
-    program = best_schedule(problems.dense(8, 64, 64), H200, NO_PINS).launches[0].program
+    program = best_plan(problems.dense(8, 64, 64), H200, NO_PINS).launches[0].program
     binary = binaries.binary_of(program, "sm_90")
     assert binaries.cached(program, "sm_90") == binary
     monkeypatch.setattr(compiler, "toolchain_key", compiler.toolchain_key.__wrapped__)
@@ -212,11 +212,11 @@ CALLS = f"""
     from support.fake_cuda import fake_cuda
     from gemmsmith.backends import cuda
     from gemmsmith.planner.choice import NO_PINS
-    from gemmsmith.planner.schedule import best_schedule
+    from gemmsmith.planner.schedule import best_plan
 
     with fake_cuda(compiles=True) as fake:
         for m in (8, 4096):
-            plan = best_schedule(problems.dense(m, 14336, 4096), cuda.gpu(0).device, NO_PINS)
+            plan = best_plan(problems.dense(m, 14336, 4096), cuda.gpu(0).device, NO_PINS)
             start = cuda.gpu(0).bind(plan.launches, None, plan)
             start([2**40] * 16, 0)
         first = fake.launches[-1].program.name

@@ -15,7 +15,7 @@ from gemmsmith.backends.device import H200, MODELS
 from gemmsmith.backends.simulator import Simulator
 from gemmsmith.lang import E4M3
 from gemmsmith.planner.choice import NO_PINS
-from gemmsmith.planner.schedule import best_schedule
+from gemmsmith.planner.schedule import best_plan
 from gemmsmith.runtime.context import forget_plans
 
 
@@ -148,10 +148,10 @@ def test_the_planners_own_choices(target, assert_same_bits, kind, n, k):
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (128, 16384)])
 def test_the_first_call_prepares_a_few_kernels_that_serve_every_m(kind, architecture, most, n, k):
     device = H200 if architecture == "sm_90" else MODELS[architecture]
-    prepared = set(best_schedule(kind(1, n, k), device, NO_PINS).programs_for_other_rows())
+    prepared = set(best_plan(kind(1, n, k), device, NO_PINS).programs_for_other_rows())
     assert len(prepared) <= most
     for m in [*range(1, 130), *range(130, 4200, 13), 8000, 30000]:
-        plan = best_schedule(kind(m, n, k), device, NO_PINS)
+        plan = best_plan(kind(m, n, k), device, NO_PINS)
         for i, launch in enumerate(plan.launches):
             is_prepared = (plan.stand_in(i) or launch).program in prepared
             assert is_prepared, m

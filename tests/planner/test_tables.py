@@ -11,7 +11,7 @@ from gemmsmith.backends.device import H200, MODELS
 from gemmsmith.planner import products, winners
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.costs import hopper
-from gemmsmith.planner.schedule import best_schedule
+from gemmsmith.planner.schedule import best_plan
 from gemmsmith.planner.search import Search, prices_of
 
 KINDS = problems.dense, problems.with_residual, problems.gated, problems.four_bits
@@ -36,7 +36,7 @@ def test_a_tables_choice_is_within_a_hundredth_of_the_best_at_that_very_m(n, k):
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_80"])
 def test_a_choice_does_not_depend_on_the_calls_before_it(kind, architecture):
     def launches(m):
-        plan = best_schedule(kind(m, 1024, 2048), MODELS[architecture], NO_PINS)
+        plan = best_plan(kind(m, 1024, 2048), MODELS[architecture], NO_PINS)
         return plan.choice.params, plan.launches, plan.scratch_bytes
 
     rows, alone = some_rows(12, 4096), []
@@ -48,11 +48,11 @@ def test_a_choice_does_not_depend_on_the_calls_before_it(kind, architecture):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_the_first_call_a_new_m_prices_nothing_and_reads_no_file(kind, monkeypatch):
-    best_schedule(kind(128, 2048, 1024), H200, NO_PINS, gpu="a GPU").programs_for_other_rows()
+    best_plan(kind(128, 2048, 1024), H200, NO_PINS, gpu="a GPU").programs_for_other_rows()
     monkeypatch.setattr(Search, "_times", None)
     monkeypatch.setattr(winners, "folder", None)
     for m in some_rows(100, 4096):
-        assert best_schedule(kind(m, 2048, 1024), H200, NO_PINS, gpu="a GPU").launches
+        assert best_plan(kind(m, 2048, 1024), H200, NO_PINS, gpu="a GPU").launches
 
 
 def test_a_table_is_bounded_over_a_hundred_thousand_rows():
@@ -80,7 +80,7 @@ def test_memory_is_bounded_over_a_hundred_thousand_plans():
     def blocks_after(count):
         for i in range(count):
             n = 8 * draw.randrange(1, 10**5) if i % 10 == 0 else 4096
-            best_schedule(problems.dense(draw.randrange(1, 2**14), n, 1024), H200, NO_PINS)
+            best_plan(problems.dense(draw.randrange(1, 2**14), n, 1024), H200, NO_PINS)
         gc.collect()
         return sys.getallocatedblocks()
 
@@ -89,5 +89,5 @@ def test_memory_is_bounded_over_a_hundred_thousand_plans():
 
 
 def test_an_empty_problem_leaves_nothing_behind_for_other_rows():
-    assert not best_schedule(problems.dense(0, 72, 136), H200, NO_PINS).launches
-    assert best_schedule(problems.dense(5, 72, 136), H200, NO_PINS).launches
+    assert not best_plan(problems.dense(0, 72, 136), H200, NO_PINS).launches
+    assert best_plan(problems.dense(5, 72, 136), H200, NO_PINS).launches

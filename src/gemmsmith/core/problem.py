@@ -313,6 +313,14 @@ class Problem:
         return bool(self.more_bs) and any(x.indexing for x in self.more_bs)
 
     @property
+    def format_family(self) -> str | None:
+        """The planner's family of kernels that an operand's format names, if one does."""
+        for x in (self.a, self.b):
+            if x.storage and x.storage.format.family:
+                return x.storage.format.family
+        return None
+
+    @property
     def m(self) -> int:
         return self.a.shape[-2]
 

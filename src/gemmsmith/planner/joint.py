@@ -24,8 +24,9 @@ from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.families import hopper, streaming
 from gemmsmith.planner.launches import Launches, Overlap, can_join, joined
+from gemmsmith.planner.other_rows import programs_for_other_rows
 from gemmsmith.planner.products import REMEMBERED, grid_point
-from gemmsmith.planner.schedule import Plan, programs_for_other_rows
+from gemmsmith.planner.schedule import Plan
 from gemmsmith.planner.search import Priced, Prices, clusters_at_once, parts_of, prices_of, with_group
 
 MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
@@ -106,9 +107,10 @@ class JointPlan(Launches):
 def _are_alike(problems: Sequence[Problem]) -> bool:
     """Return whether one product with all their columns would cost what they do together."""
     first = problems[0]
-    has_own_family = any(x.storage and x.storage.format.family for x in (first.a, first.b))
     kinds = {(x.a.shape, type(x.b.indexing), x.b.is_column_major) for x in problems}
-    return len(problems) > 1 and len(kinds) == 1 and first.k > 0 and not (has_own_family or first.max_sms)
+    return (
+        len(problems) > 1 and len(kinds) == 1 and first.k > 0 and not (first.format_family or first.max_sms)
+    )
 
 
 def _as_one(problems: Sequence[Problem]) -> Problem:

@@ -221,6 +221,22 @@ class Launches:
         packed = replace(packed, shape=shape)
         return packed.transposed() if is_transposed else packed
 
+    def packed(self, problem: Problem, packs_a: bool, packs_b: bool) -> Problem:
+        """Return the problem with no transform and no user's layout on those sides."""
+
+        def plain(x: Matrix, transform: Result | None, name: str) -> Matrix:
+            if transform:
+                return self.transformed(x, transform, name)
+            return self.readable(x, name) if x.indexing else x
+
+        (of_a, of_b), start = problem.transforms, len(self.launches)
+        a = plain(problem.a, of_a, "a") if packs_a else problem.a
+        bs = [plain(x, of_b, "b") for x in problem.bs] if packs_b else problem.bs
+        if len(self.launches) > start:
+            problem = problem.with_matrices(a, bs)
+            problem.transforms = None if packs_a else of_a, None if packs_b else of_b
+        return problem
+
     def writable(self, result: Result) -> Result:
         """Add a sorted copy of each coded out's table. Only the GPU knows its order as the call runs."""
 

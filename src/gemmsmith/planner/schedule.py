@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Region
-from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.kernels.epilogue import elementwise
 from gemmsmith.kernels.epilogue import passes as epilogue_passes
-from gemmsmith.lang import F32, Program
+from gemmsmith.lang import Program
 from gemmsmith.lang.types import C_NAMES
-from gemmsmith.planner import halves, moduli, reductions, winners
+from gemmsmith.planner import reductions, split_precision, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.families import Family, families_for, portable, small, thin
 from gemmsmith.planner.launches import Fusion, Launches, Overlap, within
-from gemmsmith.planner.products import FIRST_POINTS, product_of, with_rows
-
-# Besides the Ms that the cost model tells apart, these meet each family of kernels and each width of vector.
-_OTHER_ROWS = 1, 2, 4, 9, 12, 16, 17, 18, 20, 24, 32, 65, 128, 192, 256, 2**16
+from gemmsmith.planner.other_rows import programs_for_other_rows
+from gemmsmith.planner.products import product_of, with_rows
 
 
 class Plan(Launches):
+    """All the launches of one problem. `pins` are the params that the caller fixed."""
+
     def __init__(self, problem: Problem, device: Device, pins: Params, overlap: Overlap = "none") -> None:
         self.given = problem, device, overlap
         if problem.max_sms:
@@ -57,8 +55,12 @@ class Plan(Launches):
             result = replace(result, in_place=overlap == "in place")
         if result is not problem.result:
             problem = problem.with_matrices(problem.a, problem.bs, result)
-        add_split = self._add_split if problem.sum_dtype == F32 else self._add_by_residues
-        self.choice = (add_split if problem.precision == "split" else self._add_whole)(problem, device, pins)
+        if problem.precision == "split":
+            self.choice = split_precision.add(
+                self, problem, device, pins, self._add_whole, lambda x: Plan(x, device, NO_PINS).choice
+            )
+        else:
+            self.choice = self._add_whole(problem, device, pins)
         if self.choice:
             self.product = self.choice.problem
             if problem.max_sms:
@@ -66,34 +68,6 @@ class Plan(Launches):
         if overlap == "any":
             for copy, out in zip(result.outs, outs, strict=True):
                 self.copy(copy, out, "copy the result into out, which overlaps an input")
-
-    def _add_split(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
-        def time_of(x: Problem) -> float:
-            choice = Plan(x, device, NO_PINS).choice
-            return choice.time_us if choice else 0.0
-
-        if not halves.is_worth_it(problem, device, pins, time_of):
-            return self._add_whole(replace(problem, precision=None), device, pins)
-        problem = self._packed(problem, True, True)
-        fast, flag = halves.in_halves(self, problem)
-        with self.only_if(flag, 1):
-            choice = self._add_whole(fast, device, pins)
-        self._add_plain_way(problem, device, flag, 0)
-        return choice
-
-    def _add_by_residues(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
-        if not moduli.is_worth_it(problem, device, pins, lambda x: Plan(x, device, NO_PINS).choice):
-            return self._add_whole(replace(problem, precision=None), device, pins)
-        problem = self._packed(problem, True, True)
-        flag, choice = moduli.add(self, problem, device, pins)
-        self._add_plain_way(problem, device, flag, 1)
-        return choice
-
-    def _add_plain_way(self, problem: Problem, device: Device, flag: Region, failed: int) -> None:
-        start = len(self.purposes)
-        with self.only_if(flag, failed):
-            self._add_whole(replace(problem, precision=None), device, NO_PINS)
-        self.purposes[start:] = [f"{x}, only if the check fails" for x in self.purposes[start:]]
 
     def _add_whole(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
         if problem.result.reductions and not _fuses_reductions(problem, device, pins):
@@ -108,14 +82,14 @@ class Plan(Launches):
         return None
 
     def _add_products(self, problem: Problem, device: Device, pins: Params) -> Choice:
-        """Whatever the kernels' family doesn't fuse is done in a pass of its own."""
+        """Add the cheapest family's launches, and a pass for whatever that family doesn't fuse."""
         if epilogue_passes.are_needed(problem):
             products, passes = epilogue_passes.split(problem, self.scratch_like)
             choices = [self._add_products(x, device, pins) for x in products]
             for launch in passes:
                 self.add(launch, "the epilogue")
             return choices[-1]
-        has_choice, multiplied = problem.reads_through, problem
+        may_pack, multiplied = problem.reads_through, problem
         if any(problem.transforms):
             a, b = (
                 replace(x, dtype=transform.out.dtype) if transform else x
@@ -126,49 +100,34 @@ class Plan(Launches):
         family = _cheapest(families, multiplied, device, pins)
         if len(families) > 1:
             self.kinds[_family_at, product_of(multiplied)] = partial(_family_at, multiplied, device, pins)
-        if not (has_choice or problem.more_bs):
+        if not (may_pack or problem.more_bs):
             return family.add(self, problem, device, pins)
         if family is not portable:  # only that one reads one type and multiplies another
-            has_own_family = problem.b.storage and problem.b.storage.format.family  # which copies b itself
-            changes_b = multiplied.b.dtype != problem.b.dtype and not has_own_family
-            problem = self._packed(problem, multiplied.a.dtype != problem.a.dtype, changes_b)
+            copies_b_itself = problem.b.storage and problem.b.storage.format.family
+            changes_b = multiplied.b.dtype != problem.b.dtype and not copies_b_itself
+            problem = self.packed(problem, multiplied.a.dtype != problem.a.dtype, changes_b)
         fusion = family.fusion(problem, device, pins)
         self.kinds[family.fusion, product_of(problem)] = partial(_fusion_at, family, problem, device, pins)
-        problem = self._packed(problem, not fusion.a, not fusion.b)
-        if apart := range(len(problem.bs) - fusion.b_count):
-            result, stored = problem.result, list[Matrix]()
-            like = replace(result.out, dtype=result.acc_dtype)
-            for i in apart:
-                sums = [self.scratch_like(like) for _ in problem.operator.zeros]
-                family.add(
-                    self,
-                    problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums, result.symmetry)),
-                    device,
-                    pins,
-                )
-                stored += sums
-            result = result.with_matrices(result.outs, result.operands, tuple(stored))
-            problem = problem.with_right_operands(slice(-fusion.b_count, None), result)
+        problem = self.packed(problem, not fusion.a, not fusion.b)
+        if len(problem.bs) > fusion.b_count:
+            problem = self._add_all_but_last(fusion.b_count, family, problem, device, pins)
         choice = family.add(self, problem, device, pins)
-        if has_choice and choice.params.pack is None:
+        if may_pack and choice.params.pack is None:
             return Choice(updated(choice.params, pack=not problem.reads_through), *choice[1:])
         return choice
 
-    def _packed(self, problem: Problem, packs_a: bool, packs_b: bool) -> Problem:
-        """Return the problem with no transform and no user's layout on those sides."""
-
-        def plain(x: Matrix, transform: Result | None, name: str) -> Matrix:
-            if transform:
-                return self.transformed(x, transform, name)
-            return self.readable(x, name) if x.indexing else x
-
-        (of_a, of_b), start = problem.transforms, len(self.launches)
-        a = plain(problem.a, of_a, "a") if packs_a else problem.a
-        bs = [plain(x, of_b, "b") for x in problem.bs] if packs_b else problem.bs
-        if len(self.launches) > start:
-            problem = problem.with_matrices(a, bs)
-            problem.transforms = None if packs_a else of_a, None if packs_b else of_b
-        return problem
+    def _add_all_but_last(
+        self, count: int, family: Family, problem: Problem, device: Device, pins: Params
+    ) -> Problem:
+        """Multiply the earlier right operands into scratch memory. Return the problem of the last `count`."""
+        result, stored = problem.result, list[Matrix]()
+        for i in range(len(problem.bs) - count):
+            sums = [self.scratch_like(result.out, result.acc_dtype) for _ in problem.operator.zeros]
+            one = problem.with_right_operands(slice(i, i + 1), Result.of_sums(sums, result.symmetry))
+            family.add(self, one, device, pins)
+            stored += sums
+        result = result.with_matrices(result.outs, result.operands, tuple(stored))
+        return problem.with_right_operands(slice(-count, None), result)
 
     def programs_for_other_rows(self) -> list[Program]:
         problem, device, overlap = self.given
@@ -177,30 +136,7 @@ class Plan(Launches):
         return programs_for_other_rows([problem], lambda other: Plan(other[0], device, NO_PINS, overlap))
 
 
-def programs_for_other_rows(
-    problems: Sequence[Problem], plan_of: Callable[[Sequence[Problem]], Launches]
-) -> list[Program]:
-    if any(
-        (x.a.indexing and not row_gather(x.a)) or any(y.indexing for y in x.result.outs) for x in problems
-    ):
-        return []  # M is part of a format or a layout
-    programs, rows, planned = list[Program](), list(_OTHER_ROWS), set[int]()
-    kinds: dict[Hashable, list[Hashable]] = {}
-    while rows:
-        for m in rows:
-            with contextlib.suppress(ValueError):  # a call with that M would be refused
-                plan = plan_of([with_rows(x, m) for x in problems])
-                programs += [(plan.stand_in(i) or x).program for i, x in enumerate(plan.launches)]
-                for key, kind_at in plan.kinds.items():
-                    if key not in kinds and m > 1:
-                        kinds[key] = [kind_at(x) for x in FIRST_POINTS]
-        planned.update(rows)
-        examples = dict(zip(zip(*kinds.values(), strict=True), FIRST_POINTS, strict=False)).values()
-        rows = sorted({x for m in examples for x in (m - 1, m)} - planned)
-    return list(dict.fromkeys(programs))
-
-
-def best_schedule(
+def best_plan(
     problem: Problem, device: Device, pins: Params, overlap: Overlap = "none", gpu: str | None = None
 ) -> Plan:
     """Use the winner that is saved under the label `gpu` if there is a valid one, and else the cost model."""
@@ -225,8 +161,7 @@ def best_schedule(
 
 def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:
     """Return whether the kernel that suits the product holds whole sums, which it can then reduce."""
-    has_own_family = any(x.storage and x.storage.format.family for x in (problem.a, problem.b))
-    if has_own_family or epilogue_passes.are_needed(problem) or reductions.depend_on_tiles(problem):
+    if problem.format_family or epilogue_passes.are_needed(problem) or reductions.depend_on_tiles(problem):
         return False
     sums = reductions.scratch_for_values(Launches(problem), problem, problem.result.acc_dtype)
     choice = Plan(problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums])), device, pins).choice

@@ -217,7 +217,7 @@ def _values(problem: Problem, memory: _Memory) -> list[Array]:
 def _values_by_block(problem: Problem, memory: _Memory) -> Callable[[Block], list[Array]]:
     """Read the operands once, and return a function that gives the epilogue's values for a block."""
     result, whole = problem.result, slice(None)
-    if any(x.storage and x.storage.format.family for x in (problem.a, problem.b)):
+    if problem.format_family:
         values = _values(problem, memory)
         return lambda block: [part_of(x, block) for x in values]
     each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]

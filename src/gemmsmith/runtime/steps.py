@@ -20,7 +20,7 @@ from gemmsmith.lowering.program import Copy, Mirror, Product, Quantize
 from gemmsmith.planner.interleaved import interleaved_pair
 from gemmsmith.planner.joint import JointPlan
 from gemmsmith.planner.launches import Launches, Overlap, Recipe, within
-from gemmsmith.planner.schedule import best_schedule
+from gemmsmith.planner.schedule import best_plan
 from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime import on_numpy, overlaps
 
@@ -40,7 +40,7 @@ def plan_of(step: Product, gpu: Device, label: str | None, overlap: Overlap = "n
         return JointPlan([problem, *map(for_kernels, step.more_problems)], gpu, params or _NO_PINS, overlap)
     if isinstance(params, Recipe):
         return params.launches(problem, gpu, overlap, label)
-    return best_schedule(problem, gpu, params or _NO_PINS, overlap, label)
+    return best_plan(problem, gpu, params or _NO_PINS, overlap, label)
 
 
 def bind_step(

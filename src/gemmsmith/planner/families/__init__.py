@@ -55,9 +55,8 @@ def _named(name: str) -> Family:
 
 def families_for(problem: Problem, device: Device, pins: Params) -> list[Family]:
     """Return the families that are worth pricing for a problem. Most problems have one."""
-    for x in (problem.a, problem.b):
-        if x.storage and x.storage.format.family:
-            return [_named(x.storage.format.family)]
+    if name := problem.format_family:
+        return [_named(name)]
     if pins.kernel is not None:
         return [_pinned(problem, device, pins.kernel)]
     may_stream = (problem.a.storage or problem.b.storage) and pins == NO_PINS

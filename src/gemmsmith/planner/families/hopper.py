@@ -22,7 +22,7 @@ from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from gemmsmith.planner import skew, stand_ins
 from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice
-from gemmsmith.planner.families import hopper_strips, parts
+from gemmsmith.planner.families import hopper_strips, partial_sums
 from gemmsmith.planner.families.hopper_fusion import fusion as fusion
 from gemmsmith.planner.families.hopper_fusion import would_copy_codebook
 from gemmsmith.planner.launches import Launches
@@ -103,7 +103,7 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
     if division := hopper_strips.division_for(best, oriented, search.device):
         launch = hopper_strips.add(launches, best, oriented, search.device, division)
     else:
-        launch = parts.add(
+        launch = partial_sums.add(
             launches, oriented, count, launch_of, stand_in, warp_layout(best.kernel.tiling.columns)
         )
     launches.kinds[prices] = partial(_kind_at, prices)

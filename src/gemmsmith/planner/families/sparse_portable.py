@@ -15,7 +15,7 @@ from gemmsmith.kernels.simt.sparse_operands import LineOrder, format_of
 from gemmsmith.lang import F32, F64
 from gemmsmith.planner.choice import Choice, reason_for
 from gemmsmith.planner.costs.sparse import microseconds, tiles_of
-from gemmsmith.planner.families import parts
+from gemmsmith.planner.families import partial_sums
 from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.tiled import MOST_PARTS
 
@@ -77,7 +77,7 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     ]
     _, split, kernel = ranked[0]
     order = order_of(kernel, problem, split, device, pins.group)
-    launch = parts.add(
+    launch = partial_sums.add(
         launches, problem, split, lambda x: _launch(kernel, x, ceil_div(longest, split), order)
     )
     return Choice(replace(priced[0][1], group=order.group), launch, reason_for(priced), problem)

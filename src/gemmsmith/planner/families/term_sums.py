@@ -11,7 +11,7 @@ from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.simt import term_sums
 from gemmsmith.kernels.simt.term_sums import TILING
 from gemmsmith.planner.choice import Choice
-from gemmsmith.planner.families import parts
+from gemmsmith.planner.families import partial_sums
 from gemmsmith.planner.launches import Fusion, Launches
 
 KERNELS: tuple[str, ...] = ()
@@ -40,4 +40,6 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
         return term_sums.launch(x, owns, span)
 
     params = Params(kernel="portable", block_m=TILING.block_m, block_n=TILING.block_n, split=count)
-    return Choice(params, parts.add(launches, problem, count, launch_of), "It has one kernel.", problem)
+    return Choice(
+        params, partial_sums.add(launches, problem, count, launch_of), "It has one kernel.", problem
+    )

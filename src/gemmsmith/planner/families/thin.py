@@ -23,7 +23,7 @@ from gemmsmith.lang.types import Array
 from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
 from gemmsmith.planner.costs import thin as costs
 from gemmsmith.planner.costs.thread_tile import arithmetic_instructions, loads_of, sum_registers
-from gemmsmith.planner.families import mma, parts
+from gemmsmith.planner.families import mma, partial_sums
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, product_of
 
@@ -67,9 +67,9 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
 
     def launch_of(x: Problem) -> Launch:
         launch, resident = way.kernel.launch(x, *shares), way.kernel.blocks_per_multiprocessor
-        return parts.spread_evenly(launch, resident, way.time_us, device) if count == 1 else launch
+        return partial_sums.spread_evenly(launch, resident, way.time_us, device) if count == 1 else launch
 
-    launch = parts.add(launches, oriented, count, launch_of, in_lanes=True)
+    launch = partial_sums.add(launches, oriented, count, launch_of, in_lanes=True)
     launches.kinds[prices] = prices.kind_at
     return Choice(params, launch, partial(prices.reason, problem.m), problem, way.time_us)
 

@@ -10,7 +10,7 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner import tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
-from gemmsmith.planner.families import parts
+from gemmsmith.planner.families import partial_sums
 from gemmsmith.planner.launches import Launches
 
 
@@ -25,7 +25,7 @@ def add(
     def launch_of(oriented: Problem) -> Launch:
         launch = kernel.launch(oriented, span, group)
         return (
-            parts.spread_evenly(launch, kernel.resident_blocks, time_us, device)
+            partial_sums.spread_evenly(launch, kernel.resident_blocks, time_us, device)
             if params.split == 1
             else launch
         )
@@ -35,7 +35,7 @@ def add(
         return other.launch(oriented if swap == params.swap else oriented.transposed(), span, group)
 
     oriented = problem.transposed() if params.swap else problem
-    launch = parts.add(
+    launch = partial_sums.add(
         launches,
         oriented,
         params.split or 1,
