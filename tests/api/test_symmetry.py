@@ -125,6 +125,39 @@ def test_only_equal_scales_are_symmetric(target):
     assert mirrors(target)
 
 
+@on("numpy", "simulator", "torch_gpu")
+def test_equal_scales_of_rows_keep_the_symmetry(target):
+    values, scales = integers((48, 32), ml_dtypes.float8_e4m3fn), normal((48,), F32)
+    x, own, other = target.input(values), target.input(scales), target.input(scales[::-1].copy())
+    rows = product(values, values.T) * scales[:, None]
+
+    def scaled(scale_b, **keywords):
+        return target.result(gs.linear(x, x, scale_a=own, scale_b=scale_b, out_dtype=F32, **keywords))
+
+    result = scaled(own)
+    np.testing.assert_array_equal(result, result.T)
+    np.testing.assert_allclose(result, rows * scales, rtol=1e-6)
+    np.testing.assert_allclose(scaled(other), rows * scales[::-1], rtol=1e-6)
+    np.testing.assert_allclose(scaled(own, epilogue=lambda acc: acc * own), rows * scales**2, rtol=1e-6)
+
+
+CPU_CASES = {
+    "every other column": (lambda x: x[:, ::2], {}),
+    "reversed": (lambda x: x[::-1], {}),
+    "overlapping rows": (lambda x: np.lib.stride_tricks.sliding_window_view(x.ravel()[:900], 700), {}),
+    "tf32": (lambda x: x, {"precision": "tf32"}),
+    "wider sums": (lambda x: x, {"acc_dtype": F64, "out_dtype": F64}),
+}
+
+
+@cases(("view", "keywords"), CPU_CASES)
+def test_arrays_that_numpy_copies_for_blas_are_exactly_symmetric(view, keywords):
+    x = view(normal((203, 700), F32))
+    result = gs.matmul(x, x.T, **keywords)
+    np.testing.assert_array_equal(result, result.T)
+    np.testing.assert_allclose(result, x @ x.T, atol=0.2)
+
+
 @pytest.mark.parametrize(("dtype", "precision"), [(BF16, None), (F32, None), (F32, "split"), (F64, None)])
 def test_small_results_are_exactly_symmetric_too(target, dtype, precision):
     x = target.input(normal((200, 24), dtype))

@@ -16,6 +16,7 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Symmetry
 from gemmsmith.core.view import View
 from gemmsmith.expression import Recording
+from gemmsmith.expression.form import parse
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.formats.structures import Conjugates
 from gemmsmith.lang import BOOL, F32, F64
@@ -76,6 +77,24 @@ def _are_transposes(x: View, y: View) -> bool:
     return bool(form(x.transposed()) == form(y))
 
 
+def _row_scales(epilogue: Recording) -> dict[int, View]:
+    """Return the scales of the rows and of the columns that the epilogue applies first, by their indices.
+
+    There are none unless their addresses would make them equal, and that is the epilogue's only use of them.
+    """
+    parsed = parse(epilogue.expression.text)
+    if not parsed.steps or parsed.steps[0].operation != "scaled":
+        return {}
+    names = {x for x in parsed.steps[0].operands if x in parsed.arrays}
+    if len(names) != 2 or names & {*parsed.results, *(x for step in parsed.steps[1:] for x in step.operands)}:
+        return {}
+    i, j = (parsed.arrays[x] for x in parsed.steps[0].operands if x in names)
+    x, y = _side(epilogue.arrays[i]), _side(epilogue.arrays[j])
+    if not (x and y) or math.prod(x.view.shape[-2:]) == 1 or not _are_transposes(x.view, y.view):
+        return {}
+    return {i: x.view, j: y.view}
+
+
 def twins_of(spec: Spec, views: Sequence[View]) -> Twins | None:
     """Return what would make the call symmetric, or None if nothing can."""
     options = spec.options
@@ -95,6 +114,9 @@ def twins_of(spec: Spec, views: Sequence[View]) -> Twins | None:
     if not all(map(_side, call.epilogue.arrays)) or (a.scales is None) != (b.scales is None):
         return None
     pairs = [(a.view, b.view), *([(a.scales, b.scales)] if a.scales and b.scales else [])]
+    if row_scales := _row_scales(call.epilogue):
+        of_rows, of_columns = row_scales.values()
+        pairs.append((of_rows, of_columns))
     of_a, of_b = (x if x and x.expression != CONJUGATE else None for x in call.transforms)
     numbers: tuple[tuple[int, int], ...] = ()
     if of_a or of_b:
@@ -125,10 +147,12 @@ def multiply(program: Program, call: Call, ordinary: Sequence[View]) -> tuple[An
     acc_dtype = real_types(call._replace(a=a.view, bs=(b.view,))).acc
     # The types of a transform's values and of integer sums depend on more than the bare product does.
     can_defer = acc_dtype.kind == "f" and not has_transform
-    # In these, an element's terms aren't added in the order of its mirror image's.
-    is_lopsided = has_pairs or a.scales is not None or call.options.precision == "split"
-    if program.gpu is None:  # NumPy notices for itself, in the types that BLAS has
-        is_wanted = is_lopsided or has_transform or a.view.dtype not in (F32, F64)
+    # In these, an element and its mirror image would be rounded differently.
+    has_scales = a.scales is not None or bool(_row_scales(call.epilogue))
+    is_lopsided = has_pairs or has_scales or call.options.precision == "split"
+    if program.gpu is None:
+        is_converted = has_transform or call.options.precision or acc_dtype != a.view.dtype
+        is_wanted = is_lopsided or is_converted or not _suits_blas(a.view)
     else:
         moved = (
             sum(x.dtype.itemsize for x in ordinary) if is_fused else 3 * acc_dtype.itemsize * (1 + has_pairs)
@@ -156,10 +180,17 @@ def multiply(program: Program, call: Call, ordinary: Sequence[View]) -> tuple[An
     return outs
 
 
+def _suits_blas(x: View) -> bool:
+    """Return whether BLAS reads it in place. NumPy then notices the symmetry for itself."""
+    (rows, cols), (down, across) = x.shape[-2:], x.strides[-2:]
+    has_lines = (across == 1 and down >= cols) or (down == 1 and across >= rows)
+    return x.dtype in (F32, F64) and x.alignment >= x.dtype.itemsize and has_lines
+
+
 def _keeps_symmetry(epilogue: Recording, has_pairs: bool) -> bool:
     """Return whether it gives an element and its mirror image the same value."""
     if has_pairs:
         return epilogue.expression == PLAIN.expression
-    return not epilogue.expression.uses_position and all(
-        math.prod(x.shape[-2:]) == 1 for x in epilogue.arrays
-    )
+    scales = _row_scales(epilogue)
+    others = [x for i, x in enumerate(epilogue.arrays) if i not in scales]
+    return not epilogue.expression.uses_position and all(math.prod(x.shape[-2:]) == 1 for x in others)
