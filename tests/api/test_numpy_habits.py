@@ -91,6 +91,17 @@ def test_lists_take_the_other_operands_library(target):
 
 def test_lists_alone_are_numpys():
     assert gs.matmul([[1, 2]], [0.5, 2]).tolist() == [4.5]
+    assert gs.plan(np.eye(2), np.ones(2))([[1, 2]], [0.5, 2]).tolist() == [4.5]
+    with pytest.raises(TypeError, match="as an array or a list"):
+        gs.matmul(np.eye(2), (0.5, 2))
+
+
+def test_a_list_keeps_its_digits_beside_a_float64_tensor():
+    torch = pytest.importorskip("torch")
+    x = torch.eye(2, dtype=torch.float64)
+    assert gs.matmul(x, [0.1, 1e-60]).tolist() == [0.1, 1e-60]
+    assert gs.linear(0 * x[0], x, [0.1, 0.2]).tolist() == [0.1, 0.2]
+    assert gs.matmul(x + 0j, [0.1j, 0.2]).tolist() == [0.1j, 0.2]
 
 
 SQUARE = integers((32, 32), F32)

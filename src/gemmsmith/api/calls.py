@@ -48,6 +48,10 @@ def right_operands(b: Any, epilogue: Function | None) -> tuple[tuple[Any, ...], 
         return (b,), epilogue
     if not b:
         raise ValueError("the tuple of right operands is empty")
+    if isinstance(b[0], int | float | complex | tuple):
+        raise TypeError(
+            "a tuple holds several right operands. Pass one matrix or vector as an array or a list."
+        )
     check_right_operands(len(b))
     return b, each if epilogue is None else epilogue
 

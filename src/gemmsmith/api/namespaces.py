@@ -25,4 +25,6 @@ def without_lists(given: Sequence[Any]) -> list[Any]:
     like = next((y for x in given for y in leaves(x) if getattr(y, "shape", ())), np.empty(0))
     xp = namespace_of(like)
     place = {"device": like.device} if xp.__name__ == "torch" else {}
+    if place and like.dtype in (xp.float64, xp.complex128):  # PyTorch would round Python's floats to float32
+        return [xp.asarray(np.asarray(x), **place) if type(x) is list else x for x in given]
     return [xp.asarray(x, **place) if type(x) is list else x for x in given]

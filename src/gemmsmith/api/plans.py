@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from gemmsmith.api.calls import call_of, right_operands, with_out
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords, documented
+from gemmsmith.api.namespaces import without_lists
 from gemmsmith.core.call import Call, Operand, as_operand
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.params import Params
@@ -131,6 +132,8 @@ def _planned(
             if is_flat and kind in RUNNERS and (own := spec if out is None else spec_with_out):
                 result = RUNNERS[kind](own, arrays, numbers)
                 return result if out is None else out
+        if list in map(type, inputs):
+            inputs = tuple(without_lists(inputs))
         operands = inputs[0], *_right_operands(inputs[1], b_count)
         call = _with_inputs(template, operands, _split(inputs[2:], counts))
         return dispatch(call) if out is None else dispatch(with_out(call, out)) or out
