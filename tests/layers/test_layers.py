@@ -357,3 +357,25 @@ def test_the_functions_refuse_a_jagged_tensor_by_name():
     x = torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)], layout=torch.jagged)
     with pytest.raises(TypeError, match="no nested tensor"):
         gs.linear(x, torch.ones(4, 8))
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = torch.nn.Linear(K, N), torch.nn.Linear(K, N)
+
+    def forward(self, x):
+        return functional.silu(self.gate(x)) * self.up(x)
+
+
+@pytest.mark.parametrize("make", [lambda: gt.Linear(K, N), sparse, lambda: gt.convert(Gated())])
+@torch.no_grad()
+def test_an_input_of_another_type_is_refused_as_by_pytorch(make):
+    layer, x = make(), torch.ones(2, K)
+    with gs.simulate("sm_90"):
+        with pytest.raises(TypeError, match=r"input is torch\.float16 and the weight is torch\.float32"):
+            layer(x.half())
+        with torch.autocast("cpu"):
+            assert layer(x.half()).dtype == torch.bfloat16
+            with pytest.raises(TypeError, match="Convert one of them"):
+                layer(x.double())

@@ -17,7 +17,7 @@ from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.torch.choice import leads_on
-from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
 from gemmsmith.torch.specs import DENSE, specs_of
 from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
@@ -79,6 +79,8 @@ class Layer(nn.Module):  # type: ignore[misc]
 
         if is_eager and self.is_left_to_pytorch(input) and input.shape[-1:] == operand.shape[1:]:
             return nn.functional.linear(input, operand, bias)
+        if (matrix is None or type(operand) is BlockSparse) and input.dtype != operand.dtype:
+            check_mixed_types(input, operand.dtype)
         is_tf32 = input.dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
         precision, batch_invariant = "tf32" if is_tf32 else None, self.batch_invariant
         if self.epilogue is None and is_eager and (matrix is not None or operand.ndim == 2):

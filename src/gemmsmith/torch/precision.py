@@ -1,4 +1,4 @@
-"""PyTorch's setting for the precision of float32 products, which the layers follow."""
+"""PyTorch's rules for the types and the precision of a linear layer, which our layers follow."""
 
 from __future__ import annotations
 
@@ -6,10 +6,21 @@ from typing import Any
 
 import torch
 
+from gemmsmith.frontends.torch.autocast import ELIGIBLE
 from gemmsmith.runtime.context import current
 
 TF32_TYPES = frozenset({torch.float32, torch.complex64})
 _HAS_FP32_PRECISION = torch.__version__ >= "2.9"
+
+
+def check_mixed_types(x: Any, weight_dtype: Any) -> None:
+    """Refuse an input whose type isn't the weight's, unless autocast converts both."""
+    is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    if not (is_autocast and x.dtype in ELIGIBLE and weight_dtype in ELIGIBLE):
+        raise TypeError(
+            f"the input is {x.dtype} and the weight is {weight_dtype}. "
+            "Convert one of them to the other's dtype, or use `torch.autocast`."
+        )
 
 
 def allows_tf32(x: Any) -> bool:

@@ -15,7 +15,7 @@ from gemmsmith.lang import BF16
 from gemmsmith.lowering.entry import is_real_and_dense
 from gemmsmith.planner.launches import Recipe
 
-_ELIGIBLE = torch.float32, torch.float16, torch.bfloat16
+ELIGIBLE = torch.float32, torch.float16, torch.bfloat16
 
 
 class Casts(NamedTuple):
@@ -43,11 +43,11 @@ def casts_for(spec: Spec, tensors: Sequence[Any]) -> Casts | None:
     operands = [next(leaves(x)) for x in spec.operands]
     # A Codebook's codes and routing weights stay as they are, and take the other operand's type.
     adapting = {next(leaves(x)) for x in spec.operands if any(y.takes_others_dtype for y in formats_of(x))}
-    eligible = [slot for slot in operands if tensors[slot].dtype in _ELIGIBLE and slot not in adapting]
+    eligible = [slot for slot in operands if tensors[slot].dtype in ELIGIBLE and slot not in adapting]
     slots = tuple([slot for slot in eligible if tensors[slot].dtype != dtype])
     if options.out_dtype is not None:
         return Casts(spec, slots, dtype)
-    if any(tensors[slot].dtype in _ELIGIBLE for slot in operands):
+    if any(tensors[slot].dtype in ELIGIBLE for slot in operands):
         product = numpy_dtype(dtype)
     elif all(is_fp8(numpy_dtype(tensors[slot].dtype)) for slot in operands):
         product = BF16

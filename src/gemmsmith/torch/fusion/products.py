@@ -8,8 +8,9 @@ from typing import Any
 from gemmsmith.core.call import Call, Options, Spec, transposed
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression.traced import apply
+from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
-from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
 from gemmsmith.torch.specs import specs_of
 from gemmsmith.torch.stored import Stored
 
@@ -57,6 +58,9 @@ class FusedProduct:
             key.append((bias := parameters["bias"]) is None)
             if bias is not None:
                 biases.append(bias)
+        first = weights[0] if self.is_stored else arrays[1]
+        if (not self.is_stored or type(first) is BlockSparse) and x.dtype != first.dtype:
+            check_mixed_types(x, first.dtype)
         if self.halves:
             arrays[1:], biases = arrays[1].chunk(2), biases and list(biases[0].chunk(2))
         precision = "tf32" if x.dtype in TF32_TYPES and allows_tf32(x) else None
