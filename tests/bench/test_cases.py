@@ -126,15 +126,26 @@ def test_every_case_goes_through_a_race(shrunk, monkeypatch):
     def race(contenders, mode, device, queued):
         return {name: Timed(10.0, len(calls) - 1, calls[-1]()) for name, calls in contenders.items()}
 
+    def peak_bytes(call):
+        results = call()
+        return sum(x.nbytes for x in (results if isinstance(results, tuple) else [results]))
+
     monkeypatch.setattr(runner, "race", race)
-    monkeypatch.setattr(runner, "peak_bytes", lambda call: sum(x.nbytes for x in call()))
+    monkeypatch.setattr(runner, "peak_bytes", peak_bytes)
     quick = [replace(case, peers=[peer for peer in case.peers if not peer.slow]) for case in shrunk]
     rows = list(runner.measure_cases(quick, ["burst"], l2_bytes=1000))
     assert [row.problem for row in rows] == [None] * len(shrunk)
     ratios = {row.name: [row.ratio(peer) for peer in row.peers] for row in rows}
     assert (ratios["gs.SplitComplex"], ratios["gs.Dual"], ratios["SwiGLU"]) == ([4], [3], [1])
-    peaks = {row.suite: [x.peak_bytes for x in (row, *row.peers)] for row in rows if row.peak_bytes}
-    assert peaks == {"training": [2 * (2 * 40 + 3 * 128) * 32] * 2}
+    peaks = [(row.suite, [x.peak_bytes for x in (row, *row.peers)]) for row in rows if row.peak_bytes]
+    assert sorted(peaks) == [  # ours, and then each quick peer's
+        ("cross_entropy", [4 + 2 * (40 + 301) * 64] * 2),  # the loss and both gradients
+        *[("reductions", [8 * 200])] * 2,  # an index for each point
+        ("reductions", [2 * (40 + 24) * 64] * 2),
+        ("residues", [8 * 40 * 24] * 3),
+        ("residues", [16 * 40 * 24] * 3),
+        ("training", [2 * (2 * 40 + 3 * 128) * 32] * 2),
+    ]
     assert not [peer.refusal for row in rows for peer in row.peers if peer.refusal]
 
 
