@@ -151,6 +151,22 @@ def test_scratch_is_bounded_for_a_product_that_no_card_could_hold(dtype, axes):
     assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES
 
 
+def test_the_pieces_of_a_complex_product_share_their_scratch():
+    a, b = np.empty((2**16, 8), np.complex64), np.empty((8, 4096), np.complex64)
+    found = gs.explain(a, b, epilogue=lambda acc: acc.real.argmax(-1), device="sm_90")
+    assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES
+
+
+@on("numpy", "simulator", "torch_gpu")
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.exhaustive
+def test_an_einsum_is_reduced_in_pieces(target, monkeypatch, axis):
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 1024)
+    a, b = operands(800, 8, 16)
+    found = gs.einsum("mk,kn->nm", target.input(a), target.input(b), epilogue=lambda x: x.argmax(axis))
+    target.check(found, product(a, b).T.argmax(axis))
+
+
 @pytest.mark.parametrize("shape", [(600, 24), (24, 600)], ids=str)
 @pytest.mark.exhaustive
 def test_pieces_merge_their_results_and_keep_their_positions(target, monkeypatch, shape):

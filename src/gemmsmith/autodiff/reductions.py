@@ -17,7 +17,7 @@ from gemmsmith.autodiff.operations import Operations
 from gemmsmith.autodiff.passes import COPY, SUM
 from gemmsmith.core.call import Call, Options, Spec, formats_of
 from gemmsmith.core.dtypes import types_of
-from gemmsmith.core.pieces import Cut, cuts_of
+from gemmsmith.core.pieces import Cut, best_cut, cuts_of
 from gemmsmith.core.reductions import matrix_axes, recording_of, reduced_shape, reductions_of, unreduced
 from gemmsmith.core.shapes import Shape, result_shape
 from gemmsmith.expression import Recording
@@ -147,12 +147,20 @@ class _Rule:
     def cut(self, call: Call, element_bytes: int) -> tuple[Cut | None, list[tuple[int, int]]]:
         """Return how to cut a call that stores that much for each element, and the bounds of its pieces."""
         size = math.prod(self.shape) * element_bytes
-        if size <= MOST_PIECE_BYTES or not (cuts := cuts_of(call)):
+        if size <= MOST_PIECE_BYTES:
             return None, [(0, 0)]
-        return cuts[0], cuts[0].bounds(-(-size // MOST_PIECE_BYTES))
+        count = -(-size // MOST_PIECE_BYTES)
+        cut = best_cut(cuts_of(call), count)
+        return cut, cut.bounds(count) if cut else [(0, 0)]
 
     def piece(self, call: Call, cut: Cut | None, bounds: tuple[int, int]) -> Call:
-        return cut.piece(call, *bounds, self.sliced) if cut else call
+        def compute(function: Recording) -> _Leaf:
+            like = function.arrays[0]
+            return _Leaf(self.run(self.elementwise(function, like.shape, numpy_dtype(like.dtype))))
+
+        return (
+            cut.with_own_offsets(cut.piece(call, *bounds, self.sliced), bounds[0], compute) if cut else call
+        )
 
     def sliced(self, x: _Leaf, axis: int, start: int, stop: int) -> _Leaf:
         index = (..., slice(start, stop), *[slice(None)] * (-1 - axis))

@@ -27,6 +27,7 @@ class Format:
     # True if, as b, it sets some rows of the result to zero. Its family then takes K = 0 too.
     leaves_zeros: ClassVar[bool] = False
     takes_transform: ClassVar[bool] = False  # true if its family can apply a transform to it
+    can_slice: ClassVar[bool] = False  # true if `core.pieces` can take some of its rows or columns
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
         """Return the matrix's shape, given that of its data and the format's other arrays."""
@@ -85,3 +86,5 @@ class IndexedLayout(Format):
 @dataclass(frozen=True)
 class BlockScales(Format):
     """fp8 values with a scale for each 128 of K. The scales' axes are in the same order as the data's."""
+
+    can_slice: ClassVar[bool] = True

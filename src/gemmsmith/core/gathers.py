@@ -27,6 +27,7 @@ class GatheredRows(Format):
     """
 
     name: ClassVar[str] = "gathered matrix"
+    can_slice: ClassVar[bool] = True
     index: ClassVar[Expression] = _ROWS
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:

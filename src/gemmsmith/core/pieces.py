@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import Call, Operand, formats_of, leaves
-from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.gathers import is_gathered
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.reductions import matrix_axes
 from gemmsmith.core.shapes import result_shape
-from gemmsmith.expression import Recording
+from gemmsmith.expression import Expression, Recording
 from gemmsmith.expression.shards import shifted
 
 GRAIN = 256  # rows or columns. Pieces that start at its multiples keep their alignment, and fill whole tiles.
 
 Slicer: TypeAlias = Callable[[Any, int, int, int], Any]  # takes an array, an axis, a start and a stop
 _Position: TypeAlias = tuple[int | None, int | None]  # the axes that `gs.row()` and `gs.column()` count
+
+# Offsets that count from a piece's first row. The maximum keeps a very negative one from wrapping around.
+_OFFSETS_FROM = Expression("t0 = maximum array0 int0; t1 = subtract t0 int0; return t1")
 
 
 class Cut(NamedTuple):
@@ -28,6 +31,7 @@ class Cut(NamedTuple):
     size: int  # of that axis
     operand_axes: tuple[int | None, ...]
     grain: int
+    splits_groups: bool  # true for the rows of a grouped product
 
     def bounds(self, count: int) -> list[tuple[int, int]]:
         """Return where each piece starts and stops. There are about `count`, or as many as can be."""
@@ -68,6 +72,14 @@ class Cut(NamedTuple):
             outs=tuple(map(partial(part, axis=self.axis), call.outs)),
         )
 
+    def with_own_offsets(self, piece: Call, start: Any, compute: Callable[[Recording], Any]) -> Call:
+        """Return a piece whose groups count from its first row. `compute` gives a function's values."""
+        if not self.splits_groups:
+            return piece
+        groups = piece.bs[0].structure
+        groups = groups._replace(arrays=(compute(Recording(_OFFSETS_FROM, groups.arrays, (start,))),))
+        return piece._replace(bs=tuple([x._replace(structure=groups) for x in piece.bs]))
+
     def positioned(self, call: Call, function: Recording, start: int) -> Recording:
         """Return a function of a piece's elements that sees their positions in the whole call."""
         return _counting_from(function, [start * (i == self.axis) for i in matrix_axes(call)])
@@ -82,15 +94,25 @@ def _counting_from(function: Recording, first: Sequence[Any]) -> Recording:
 
 def cuts_of(call: Call) -> list[Cut]:
     """Return the ways to cut the call, with that which gives the smallest pieces first."""
-    if any(form.leaves_zeros for x in call.bs for form in formats_of(x)):  # its groups count from row 0
-        return []
+    is_grouped = any(form.leaves_zeros for x in call.bs for form in formats_of(x))
     shape, found = result_shape(call), []
     for axis in range(-len(shape), 0):
         if (operand_axes := _operand_axes(call, axis)) is not None:
-            cut = Cut(axis, shape[axis], operand_axes, GRAIN if axis in matrix_axes(call) else 1)
+            grain = GRAIN if axis in matrix_axes(call) else 1
+            cut = Cut(axis, shape[axis], operand_axes, grain, is_grouped and axis == -2)
             if cut.size > cut.grain and all(i is None or _can_slice(x) for x, i in cut.axes_of(call)):
                 found.append(cut)
     return sorted(found, key=lambda x: -(x.size // x.grain))
+
+
+def best_cut(cuts: Sequence[Cut], count: int, reduced_axes: Collection[int] = ()) -> Cut | None:
+    """Choose among the `cuts_of` a call that give `count` pieces, or else the one that comes nearest.
+
+    Pieces of a grouped product's rows come last, since the planner takes every group to have rows in each.
+    Pieces of a reduced axis come before those, and cost a merge.
+    """
+    enough = [x for x in cuts if x.size >= count * x.grain]
+    return min(enough or cuts[:1], key=lambda x: (x.splits_groups, x.axis in reduced_axes), default=None)
 
 
 def _stored_axis(x: Any, axis: int) -> int:
@@ -120,7 +142,7 @@ def _unless_broadcast(x: Any, axis: int | None) -> int | None:
 
 
 def _can_slice(x: Any) -> bool:
-    return all(type(form) is BlockScales for form in formats_of(x))
+    return all(form.can_slice for form in formats_of(x))
 
 
 def _sliced(x: Any, axis: int, start: int, stop: int, slicer: Slicer) -> Any:
@@ -130,4 +152,7 @@ def _sliced(x: Any, axis: int, start: int, stop: int, slicer: Slicer) -> Any:
     if encoding and _unless_broadcast(scales := encoding.arrays[0], own):
         step = 1 if scales.shape[own] == x.shape[axis] else SCALE_BLOCK
         encoding = encoding._replace(arrays=(_sliced(scales, own, start // step, -(-stop // step), slicer),))
+    if own == -2 and x.layout and is_gathered(x):
+        index = _sliced(x.layout.arrays[0], own, start, stop, slicer)
+        return x._replace(layout=x.layout._replace(arrays=(index,)), encoding=encoding)
     return x._replace(data=_sliced(x.data, own, start, stop, slicer), encoding=encoding)

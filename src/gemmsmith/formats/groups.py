@@ -30,6 +30,7 @@ class Groups(Format):
     family: ClassVar[str] = "grouped"
     leaves_zeros: ClassVar[bool] = True
     takes_transform: ClassVar[bool] = True
+    can_slice: ClassVar[bool] = True
     name: ClassVar[str] = "stack of experts"
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
@@ -90,6 +91,7 @@ class GroupRows(Format):
     """
 
     name: ClassVar[str] = "array with a row for each group"
+    can_slice: ClassVar[bool] = True
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
         return 1, *(data_shape[1:] or (1,))

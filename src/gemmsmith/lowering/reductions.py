@@ -13,7 +13,7 @@ from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.call import Call, formats_of
 from gemmsmith.core.checks import check, check_outs
 from gemmsmith.core.dtypes import Types, types_of_any
-from gemmsmith.core.pieces import Cut, cuts_of
+from gemmsmith.core.pieces import Cut, best_cut, cuts_of
 from gemmsmith.core.problem import Reducing
 from gemmsmith.core.reductions import (
     matrix_axes,
@@ -165,13 +165,13 @@ class _Reductions:
         self.program.multiply(*self._as_step(call, targets))
 
     def _scratch_bytes(self, call: Call, targets: Sequence[View]) -> int:
-        """Return the scratch memory that grows with the product. NumPy works in blocks of its own."""
+        """Return the scratch memory that grows with the product."""
         stored = math.prod(result_shape(call)) * sum(x.itemsize for x in self.dtypes)
         gpu, pins = self.program.gpu, call.options.params
         if not self.is_one_step or stored * len(call.bs) <= MOST_SCRATCH_BYTES:
             return stored
-        if gpu is None:
-            return 0
+        if gpu is None:  # NumPy works in blocks of its own, unless a format makes the product
+            return stored * any(form.family for x in call.operands for form in formats_of(x))
         step, reductions = self._as_step(call, targets)
         spec, views, _ = step.flatten()
         problem = for_kernels(
@@ -185,14 +185,22 @@ class _Reductions:
         return plan.result_scratch_bytes
 
     def _cut(self, targets: Sequence[View]) -> tuple[Cut | None, int]:
-        """Choose how to cut the product, and into how many pieces. An axis that isn't reduced is best."""
+        """Choose how to cut the product, and into how many pieces."""
         count = -(-self._scratch_bytes(self.call, targets) // MOST_SCRATCH_BYTES)
         axes = {x.axis for x in self.reductions}
         cuts = cuts_of(self.call) if count > 1 else []
         if self.call.options.batch_invariant:  # a row's sum must be taken in one order, whatever M is
             cuts = [x for x in cuts if x.axis not in axes or x.axis != matrix_axes(self.call)[1]]
-        kept = [x for x in cuts if x.axis not in axes and x.size >= count * x.grain]
-        return next(iter(kept or cuts), None), count
+        return best_cut(cuts, count, axes), count
+
+    def _piece(self, cut: Cut, start: int, stop: int) -> Call:
+        def compute(function: Recording) -> View:
+            like = function.arrays[0]
+            self._pass(function, out := self.program.temporary(like.shape, numpy_dtype(like.dtype)))
+            return out
+
+        piece = cut.piece(self.call, start, stop, View.sliced, constant)
+        return cut.with_own_offsets(piece, constant(start), compute)
 
     def _add_pieces(self, cut: Cut, count: int, targets: Sequence[View]) -> None:
         """Where the cut axis is reduced, each piece's result is merged into that of the earlier ones."""
@@ -209,7 +217,8 @@ class _Reductions:
         for start, stop in cut.bounds(count):
             merged = nexts if start else totals
             own = [merged.get(i) or targets[i].sliced(cut.axis, start, stop) for i in range(len(self.dtypes))]
-            self._add(cut.piece(self.call, start, stop, View.sliced, constant), own)
+            with program.lending_buffers():
+                self._add(self._piece(cut, start, stop), own)
             extremes = iter(range(given, len(self.dtypes)))
             for i in totals if start else ():
                 kind, pair = self.reductions[i].kind, (totals[i], nexts[i])
