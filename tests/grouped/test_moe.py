@@ -149,6 +149,8 @@ def test_bad_arguments_are_refused():
         (TypeError, "one value", (x, gate, down, ids, weights), {"epilogue": lambda a: (a, a)}),
         (TypeError, "elementwise", (x, gate, down, ids, weights), {"epilogue": lambda a: gs.sum(a, axis=-1)}),
         (ValueError, "sorted order", (x, gate, down, ids, weights), {"epilogue": lambda a: a * rows}),
+        (TypeError, "real numbers", (x, gate.astype(np.complex64), down, ids, weights), {}),
+        (TypeError, "batch_invariant", (x, gate, down, ids, weights), {"batch_invariant": 0}),
         (ValueError, "max_sms", (x, gate, down, ids, weights), {"max_sms": 0}),
     ]:
         with pytest.raises(error, match=words):

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 import operator
+from functools import lru_cache
 from typing import Any
 
-from gemmsmith.api.calls import call_of, check_function, checked_sms, right_operands
+from gemmsmith.api.calls import call_of, check_function, checked_sms, right_operands, run_call
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.api.grouped import with_group_rows
 from gemmsmith.api.keywords import Function
-from gemmsmith.arrays import numpy_dtype
+from gemmsmith.api.products import PLUS_BIAS
+from gemmsmith.api.quantized_weight import QuantizedWeight
+from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import Formatted
-from gemmsmith.expression import record
+from gemmsmith.expression import Recording, record
 from gemmsmith.expression.functions import per_group
 from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.expression.traced import apply
-from gemmsmith.formats.gathers import Gather
+from gemmsmith.formats.gathers import gathered
+from gemmsmith.formats.groups import group_rows, in_groups
 from gemmsmith.formats.row_sums import routing
 from gemmsmith.frontends.routing import dispatch, expert_steps_for
 from gemmsmith.kernels.copies.top_experts import LANES, MOST_EXPERTS
@@ -84,7 +88,7 @@ def moe(
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)
     _check_routing(x, experts, weights)
     groups = _group_count(x.shape[-1], stacks, biases, down, down_bias)
-    _check_epilogue(epilogue, len(stacks))
+    activation = _recorded_activation(epilogue, biases, len(stacks))
     max_sms = None if max_sms is None else checked_sms(max_sms)
 
     leading = tuple(x.shape[:-1])
@@ -92,16 +96,15 @@ def moe(
         raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
     x, experts, weights = _as_matrix(x), _as_matrix(experts), _as_matrix(weights)
     offsets, tokens, rows, choices = expert_steps_for(experts).sort_by_expert(experts, groups, max_sms)
-    firsts = tuple(map(_transposed, stacks))
-    hidden = grouped_matmul(
-        Gather(x, tokens),
-        firsts if len(firsts) > 1 else firsts[0],
-        offsets,
-        epilogue=_after_biases(epilogue, biases),
-        **keywords,
-    )
-    with_bias = _after_biases(None, () if down_bias is None else (down_bias,))
-    results = grouped_matmul(hidden, _transposed(down), offsets, epilogue=with_bias, **keywords)
+    # These are `grouped_matmul`'s Calls. Its checks would only repeat those above, at a cost to every call.
+    if batch_invariant is False and max_sms is None:
+        keywords = {}
+    firsts = tuple([in_groups(_transposed(stack), offsets) for stack in stacks])
+    call = with_group_rows(call_of(gathered(x, tokens), firsts, activation, None, None, None, keywords))
+    hidden = run_call(call, None, epilogue, keywords)
+    plus_bias = None if down_bias is None else Recording(PLUS_BIAS, (group_rows(down_bias),), ())
+    downs = (in_groups(_transposed(down), offsets),)
+    results = dispatch(call_of(hidden, downs, plus_bias, None, None, None, keywords))
     limit = None if max_sms is None else {"max_sms": max_sms}  # a row's sum is always batch-invariant
     y = dispatch(call_of(routing(weights, rows, choices), (results,), None, out, out_dtype, None, limit))
     return _with_axes(y, leading) if out is None else out
@@ -121,10 +124,7 @@ def _transposed(stack: Any) -> Any:
     return stack.swapaxes(1, 2)
 
 
-def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Function | None:
-    if not biases:
-        return epilogue
-
+def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Function:
     def plus_biases(*accs: Any) -> Any:
         pairs = zip(accs, biases, strict=True)
         sums = [acc if x is None else apply("add.bias", acc, per_group(x)) for acc, x in pairs]
@@ -133,10 +133,23 @@ def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Functio
     return plus_biases
 
 
-def _shape_of(x: Any, name: str, *, may_be_quantized: bool = False) -> tuple[int, ...]:
-    if not hasattr(x, "shape") or (isinstance(x, Formatted) and not may_be_quantized):
+def _shape_of(x: Any, name: str) -> tuple[int, ...]:
+    if (shape := getattr(x, "shape", None)) is None or isinstance(x, Formatted):
         raise TypeError(f"{name} must be an array, not a {type(x).__name__}")
-    return tuple(x.shape)
+    return tuple(shape)
+
+
+def _shape_of_stack(x: Any, name: str) -> tuple[int, ...]:
+    if isinstance(x, Codebook) and x.turned:
+        raise ValueError(
+            f"{name} is the transpose of a Codebook. Quantize the experts with a row for each output."
+        )
+    if isinstance(x, Codebook | QuantizedWeight):
+        return x.shape
+    shape = _shape_of(x, name)
+    if is_complex(x.dtype):
+        raise TypeError(f"in `gs.moe`, {name} must hold real numbers, not {x.dtype}")
+    return shape
 
 
 def _check_routing(x: Any, experts: Any, weights: Any) -> None:
@@ -146,25 +159,30 @@ def _check_routing(x: Any, experts: Any, weights: Any) -> None:
             "x must be [..., k], and experts and weights must both be [..., top] with the same first axes. "
             f"Their shapes are {tokens}, {ids} and {factors}."
         )
-    if numpy_dtype(experts.dtype) not in (I32, I64):
-        raise TypeError(f"experts must be int32 or int64, not {experts.dtype}. It comes before weights.")
-    for name, y in (("x", x), ("weights", weights)):
-        if rank(dtype := numpy_dtype(y.dtype)) != rank(F32) or dtype.itemsize == 1:
-            raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
+    _check_dtypes(x.dtype, experts.dtype, weights.dtype)
     if isinstance(count := math.prod(ids), int) and count > _MOST_CHOICES:
         raise ValueError(f"`gs.moe` takes up to {_MOST_CHOICES:,} ids, not {count:,}. Take fewer tokens.")
 
 
+@lru_cache(maxsize=256)
+def _check_dtypes(x: Any, experts: Any, weights: Any) -> None:
+    if numpy_dtype(experts) not in (I32, I64):
+        raise TypeError(f"experts must be int32 or int64, not {experts}. It comes before weights.")
+    for name, given in (("x", x), ("weights", weights)):
+        if rank(dtype := numpy_dtype(given)) != rank(F32) or dtype.itemsize == 1:
+            raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
+
+
 def _group_count(k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any) -> int:
     """Check the experts' shapes against each other, and return their number."""
-    last = _shape_of(down, "down", may_be_quantized=True)
+    last = _shape_of_stack(down, "down")
     if isinstance(down, Codebook) and k and last[0] % k == 0:
         last = last[0] // k, k, last[1]
     if len(last) != 3:
         raise ValueError(f"down must have the shape [g, k, n], or [g * k, n] as a Codebook, not {last}")
     groups, width, n = last
     for x in stacks:
-        shape = _shape_of(x, "first", may_be_quantized=True)
+        shape = _shape_of_stack(x, "first")
         if shape != ((groups * n, k) if isinstance(x, Codebook) else (groups, n, k)):
             raise ValueError(
                 f"x has K={k} and down has the shape {last}, so the first weights must be [g, n, k] = "
@@ -172,21 +190,28 @@ def _group_count(k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down:
             )
     if biases and len(biases) != len(stacks):
         raise TypeError(f"with {len(stacks)} first weights, bias must be None or a tuple of as many arrays")
-    for name, x, wanted in (*(("bias", x, n) for x in biases), ("down_bias", down_bias, width)):
+    for name, x, wanted in (*[("bias", x, n) for x in biases], ("down_bias", down_bias, width)):
         if x is not None and _shape_of(x, name) != (groups, wanted):
             raise ValueError(f"{name} must have the shape {(groups, wanted)}, not {tuple(x.shape)}")
+    if down_bias is not None and is_complex(down_bias.dtype):
+        raise TypeError(f"in `gs.moe`, down_bias must hold real numbers, not {down_bias.dtype}")
     return groups
 
 
-def _check_epilogue(epilogue: Function | None, count: int) -> None:
-    if epilogue is None:
-        if count > 1:
-            raise TypeError(
-                f"{count} first weights need an epilogue that joins them, such as "
-                "`lambda g, u: gs.silu(g) * u`"
-            )
-        return
-    expression, arrays, _ = record(epilogue, 0, count)
+def _recorded_activation(epilogue: Function | None, biases: tuple[Any, ...], count: int) -> Recording | None:
+    """Check and return the first product's epilogue, which adds the biases and then applies the user's."""
+    if epilogue is None and count > 1:
+        raise TypeError(
+            f"{count} first weights need an epilogue that joins them, such as `lambda g, u: gs.silu(g) * u`"
+        )
+    if (function := _after_biases(epilogue, biases) if biases else epilogue) is None:
+        return None
+    try:
+        expression, arrays, _ = recording = record(function, 0, count)
+    except TypeError:
+        if biases and epilogue:
+            record(epilogue, 0, count)  # so that the error describes the user's function
+        raise
     if expression.returns_tuple:
         raise TypeError("the epilogue of `gs.moe` must return one value, and this one returned a tuple")
     if reduces(expression):
@@ -198,3 +223,4 @@ def _check_epilogue(epilogue: Function | None, count: int) -> None:
                 f"the epilogue of `gs.moe` sees tokens in sorted order, so it can't read an array of shape "
                 f"{tuple(x.shape)}. It can read one row, or a row for each expert through `gs.per_group`."
             )
+    return recording

@@ -117,7 +117,7 @@ def group_rows(x: Any) -> Operand:
 def in_groups(experts: Any, offsets: Any, *, transposed: bool = False) -> Operand:
     structure = Part(_GROUPS, (offsets,))
     if isinstance(experts, Formatted):
-        return experts.as_operand()._replace(structure=structure)
+        return Operand(*experts.as_operand()[:-1], structure)
     return Operand(experts, transposed, structure=structure)
 
 
