@@ -159,6 +159,63 @@ def test_activations_follow_the_checkpoint(name, expected, tmp_path):
     assert error_of(ours(IDS).logits, reference(IDS).logits) < 0.2
 
 
+def edited(folder, tensors=(), **settings):
+    """Add tensors to the quantized checkpoint, and settings to its quantization_config."""
+    saved, config = read(folder / "quantized")
+    config["quantization_config"] |= settings
+    save(saved | dict(tensors), config, folder / "edited")
+    return folder / "edited"
+
+
+FP8 = {"type": "float", "num_bits": 8}
+STATIC = {"targets": ["Linear"], "weights": FP8, "input_activations": FP8 | {"dynamic": False}}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"config_groups": {"group_0": STATIC}, "transform_config": {"config_groups": {}}},
+        {"config_groups": {"FP8": ["Linear"]}},
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+    ],
+)
+def test_fixed_scales_leave_the_activations_as_they_are(settings, tmp_path):
+    reference = written(tmp_path, name="fp8_tensor")
+    names = "q_proj.input_scale", "q_proj.activation_scale", "k_proj.output_scale", "q_scale", "k_scale"
+    folder = edited(tmp_path, {f"model.layers.0.self_attn.{x}": torch.ones(()) for x in names}, **settings)
+    assert_matches(from_pretrained(folder, dtype=torch.float32), reference)
+    assert (
+        from_pretrained(folder, activations="fp8").model.layers[0].mlp.up_proj.operand().activations == "fp8"
+    )
+
+
+def test_awqs_scaled_activation_is_refused(tmp_path):
+    written(tmp_path, "falcon")
+    with pytest.raises(ValueError, match=r"mlp\.act\.scales"):
+        from_pretrained(edited(tmp_path, {"transformer.h.0.mlp.act.scales": torch.full((256,), 2.0)}))
+
+
+@pytest.mark.exhaustive
+def test_zero_biases_of_experts_and_a_layer_that_the_model_lacks_are_harmless(tmp_path):
+    reference = written(tmp_path, "mixtral", "gptq")
+    more = {f"{UP}.bias": torch.zeros(192), "model.layers.1.self_attn.q_proj.scales": torch.ones(1, 64)}
+    assert_matches(from_pretrained(edited(tmp_path, more), dtype=torch.float32), reference)
+
+
+@pytest.mark.exhaustive
+def test_the_config_tells_a_short_last_group(tmp_path):
+    written(tmp_path, name="int8", chosen="down_proj")
+    weights = {"type": "int", "num_bits": 8, "strategy": "group", "group_size": 128}
+    key, groups = (
+        "model.layers.0.mlp.down_proj.weight_scale",
+        {"0": {"targets": ["Linear"], "weights": weights}},
+    )
+    ours = from_pretrained(edited(tmp_path, {key: torch.ones(64, 2)}, config_groups=groups))
+    assert ours.model.layers[0].mlp.down_proj.operand().block == (1, 128)  # and not half of 192
+
+
 def test_a_dense_checkpoint_and_another_head(tmp_path):
     reference = written(tmp_path, "mixtral")
     dense = from_pretrained(tmp_path / "decoded")
@@ -233,6 +290,9 @@ def without(tensors, prefix):
         (lambda t, c: c.update(intermediate_size=128), r"has the shape \(3, \d+, \d+\), and the model's"),
         (lambda t, c: t.pop(f"{QUERY}.qzeros"), "q_proj.* qzeros is missing"),
         (lambda t, c: t.update({f"{QUERY}.pre_quant_scale": torch.ones(64)}), "pre_quant_scale is unknown"),
+        (lambda t, c: c["quantization_config"].update(rotation="hadamard"), "rotation='hadamard'"),
+        (lambda t, c: t.update({f"{QUERY}.lora_A.weight": torch.ones(2, 64)}), "q_proj.lora_A.weight"),
+        (lambda t, c: t.update({f"{UP}.bias": torch.ones(192)}), "w3.bias isn't zero"),
         (lambda t, c: without(t, QUERY), f"lacks {QUERY}.weight"),
         (lambda t, c: without(t, UP), "2 experts are quantized, and the model has 3"),
         (lambda t, c: t.pop(f"{UP}.scales"), "don't all have the same tensors"),

@@ -167,7 +167,7 @@ OWN = {
         "float-quantized",
         partial(scaled_bytes, dtype=E4M3, block=(1, None)),
         weights=_FP8,
-        input_activations=_FP8,
+        input_activations=_FP8 | {"dynamic": True, "strategy": "token"},
     ),
     "fp8_blocks": Writer(
         "fp8",

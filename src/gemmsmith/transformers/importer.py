@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,11 +25,12 @@ from transformers.core_model_loading import (
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmsmith.api.importing.entry import import_weight
+from gemmsmith.api.importing.entry import ACTIVATION_SCALES, import_weight
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.torch.classes import replace_class
 from gemmsmith.torch.eligibility import arrangements_in, pieces_of
 from gemmsmith.torch.experts import is_experts, why_no_kernel
+from gemmsmith.torch.stored import Stored
 from gemmsmith.torch.weights import PackedWeight
 from gemmsmith.transformers.files import Files
 from gemmsmith.transformers.methods import method_for
@@ -37,7 +38,13 @@ from gemmsmith.transformers.quantizer import GemmsmithConfig, GemmsmithQuantizer
 
 METHOD = "gemmsmith-import"
 _READ_ELSEWHERE = "read_by_gemmsmith"  # the key that a quantized weight's other tensors are renamed to
-_OF_CACHE = "k_scale", "v_scale", "k_zero_point", "v_zero_point"  # attention's cache isn't quantized
+# Attention and its cache aren't quantized, so these tensors are ignored.
+_OF_ATTENTION = (
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
+    *("q_zero_point", "k_zero_point", "v_zero_point"),
+)
+_IGNORED = rf"[._]({'|'.join(_OF_ATTENTION + ACTIVATION_SCALES)})$"
+_RESCALES = re.compile(r"scale|smooth|rotat|hadamard|transform")
 
 Loader = Callable[[Any], dict[str, Any]]  # takes a device, and returns the model's tensors by their keys
 
@@ -88,7 +95,7 @@ class Importer(GemmsmithQuantizer):
                     targets[rename_source_key(key, renamings, [])[0]] = (
                         target if key == first else _READ_ELSEWHERE
                     )
-        self.prepare_to_load(model, {_READ_ELSEWHERE, rf"\.({'|'.join(_OF_CACHE)})$", *self._zero_biases})
+        self.prepare_to_load(model, {_READ_ELSEWHERE, _IGNORED, *self._zero_biases})
         return [_Import(targets, loaders), *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -108,8 +115,8 @@ class Importer(GemmsmithQuantizer):
                     arrangement.names if None in sources else [arrangement.names[i or 0] for i in sources]
                 )
                 sizes[name] |= dict.fromkeys(children, size // len(children))
-                if None in sources:
-                    self._follow_bias(name, sources[None])
+                for source in sources.values():
+                    self._follow_biases(name, source)
         for name, own_sizes in sizes.items():
             layer = self._model.get_submodule(name)
             pieces = pieces_of(layer)
@@ -154,7 +161,7 @@ class Importer(GemmsmithQuantizer):
             raise ValueError("this checkpoint's config says that it is quantized, and none of its weights is")
         return found
 
-    def _follow_bias(self, name: str, source: _Source) -> None:
+    def _follow_biases(self, name: str, source: _Source) -> None:
         """GPTQ's writers save a bias for every layer, which is zero unless they have corrected the layer."""
         layer, key = self._model.get_submodule(name), f"{source.name}.bias"
         if isinstance(layer, nn.Linear) and layer.bias is None and key in self._files:
@@ -162,6 +169,14 @@ class Importer(GemmsmithQuantizer):
                 add_bias(layer)
             else:
                 self._zero_biases.add(re.escape(".".join(name.split(".")[-2:])) + r"\.bias$")
+        for expert, keys in source.keys.items():
+            key = f"{min(keys.values(), key=len).rpartition('.')[0]}.bias"
+            if expert is not None and key in self._files:
+                if self._files.read(key).any():
+                    raise ValueError(
+                        f"the checkpoint's {key} isn't zero, and the model's experts have no bias"
+                    )
+                self._zero_biases.add(r"experts\.\d+\.\w+\.bias$")
 
     def _read(self, source: _Source, shape: Sequence[int], device: Any) -> QuantizedWeight:
         format, keywords = self._method(source.name)
@@ -186,7 +201,9 @@ class Importer(GemmsmithQuantizer):
         read = self._files.read
         if None in source.keys:
             return {
-                name: read(key).to(device) for name, key in source.keys[None].items() if name not in _OF_CACHE
+                name: read(key).to(device)
+                for name, key in source.keys[None].items()
+                if name not in _OF_ATTENTION
             }
         if source.keys.keys() != set(range(shape[0])):
             raise ValueError(f"{len(source.keys)} experts are quantized, and the model has {shape[0]}")
@@ -226,6 +243,26 @@ class Importer(GemmsmithQuantizer):
         """Decode a weight that no layer of ours can hold, such as an embedding's or a router's."""
         like = self._model.get_parameter(key)
         return {key: self._read(source, like.shape, device).dequantize(torch.float32).to(like.dtype)}
+
+
+def keys_that_change_weights(model: Any, unread: Iterable[str]) -> list[str]:
+    """Return those of a checkpoint's unread keys without which the model would compute something else.
+
+    They lie inside a quantized layer, as an adapter's or a rotation's do, or they rescale another module, as
+    AWQ's `act.scales` does. Those of a module that this model lacks, such as another head, are harmless.
+    """
+    modules, prefix = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
+    modules |= {
+        alias: x for name, x in modules.items() for alias in (prefix + name, name.removeprefix(prefix))
+    }
+
+    def matters(key: str) -> bool:
+        *path, last = key.split(".")
+        owners = [modules.get(".".join(path[: i + 1])) for i in range(len(path))]
+        is_in_model = bool(owners) and owners[-1] is not None
+        return any(isinstance(x, Stored) for x in owners) or (is_in_model and bool(_RESCALES.search(last)))
+
+    return sorted(filter(matters, unread))
 
 
 def _only_stacks(converter: Any) -> bool:

@@ -43,7 +43,8 @@ def from_pretrained(
     hub = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
     config, keywords = _config(name_or_folder, keywords)
     source = _take_quantization(config) or _modelopt_config(name_or_folder, hub)
-    if source and source.get("quant_method") != quantizer.METHOD:
+    is_imported = bool(source and source.get("quant_method") != quantizer.METHOD)
+    if source and is_imported:
         method_for(source)  # which refuses an unknown one before anything is downloaded
         overrides = {} if activations == "auto" else {"activations": activations}
         source = importer.ImportConfig(source, overrides).to_dict()
@@ -56,6 +57,11 @@ def from_pretrained(
     )
     if not source and (unread := sorted(filter(QUANTIZED.search, report["unexpected_keys"]))):
         raise ValueError(f"this checkpoint has {shown(unread)}, and its config has no quantization_config")
+    if is_imported and (unread := importer.keys_that_change_weights(model, report["unexpected_keys"])):
+        raise ValueError(
+            f"this checkpoint has {shown(unread)}, which gemmsmith doesn't apply. "
+            "Its weights would give wrong results without that."
+        )
     if source and model_class is None and report["missing_keys"]:
         raise ValueError(f"this checkpoint lacks {shown(sorted(report['missing_keys']))}")
     convert(model)

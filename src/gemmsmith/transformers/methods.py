@@ -1,4 +1,9 @@
-"""Other projects' quantization methods: what a checkpoint's config says about reading each layer."""
+"""Other projects' quantization methods: what a checkpoint's config says about reading each layer.
+
+Our kernels find the scales of fp8 activations for each token or block. Where a checkpoint fixes those scales,
+ours would round differently, which is further from its results than no rounding. So its activations stay as
+they are.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,11 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
 )
+# With such a setting, a layer's weight is right only together with some other computation. Examples are
+# GPTQModel's `rotation` and `adapter`, and compressed-tensors' `transform_config`.
+_CHANGES_MEANING = re.compile(
+    r"rotat|hadamard|quarot|spinquant|transform(?!er)|pre_quant_scale|adapter|moe_sparsity"
+)
 
 
 def method_for(config: Config) -> Method:
@@ -24,7 +34,17 @@ def method_for(config: Config) -> Method:
         raise ValueError(
             f"this checkpoint's quantization method is {name!r}, and gemmsmith reads {', '.join(_METHODS)}"
         )
+    for key, value in config.items():
+        if _CHANGES_MEANING.search(key) and _is_set(value):
+            raise ValueError(
+                f"this {name} checkpoint has {key}={value!r:.100}, which gemmsmith doesn't apply. "
+                "Its weights would give wrong results without that."
+            )
     return _METHODS[name](config)
+
+
+def _is_set(value: Any) -> bool:
+    return any(map(_is_set, value.values())) if isinstance(value, Mapping) else bool(value)
 
 
 def _require(method: str, key: str, value: Any, *allowed: Any) -> None:
@@ -56,7 +76,8 @@ def _gptq(config: Config) -> Method:
 
 def _fp8(config: Config) -> Method:
     _require("FP8", "fmt", config.get("fmt", "e4m3"), "e4m3")
-    return lambda name: ("fp8", {"block": config.get("weight_block_size"), "activations": "fp8"})
+    activations = None if str(config.get("activation_scheme")).lower() == "static" else "fp8"
+    return lambda name: ("fp8", {"block": config.get("weight_block_size"), "activations": activations})
 
 
 def _bitsandbytes(config: Config) -> Method:
@@ -66,16 +87,17 @@ def _bitsandbytes(config: Config) -> Method:
 
 def _modelopt(config: Config) -> Method:
     _require("ModelOpt", "quant_algo", algorithm := str(config.get("quant_algo")), "nvfp4", "fp8")
-    return lambda name: ("nvfp4", {}) if algorithm.lower() == "nvfp4" else ("fp8", {"activations": "fp8"})
+    return lambda name: (algorithm.lower(), {})  # the activations of both have fixed scales
 
 
 def _compressed_tensors(config: Config) -> Method:
-    method, groups = "compressed-tensors", list((config.get("config_groups") or {}).values())
+    method, schemes = "compressed-tensors", (config.get("config_groups") or {}).values()
+    groups = [
+        x if isinstance(x, Mapping) else {"targets": x} for x in schemes
+    ]  # a preset has only its targets
     _require(
         method, "a sparsity format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense"
     )
-    if (config.get("transform_config") or {}).get("config_groups"):
-        raise ValueError(f"this {method} checkpoint has a transform_config, which gemmsmith doesn't apply")
     for each in (config, *groups):
         if each.get("format") is not None:
             _require(method, "format", each["format"], *_COMPRESSED_FORMATS)
@@ -85,7 +107,11 @@ def _compressed_tensors(config: Config) -> Method:
         group: Config = next(iter(named + [x for x in groups if "Linear" in x.get("targets", ())]), {})
         weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
         keywords = {"block": weights.get("block_structure")} if weights.get("strategy") == "block" else {}
-        if all((x.get("type"), x.get("num_bits")) == ("float", 8) for x in (weights, inputs)):
+        is_in_bytes_or_words = weights.get("type") == "int" or weights.get("num_bits") == 8
+        if is_in_bytes_or_words and weights.get("strategy") == "group" and (named or len(groups) == 1):
+            keywords["group_size"] = weights.get("group_size")  # shapes don't show a short last group
+        is_fp8 = all((x.get("type"), x.get("num_bits")) == ("float", 8) for x in (weights, inputs))
+        if is_fp8 and inputs.get("dynamic") is True and inputs.get("strategy") != "tensor":
             keywords["activations"] = "fp8"
         return method, keywords
 

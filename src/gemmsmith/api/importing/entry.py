@@ -12,8 +12,11 @@ from gemmsmith.api.importing.tensors import Arguments, is_array
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.api.transfers import detached, library_for, view_of
 
-# These say how to quantize the activations with a fixed scale. Our kernels find a scale at each call instead.
-_UNUSED = "input_scale", "input_zero_point", "input_global_scale"
+# These say how to quantize the activations with a fixed scale. They don't change what the weight means.
+ACTIVATION_SCALES = (
+    *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "activation_scale"),
+    *("output_scale", "output_zero_point"),
+)
 _ON_ANY_DEVICE = "weight_shape", "quant_state"
 
 
@@ -34,7 +37,7 @@ def import_weight(
             f"import_weight reads {', '.join(map(repr, _READERS))}, and not the format {format!r}"
         )
     named = {_short(format, name): detached(x) for name, x in tensors.items() if x is not None}
-    named = {name: x for name, x in named.items() if name not in _UNUSED}
+    named = {name: x for name, x in named.items() if name not in ACTIVATION_SCALES}
     reader = _READERS[format](named)
     _check_names(format, reader, named)
     try:
