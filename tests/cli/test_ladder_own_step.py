@@ -34,8 +34,9 @@ def test_a_copy_is_checked_counted_and_compared_with_its_parent(command, edit):
     diff = command("ladder", "mine.py", "--diff").out
     assert diff.startswith("--- fma/shared_tiles.py\n+++ mine.py\n")
     assert "\n+    block_m: int = choice(16," in diff
+    assert "PARENT" not in diff
     assert diff in command("ladder", "mine.py", *SMALL).out
-    assert "gemmsmith_fma_mine_py" in command("ladder", "mine.py", "--source", "--arch", "sm_90").out
+    assert "gemmsmith_mine_py" in command("ladder", "mine.py", "--source", "--arch", "sm_90").out
 
 
 def test_a_wrong_result_shows_its_first_wrong_element(command, edit):

@@ -1,4 +1,4 @@
-"""Races, poison and barriers in shared memory, within a block and across a cluster."""
+"""Races, uninitialised reads and barriers in shared memory, within a block and across a cluster."""
 
 import numpy as np
 import pytest
@@ -68,13 +68,13 @@ def test_lanes_may_write_one_address_together_only_if_they_agree():
     assert_fault(lambda: run(kernel, divisor=np.int32(16)), "race.*same instruction", "lang.shared")
 
 
-def test_unwritten_bytes_are_poison():
+def test_reading_unwritten_bytes_is_an_error():
     def kernel():
         thread, tile = lang.thread_index(), lang.shared(64, U16)
         tile[2 * thread] = 1
         tile.view(U32)[thread] + 1
 
-    assert_fault(lambda: run(kernel), r"poison: this reads .*\[1\],", "view(U32)")
+    assert_fault(lambda: run(kernel), r"uninitialised memory: this reads .*\[1\],", "view(U32)")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_misuse_of_a_barrier_is_caught():
     assert_fault(with_barrier(lambda _, x: lang.barrier_wait(x, 1), nothing), "may not be set up", "_wait")
     assert_fault(with_barrier(lambda _, x: lang.barrier_arrive(x)), "too many arrivals: 64", "_arrive")
     assert_fault(with_barrier(skip_a_phase), "two phases sooner", "barrier_wait")
-    assert_fault(with_barrier(overwrite), "Those bytes are a barrier", "= 0", "barrier_init")
+    assert_fault(with_barrier(overwrite), "has been a barrier since", "= 0", "barrier_init")
 
 
 def sum_over_cluster(cluster, publish=lang.cluster_arrive, stay=True):

@@ -31,6 +31,12 @@ _ON_THE_CPU = "The arrays are on the CPU, outside gs.simulate. For a GPU's kerne
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `explain` found for a call. Print it for a summary.
+
+    `kernel` and `params` are the planner's choice, and `reason` says why. `steps` describes each launch,
+    `source` is the product's CUDA C++ or HIP, and `scratch_bytes` is the temporary memory that it needs.
+    """
+
     kernel: str  # as in Params; "elementwise" if K is 0, "none" for an empty result, or "numpy"
     params: Params | None
     reason: str

@@ -1,4 +1,4 @@
-"""The ladder's steps by the names that users give: their text, and a run of them."""
+"""Find the ladder's steps by the names that users give, and copy, print or run them."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def start_copy(name: str | None, path: Path) -> None:
 
 
 def place(simulate: str | None, *, needs_gpu: bool) -> tuple[Device, str | None]:
-    """The GPU and its vendor's library, or else the device to simulate and None."""
+    """Return the GPU and its vendor's library, or else the device to simulate and None."""
     if simulate is not None:
         return model("--simulate", simulate), None
     try:
@@ -129,7 +129,7 @@ def print_opening(entry: Entry) -> None:
     after = f", after {step.parent.name}" if step.parent else ""
     print(f"{step.full_name}{after}: {inspect.getdoc(step.module)}\n\nParams: {params}\n")
     if isinstance(step, OwnStep):
-        print(_diff(step))
+        print(_diff(step) or f"{step.name} is still the same as {step.parent.full_name}.\n")
 
 
 def print_published(report: Report) -> None:
@@ -137,7 +137,7 @@ def print_published(report: Report) -> None:
 
 
 def print_diffs(name: str | None) -> None:
-    """A family's first step is all new."""
+    """Print each step's changes to its parent. Every line of a family's first step is new."""
     for step in steps_named(name):
         sys.stdout.write(_diff(step))
 

@@ -32,6 +32,16 @@ class OwnStep(Step):
     def parent(self) -> Step:
         return STEPS[self.loaded.PARENT]
 
+    @property
+    def full_name(self) -> str:
+        return self.name
+
+    @property
+    def source(self) -> str:
+        """The file's text without its `PARENT` line, which is no change to the step."""
+        lines = [x for x in super().source.splitlines(keepends=True) if not x.startswith("PARENT = ")]
+        return f"{''.join(lines).rstrip()}\n"
+
     def valid_params(self, device: Device) -> Iterator[Tile]:
         """Yield only the file's defaults. If they make no kernel, the student must hear why."""
         yield self.params()
@@ -40,9 +50,8 @@ class OwnStep(Step):
 def starting_text(step: Step) -> str:
     """Return the text of a new copy of the step."""
     parent = step.parent if isinstance(step, OwnStep) else step
-    lines = [x for x in step.source.splitlines(keepends=True) if not x.startswith("PARENT = ")]
     note = "`gemmsmith ladder` compares this file with that step"
-    return f'{"".join(lines).rstrip()}\n\n\nPARENT = "{parent.full_name}"  # {note}\n'
+    return f'{step.source}\n\nPARENT = "{parent.full_name}"  # {note}\n'
 
 
 def load_step(path: Path) -> OwnStep:

@@ -92,6 +92,7 @@ def entry_name(program: Program) -> str:
 
 
 def to_cuda(program: Program) -> str:
+    """Return the traced kernel as CUDA C++."""
     return _Printer(program, _CUDA_PRELUDE).source()
 
 

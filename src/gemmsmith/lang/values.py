@@ -263,10 +263,12 @@ def where(condition: Value, yes: Scalar, no: Scalar) -> Value:
 
 
 def minimum(x: Scalar, y: Scalar) -> Value:
+    """Return the smaller value, or NaN if either is NaN."""
     return apply("minimum", x, y)
 
 
 def maximum(x: Scalar, y: Scalar) -> Value:
+    """Return the larger value, or NaN if either is NaN."""
     return apply("maximum", x, y)
 
 

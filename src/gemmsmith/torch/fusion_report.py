@@ -26,6 +26,8 @@ class Fusion(NamedTuple):
 
 
 class FusionReport(list[Fusion]):
+    """The list that `fusions` fills. Printing it counts the equal entries."""
+
     def __str__(self) -> str:
         return "\n".join(f"{count} x {x}" for x, count in Counter(self).items()) or "Nothing was compiled."
 

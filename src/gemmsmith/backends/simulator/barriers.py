@@ -63,12 +63,14 @@ class Barrier:
         return True
 
     def __str__(self) -> str:
-        surplus = self.missing_bytes < 0
-        return (
-            f"the barrier {self.name}, whose phase {self.phase} lacks "
-            f"{self.missing_arrivals} of {self.arrivals} arrivals and "
-            f"{'has' if surplus else 'lacks'} {abs(self.missing_bytes):,} bytes{' too many' * surplus}"
-        )
+        faults = []
+        if self.missing_arrivals:
+            faults.append(f"lacks {self.missing_arrivals} of {self.arrivals} arrivals")
+        if self.missing_bytes > 0:
+            faults.append(f"lacks {self.missing_bytes:,} bytes")
+        if self.missing_bytes < 0:
+            faults.append(f"has {-self.missing_bytes:,} bytes too many")
+        return f"the barrier {self.name}, whose phase {self.phase} {' and '.join(faults)}"
 
 
 @dataclass(eq=False)

@@ -270,7 +270,7 @@ class Cluster:
                 if self.is_paused:
                     return False
                 stuck = [place for block in self.blocks for place in block.stuck()]
-                places = "".join(f"\n  {line}: {what}" for line, what in stuck)
-                raise SimulationError(f"deadlock in {self.grid.program.name}:{places}", stuck[0][0])
+                places = "".join(f"\n  At {line}, {what}." for line, what in stuck)
+                raise SimulationError(f"deadlock in {self.grid.program.name}.{places}", stuck[0][0])
         self.blocks.clear()  # they refer back to the cluster, and are too large to leave to the collector
         return True

@@ -43,7 +43,7 @@ class SharedMemory:
         self.cell_bytes = CHUNK_BYTES
         self.writer, self.written_at, self.read_at = np.zeros((3, chunks), I32)
         self.reads: list[_Read] = []
-        self.barrier_mark = clocks.new_unit("Those bytes are a barrier: keep data elsewhere.")
+        self.barrier_mark = clocks.new_unit("Keep data in other bytes.")
 
     def array_at(self, address: int) -> SharedArray | None:
         return next((x for x in self.arrays if x.start <= address < x.stop), None)
@@ -212,7 +212,8 @@ class SharedMemory:
         if not every(times):
             at, cell = np.argwhere(times == 0)[0]
             address = addresses[at] + cell * self.cell_bytes
-            raise self._hazard(f"poison: this reads {self.name(address)}, which nothing wrote", threads, at)
+            problem = f"uninitialised memory: this reads {self.name(address)}, which nothing wrote"
+            raise self._hazard(problem, threads, at)
 
     def _check_order(self, verb: str, threads: Array, addresses: Array, writers: Array, times: Array) -> None:
         if some(times) and not every(known := self.clocks.know(threads[:, None], writers, times)):
@@ -228,10 +229,11 @@ class SharedMemory:
                 f"race on {self.name(address)}: nothing orders this {verb} after the {earlier} by "
                 f"{self.clocks.name(agent)} at {line}. Put a barrier between them."
             )
-        state = "is taken" if agent == self.barrier_mark else "may still be in flight"
-        return f"this {verb}s {self.name(address)}, but it {state}, by the {earlier} at {line}. " + (
-            self.clocks.remedy(agent)
-        )
+        if agent == self.barrier_mark:
+            conflict = f", which has been a barrier since {line}"
+        else:
+            conflict = f" while the {earlier} that started at {line} may still be in flight"
+        return f"this {verb}s {self.name(address)}{conflict}. {self.clocks.remedy(agent)}"
 
     def _hazard(self, problem: str, threads: Array, at: int) -> HazardError:
         return HazardError(problem, int(threads[at % len(threads)]) % self.clocks.block_threads)

@@ -38,9 +38,9 @@ def barrier_arrive(barrier: Shared) -> None:
 
 
 def barrier_arrive_after_copies(barrier: Shared) -> None:
-    """Count this thread once all its `copy_async`s so far have landed. It goes on at once.
+    """Count this thread once all its earlier `copy_async` copies have landed. The thread doesn't wait.
 
-    Those who wait for the phase then see the copies. Don't mix this with groups of copies that are pending.
+    Threads that wait for the phase then see the copies. Don't mix this with pending groups of copies.
     """
 
     def meaning(machine: Machine, addresses: Array) -> None:

@@ -20,6 +20,8 @@ def fence_global() -> None:
 
 
 def store_flag(flags: Global, index: Index, value: Index) -> None:
+    """Set a flag that other blocks read with `load_flag`. Call `fence_global` first to publish data."""
+
     def meaning(machine: Machine, pointer: Handle, index: Array, value: Array) -> None:
         machine.store_flag(pointer, index, value)
 

@@ -15,6 +15,7 @@ from gemmsmith.lang.values import Index, Value, compute, execute, lift
 
 
 def thread_index() -> Value:
+    """Return this thread's number in its block, from 0."""
     return compute(
         Instruction("thread_index", "(int)threadIdx.x", lambda machine: machine.threads.astype(I32)), I32
     )
@@ -27,6 +28,7 @@ def block_index() -> Value:
 
 
 def block_count() -> Value:
+    """Return the number of blocks in the launch."""
     instruction = Instruction("block_count", "(int)gridDim.x", lambda machine: np.int32(machine.block_count))
     return compute(instruction, I32)
 

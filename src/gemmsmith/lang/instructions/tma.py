@@ -94,6 +94,7 @@ def _copy_out(thread: Machine, tensor: MappedArray, source: int, corner: Sequenc
 
 
 def prefetch_tensor_map(source: TensorMap) -> None:
+    """Start to fetch the tensor map, so that the first copy through it waits less."""
     execute(ptx("prefetch_tensor_map", "prefetch.tensormap [$map];", no_effect, map="tensor_map"), source)
 
 
