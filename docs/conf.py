@@ -10,6 +10,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**.md"]
 root_doc = "docs/index"
 html_theme, html_title, html_show_copyright = "furo", f"gemmsmith {release}", False
+html_theme_options = {"light_css_variables": {"code-font-size": "70%"}}  # so that 110 columns fit
 myst_heading_anchors = 4
 default_role = "literal"
 autodoc_typehints = "none"
@@ -25,10 +26,17 @@ def add_menu(app, name, source):
             source[0] += f"\n```{{toctree}}\n{entries}\n```\n"
 
 
+def add_tables(app, name, source):
+    """Put the pages of measured figures under the performance page."""
+    if name == "docs/performance" and any(Path(app.srcdir, name).glob("*.md")):
+        source[0] += "\n```{toctree}\n:hidden:\n:glob:\nperformance/*\n```\n"
+
+
 def add_front_page(app, error):
     Path(app.outdir, "index.html").write_text(f'<meta http-equiv="refresh" content="0; url={root_doc}.html">')
 
 
 def setup(app):
     app.connect("source-read", add_menu)
+    app.connect("source-read", add_tables)
     app.connect("build-finished", add_front_page)

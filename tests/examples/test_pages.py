@@ -72,6 +72,17 @@ def test_help_shows_and_describes_every_keyword(function):
         assert f" {name}: " in function.__doc__
 
 
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?:(?:function|class):: gemmsmith|`gs)\.(\w+)", page)) == set(gs.__all__)
+
+
+def test_the_index_reaches_every_page():
+    index = (ROOT / "docs/index.md").read_text(encoding="utf-8")
+    pages = [x.relative_to(ROOT / "docs") for x in (*ROOT.glob("docs/*.md"), *ROOT.glob("docs/course/*.md"))]
+    assert [x for x in pages if f"({x.as_posix()})" not in index] == [Path("index.md")]
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
