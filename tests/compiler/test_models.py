@@ -30,6 +30,8 @@ def distance(found, expected):
 @pytest.mark.parametrize("name", DENSE)
 def test_training(device, name, converts):
     model, inputs = build(name, device, torch.bfloat16 if device == "cuda" else torch.float32)
+    if name == "gpt2":
+        model.loss_type = "ForCausalLM"  # or transformers logs a warning, which breaks the graph
     expected = loss_and_gradients(model, lambda: model(**inputs).loss)
     ours = gt.convert(copy.deepcopy(model)) if converts else model
     with gt.fusions() as report:
@@ -37,7 +39,7 @@ def test_training(device, name, converts):
     assert distance(found, expected) < (0.05 if device == "cuda" else 1e-5)
     assert all(x.is_ours for x in report)
     assert any(x.folded for x in report)
-    if device == "cpu" and name != "gpt2":  # which logs a warning, and so breaks the graph before its loss
+    if device == "cpu":
         assert any("cross_entropy" in x.folded for x in report)
 
 
