@@ -235,3 +235,10 @@ def test_an_error_leaves_the_model_as_it_was(settings, reason):
     with pytest.raises(ValueError, match=reason):
         gt.convert(model, **settings)
     assert {type(x) for x in model} == {nn.Linear}
+
+
+def test_an_epilogue_that_0_3_0_pickled_with_its_layer_loads():
+    layer = gt.Linear(4, 4, epilogue=gs.gelu)
+    old = pickle.dumps(layer, 2).replace(b"gemmsmith.expression.", b"gemmsmith.components.expression.")
+    assert b".components." in old
+    assert pickle.loads(old).epilogue is gs.gelu

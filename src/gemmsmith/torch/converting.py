@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from gemmsmith.expression import functions
 from gemmsmith.torch import classes
 from gemmsmith.torch.accounting import UNKNOWN, coverage, outcomes, shown
 from gemmsmith.torch.classes import replace_class
@@ -32,7 +34,9 @@ from gemmsmith.torch.stored import Stored
 
 Model = TypeVar("Model")
 
-_blank = classes.blank  # models that were pickled by 0.3.0 name it
+# Models that were pickled by 0.3.0 name these. The second has epilogues such as `gs.gelu`.
+_blank = classes.blank
+sys.modules["gemmsmith.components.expression.functions"] = functions
 
 _NOT_CHOSEN, _ADAPTER = "left alone, since `only` didn't choose it", "kept dense, since it is an adapter"
 _UNKNOWN_SHARE = 0.1  # of the weights. Less than this in unknown classes, such as routers, gets no warning.
