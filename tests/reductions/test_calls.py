@@ -152,6 +152,9 @@ REFUSALS = {
     "no axis": (lambda x: x.sum(), TypeError, "takes one axis, not None"),
     "no such axis": (lambda x: x.sum(2), ValueError, r"axis 2 of its shape \(5, 7\) is neither"),
     "two axes": (lambda x: x.sum(0) + x.sum(1), ValueError, "same `axis` and `keepdims`"),
+    "a mask": (lambda x: x.sum(1, where=C > 0), TypeError, r"no `where=`.*gs\.where"),
+    "softmax": (lambda x: x.softmax(-1), AttributeError, "used again for each"),
+    "a norm": (lambda x: np.linalg.norm(x, axis=1), TypeError, r"Write `gs\.sum\(x \* x"),
     "complex": (lambda x: (x * 1j).sum(0), TypeError, "can't reduce complex"),
 }
 

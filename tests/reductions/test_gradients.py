@@ -87,6 +87,19 @@ def test_the_forward_pass_saves_nothing_of_the_products_size():
     assert max(sizes) == w.numel()
 
 
+def test_an_index_can_be_narrowed_where_gradients_are_on():
+    x, w = randoms([(3, 4), (5, 4)])
+    found = gs.linear(x, w, epilogue=lambda acc: acc.argmax(-1).int())
+    torch.testing.assert_close(found, (x @ w.T).argmax(-1).int())
+    with pytest.raises(NotImplementedError, match="a result of integers"):
+        gs.linear(x, w, epilogue=lambda acc: acc.amax(-1).int())
+
+
+def test_the_max_of_two_tensors_is_elementwise():
+    x, w, floor = randoms([(3, 4), (5, 4), ()])
+    torch.testing.assert_close(gs.linear(x, w, epilogue=lambda acc: acc.max(floor)), (x @ w.T).max(floor))
+
+
 def test_a_tie_gives_the_gradient_to_the_first_index():
     x, w = torch.ones(1, 2), torch.ones(3, 2, requires_grad=True)
     gs.linear(x, w, epilogue=lambda acc: gs.max(acc, -1)).sum().backward()
@@ -143,6 +156,10 @@ SPELLINGS = {
     "methods": lambda acc: (acc.logsumexp(1), acc.amax(dim=-1), acc.argmax(-1, keepdim=True)),
     "numpy": lambda acc: (np.argmin(acc, axis=1), np.sum(np.exp(acc), 0, keepdims=True)),
     "pairs": lambda acc: (*torch.max(acc, -1), acc.min(dim=0).values, acc.min(dim=0)[1]),
+    "arithmetic on pairs": lambda acc: (
+        acc.mean(0) * acc.max(dim=0).values,
+        torch.exp(acc.min(-1).values) + torch.max(acc, 1).indices,
+    ),
     "pairs by position": lambda acc: (
         acc.max(-1).values,
         acc.max(-1).indices,

@@ -130,13 +130,20 @@ def reduce(
     x: Any,
     axis: Any = None,
     third: Any = None,
-    *,
+    *more: Any,
     dim: Any = None,
     keepdims: Any = False,
     keepdim: Any = False,
     dtype: Any = None,
+    **others: Any,
 ) -> Any:
     """The third parameter is `dtype` in NumPy, and `keepdim` in PyTorch."""
+    if more or others:
+        extra = f"`{next(iter(others))}=`" if others else "fourth argument"
+        raise TypeError(
+            f"`{kind}` takes an axis, `keepdims=` and `dtype=`, and no {extra}. To leave elements out, "
+            "replace them with `gs.where` first."
+        )
     keepdims, dtype = (
         (third, dtype) if isinstance(third, bool) else (keepdims, dtype if third is None else third)
     )

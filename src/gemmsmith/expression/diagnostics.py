@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from gemmsmith.expression.foreign import SUPPORTED
+from gemmsmith.expression.foreign import SUPPORTED, remedy_for
 from gemmsmith.expression.reductions import Dependencies
 from gemmsmith.expression.traced import Traced
 
@@ -64,7 +64,7 @@ def explain(error: Exception, function: Callable[..., Any], accumulators: int, e
     if isinstance(error, AttributeError):
         if isinstance(error.obj, Traced):
             raise AttributeError(
-                f"a traced value is one element, and has no `.{error.name}`. {SUPPORTED}"
+                f"a traced value is one element, and has no `.{error.name}`. {remedy_for(str(error.name))}"
             ) from error
         return
     if not callable(function):

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.expression.calls import CALLS, Apply
 from gemmsmith.expression.operations import CASTS, COMPARISONS, OPERATIONS
+from gemmsmith.expression.reductions import REUSE
 
 SUPPORTED = (
     "Write it with operators, NumPy's or PyTorch's elementwise functions, or gemmsmith's own (`gs.exp`, "
     "`gs.erf`, `gs.relu`, `gs.where`, `gs.maximum`...), or apply it to the whole array outside the product."
 )
+_BY_REDUCTIONS = {
+    "any": "`gs.sum(x != 0, axis) > 0`",
+    "all": "`gs.sum(x == 0, axis) == 0`",
+    "count_nonzero": "`gs.sum(x != 0, axis)`",
+    "var": "`gs.mean(x * x, axis) - gs.mean(x, axis) ** 2`, if the mean is small,",
+    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), "`gs.sum(x * x, axis) ** 0.5`"),
+}
+_REMEDIES = {
+    **{name: f"Write {text} instead." for name, text in _BY_REDUCTIONS.items()},
+    **dict.fromkeys(("softmax", "log_softmax"), f"It needs each row's logsumexp, and {REUSE}"),
+    **dict.fromkeys(("squeeze", "unsqueeze"), "To choose a reduced value's axes, use `keepdims`."),
+}
 
 # These are PyTorch's operators, without their underscores. A leading `r` swaps the operands.
 _OPERATORS = {
@@ -62,6 +76,11 @@ def python_number(x: Any) -> bool | int | float | complex:
     raise TypeError(f"a traced function computes with arrays and numbers, not {type(x).__name__}. {remedy}.")
 
 
+def remedy_for(label: str) -> str:
+    """Return what to write in place of an unsupported function, whose name is the label's last word."""
+    return _REMEDIES.get(re.findall(r"\w*(?=`?$)", label)[0], SUPPORTED)
+
+
 def _call(apply: Apply, label: str, name: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply a function. `label` is what the user wrote, for errors, and `name` is our name for it."""
     options = {key: x for key, x in kwargs.items() if x is not None and x is not False}
@@ -74,7 +93,7 @@ def _call(apply: Apply, label: str, name: str | None, args: tuple[Any, ...], kwa
     if name in CALLS and (name != "where" or len(args) == 3):
         return CALLS[name](apply, *args, **options)
     if name not in OPERATIONS or len(args) != OPERATIONS[name].arity:
-        raise TypeError(f"a traced function can't use this call of {label}. {SUPPORTED}")
+        raise TypeError(f"a traced function can't use this call of {label}. {remedy_for(label)}")
     return apply(name, *args)
 
 
@@ -114,7 +133,8 @@ def from_method(apply: Apply, name: str, x: Any, args: tuple[Any, ...], kwargs: 
     if name == "masked_fill":
         return _call(apply, f"`.{name}`", "where", (*args, x), kwargs)
     operands = (*args[:1], x, *args[1:]) if name == "where" else (x, *args)
-    is_pytorchs = name in _WITH_INDICES and ("dim" in kwargs or any(hasattr(y, "tape") for y in args))
+    has_other = any(hasattr(y, "tape") or hasattr(y, "requires_grad") for y in args)  # traced, or a tensor
+    is_pytorchs = name in _WITH_INDICES and ("dim" in kwargs or has_other)
     return _call(
         apply, f"`.{name}`", (_WITH_INDICES if is_pytorchs else _METHOD_NAMES)[name], operands, kwargs
     )

@@ -131,6 +131,14 @@ def is_reduced(expression: Expression, output: int) -> bool:
     return reduces(expression) and output not in split(expression).whole
 
 
+def returns_only_indices(expression: Expression) -> bool:
+    """Return whether every output is made of `argmax`, `argmin` and numbers alone."""
+    if not reduces(expression) or (parts := split(expression)).whole:
+        return False
+    reads_arrays = any(x.arithmetic and x.arithmetic.arrays for x in parts.reduced)
+    return not reads_arrays and all(x.kind.startswith("arg") for x in parts.reductions)
+
+
 def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) -> Extract:
     """Return the steps that `results` need. The values named in `inputs` become its first arrays."""
     steps = steps_for(results, {x.target: x for x in parsed.written if x.target not in inputs})

@@ -16,6 +16,7 @@ from gemmsmith.autodiff.reverse import Outline
 from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
 from gemmsmith.expression import with_pytorch_slopes
+from gemmsmith.expression.reductions import returns_only_indices
 from gemmsmith.frontends.torch.guards import is_autocasting
 from gemmsmith.runtime.binding import BoundPlan
 from gemmsmith.runtime.context import Context, current
@@ -85,7 +86,9 @@ class Node:
         # An output such as an id has no gradient to lose. One that was rounded to an integer would lose it.
         is_asked = spec.options.out_dtype is not None and not spec.options.autocast
         is_rounded = is_asked or any(x is not None for x in spec.epilogue.expression.casts)
-        if len(self.whole) == self.count and (is_rounded or not is_inexact(derivative.types.sums)):
+        has_no_floats = len(self.whole) == self.count
+        is_rounded = is_rounded and not returns_only_indices(spec.epilogue.expression)
+        if has_no_floats and (is_rounded or not is_inexact(derivative.types.sums)):
             raise with_remedy(refusal("a result of integers or booleans"))
         self.forward = bind(derivative.saving_spec if self.saves_values else spec)
         self.is_simple = not (self.returns_tuple or self.saves_values or derivative.is_einsum)

@@ -60,6 +60,27 @@ class _StandIn(FakeTensor):  # type: ignore[misc]
             return function(*args, **kwargs or {})
 
 
+class _Pair(_StandIn):
+    """The result of `max` or `min`.
+
+    Dynamo takes `.values` and `.indices` for a sparse tensor's methods, unless they name inner tensors.
+    """
+
+    @property
+    def values(self) -> Any:
+        with self.fake_mode:
+            return _new_stand_in()
+
+    indices = values
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["values", "indices"], None
+
+    @staticmethod
+    def __tensor_unflatten__(*_: Any) -> Any:
+        return _new_stand_in(is_pair=True)
+
+
 def _any_method(self: _StandIn, *args: Any, **kwargs: Any) -> Any:
     return _new_stand_in()
 
@@ -71,7 +92,7 @@ for _name in {*foreign.METHODS, "__round__"} - {*_PAIRS} - vars(_StandIn).keys()
 def _new_stand_in(*, is_pair: bool = False) -> Any:
     with torch._C._DisableFuncTorch():  # `torch.func.grad` would wrap the fake tensor in one of its own
         fake = torch.empty((2,) * is_pair, dtype=torch.float32, device="cpu")
-    fake.__class__ = _StandIn
+    fake.__class__ = _Pair if is_pair else _StandIn
     return fake
 
 
