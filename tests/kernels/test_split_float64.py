@@ -161,3 +161,13 @@ def test_residues_are_chosen_only_where_they_win_and_their_scratch_is_bounded():
     pieces, scratch_bytes = plan(40000, 30000, 20000)
     assert pieces > 1
     assert scratch_bytes < 2 * split_pieces.MOST_RESIDUE_BYTES
+
+
+@pytest.mark.exhaustive
+def test_a_complex_product_is_copied_only_for_residues_and_its_pieces_share_the_copies():
+    dtype = np.dtype(np.complex128)
+    for shape in (1024, 1024, 1024), (256, 8192, 8192), (4096, 4096, 10**5):
+        assert plan(*shape, dtype) == (0, 0)
+    assert plan(4096, 4096, 4096, dtype, "gfx942") == (0, 0)
+    assert plan(4096, 4096, 4096, dtype)[0] == 1
+    assert plan(30000, 30000, 8192, dtype)[1] < 2 * split_pieces.MOST_RESIDUE_BYTES

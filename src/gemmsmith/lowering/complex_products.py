@@ -10,7 +10,7 @@ from typing import Any
 from gemmsmith.core.call import Call, Part
 from gemmsmith.core.dtypes import Types
 from gemmsmith.core.operators import complex_operator
-from gemmsmith.core.problem import TRANSPOSED
+from gemmsmith.core.problem import TRANSPOSED, Matrix, Problem, Result
 from gemmsmith.expression import Expression, Recording, as_real
 from gemmsmith.expression.form import parse
 from gemmsmith.expression.rewrites import with_positions_swapped
@@ -19,6 +19,9 @@ from gemmsmith.lang import F32, F64
 from gemmsmith.lowering.complex_parts import IMAG, REAL, Parts, expanded, in_pairs, pair_places
 from gemmsmith.lowering.program import Number, Program
 from gemmsmith.lowering.terms import Term, returning, rewired, signed
+from gemmsmith.planner import moduli
+from gemmsmith.planner.choice import NO_PINS
+from gemmsmith.planner.schedule import Plan
 
 _FP64_TENSOR_CORES = "sm_80", "sm_90", "sm_100"
 _LEAST_SPLIT_SIDE, _LEAST_SPLIT_TERMS = 192, 2**28
@@ -101,11 +104,21 @@ class ComplexProduct:
         return min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE or terms < _LEAST_SPLIT_TERMS
 
     def _loses_by_residues(self) -> bool:
-        """Return whether a complex128 product is too small for `precision="split"` to be of any use."""
-        a, b, options = self.a, self.bs[0], self.call.options
+        """Return whether the real product that complex128 becomes would use no residues."""
+        a, b, options, gpu = self.a, self.bs[0], self.call.options, self.program.gpu
         if options.precision != "split" or a.dtype != F64 or options.params:
             return False
-        return min(len(a.shape), len(b.shape)) == 1 or min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE
+        if gpu is None or min(len(a.shape), len(b.shape)) == 1:
+            return True
+        (*batch, m, n), k = self.outs[0].shape, a.shape[-1]
+        if min(m, n, k) < _LEAST_SPLIT_SIDE:
+            return True
+        left, right, out = (
+            Matrix(slot, F64, (math.prod(batch), rows, cols), (rows * cols, cols, 1))
+            for slot, (rows, cols) in enumerate([(m, 2 * k), (2 * k, 2 * n), (m, 2 * n)])
+        )
+        real = Problem(left, right, Result.of_sums([out]), 3, F64, max_sms=options.max_sms)
+        return not moduli.is_worth_it(real, gpu, NO_PINS, lambda x: Plan(x, gpu, NO_PINS).choice)
 
     def _is_read_in_place(self) -> bool:
         """Return whether the kernels can multiply the complex numbers as they lie."""

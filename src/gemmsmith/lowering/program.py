@@ -186,7 +186,11 @@ class Program:
             if axis == axes[0]:
                 alignment = _LINE_BYTES if count * dtype.itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES
                 count = round_up(count, max(1, alignment // dtype.itemsize))
-        return self.new((count,), dtype).strided(shape, strides)
+        # A longer spare buffer will do, or a product's uneven pieces would each need their own.
+        spare = [x.shape[0] for x in self._spare if x.dtype == dtype and len(x.shape) == 1]
+        return self.new((min((x for x in spare if x >= count), default=count),), dtype).strided(
+            shape, strides
+        )
 
     def unread(self, shape: Sequence[int], dtype: DType) -> View:
         """Return an operand for a call that doesn't read its operands."""
