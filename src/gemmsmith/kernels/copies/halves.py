@@ -6,7 +6,7 @@ halves, then their high halves, and so on, padded with zeros.
 
 The bound of docs/types.md allows K + 8 units, where a unit is 2 ** -24 of |A| @ |B|. They are spent thus:
 
-- The tensor cores truncate, by up to 11 units in each MMA. The main loop keeps that under K / 2 + 8.
+- The tensor cores truncate, by up to 11 units in each MMA. The main loop keeps that within K / 2 - 8.
 - The halves' rounding, and the product of the two low halves, which is left out, take 20 units.
 - A low half may be subnormal, and off by 2 ** -25. That takes K / 4, unless an element is *tiny*.
 - Each tiny element is off by at most 2 ** -25 too, and meets one below 2 ** 15. To cover that with K / 8
