@@ -179,7 +179,7 @@ def test_a_step_that_raises_fails_alone(gpu, command):
 
     gpu.product = faulty
     outcome = command("ladder", "ampere", "--json")
-    assert "ampere.mma: fp32 sums: failed: RuntimeError: no such luck" in outcome.err
+    assert "mma (ampere, fp32 sums): failed: RuntimeError: no such luck" in outcome.err
     assert [step.get("ratio") for step in json.loads(outcome.out)] == [None] + [0.5] * 5
 
 

@@ -220,3 +220,10 @@ def test_the_counters_tell_each_step_from_its_parent():
         assert step.parent is None or counter_cells(entry.result) != counter_cells(
             entries[step.parent].result
         ), step
+
+
+@pytest.mark.parametrize(("name", "array"), [("block_sparse", "values"), ("codebook", "codes")])
+def test_weights_start_at_a_sector_so_that_their_counters_repeat(name, array):
+    entry = Entry(STEPS[f"weights.{name}"], H200, {})
+    kept = [entry.given(np.ones((32, 32 + i), np.float16))[0].T for i in range(4)]
+    assert [getattr(x, array).ctypes.data % 32 for x in kept] == [0] * 4

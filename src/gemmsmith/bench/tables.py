@@ -219,7 +219,7 @@ def problem_tables(reports: Sequence[Report]) -> Iterator[Table]:
     for title, models in model_series(reports).items():
         rows += [[x.label, title, x.problem] for x in models if x.problem]
     for report in reports:
-        rows += [[f"{x.family}.{x.name}", f"{x.sums} sums", x.problem] for x in report.steps if x.problem]
+        rows += [[x.name, f"{x.family}, {x.sums} sums", x.problem] for x in report.steps if x.problem]
     if rows:
         yield Table("Wrong or failed", [Column("Row"), Column("Run"), Column("Problem")], rows)
 

@@ -97,9 +97,9 @@ def show_reports(
     else:
         print_json(as_json)
     for table in tables.problem_tables(reports):
-        raise RuntimeError(
-            f"Rows that are wrong or failed: {len(table.rows)}. The first is {': '.join(table.rows[0])}"
-        )
+        count = f"{len(table.rows)} rows are wrong or failed. The first is " * (len(table.rows) > 1)
+        name, run, problem = table.rows[0]
+        raise RuntimeError(f"{count}{name} ({run}): {problem}")
 
 
 def _print_reports(reports: Sequence[Report]) -> None:

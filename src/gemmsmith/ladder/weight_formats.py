@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.quantizing import quantize
 from gemmsmith.backends.interface import Argument, Region
 from gemmsmith.core.problem import Matrix
@@ -23,6 +24,8 @@ class WeightFormat(NamedTuple):
     description: str
     # It takes dense weights of shape [n, k], and returns them in this format and as that format's values.
     example: Callable[[Any], tuple[Any, Any]]
+    # It takes such weights and a function that copies an array, and returns them with their values copied.
+    copied: Callable[[Any, Callable[[Any], Any]], Any]
     arrays: Callable[[Matrix], dict[str, Argument] | None]  # of B, or None if B is not in this format
 
 
@@ -35,6 +38,10 @@ def _pruned(weights: Any) -> tuple[Any, Any]:
     mask[0, -1] = True
     sparse = BlockSparse.from_dense(weights, _BLOCK, mask)
     return sparse, sparse.to_dense()
+
+
+def _sparse_copied(sparse: BlockSparse, copy: Callable[[Any], Any]) -> BlockSparse:
+    return sparse.with_values(copy(sparse.values))
 
 
 def _sparse_arrays(b: Matrix) -> dict[str, Argument] | None:
@@ -50,6 +57,10 @@ def _quantized(weights: Any) -> tuple[Any, Any]:
     return coded, coded.dequantize()
 
 
+def _codes_copied(coded: Codebook, copy: Callable[[Any], Any]) -> Codebook:
+    return Codebook(copy(coded.codes), coded.table, coded.scales)
+
+
 def _coded_arrays(b: Matrix) -> dict[str, Argument] | None:
     if not (b.storage and isinstance(form := b.storage.format, Coding) and _is_transposed(b)):
         return None
@@ -62,7 +73,10 @@ def _coded_arrays(b: Matrix) -> dict[str, Argument] | None:
     return {"codes": words, "pitch": codes.strides[0], "table": table.region, "scales": scales.region}
 
 
-SPARSE = WeightFormat("`gs.BlockSparse.from_dense(weights, 32).T`", _pruned, _sparse_arrays)
+SPARSE = WeightFormat("`gs.BlockSparse.from_dense(weights, 32).T`", _pruned, _sparse_copied, _sparse_arrays)
 CODED = WeightFormat(
-    "`gs.quantize(weights, bits=8, group=None).T`, with K a multiple of 16", _quantized, _coded_arrays
+    "`gs.quantize(weights, bits=8, group=None).T`, with K a multiple of 16",
+    _quantized,
+    _codes_copied,
+    _coded_arrays,
 )

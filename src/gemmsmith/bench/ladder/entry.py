@@ -31,6 +31,12 @@ FP16_SUMS = {"sum_bits": 16}
 FP16_SUMS_INPUTS = 0.1  # they are uniform from 0 to this
 
 
+def _aligned_copy(x: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned_empty(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
 class Entry:
     """The constructor raises ValueError if the pinned params make no kernel for the device."""
 
@@ -87,6 +93,8 @@ class Entry:
         if not self.step.format:
             return b, b
         weights, values = self.step.format.example(b.T)
+        if isinstance(b, np.ndarray):  # NumPy aligns only to 16 bytes, so the count of sectors would vary
+            weights = self.step.format.copied(weights, _aligned_copy)
         return weights.T, values.T
 
     def slack(self, k: int) -> float:

@@ -63,8 +63,8 @@ def kernel(p: Params, g: Gemm) -> None:
     for k in loop(64 * warp, g.k, 64 * p.warps, unroll=2):  # so that a lane still loads 16 bytes
         mine = k + 2 * along
         loaded = {x: [*codes.load_vector(g.b.index(rows[x], mine) // 4, 4, mine < g.k)] for x in acc}
-        for i in (0, 2):
-            multiply(k + along + 4 * i, {x: decoded(x, loaded[x][i : i + 2]) for x in acc})
+        for j in (0, 2):
+            multiply(k + along + 4 * j, {x: decoded(x, loaded[x][j : j + 2]) for x in acc})
 
     partial_sums = lang.shared(p.warps * 512, F32)
     for x, sums in acc.items():
