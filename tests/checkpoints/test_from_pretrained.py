@@ -225,6 +225,37 @@ def test_a_dense_checkpoint_and_another_head(tmp_path):
     assert_close(bare(IDS)[0], reference.model(IDS)[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:gemmsmith didn't convert")
+@pytest.mark.parametrize("model", ["mixtral", "gpt2"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_state_dict_of_0_3_0_has_dense_experts_and_conv1d(model, device):
+    saved, ours = (tiny(model, tie_word_embeddings=False) for _ in range(2))
+    gt.convert(saved, bits=8, only=lambda name, layer: isinstance(layer, torch.nn.Linear))
+    gt.convert(ours.to(device), bits=8)
+    with pytest.warns(UserWarning, match="dense again"):
+        ours.load_state_dict(saved.state_dict(), assign=device == "meta")
+    assert_close(dict(ours.state_dict()), dict(saved.state_dict()), rtol=0, atol=0)
+    if device == "cpu":
+        assert_matches(ours, saved)
+
+
+def test_a_missing_layer_is_refused_with_any_class(tmp_path):
+    written(tmp_path)
+    tensors, config = read(tmp_path / "quantized")
+    without(tensors, QUERY)
+    save(tensors, config, tmp_path / "quantized")
+    with pytest.raises(ValueError, match=f"lacks {QUERY}"):
+        opened(tmp_path, model_class=transformers.AutoModelForCausalLM)
+
+
+def test_our_layers_that_the_config_lacks_are_refused(tmp_path):
+    model = gt.convert(tiny("llama", tie_word_embeddings=False), format="int8")
+    save(model.state_dict(), model.config.to_diff_dict(), tmp_path)
+    with pytest.raises(ValueError, match="use `load_state_dict`"):
+        from_pretrained(tmp_path)
+
+
 def test_older_files_open(tmp_path):
     reference = written(tmp_path, name="nvfp4_modelopt")
     tensors, config = read(folder := tmp_path / "quantized")

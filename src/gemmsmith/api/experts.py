@@ -144,6 +144,10 @@ def _shape_of_stack(x: Any, name: str) -> tuple[int, ...]:
         raise ValueError(
             f"{name} is the transpose of a Codebook. Quantize the experts with a row for each output."
         )
+    if isinstance(x, list):
+        raise TypeError(
+            f"{name} can't be a list. Stack the experts in one array, and pass gate and up as a tuple."
+        )
     if isinstance(x, Codebook | QuantizedWeight):
         return x.shape
     shape = _shape_of(x, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -75,9 +76,25 @@ def blend(own: type, form: Any, keeps_forward: bool) -> type:
         return blank, (own, form, keeps_forward), self.__getstate__()
 
     members = {"_converted_from": own, "__reduce_ex__": reduce}
+    if issubclass(form, Stored) and not issubclass(own, nn.Linear):
+        members["_load_from_state_dict"] = _load_stored_or_dense
     if not keeps_forward:
         members["forward"] = form.forward
     return type(own.__name__, (own, form) if issubclass(own, nn.Linear) else (form, own), members)
+
+
+def _load_stored_or_dense(layer: Any, state: dict[str, Any], prefix: str, *more: Any) -> None:
+    """0.3.0's `convert` left experts and Conv1D dense, so its state dicts have them that way."""
+    if not all(prefix + name in state and state[prefix + name].numel() for name in layer.arrangements):
+        Stored._load_from_state_dict(layer, state, prefix, *more)
+        return
+    warnings.warn(
+        f"The state_dict has dense weights for {type(layer).__name__}, so those layers are dense again. "
+        "To quantize them, call `convert` once more.",
+        stacklevel=1,
+    )
+    dequantize_layer(layer)
+    layer._load_from_state_dict(state, prefix, *more)
 
 
 def blank(own: type, form: type, keeps_forward: bool = False) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +56,31 @@ def from_pretrained(
     model, report = (model_class or _saved_class(config)).from_pretrained(
         name_or_folder, config=config, output_loading_info=True, **keywords
     )
-    if not source and (unread := sorted(filter(QUANTIZED.search, report["unexpected_keys"]))):
-        raise ValueError(f"this checkpoint has {shown(unread)}, and its config has no quantization_config")
-    if is_imported and (unread := importer.keys_that_change_weights(model, report["unexpected_keys"])):
+    unread, missing = sorted(report["unexpected_keys"]), sorted(report["missing_keys"])
+    if not source:
+        _check_is_dense(unread)
+    if is_imported and (needed := importer.keys_that_change_weights(model, unread)):
         raise ValueError(
-            f"this checkpoint has {shown(unread)}, which gemmsmith doesn't apply. "
+            f"this checkpoint has {shown(needed)}, which gemmsmith doesn't apply. "
             "Its weights would give wrong results without that."
         )
-    if source and model_class is None and report["missing_keys"]:
-        raise ValueError(f"this checkpoint lacks {shown(sorted(report['missing_keys']))}")
+    # Another class may have a new head, but it shares the numbered layers.
+    lacked = [key for key in missing if model_class is None or re.search(r"(layers?|h|blocks?)\.\d", key)]
+    if source and lacked:
+        raise ValueError(f"this checkpoint lacks {shown(lacked)}")
     convert(model)
     return (model, report) if wants_report else model
+
+
+def _check_is_dense(unread: list[str]) -> None:
+    """transformers would only log the quantized tensors, and put random weights in their place."""
+    if theirs := list(filter(QUANTIZED.search, unread)):
+        raise ValueError(f"this checkpoint has {shown(theirs)}, and its config has no quantization_config")
+    if ours := list(filter(quantizer.PART.search, unread)):
+        raise ValueError(
+            f"this checkpoint has {shown(ours)}, and its config doesn't list those layers, as gemmsmith "
+            "0.3.0 didn't. Build the model, `convert` it as before, and use `load_state_dict`."
+        )
 
 
 def _config(name_or_folder: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

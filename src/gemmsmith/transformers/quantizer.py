@@ -32,7 +32,7 @@ from gemmsmith.torch.stored import Stored
 from gemmsmith.torch.weights import kind_with
 
 METHOD = "gemmsmith"
-_PART = re.compile(r"\.((gate|up|down)_)?matrix\.\w+$")
+PART = re.compile(r"\.((gate|up|down)_)?matrix\.\w+$")
 
 
 @register_quantization_config(METHOD)
@@ -260,7 +260,7 @@ def _has_our_weights(files: Sequence[str] | None, layers: dict[str, Any]) -> boo
     found = 0
     for file in files:
         with safe_open(file, framework="pt") as opened:
-            found += sum(bool(_PART.search(key)) for key in opened.keys())  # noqa: SIM118
+            found += sum(bool(PART.search(key)) for key in opened.keys())  # noqa: SIM118
     listed = sum(len(parts) for saved in layers.values() for parts in saved.get("shapes", {}).values())
     if 0 < found < listed:
         raise ValueError(f"the config lists {listed} quantized or sparse tensors, and the files have {found}")
