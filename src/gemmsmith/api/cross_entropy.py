@@ -75,12 +75,12 @@ def linear_cross_entropy(
         losses = of_probabilities(x, linear_weight, linear_bias, target, weight, smoothing, softcap)
         divisor = tokens * heads
     else:
-        classes, counts, weights = _targets(
+        classes, is_counted, weights = _targets(
             xp, target, count, _IGNORED if ignore_index is None else ignore_index, weight, wide
         )
         shares = weights * (1 - smoothing) if smoothing else weights
         loss = Loss(
-            x, linear_weight, linear_bias, classes, counts, shares, weight, smoothing / count, softcap
+            x, linear_weight, linear_bias, classes, is_counted, shares, weight, smoothing / count, softcap
         )
         losses = each_loss(loss) if reduction == "none" else _total(xp, loss, chunk_size)
         divisor = weights.sum() if reduction == "mean" else 1
@@ -105,17 +105,16 @@ def _targets(
     xp: Any, target: Any, count: int, ignored: int, class_weights: Any, wide: Any
 ) -> tuple[Any, Any, Any]:
     """Return each token's class, whether it counts, and its weight. None of this waits for the GPU."""
-    if (
-        numpy_dtype(target.dtype) != I64
-    ):  # It must compare with a negative `ignored`. JAX's widest integer may have 32 bits.
+    # The target must compare with a negative `ignored`. `int` is each library's widest integer.
+    if numpy_dtype(target.dtype) != I64:
         target = _as_type(target, int)
-    classes, counts = xp.clip(target, 0, count - 1), target != ignored
+    classes, is_counted = xp.clip(target, 0, count - 1), target != ignored
     weights = (
-        _as_type(counts, wide)
+        _as_type(is_counted, wide)
         if class_weights is None
-        else xp.where(counts, xp.take(class_weights, classes), 0)
+        else xp.where(is_counted, xp.take(class_weights, classes), 0)
     )
-    return classes, counts, xp.where(counts & (classes != target), math.nan, weights)
+    return classes, is_counted, xp.where(is_counted & (classes != target), math.nan, weights)
 
 
 def _as_type(x: Any, dtype: Any) -> Any:

@@ -47,6 +47,7 @@ _IF_FLAGGED: Any = IfFlagged()
 
 
 def suits(loss: Loss, chunk_size: int | None) -> bool:
+    """Return whether the forward pass can make this loss's gradients, and whether that is quicker."""
     tensors = [x for x in loss if isinstance(x, torch.Tensor)]
     if not isinstance(loss.weight, torch.Tensor) or any(type(x) not in _PLAIN_TYPES for x in tensors):
         return False
@@ -130,7 +131,7 @@ class _Tokens(NamedTuple):
 
     x: Any
     classes: Any
-    counts: Any
+    is_counted: Any
     weights: Any
     target_rows: Any  # of the weight
     logits: Any  # of the targets, before the soft cap
@@ -150,17 +151,17 @@ class _Chunks:
             for y, flag in zip((x, weight, bias), wanted, strict=True)
         ]
         self.boost = _FLOAT16_BOOST if x.dtype == torch.float16 else 1
-        classes, counts, weights = (
-            y[:, None] for y in (loss.classes.int(), loss.counts, loss.target_weights)
+        classes, is_counted, weights = (
+            y[:, None] for y in (loss.classes.int(), loss.is_counted, loss.target_weights)
         )
         rows = weight.index_select(0, loss.classes)
         logits = _elementwise(recorded(epilogues.row_dots, x=x, rows=rows), out_dtype=wide)
         logits = logits if bias is None else logits + bias[loss.classes, None]
         offsets = _elementwise(
-            recorded(epilogues.first_offsets, logits=logits, counts=counts, softcap=loss.softcap)
+            recorded(epilogues.first_offsets, logits=logits, is_counted=is_counted, softcap=loss.softcap)
         )
         results = torch.empty_like(logits), torch.empty_like(logits), self.gradients[0]
-        self.tokens = _Tokens(x, classes, counts, weights, rows, logits, offsets, *results)
+        self.tokens = _Tokens(x, classes, is_counted, weights, rows, logits, offsets, *results)
         # Smoothing takes each class's share from the logits' gradient, which is a matrix of rank one.
         self.shares = self.whole_share = self.shared_rows = self.counted_x = None
         if loss.smoothing:
@@ -168,7 +169,7 @@ class _Chunks:
             self.shares = shares * loss.smoothing
             self.whole_share = self.shares.sum()
             self.shared_rows = matmul(shares.to(x.dtype), weight, out_dtype=wide) * loss.smoothing
-            self.counted_x = matmul(loss.counts.to(x.dtype), x, out_dtype=wide)
+            self.counted_x = matmul(loss.is_counted.to(x.dtype), x, out_dtype=wide)
 
     def run(self, size: int) -> list[Any]:
         loss, tokens, (_, of_weight, of_bias) = self.loss, self.tokens, self.gradients
@@ -184,7 +185,7 @@ class _Chunks:
         if of_bias is not None:
             _add_rows(of_bias, loss.classes, tokens.target_slopes[:, 0])
             if self.shares is not None:
-                of_bias -= self.shares * loss.counts.sum()
+                of_bias -= self.shares * loss.is_counted.sum()
         return [tokens.losses.sum(), *(y for y in self.gradients if y is not None)]
 
     def exponentials(self, chunk: _Tokens, out: Any) -> dict[str, Any]:
@@ -194,7 +195,7 @@ class _Chunks:
         logit = {"bias": self.loss.bias, "softcap": self.loss.softcap}
         if out.dtype == torch.float16:
             product(epilogue=recorded(epilogues.safe_offsets, **logit), out=others)
-            offsets = torch.where(chunk.counts, others, math.inf)
+            offsets = torch.where(chunk.is_counted, others, math.inf)
         given = {"offsets": offsets, "classes": chunk.classes, **logit}
         outs = (out, sums) if self.shares is None else (out, sums, smoothed)
         product(epilogue=recorded(epilogues.exponentials, **given, shares=self.shares), out=outs)
@@ -221,7 +222,7 @@ class _Chunks:
         rows = recorded(
             epilogues.row_results,
             logits=chunk.logits,
-            counts=chunk.counts,
+            is_counted=chunk.is_counted,
             weights=chunk.weights,
             softcap=self.loss.softcap,
             whole_share=self.whole_share,
@@ -234,7 +235,7 @@ class _Chunks:
                 scales=scales,
                 target_rows=chunk.target_rows,
                 target_slopes=chunk.target_slopes,
-                counts=None if self.shares is None else chunk.counts,
+                is_counted=None if self.shares is None else chunk.is_counted,
                 smoothing=self.shared_rows,
             )
             matmul(exponentials, self.loss.weight, epilogue=finish, out=chunk.x_gradient)
@@ -284,7 +285,7 @@ def _flops(x: Any, weight: Any, *arguments: Any, **_: Any) -> int:
 
 _LIBRARY = torch.library.Library("gemmsmith", "FRAGMENT")
 _LIBRARY.define(
-    "cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor classes, Tensor counts, "
+    "cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor classes, Tensor is_counted, "
     "Tensor target_weights, Tensor? class_weights, float smoothing, float? softcap, int? chunk_size, "
     "bool[] wanted) -> Tensor[]"
 )

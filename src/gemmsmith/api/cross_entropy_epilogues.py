@@ -40,9 +40,9 @@ def row_dots(_: Any, x: Any, rows: Any) -> Any:
     return fn.sum(x * rows, axis=-1, keepdims=True)
 
 
-def first_offsets(_: Any, logits: Any, counts: Any, softcap: float | None) -> Any:
+def first_offsets(_: Any, logits: Any, is_counted: Any, softcap: float | None) -> Any:
     """A token that is ignored has an infinite offset, so all its exponentials are 0."""
-    return fn.where(counts, capped(logits, softcap)[0], math.inf)
+    return fn.where(is_counted, capped(logits, softcap)[0], math.inf)
 
 
 def safe_offsets(acc: Any, bias: Any, softcap: float | None, is_needed: Any = None) -> Any:
@@ -68,7 +68,7 @@ def safe_exponentials(acc: Any, is_needed: Any, is_safe: Any, offsets: Any, othe
 def row_results(
     _: Any,
     logits: Any,
-    counts: Any,
+    is_counted: Any,
     weights: Any,
     offsets: Any,
     sums: Any,
@@ -90,7 +90,7 @@ def row_results(
         loss += (surprise + logit) * whole_share - smoothed
         of_target, scale = of_target + own * whole_share, scale + whole_share
     of_target = of_target if slope is None else of_target * slope
-    return tuple([fn.where(counts, x, 0) for x in (loss, of_target / (sums + own), scale / (sums + own))])
+    return tuple([fn.where(is_counted, x, 0) for x in (loss, of_target / (sums + own), scale / (sums + own))])
 
 
 def scaled_rows(_: Any, x: Any, scales: Any, boost: float = 1) -> Any:
@@ -98,10 +98,10 @@ def scaled_rows(_: Any, x: Any, scales: Any, boost: float = 1) -> Any:
 
 
 def x_gradient(
-    acc: Any, scales: Any, target_rows: Any, target_slopes: Any, counts: Any, smoothing: Any
+    acc: Any, scales: Any, target_rows: Any, target_slopes: Any, is_counted: Any, smoothing: Any
 ) -> Any:
     found = acc * scales + target_rows * target_slopes
-    return found if smoothing is None else found - fn.where(counts, smoothing, 0)
+    return found if smoothing is None else found - fn.where(is_counted, smoothing, 0)
 
 
 def running_sum(acc: Any, boost: float, earlier: Any, shares: Any = None, counted_x: Any = None) -> Any:

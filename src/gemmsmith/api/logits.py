@@ -23,7 +23,7 @@ class Loss(NamedTuple):
     weight: Any
     bias: Any
     classes: Any  # each token's target, moved into range
-    counts: Any  # false for a token that is ignored
+    is_counted: Any  # false for a token that is ignored
     target_weights: Any  # NaN if the target was out of range
     class_weights: Any  # None stands for ones
     smoothing: float
@@ -56,7 +56,7 @@ def each_loss(loss: Loss) -> Any:
         if weighted:
             whole = loss.weight.shape[-2] if class_weights is None else class_weights.sum()
             losses = losses + loss.smoothing * (whole * logsumexp - weighted[0])
-    return xp.where(loss.counts, losses, 0)
+    return xp.where(loss.is_counted, losses, 0)
 
 
 def of_probabilities(
