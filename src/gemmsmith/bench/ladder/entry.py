@@ -49,7 +49,8 @@ class Entry:
             self.params = self.params_at(family.headline_size)
             self.program = step.program(device, self.params)
         except (ValueError, KernelError) as error:
-            raise ValueError(f"{step.full_name}: {error}") from None
+            prefix = "" if str(error).startswith(f"{step.full_name}:") else f"{step.full_name}: "
+            raise ValueError(f"{prefix}{error}") from None
         self.result = Result(
             family=family.name,
             name=step.name,
