@@ -22,7 +22,8 @@ class Format:
     name: ClassVar[str] = "matrix"  # what errors call a matrix in this format
     can_change_dtype: ClassVar[bool] = False  # converting its data converts the matrix
     takes_others_dtype: ClassVar[bool] = False  # true if it is multiplied in the other operand's type
-    # The module of `planner.families` that multiplies it. With None, any kernel can read its elements.
+    # The module of `planner.families` that multiplies it. With None, any kernel can read its elements, and
+    # `kernels/elements.py` must know how if it has a Storage.
     family: ClassVar[str | None] = None
     # True if, as b, it sets some rows of the result to zero. Its family then takes K = 0 too.
     leaves_zeros: ClassVar[bool] = False
