@@ -29,7 +29,7 @@ def _attempt(task: Callable[[], _Result]) -> tuple[_Result, bool]:
 
 
 class Recovery:
-    """Runs tasks in one process until a fault, and then in a new worker. The tasks must be picklable."""
+    """This runs picklable tasks in one process until a fault, and then in a new worker."""
 
     def __init__(self, *, in_worker: bool = False) -> None:
         self._worker: Executor | None = workers(1) if in_worker else None

@@ -109,7 +109,7 @@ def _typed_once(operator: Any, sums: DType) -> Any:
 
 
 class _Builder:
-    """Makes every array of a call a stack of matrices, all with the same batch axes."""
+    """This makes every array of a call a stack of matrices, all with the same batch axes."""
 
     def __init__(self, call: Call, types: Types, shape: tuple[int, ...], first_number: int) -> None:
         self.call, self.types, self.first_number = call, types, first_number

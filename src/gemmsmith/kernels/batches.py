@@ -1,4 +1,4 @@
-"""From a batch's number to its place in each array, for any number of batch axes."""
+"""Find a batch's place in each array from its number, for any number of batch axes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Batches:
         self.sizes = [Divisor.declare(args, f"batch_size_{axis}") for axis in range(1, axes)]
 
     def indices(self, batch: Value) -> list[Value]:
-        """The index along each batch axis."""
+        """Return the index along each batch axis."""
         indices = []
         for size in reversed(self.sizes):
             batch, index = size.divide(batch)
@@ -25,7 +25,7 @@ class Batches:
         return [batch, *reversed(indices)]
 
     def number(self, indices: Sequence[Value]) -> Value:
-        """The inverse of `indices`."""
+        """Return the batch that has these indices."""
         batch = indices[0]
         for size, index in zip(self.sizes, indices[1:], strict=True):
             batch = batch * size.value + index
@@ -63,7 +63,7 @@ def _layers(x: Matrix) -> tuple[int, int]:
 
 
 def fits_tma(x: Matrix) -> bool:
-    """Whether a tensor map can describe `x`, with its rows as the contiguous axis."""
+    """Return whether a tensor map can describe `x`, with its rows as the contiguous axis."""
     if (x.strides[-1] != 1 and x.shape[-1] != 1) or x.indexing or x.alignment != VECTOR_BYTES:
         return False
     for stride in x.strides[:-1]:
@@ -82,7 +82,7 @@ def tensor_map_arguments(
     swizzled: bool = True,
     fetched_bytes: int = 128,
 ) -> dict[str, Argument]:
-    """A tensor map of three axes, swizzled by the box's width, and the strides along its first axis."""
+    """Return a tensor map of three axes, swizzled by the box's width, and its first axis's strides."""
     layers, unit = _layers(x)
     region = Region(x.slot, x.dtype, (layers, x.shape[-2], x.shape[-1]), (unit, x.strides[-2], 1))
     arguments = stride_arguments(name, x, unit or 1)

@@ -97,7 +97,7 @@ class Elements:
 
 
 def nearest(values: Sequence[Value], scales: Sequence[Value], table: Global, bits: int) -> list[Value]:
-    """The codes that decode nearest to `values`, by bisecting a rising table. NaN counts as zero."""
+    """Return the codes that decode nearest to `values`, by bisecting a rising table. NaN counts as zero."""
 
     def decoded(code: Index, size: Value) -> Value:
         return (table[code].to(F32) * size).to(table.dtype).to(F32)

@@ -31,6 +31,6 @@ class Divisor(NamedTuple):
         return {name: value, f"{name}_multiplier": -(-(1 << shift) // value), f"{name}_shift": shift}
 
     def divide(self, x: Value) -> tuple[Value, Value]:
-        """The quotient and remainder of an I32 that isn't negative."""
+        """Return the quotient and remainder of an I32 that isn't negative."""
         quotient = (x.to(U32).to(U64) * self.multiplier >> self.shift).to(I32)
         return quotient, x - quotient * self.value

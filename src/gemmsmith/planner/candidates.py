@@ -1,4 +1,4 @@
-"""The kernels that the planner chooses from, and the rules that any params must meet."""
+"""The Hopper kernels that the planner chooses from, and the rules that any params must meet."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import LONGEST_SPAN, Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.dense import Persistent
-from gemmsmith.kernels.sm90.schedulers.split_k import RUN, Reduction, SplitK
+from gemmsmith.kernels.sm90.schedulers.split_k import RUN, SplitK, SplitKEpilogue
 from gemmsmith.kernels.sm90.schedulers.stream_k import StreamK
 from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling, Transform
@@ -49,7 +49,7 @@ class Form(NamedTuple):
     b_count: int
     transform: Transform | None
     codes: Codes | None
-    turns_well: bool  # the result is column-major, and costs no more to finish for that
+    transposes_freely: bool  # the result is column-major, and costs no more to finish for that
     gather: Gather | None
 
     @classmethod
@@ -92,6 +92,8 @@ def orientations(problem: Problem) -> dict[bool, Problem]:
 
 
 class Candidate(NamedTuple):
+    """A Hopper kernel that can run a product, and the params that name it."""
+
     params: Params  # with everything but `group`
     kernel: KernelSpec
 
@@ -103,7 +105,7 @@ def candidates(
     invariant: bool = False,
     capped: bool = False,
 ) -> list[Candidate]:
-    """The menu with the pins applied, less what is then invalid. If that is all of it, the reason."""
+    """Return the menu's kernels that are valid with the pins applied. If none is, raise the reason."""
     by_swap, (first, form) = dict(forms), forms[0]
     if pins.swap not in (None, *by_swap):
         raise ValueError(
@@ -135,7 +137,7 @@ def candidates(
         swaps = by_swap if is_free else [form.out_is_column_major]
         ways += [(config, swap) for swap in (swaps if pins.swap is None else [pins.swap])]
     for swap, other in by_swap.items():
-        if other.turns_well and not changes and pins.swap in (None, swap):
+        if other.transposes_freely and not changes and pins.swap in (None, swap):
             ways += [(config, swap) for config in SWAPPED]
     found, reasons = [], []
     for config, swap in ways:
@@ -229,8 +231,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         tiling = replace(tiling, triangle=triangle)
     _check_types(tiling)
     if config.kernel == "split_k":
-        reduction = Reduction(form.summed_output, form.out_is_column_major)
-        kernel = KernelSpec(replace(tiling, trimmed=config.block_m), SplitK(config.split), reduction)
+        adding = SplitKEpilogue(form.summed_output, form.out_is_column_major)
+        kernel = KernelSpec(replace(tiling, trimmed=config.block_m), SplitK(config.split), adding)
     else:
         scheduler = StreamK() if config.kernel == "stream_k" else Persistent()
         kernel = KernelSpec(tiling, scheduler, Staged(form.staged_output, form.store_mode))
@@ -267,13 +269,13 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
     blocks = 2 if size(stages) <= half and kernel.warps.two_blocks_fit and not is_crowded else 1
     spare = (half if blocks == 2 else device.shared_bytes) - size(stages)
     if isinstance(epilogue, Staged):
-        epilogue = _spend(epilogue, tiling, spare)
+        epilogue = _with_spare_memory(epilogue, tiling, spare)
     kernel = KernelSpec(replace(kernel.tiling, stages=stages), kernel.scheduler, epilogue, blocks)
     settings = {name: value for name, value in config._asdict().items() if name != "blocks"}
     return Candidate(Params(**settings, swap=swap, stages=stages), kernel)
 
 
-def _spend(epilogue: Staged, tiling: Tiling, spare: int) -> Staged:
+def _with_spare_memory(epilogue: Staged, tiling: Tiling, spare: int) -> Staged:
     """Give spare shared memory to the subtiles on their way in and to those on their way out, by turns."""
     size, subtiles = epilogue.shared_bytes(tiling), len(epilogue.subtiles(tiling).in_order)
     room, wishes = (

@@ -37,7 +37,7 @@ def reason_for(ranked: Sequence[tuple[float, Params]]) -> str:
 
 @lru_cache(maxsize=4096, typed=True)
 def updated(params: Params, **changes: Any) -> Params:
-    """Like `dataclasses.replace`, which would take several microseconds to check the fields again."""
+    """Return changed params from a cache. `replace` takes several microseconds to check the fields."""
     return replace(params, **changes)
 
 

@@ -70,7 +70,7 @@ class Contraction:
         return math.prod(self.sizes[i] for i in group)
 
     def ways(self) -> list[Way]:
-        """The fastest first."""
+        """Return every way, the fastest first."""
         summed = "".join(i for i in self.sizes if i not in self.kept)
         depths = dict.fromkeys(x.ordered(summed) for x in (self.a, self.b))
         swaps = [False, True] if self.commutes else [False]
@@ -78,7 +78,7 @@ class Contraction:
         return sorted((way for x in choices for way in self._ways(*x)), key=lambda x: x.time_us)
 
     def _runs(self, group: Group, tensors: Sequence[Tensor]) -> list[Group]:
-        """`group`, cut wherever one of the tensors can't walk two neighbours as one axis."""
+        """Return `group`, cut wherever one of the tensors can't walk two neighbours as one axis."""
         runs = [group[:1]]
         for outer, inner in itertools.pairwise(group):
             if all(x.step(outer) == x.step(inner) * self.sizes[inner] for x in tensors):
@@ -159,13 +159,13 @@ class Contraction:
         return found
 
     def _spread(self, x: Tensor, batch: Group, rows: Group, cols: Group) -> Tensor:
-        """A copy of an epilogue's array, whole along each axis of the product on which it varies."""
+        """Return a copy of an epilogue's array, whole along each of the product's axes where it varies."""
         return self.dense(
             "".join(group for group in (*batch, rows, cols) if any(map(x.step, group))), x.itemsize
         )
 
     def dense(self, order: Group, itemsize: int, padded: Group | None = None) -> Tensor:
-        """A new row-major tensor. Its last indices, `padded`, make rows that TMA reads well."""
+        """Return a new row-major tensor. Its last indices, `padded`, make rows that TMA reads well."""
         strides, step = {}, 1
         for place, index in enumerate(reversed(order)):
             if padded is not None and place == len(padded):

@@ -40,7 +40,7 @@ NO_FUSION = Fusion()
 
 
 def within(launch: Launch, most: int) -> Launch:
-    """The GPU spreads blocks over its SMs, so only fewer blocks are sure to leave some free."""
+    """Return the launch with at most that many blocks. Only then are some SMs sure to stay free."""
     launch = replace(launch, may_start_early=False)  # or two kernels' blocks would be there at once
     if launch.blocks <= most:
         return launch
@@ -78,7 +78,7 @@ def in_words(x: Launch, purpose: str) -> str:
 
 
 class Launches:
-    """The addresses of its scratch buffers follow the call's own values."""
+    """A list of launches that is being built. Its scratch buffers' slots follow the call's own values."""
 
     def __init__(self, problem: Problem) -> None:
         self.first_scratch_slot = problem.value_count
@@ -97,7 +97,7 @@ class Launches:
 
     @property
     def steps(self) -> list[str]:
-        """One for each launch, in words."""
+        """A description of each launch."""
         return list(map(in_words, self.launches, self.purposes))
 
     def add(self, launch: Launch, purpose: str, stand_in: Callable[[], Launch | None] | None = None) -> None:
@@ -163,7 +163,10 @@ class Launches:
         self.add(elementwise.launch(copy), purpose)
 
     def readable(self, x: Matrix, name: str, *, dtype: DType | None = None, by_rows: bool = False) -> Matrix:
-        """`x` or a copy, with lines that start at multiples of 16 bytes. `by_rows` rules out columns."""
+        """Return `x` or a copy, whose rows or columns start at multiples of 16 bytes, as TMA needs.
+
+        With `by_rows`, it must be the rows that are contiguous.
+        """
         dtype = x.dtype if dtype is None else dtype
         if dtype == x.dtype and (fits_tma(x) or (not by_rows and fits_tma(x.transposed()))):
             return x
@@ -207,7 +210,7 @@ class Launches:
         return problem
 
     def transformed(self, x: Matrix, transform: Result, name: str) -> Matrix:
-        """A copy of `x` as it is multiplied, with its lines running the same way."""
+        """Return a copy of `x` as it is multiplied, with its lines running the same way."""
         result = replace(transform, stored=(x,))
         is_transposed = x.is_column_major
         result = result.transposed() if is_transposed else result
@@ -259,7 +262,7 @@ class Launches:
         return found
 
     def scratch_rows(self, x: Matrix) -> Matrix:
-        """A new row-major buffer of `x`'s shape, with rows that TMA can read."""
+        """Return a new row-major buffer of `x`'s shape, with rows that TMA can read."""
         itemsize = x.dtype.itemsize
         grain = _LINE_BYTES if x.cols * itemsize >= 16 * _LINE_BYTES else VECTOR_BYTES
         strides = [1, round_up(x.cols, grain // itemsize)]
@@ -271,7 +274,7 @@ class Launches:
 
 
 class Recipe(ABC):
-    """Stands in a call for its params, to run kernels other than the planner's. It must be hashable."""
+    """A recipe replaces a call's params, to run kernels other than the planner's. It must be hashable."""
 
     @abstractmethod
     def launches(

@@ -137,7 +137,7 @@ CODED = (
     *(TileConfig("persistent", 128, n, cluster_m=2) for n in (64, 96, 128, 160, 192, 224, 256, 304, 352)),
 )
 
-# With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by deep rings.
+# With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by many stages.
 UNSPLIT = tuple(TileConfig("split_k", 64, n) for n in (8, 16, 32, 64))
 
 # With max_sms, for a short M or N and more tiles than blocks

@@ -25,7 +25,7 @@ from gemmsmith.planner.tiled import MOST_PARTS
 
 MOST_IN_CLUSTER = 8
 _DEEP_CLUSTER = 2  # blocks in a cluster, where more than that share a tile. Pairs can fill any GPU.
-_FEWEST_STEPS = 16  # of such a cluster
+_FEWEST_K_TILES = 16  # of such a cluster
 _SCOUTED = 16  # one M in this many is priced in full, to find the candidates that bound the others' prices
 _CHUNK = 4096  # elements that are priced together, so that their arrays stay in the processor's cache
 
@@ -169,8 +169,8 @@ class Search:
         if self.may_deepen:
             pairs = entries.where((x.split == _DEEP_CLUSTER)[index])
             y, _, (_, _, tiles) = self._tiles(pairs, ms)
-            steps = ceil_div(problem.k, y.block_k)
-            parts = np.floor(np.minimum(y.room * y.resident / tiles, steps / _FEWEST_STEPS))
+            k_tiles = ceil_div(problem.k, y.block_k)
+            parts = np.floor(np.minimum(y.room * y.resident / tiles, k_tiles / _FEWEST_K_TILES))
             parts = np.full_like(parts, pins.split // _DEEP_CLUSTER) if pins.split else parts
             deep = pairs._replace(parts=np.minimum(parts, MOST_PARTS // _DEEP_CLUSTER))
             deep = deep.where(parts * _DEEP_CLUSTER > MOST_IN_CLUSTER)
@@ -211,10 +211,10 @@ class Search:
     def _floors(self, entries: _Entries, ms: Array) -> Any:
         x, _, (_, _, tiles) = self._tiles(entries, ms)
         types = next(iter(self.forms.values())).types
-        steps = ceil_div(self.problem.k, x.block_k * x.split * entries.parts) * types.products
+        k_tiles = ceil_div(self.problem.k, x.block_k * x.split * entries.parts) * types.products
         waves = tiles * entries.parts / x.room
-        steps *= np.where(x.is_stream_k, waves, np.ceil(waves))
-        return hopper.floor_us(steps, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)
+        k_tiles *= np.where(x.is_stream_k, waves, np.ceil(waves))
+        return hopper.floor_us(k_tiles, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)
 
     def _times(self, entries: _Entries, ms: Array) -> Array:
         times, swaps = np.empty(len(entries.candidate)), self.menu.swaps[entries.candidate]

@@ -1,4 +1,4 @@
-"""Cuts a product whose result has unaligned rows into ones whose tiles TMA can store.
+"""Cut a product whose result has unaligned rows into ones whose tiles TMA can store.
 
 Every `period`-th row is out of line by the same amount. So those rows make a batch of their own, whose
 columns start where its rows are aligned. Thin products do the columns and rows that this leaves out, and
@@ -20,7 +20,7 @@ _FEWEST_COLUMNS = 256
 
 
 def pieces(problem: Problem) -> list[Problem]:
-    """The main one is last. Empty where it can't be done. TMA can read the operands."""
+    """Return the pieces with the main one last, or none if it can't be cut. TMA can read the operands."""
     result, grain = problem.result, VECTOR_BYTES // problem.result.out.dtype.itemsize
     shift = -result.out.strides[-2] % grain  # how many columns later each row's first aligned one is
     if not shift or result.reductions or result.symmetry:
@@ -46,14 +46,14 @@ def pieces(problem: Problem) -> list[Problem]:
 
 
 def _can_read(problem: Problem) -> bool:
-    """Along K. A piece's batches lie closer together, so a tensor map may have too few layers for them."""
+    """Return whether TMA can read the operands along K. A piece may need more layers than a map has."""
     return all(map(fits_tma, (problem.a, *(x.transposed() for x in problem.bs))))
 
 
 def _batches(
     problem: Problem, count: int, step: tuple[int, int], size: tuple[int, int], spacing: int = 1
 ) -> Problem:
-    """Parts of the result that start `step` apart, as a further batch axis, with rows `spacing` apart."""
+    """Return a batch of parts of the result, which start `step` apart and have rows `spacing` apart."""
 
     def cutting(by_rows: bool, by_cols: bool) -> Callable[[Matrix], Matrix]:
         def cut(x: Matrix) -> Matrix:

@@ -32,7 +32,7 @@ _MOST_SPLIT_WAVES = 4
 
 
 def promising(problem: Problem, device: Device, pins: Params, budget: int) -> list[Params]:
-    """The planner's own choice, its runners-up, then the cheapest of the wider space."""
+    """Return the planner's own choice, its runners-up, then the cheapest of the wider space."""
     menu = priced_candidates(problem, device, pins)[: ceil_div(budget, 6)]
     built = []
     for swap in (False, True) if pins.swap is None else (pins.swap,):
@@ -54,7 +54,7 @@ def promising(problem: Problem, device: Device, pins: Params, budget: int) -> li
 
 
 def _configs(problem: Problem, device: Device, pins: Params) -> Iterator[TileConfig]:
-    """Less those with blocks that would have nothing to do, or more splitting than can pay."""
+    """Yield every tile that has no idle block, and no more splitting than can pay."""
     pinned, types = pins.pinned(), Types.of(problem)
     for values in itertools.product(*([pinned[x]] if x in pinned else _AXES[x] for x in TileConfig._fields)):
         x = TileConfig._make(values)
@@ -74,7 +74,7 @@ def _configs(problem: Problem, device: Device, pins: Params) -> Iterator[TileCon
 
 
 def other_clusters(params: Params) -> list[Params]:
-    """Some may be invalid."""
+    """Return the params with each small cluster. Some of them may be invalid."""
     return [replace(params, cluster_m=m, cluster_n=n) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2))]
 
 

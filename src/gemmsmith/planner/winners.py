@@ -107,12 +107,12 @@ def are_any(*, again: bool) -> bool:
 
 
 def find_listed(key: Key) -> Winner | None:
-    """Like `find`, but it reads the disk only for a winner that was there when the folder was listed."""
+    """Find a winner, but read the disk only if it was there when the folder was listed."""
     return find(key) if f"{digest(key)}.json" in _listing(os.environ.get("GEMMSMITH_CACHE")) else None
 
 
 def winners() -> list[Winner]:
-    """Every saved winner, for any GPU."""
+    """Return every saved winner, for any GPU."""
     found = filter(None, map(_read, folder().glob("*.json")))
     return sorted(found, key=lambda x: (x.key["gpu"], x.key["kernels"], x.key["a"]["shape"], digest(x.key)))
 

@@ -15,7 +15,7 @@ Axes: TypeAlias = tuple[int | None, ...]
 
 
 def axes_of(x: Any, of_owner: Sequence[int | None]) -> Axes:
-    """Of a tensor that broadcasts against one with those axes."""
+    """Return the axes of a tensor that broadcasts against one with those axes."""
     last = of_owner[len(of_owner) - x.ndim :]
     return tuple(None if size == 1 else axis for size, axis in zip(x.shape, last, strict=True))
 
@@ -53,7 +53,7 @@ class Division:
 
     @property
     def placements(self) -> tuple[Any, ...]:
-        """Of the result."""
+        """Return the result's placements."""
         return tuple(Replicate() if x is None else Partial() if x == K else Shard(x) for x in self.cuts)
 
     @property
@@ -61,7 +61,7 @@ class Division:
         return replace(self, cuts=tuple(None if x == K else x for x in self.cuts))
 
     def start(self, axis: int | None) -> int:
-        """Of this rank's part, as `torch.chunk` cuts."""
+        """Return where this rank's part starts, as `torch.chunk` cuts."""
         if axis is None:
             return 0
         start, size = 0, self.sizes[axis]

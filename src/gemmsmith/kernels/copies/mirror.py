@@ -1,4 +1,4 @@
-"""Copies the lower triangle of each square matrix onto its upper one, through shared memory.
+"""Copy the lower triangle of each square matrix onto its upper one, through shared memory.
 
 It moves bits, so one kernel serves every type of a size. For a Hermitian matrix it flips the sign of the
 imaginary parts, and clears those on the diagonal.
@@ -17,6 +17,7 @@ from gemmsmith.backends.interface import Launch, Region
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
+from gemmsmith.kernels.runs import load_run, store_run
 from gemmsmith.kernels.schedulers.tile_order import TileOrder, Tiles
 from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value, otherwise, when
 from gemmsmith.lang.deferred import defer
@@ -78,12 +79,6 @@ def mirror(form: _Form, args: Arguments) -> None:
     def index(row: Value, col: Value) -> Value:
         return (start + down * row + across * col) * planes
 
-    def store(at: Value, words: list[Value]) -> None:
-        if len(words) > 1:
-            x.store_vector(at, words)
-        else:
-            x[at] = words[0]
-
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     # With an odd number of rows of squares, the middle row comes twice. Only one block may touch a square.
@@ -91,9 +86,7 @@ def mirror(form: _Form, args: Arguments) -> None:
         loaded = []
         for i in lines:
             at, inside = index(top + i, left + first), (top + i < size) & (left + first < size)
-            loaded.append(
-                [*x.load_vector(at, run * planes, inside)] if run * planes > 1 else [x.load(at, inside)]
-            )
+            loaded.append(load_run(x, at, run * planes, inside))
         for i, words in zip(lines, loaded, strict=True):
             for j, word in enumerate(words):
                 square[(j % planes * side + i) * pitch + first + j // planes] = word
@@ -107,9 +100,9 @@ def mirror(form: _Form, args: Arguments) -> None:
                 element[1] = lang.where(row == col + j, 0, element[1] ^ sign)
             with when(col < size):
                 with when(row <= col):
-                    store(index(row, col), [word for element in elements for word in element])
+                    store_run(x, index(row, col), [word for element in elements for word in element])
                 if run > 1:
                     with otherwise():
                         for j in range(1, run):
                             with when(row <= col + j):
-                                store(index(row, col + j), elements[j])
+                                store_run(x, index(row, col + j), elements[j])

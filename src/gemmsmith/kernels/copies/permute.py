@@ -1,9 +1,9 @@
-"""Copies an array of any rank from one set of strides to another.
+"""Copy an array of any rank from one set of strides to another.
 
-The axes are dealt into two groups, each counted as one index: `across` has those that are nearest in the
+The axes are sorted into two groups, each counted as one index: `across` has those that are nearest in the
 target, and `down` those that are nearest in the source. So short axes fill a block as well as long ones do.
 A thread moves cells. Where the contiguous axis changes, a cell is a square that is read in vectors along
-one side and written in vectors along the other. It turns in registers, so nothing waits at a barrier.
+one side and written in vectors along the other. It is transposed in registers, so nothing waits at a barrier.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from gemmsmith.backends.interface import Argument, Launch, Region
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
+from gemmsmith.kernels.runs import load_run, store_run
 from gemmsmith.lang import I32, I64, U8, U16, U32, U64, Arguments, DType, Program, Value, when
 from gemmsmith.lang.deferred import defer
 
@@ -39,13 +40,13 @@ class _Form(NamedTuple):
     dtype: DType
     reads: int  # elements in a load
     writes: int
-    turns: bool
+    transposes: bool
     axes: tuple[int, int]  # across and down
 
     @property
     def cells(self) -> int:
         """The number of cells that a thread moves."""
-        return ceil_div(_LOADS, self.writes if self.turns else 1)
+        return ceil_div(_LOADS, self.writes if self.transposes else 1)
 
 
 def launch(axes: Sequence[Axis], itemsize: int, alignments: tuple[int, int]) -> Launch:
@@ -69,7 +70,7 @@ def launch(axes: Sequence[Axis], itemsize: int, alignments: tuple[int, int]) -> 
         reads = writes = min(reads, writes)
     for i, run in {near: reads, 0: writes}.items():
         axes[i] = Axis(sizes[i] // run, sources[i] * run, targets[i] * run)
-    across, down = _dealt(axes, near)
+    across, down = _grouped(axes, near)
     form = _Form(dtype, reads, writes, near > 0, (len(across), len(down)))
     width, height = _cells(across), _cells(down)
     if max(width, height) > _MOST_CELLS:
@@ -104,14 +105,14 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def _vector(sizes: Sequence[int], strides: Sequence[int], axis: int, alignment: int, dtype: DType) -> int:
-    """The most elements along `axis` that one access can take."""
+    """Return the most elements along `axis` that one access can take."""
     if strides[axis] != 1:
         return 1
     others = (step for i, step in enumerate(strides) if i != axis)
     return math.gcd(VECTOR_BYTES // dtype.itemsize, alignment, sizes[axis], *others)
 
 
-def _dealt(axes: Sequence[Axis], near: int) -> tuple[list[Axis], list[Axis]]:
+def _grouped(axes: Sequence[Axis], near: int) -> tuple[list[Axis], list[Axis]]:
     """The group that has fewer cells takes the axis that is next in its array."""
     across, down = [axes[0]], [axes[near]] if near else []
     rest = [x for i, x in enumerate(axes) if i not in (0, near)]
@@ -166,8 +167,8 @@ def permute(form: _Form, args: Arguments) -> None:
     across, down = _Group(args, "across", form.axes[0]), _Group(args, "down", form.axes[1])
 
     def lines(name: str, count: int) -> list[Value | int]:
-        """Their offsets in a cell. Given multiples of one stride, the compiler would split the vectors."""
-        return [0, *(args.scalar(f"{name}_{i}", I64) for i in range(1, count if form.turns else 1))]
+        """Return their offsets in a cell. Multiples of one stride would make the compiler split vectors."""
+        return [0, *(args.scalar(f"{name}_{i}", I64) for i in range(1, count if form.transposes else 1))]
 
     reads, writes = lines("read", form.writes), lines("write", form.reads)
     lane_bits, down_bits = args.scalar("lane_bits", I32), args.scalar("down_bits", I32)
@@ -182,18 +183,11 @@ def permute(form: _Form, args: Arguments) -> None:
     lang.allow_next_kernel()
 
     def load(index: Value, inside: Value) -> list[Value]:
-        return (
-            [*source.load_vector(index, form.reads, inside)]
-            if form.reads > 1
-            else [source.load(index, inside)]
-        )
+        return load_run(source, index, form.reads, inside)
 
     cells = [[load(start + line, inside) for line in reads] for start, _, inside in places]
     for cell, (_, start, inside) in zip(cells, places, strict=True):
         with when(inside):
-            runs = [list(x) for x in zip(*cell, strict=True)] if form.turns else cell
+            runs = [list(x) for x in zip(*cell, strict=True)] if form.transposes else cell
             for line, run in zip(writes, runs, strict=True):
-                if form.writes > 1:
-                    target.store_vector(start + line, run)
-                else:
-                    target[start + line] = run[0]
+                store_run(target, start + line, run)

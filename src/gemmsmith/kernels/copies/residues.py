@@ -1,4 +1,4 @@
-"""Converts float64 to the bytes that `core/moduli.py` multiplies: a plane of residues for each modulus.
+"""Convert float64 to the bytes that `core/moduli.py` multiplies: a plane of residues for each modulus.
 
 It also writes a plane of magnitudes. Those of a row that can't be scaled are zeros, so it fails the check on
 the error. Those of a row of zeros are 255, since it has no error.

@@ -1,4 +1,4 @@
-"""Packs a matrix whose columns are contiguous as rows, through shared memory, so both sides move whole lines.
+"""Copy a column-major matrix into a row-major one, through shared memory, so both sides move whole lines.
 
 A thread reads 16 bytes from each of as many columns as a 32-bit word has elements, and turns them into
 words of rows in its registers. Only words pass through shared memory.
@@ -15,6 +15,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Result
 from gemmsmith.kernels import batches, ceil_div
 from gemmsmith.kernels.epilogue.elementwise import COPY
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
+from gemmsmith.kernels.runs import load_run
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.lang import I32, U32, Arguments, Program, Value
 from gemmsmith.lang.deferred import defer
@@ -77,11 +78,7 @@ def transpose(output: Output, per_word: int, args: Arguments) -> None:
 
     def load(i: int, j: int) -> list[Value]:
         index, inside = source.index(start, i, j), (lines_left > i) & (words_left > j)
-        return (
-            [*source.data.load_vector(index, vector, inside)]
-            if vector > 1
-            else [source.data.load(index, inside)]
-        )
+        return load_run(source.data, index, vector, inside)
 
     runs = [[x for j in range(0, _RUN, vector) for x in load(i, j)] for i in range(per_word)]
     bits = 32 // per_word

@@ -15,6 +15,7 @@ from gemmsmith.formats.groups import GroupRows
 from gemmsmith.kernels import batches, codebook, elements
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.elements import Coded
+from gemmsmith.kernels.runs import load_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import I32, I64, Arguments, DType, Index, Value, lift, saturate, when
 
@@ -126,10 +127,7 @@ class Strided:
         return start + self.down * down + self.across * across
 
     def load(self, start: Value, down: Index, across: Index, inside: Value, count: int = 1) -> list[Value]:
-        index = self.index(start, down, across)
-        return (
-            [*self.data.load_vector(index, count, inside)] if count > 1 else [self.data.load(index, inside)]
-        )
+        return load_run(self.data, self.index(start, down, across), count, inside)
 
     def rounded(
         self, start: Value, down: Index, across: int, rows_left: Value, cols_left: Value, run: Sequence[Value]

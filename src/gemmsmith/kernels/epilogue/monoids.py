@@ -182,7 +182,7 @@ class _Index(_Extreme):
 
 
 class _RunningIndex(Running):
-    """Keeps the group of values that holds the extreme, and searches it only at the end.
+    """A state that keeps the group of values that holds the extreme, and searches it only at the end.
 
     That takes a move for each value, where a search takes two instructions. Every group must have the same
     spacing. The index means nothing until some value beats the padding.

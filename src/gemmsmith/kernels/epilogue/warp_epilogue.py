@@ -17,7 +17,7 @@ def warp_layout(columns: int) -> WarpLayout:
     return WarpLayout(SUBTILE_ROWS, columns, (1, 2))
 
 
-class Epilogue:
+class WarpEpilogue:
     def __init__(self, store: OutputStore, loader: EpilogueLoader) -> None:
         self.store, self.loader = store, loader
 

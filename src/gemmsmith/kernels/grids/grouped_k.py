@@ -16,16 +16,16 @@ from gemmsmith.lang import Arguments, DType, loop, when
 
 def grid(args: Arguments, output: Output, tile: Tile, dtype: DType, threads: int) -> Window:
     """The block of an empty group writes its zeros here."""
-    block = dense.grid(args, output, tile)
-    bounds, (batch, row, col) = GroupBounds(args, dtype), block.corner
+    window = dense.grid(args, output, tile)
+    bounds, (batch, row, col) = GroupBounds(args, dtype), window.corner
     bounds.move_to(batch[0])
-    block.first, block.stop, block.has_tile = bounds.start, bounds.stop, bounds.start < bounds.stop
+    window.first, window.stop, window.has_tile = bounds.start, bounds.stop, bounds.start < bounds.stop
     with when(bounds.start == bounds.stop):
         for i in loop(lang.thread_index(), tile.block_m * tile.block_n, threads, unroll=1):
-            y, x, out = row + i // tile.block_n, col + i % tile.block_n, block.arrays.out
+            y, x, out = row + i // tile.block_n, col + i % tile.block_n, window.arrays.out
             zero = lang.lift(0.0).to(output.out.dtype)
-            out.store(out.start(Place(batch, y, x)), 0, 0, (y < block.m) & (x < block.n), zero)
-    return block
+            out.store(out.start(Place(batch, y, x)), 0, 0, (y < window.m) & (x < window.n), zero)
+    return window
 
 
 def launch(kernel: TiledKernel, problem: Problem, offsets: Matrix, band: int) -> Launch:

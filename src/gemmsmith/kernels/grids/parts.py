@@ -90,6 +90,6 @@ def program(body: Body, prefix: str, grid: Callable[..., Window], *settings: Any
 
 
 def _kernel(body: Body, grid: Callable[..., Window], settings: tuple[Any, ...], args: Arguments) -> None:
-    block = grid(args, body.output, body.kernel, *settings)
-    with nullcontext() if block.has_tile is None else when(block.has_tile):
-        body.gemm(body.kernel, *body.parts, args, block)
+    window = grid(args, body.output, body.kernel, *settings)
+    with nullcontext() if window.has_tile is None else when(window.has_tile):
+        body.gemm(body.kernel, *body.parts, args, window)

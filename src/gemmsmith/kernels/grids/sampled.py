@@ -22,13 +22,13 @@ from gemmsmith.lang import I32, Arguments
 
 
 def grid(args: Arguments, output: Output, tile: Tile) -> Window:
-    block = dense.grid(args, output, tile)
-    samples, ((entry, _, _), row, col) = Samples(args), block.corner
+    window = dense.grid(args, output, tile)
+    samples, ((entry, _, _), row, col) = Samples(args), window.corner
     top, left = samples.start(entry)
-    block.corner = Place([samples.place(entry), top, left], row, col)
-    block.m = lang.minimum(block.m, args.scalar("whole_m", I32) - top)
-    block.n = lang.minimum(block.n, args.scalar("whole_n", I32) - left)
-    return block
+    window.corner = Place([samples.place(entry), top, left], row, col)
+    window.m = lang.minimum(window.m, args.scalar("whole_m", I32) - top)
+    window.n = lang.minimum(window.n, args.scalar("whole_n", I32) - left)
+    return window
 
 
 def as_batch(problem: Problem) -> Problem:

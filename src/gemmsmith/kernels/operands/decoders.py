@@ -160,7 +160,7 @@ class _CodebookDecoder(Decoder):
 
 
 class _QuantizedDecoder(Decoder):
-    """Gives exactly the values of `Quantization.read`."""
+    """This decoder gives exactly the values of `Quantization.read`."""
 
     def __init__(self, name: str, codes: Codes, dtype: DType, args: Arguments, *, neighbours: bool) -> None:
         assert codes.quantized

@@ -83,7 +83,7 @@ def codes_of(x: Matrix) -> Matrix:
 
 @lru_cache(maxsize=1024)
 def can_decode(x: Matrix) -> bool:
-    """`x` has K as its last axis."""
+    """Return whether a kernel can decode `x`, whose last axis is K, straight into fragments."""
     if x.storage is None or Codes.of(x) is None or x.dtype not in (F16, BF16) or x.is_transposed:
         return False
     if places_of(x) and any(x.strides[:-2]):  # each expert would need its own copy of the other operand
@@ -134,7 +134,7 @@ class Table:
         return Shared(lang.dot_bytes(word, selector, self.mine).view(I32), U32)[0]
 
     def pair(self, word: Value, place: Index) -> Value:
-        """The values of a word's codes `2 * place` and the next. A `place` that isn't a number is a U32."""
+        """Return the values of a word's codes `2 * place` and the next. A traced `place` is a U32."""
         if self.codes.bits == 8:
             return lang.permute_bytes(self._entry(word, 2 * place), self._entry(word, 2 * place + 1), 0x5410)
         if self.codes.bits == 4:

@@ -42,11 +42,11 @@ class Operand:
     """A, or B's transpose, in one block's batch. (row, k) is at `start + row * down + k * along`."""
 
     def __init__(
-        self, name: str, dtype: DType, args: Arguments, block: Window, *, unit: str | None = None
+        self, name: str, dtype: DType, args: Arguments, window: Window, *, unit: str | None = None
     ) -> None:
         """`unit` names the stride, "down" or "along", that is known to be 1."""
         self.data = args.pointer(name, dtype)
-        self.start = batches.offset(block.corner.batch, block.arrays.batch.strides(name, I64))
+        self.start = batches.offset(window.corner.batch, window.arrays.batch.strides(name, I64))
         self.down, self.along = (
             lang.lift(1, I64) if axis == unit else args.scalar(f"{name}_{axis}", I64)
             for axis in ("down", "along")

@@ -1,4 +1,4 @@
-"""From the offsets of a grouped product to its tiles. Each warp works that out for itself."""
+"""Find the tiles of a grouped product from its offsets. Each warp works that out for itself."""
 
 from __future__ import annotations
 

@@ -84,23 +84,23 @@ class Side(NamedTuple):
 
 
 class Loader:
-    """Moves one operand's tiles into shared memory, where K is the slower axis.
+    """A loader moves one operand's tiles into shared memory, where K is the slower axis.
 
-    Rows past the edge read the last row again, and the ragged step of K is the first, so later ones need
+    Rows past the edge read the last row again, and the ragged K tile is the first, so later ones need
     no masks.
     """
 
     def __init__(
-        self, name: str, side: Side, kernel: Tiling, size: int, args: Arguments, block: Window
+        self, name: str, side: Side, kernel: Tiling, size: int, args: Arguments, window: Window
     ) -> None:
-        self.side, self.kernel, self.size, self.block = side, kernel, size, block
-        run, thread, batch = kernel.run, lang.thread_index(), block.arrays.batch
-        top, self.rows = (block.corner.row, block.m) if name == "a" else (block.corner.col, block.n)
+        self.side, self.kernel, self.size, self.window = side, kernel, size, window
+        run, thread, batch = kernel.run, lang.thread_index(), window.arrays.batch
+        top, self.rows = (window.corner.row, window.m) if name == "a" else (window.corner.col, window.n)
         self.planes = planes_of(side.dtype)
         self.layout = side.layout and side.layout.declare(name, args, batch)
         if not self.layout:
             unit = ("along" if side.runs_along_k else "down") if side.by_vector else None
-            self.source = Operand(name, real_dtype(side.dtype), args, block, unit=unit)
+            self.source = Operand(name, real_dtype(side.dtype), args, window, unit=unit)
         self.transform = side.transform and Arrays(side.transform, args, f"{name}_transform_", batch)
         width = kernel.block_k if side.runs_along_k else size
         outer, inner, apart = thread * run // width, thread * run % width, THREADS * run // width
@@ -114,7 +114,9 @@ class Loader:
         together = run if side.by_vector else side.layout.vector if side.layout else 1
         last = self.rows - (1 if side.runs_along_k else together)
         self.tops = [lang.minimum(top + self.row + down, last) for down, _ in self.passes]
-        self.depth = Var(block.stop - ((block.stop - block.first - 1) // kernel.block_k + 1) * kernel.block_k)
+        self.depth = Var(
+            window.stop - ((window.stop - window.first - 1) // kernel.block_k + 1) * kernel.block_k
+        )
         self.indices = [
             Var(self.source.index(row, self.depth + self.k + deeper) * self.planes)
             for row, (_, deeper) in zip(self.tops, self.passes, strict=True)
@@ -135,7 +137,7 @@ class Loader:
         for which, (row, (_, deeper)) in enumerate(zip(self.tops, self.passes, strict=True)):
             k = self.depth + self.k + deeper
             places = [(row, k + i) if side.runs_along_k else (row + i, k) for i in range(run)]
-            masks = [k >= self.block.first if is_first else lang.lift(True) for _, k in places]
+            masks = [k >= self.window.first if is_first else lang.lift(True) for _, k in places]
             if not (side.by_vector or side.runs_along_k):
                 masks = [mask & (row < self.rows) for mask, (row, _) in zip(masks, places, strict=True)]
             values = self._looked_up(places, masks) if self.layout else self._read(self.indices[which], masks)
@@ -160,14 +162,14 @@ class Loader:
     def _looked_up(self, places: list[tuple[Value, Value]], masks: list[Value]) -> list[Value]:
         layout, zero = self.layout, lang.lift(0)
         assert layout
-        start, count = layout.start(Place(self.block.corner.batch, zero, zero)), layout.access.vector
+        start, count = layout.start(Place(self.window.corner.batch, zero, zero)), layout.access.vector
         if isinstance(layout.access.lookup, Coded) and not self.side.runs_along_k:
             places = [(k, row) for row, k in places]
         firsts = zip(places[::count], masks[::count], strict=True)
         return [x for place, mask in firsts for x in layout.load(start, *place, mask, count)]
 
     def _read(self, index: Value, masks: list[Value]) -> list[Value]:
-        """A run as it lies in memory."""
+        """Return a run as it lies in memory."""
         data, count = self.source.data, len(masks) * self.planes
         if self.side.by_vector:
             vector = min(count, VECTOR_BYTES // data.dtype.itemsize)
@@ -186,7 +188,7 @@ class Loader:
         assert arrays
 
         def finished(run: list[Value], row: Value, k: Value) -> list[Value]:
-            place = Place(self.block.corner.batch, *((row, k) if self.side.runs_along_k else (k, row)))
+            place = Place(self.window.corner.batch, *((row, k) if self.side.runs_along_k else (k, row)))
             return [x.to(arrays.output.out.dtype) for x in Cursor(arrays, place).finish([run])[0]]
 
         if masks is None:
@@ -208,6 +210,6 @@ class Loader:
                     own.store_vector(self.at(deeper, 0) + plane * self.plane, values)
 
     def fragment(self, own: Shared, k: Index, starts: range) -> list[Value]:
-        """The runs from each of `starts`, one plane after the other."""
+        """Return the runs from each of `starts`, one plane after the other."""
         places = [self.at(k, i + plane * self.plane) for plane in range(self.planes) for i in starts]
         return [x for place in places for x in own.load_vector(place, self.kernel.run)]

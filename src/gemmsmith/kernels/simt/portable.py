@@ -57,7 +57,7 @@ class Portable:
 
     @property
     def run(self) -> int:
-        """Elements that a thread moves at once."""
+        """The number of elements that a thread moves at once."""
         return VECTOR_BYTES // self.dtype.itemsize
 
     @property
@@ -74,7 +74,7 @@ class Portable:
 
     @property
     def most_shared_bytes(self) -> int:
-        """If both operands need their gaps."""
+        """The shared memory of a block, if both operands need their gaps."""
         elements = self.block_k * (self.block_m + self.block_n) + 2 * max(self.block_k, 8 * self.run)
         return self.stages * self.operator.parts * elements * self.dtype.itemsize
 
@@ -129,8 +129,8 @@ class Portable:
         return dense.without_crowding(launch, self, span)
 
 
-class Sums:
-    """A thread's: `rows[y][i][x]` is the sum i of its element (y, x)."""
+class Accumulators:
+    """A thread's accumulators. `rows[y][i][x]` is accumulator i of its element (y, x)."""
 
     def __init__(self, kernel: Portable, height: int, width: int, swapped: bool, args: Arguments) -> None:
         is_log_sum = semirings.is_log_sum(kernel.operator)
@@ -167,14 +167,16 @@ def _transposed(rows: list[list[Element]]) -> list[list[Element]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def gemm(kernel: Portable, a_side: Side, b_side: Side, swapped: bool, args: Arguments, block: Window) -> None:
+def gemm(
+    kernel: Portable, a_side: Side, b_side: Side, swapped: bool, args: Arguments, window: Window
+) -> None:
     place, sides = _place(kernel), (a_side, b_side)
     if any(x.rows_per_scale for x in sides):
-        sums = _scaled_sums(kernel, sides, place, swapped, args, block)
+        sums = _scaled_sums(kernel, sides, place, swapped, args, window)
     else:
-        sums = _sums(kernel, sides, place, swapped, args, block)
-    corner = block.corner
-    cursor = Cursor(block.arrays, Place(corner.batch, corner.row + place.row, corner.col + place.col))
+        sums = _sums(kernel, sides, place, swapped, args, window)
+    corner = window.corner
+    cursor = Cursor(window.arrays, Place(corner.batch, corner.row + place.row, corner.col + place.col))
     _store(sums, cursor, kernel, place.downs, place.acrosses)
 
 
@@ -203,23 +205,23 @@ def _scaled_sums(
     place: _ThreadPlace,
     swapped: bool,
     args: Arguments,
-    block: Window,
-) -> Sums:
+    window: Window,
+) -> Accumulators:
     """Sum each 128 of K by itself, and then scale it. Scaled operands could overflow where no term does."""
-    run, corner = kernel.run, block.corner
-    totals = Sums(kernel, len(place.downs) * run, len(place.acrosses) * run, swapped, args)
+    run, corner = kernel.run, window.corner
+    totals = Accumulators(kernel, len(place.downs) * run, len(place.acrosses) * run, swapped, args)
 
     def scales(name: str, side: Side, k_block: Value, first: Value, starts: range) -> list[Value]:
         if not side.rows_per_scale:
             return [lang.lift(1.0)] * (len(starts) * run)
-        source = ScaleMatrix(name, side.rows_per_scale, args, block.arrays.batch, I64)
+        source = ScaleMatrix(name, side.rows_per_scale, args, window.arrays.batch, I64)
         column = source.column(corner.batch, k_block)
         return [source.data[source.index(column, first + (x + i))] for x in starts for i in range(run)]
 
-    for k_block in loop(block.first // SCALE_BLOCK, (block.stop - 1) // SCALE_BLOCK + 1, unroll=1):
-        part = copy.copy(block)
+    for k_block in loop(window.first // SCALE_BLOCK, (window.stop - 1) // SCALE_BLOCK + 1, unroll=1):
+        part = copy.copy(window)
         part.first = k_block * SCALE_BLOCK  # the planner splits K only at these
-        part.stop = part.first + lang.minimum(block.stop - part.first, SCALE_BLOCK)
+        part.stop = part.first + lang.minimum(window.stop - part.first, SCALE_BLOCK)
         sums = _sums(kernel, sides, place, swapped, args, part)
         lang.sync_block()  # or the next block of K overwrites what another thread still reads
         of_rows = scales("a", sides[0], k_block, corner.row + place.row, place.downs)
@@ -236,12 +238,12 @@ def _sums(
     place: _ThreadPlace,
     swapped: bool,
     args: Arguments,
-    block: Window,
-) -> Sums:
+    window: Window,
+) -> Accumulators:
     """Return this thread's sums over the block's part of K."""
     (row, col, downs, acrosses), run, dtype = place, kernel.run, kernel.dtype
-    a = Loader("a", sides[0], kernel, kernel.block_m, args, block)
-    b = Loader("b", sides[1], kernel, kernel.block_n, args, block)
+    a = Loader("a", sides[0], kernel, kernel.block_m, args, window)
+    b = Loader("b", sides[1], kernel, kernel.block_n, args, window)
     side_elements = a.elements + b.elements
     a_shared = lang.shared(2 * side_elements, dtype)
     b_shared = a_shared + a.elements
@@ -267,7 +269,7 @@ def _sums(
             winners.end_tile()
 
     def unrolled_steps(later: Value) -> None:
-        """The one that is in shared memory, and `later` more."""
+        """Multiply the K tile that is in shared memory, and `later` more."""
         ready = [Var(x) for x in fragments(0)]
         is_early = kernel.fetches_early and a.only_moves and b.only_moves  # any use of a load waits for it
         ahead = [x.empty_runs() for x in (a, b) if is_early]
@@ -294,15 +296,15 @@ def _sums(
                 winners.end_tile()
         rolled_step(0)  # the last step runs once, so it isn't worth unrolling
 
-    sums = Sums(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
+    sums = Accumulators(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
     put_on_other_side(a.fetch(is_first=True), b.fetch(is_first=True))
     later, padding = (
-        (block.stop - block.first - 1) // kernel.block_k,
-        (block.first - block.stop) % kernel.block_k,
+        (window.stop - window.first - 1) // kernel.block_k,
+        (window.first - window.stop) % kernel.block_k,
     )
     winners = None
     if has_indices(kernel.operator):
-        winners = semirings.Winners(kernel.operator, sums.rows, block, kernel.block_k, padding)
+        winners = semirings.Winners(kernel.operator, sums.rows, window, kernel.block_k, padding)
     if not kernel.is_unrolled:
         first = Var(padding)
         for _ in loop(0, later, unroll=1):
@@ -322,8 +324,8 @@ def _sums(
         rows, cols = (
             [lang.minimum(first + (start + i), size - 1) for start in starts for i in range(run)]
             for first, starts, size in (
-                (block.corner.row + row, downs, block.m),
-                (block.corner.col + col, acrosses, block.n),
+                (window.corner.row + row, downs, window.m),
+                (window.corner.col + col, acrosses, window.n),
             )
         )
         winners.search((a.source, b.source), (rows, cols), swapped, sums.numbers)
@@ -332,7 +334,7 @@ def _sums(
     return sums
 
 
-def _store(sums: Sums, cursor: Cursor, kernel: Portable, downs: range, acrosses: range) -> None:
+def _store(sums: Accumulators, cursor: Cursor, kernel: Portable, downs: range, acrosses: range) -> None:
     run, reduction = kernel.run, TileReduction(cursor, kernel.warp_layout)
     together = Fragment.WIDTH // acrosses.step if cursor.arrays.output.tile else 1
     for y in range(sums.height):

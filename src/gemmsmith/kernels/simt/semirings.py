@@ -61,16 +61,16 @@ class Winners:
     last tile of K that changed each value, and `search` then reads that tile's terms again.
     """
 
-    def __init__(self, operator: Operator, rows: Rows, block: Window, block_k: int, padding: Value) -> None:
+    def __init__(self, operator: Operator, rows: Rows, window: Window, block_k: int, padding: Value) -> None:
         assert type(operator) is SemiringOperator
-        self.operator, self.rows, self.block, self.block_k = operator, rows, block, block_k
+        self.operator, self.rows, self.window, self.block_k = operator, rows, window, block_k
         self.places = list(itertools.product(range(len(rows)), range(len(rows[0][0]))))
         self.before = {(y, x): Var(rows[y][0][x]) for y, x in self.places}
-        self.starts = {place: Var(block.first) for place in self.places}
-        self.next_start = Var(block.first - padding)
+        self.starts = {place: Var(window.first) for place in self.places}
+        self.next_start = Var(window.first - padding)
 
     def end_tile(self) -> None:
-        start = lang.maximum(self.next_start, self.block.first)
+        start = lang.maximum(self.next_start, self.window.first)
         for y, x in self.places:
             value, before, own = self.rows[y][0][x], self.before[y, x], self.starts[y, x]
             own.set(where(has_changed(before, value), start, own))
@@ -91,7 +91,7 @@ class Winners:
                 for x, col in enumerate(lines[1]):
                     is_open, winner = found[x] == 0, lang.lift(0)
                     for i in reversed(range(_SEARCHED_AT_ONCE)):
-                        k = lang.minimum(self.starts[y, x] + step + i, self.block.stop - 1)
+                        k = lang.minimum(self.starts[y, x] + step + i, self.window.stop - 1)
                         places = zip(sources, (lines[0][y], col), strict=True)
                         pair = [source.data.load(source.index(line, k), is_open) for source, line in places]
                         term = self.operator.term(*pair[:: -1 if swapped else 1], *numbers)

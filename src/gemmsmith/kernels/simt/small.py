@@ -19,6 +19,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
+from gemmsmith.kernels.runs import load_run, store_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
 from gemmsmith.lang import I32, I64, Arguments, Program, Shared, Value, loop, when
@@ -187,13 +188,6 @@ def _load(memory: Shared, index: Value, count: int) -> list[Value]:
     return [x for i in range(0, count, vector) for x in memory.load_vector(index + i, vector)]
 
 
-def _store(memory: Shared, index: Value, values: Sequence[Value]) -> None:
-    if len(values) == 1:
-        memory[index] = values[0]
-    else:
-        memory.store_vector(index, values)
-
-
 def _copy(copies: Sequence[_Copy], threads: int) -> None:
     """Copy both operands at once, so that the block waits for memory as few times as it can."""
     thread = lang.thread_index()
@@ -207,15 +201,10 @@ def _copy(copies: Sequence[_Copy], threads: int) -> None:
             for i in range(_LOADS_IN_FLIGHT):
                 place = (first + i * threads) * x.vector
                 index, inside = x.start + place, place + x.vector <= x.length
-                values = (
-                    x.source.load_vector(index, x.vector, inside)
-                    if x.vector > 1
-                    else [x.source.load(index, inside)]
-                )
-                loaded.append((x, place, inside, [*values]))
+                loaded.append((x, place, inside, load_run(x.source, index, x.vector, inside)))
         for x, place, inside, run in loaded:
             with when(inside):
-                _store(x.memory, place, run)
+                store_run(x.memory, place, run)
     for (x, place), value in zip(ends, last, strict=True):
         with when(place < x.length):
             x.memory[place] = value
@@ -248,7 +237,7 @@ def gemm(kernel: Small, compiled: Compiled, args: Arguments) -> None:
         for x in range(0, tile.width, compiled.staged):
             with when(has_tile & (row + y < block.rows) & (col + x < n)):
                 for target, run in zip(planes, sums.runs(y), strict=True):
-                    _store(target, corner + y * n + x, run[x : x + compiled.staged])
+                    store_run(target, corner + y * n + x, run[x : x + compiled.staged])
     count = block.matrices * block.rows * n
     with when(lang.thread_index() < compiled.stored):  # the last vector may pass the last of the sums
         for target in planes:

@@ -1,7 +1,7 @@
 """The block-sparse kernel for every GPU: the portable kernel, with the steps of K that a line lists.
 
 A line is short, so tiles must be many if they are to share the GPU evenly. Small tiles keep their threads'
-wide sums by dealing each step's K out to teams, which meet in shared memory on the way out.
+many accumulators by sharing each K tile among teams, which meet in shared memory on the way out.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gemmsmith.kernels.operands.strided import Operand
 from gemmsmith.kernels.schedulers.block_sparse import block_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Side
-from gemmsmith.kernels.simt.portable import Portable, Sums
+from gemmsmith.kernels.simt.portable import Accumulators, Portable
 from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, SeekingLoader, lists_of
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
@@ -140,7 +140,7 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
         for register, value in zip((depth, place), line.entry((step + 1) // per_entry), strict=True):
             register.set(value)
 
-    sums = Sums(
+    sums = Accumulators(
         Portable(dtype, kernel.block_m, kernel.block_n), len(downs) * run, len(acrosses) * run, False, args
     )
     fetch(lang.lift(0), b_in)
@@ -177,7 +177,7 @@ class _Tile:
         self.area = self.rows * self.pitch
         self.elements = self.teams * self.area
 
-    def put(self, own: Shared, sums: Sums, rows: Sequence[Value], cols: Sequence[Value]) -> None:
+    def put(self, own: Shared, sums: Accumulators, rows: Sequence[Value], cols: Sequence[Value]) -> None:
         """The thread has a square of sums at each of `rows` and `cols`."""
         for y, row in enumerate(rows):
             for x, col in enumerate(cols):

@@ -107,7 +107,7 @@ class Line:
         }
 
     def window(self, height: int, n: Value, block_k: int) -> Window:
-        """On the first step of one block of the matrix."""
+        """Return a window on the first K tile of one block of the matrix."""
         corner = self.corner._replace(row=self.top)
         return Window(self.arrays, corner, lang.lift(height), n, lang.lift(0), lang.lift(block_k))
 
@@ -131,7 +131,7 @@ class SeekingLoader(Loader):
     def seek_into(
         self, runs: list[list[Var]], depth: Value, *, skip: Index = 0, stop: Value | None = None
     ) -> None:
-        """The step at `depth` along K, in a matrix `skip` elements after the last. From `stop`, zeros."""
+        """Load the K tile at `depth`, of a matrix `skip` elements after the last. From `stop` it is zero."""
         side = self.side
         # Indices that only move stay in registers. The compiler would work fixed ones out at each step.
         distance = self.source.along * (depth - self.depth) + skip
@@ -160,16 +160,16 @@ class SeekingLoader(Loader):
 
 
 class Copier:
-    """Moves b's steps past the registers. A thread's runs in a row share an address, but for constants."""
+    """This copies B straight into shared memory. A thread's runs in a row are at constant distances."""
 
     def __init__(self, b: Loader) -> None:
         self.b, self.k = b, lang.thread_index() // _ROW_THREADS
         col = lang.thread_index() % _ROW_THREADS * b.kernel.run
-        self.place, self.col = b.at(self.k, col), b.block.corner.col + col
+        self.place, self.col = b.at(self.k, col), b.window.corner.col + col
         self.index = b.source.index(self.col, self.k)
 
     def start(self, own: Shared, depth: Value, stop: Value | None) -> None:
-        """The step at `depth` along K. With a `stop`, what lies past either edge is zero."""
+        """Start to copy the K tile at `depth`. With a `stop`, what lies past either edge is zero."""
         b = self.b
         for deeper in range(0, b.kernel.block_k, THREADS // _ROW_THREADS):
             row = self.index + b.source.along * depth + b.source.along * deeper

@@ -88,33 +88,33 @@ class _Tile:
 def term_sums(
     operator: TermSumOperator, inputs: tuple[tuple[_Input, ...], ...], output: Output, args: Arguments
 ) -> None:
-    block, dtype = dense.grid(args, output, TILING), output.acc_dtype
-    corner, across, numbers = block.corner, TILING.block_n // _SIDE, operator.declare(args)
+    window, dtype = dense.grid(args, output, TILING), output.acc_dtype
+    corner, across, numbers = window.corner, TILING.block_n // _SIDE, operator.declare(args)
     row, col = lang.thread_index() // across * _SIDE, lang.thread_index() % across * _SIDE
 
     def tiles(name: str, group: Sequence[_Input], size: int, top: Value, rows: Value) -> list[_Tile]:
         return [
-            _Tile(Operand(f"{name}{i}", x.dtype, args, block), x, dtype, size, top, rows)
+            _Tile(Operand(f"{name}{i}", x.dtype, args, window), x, dtype, size, top, rows)
             for i, x in enumerate(group)
         ]
 
-    lefts = tiles("left", inputs[0], TILING.block_m, corner.row, block.m)
-    rights = tiles("right", inputs[1], TILING.block_n, corner.col, block.n)
-    sources = [Operand(f"own{i}", x.dtype, args, block) for i, x in enumerate(inputs[2])]
+    lefts = tiles("left", inputs[0], TILING.block_m, corner.row, window.m)
+    rights = tiles("right", inputs[1], TILING.block_n, corner.col, window.n)
+    sources = [Operand(f"own{i}", x.dtype, args, window) for i, x in enumerate(inputs[2])]
     owns = {}
     for y, x in itertools.product(range(_SIDE), repeat=2):
         place = (
-            lang.minimum(corner.row + row + y, block.m - 1),
-            lang.minimum(corner.col + col + x, block.n - 1),
+            lang.minimum(corner.row + row + y, window.m - 1),
+            lang.minimum(corner.col + col + x, window.n - 1),
         )
         owns[y, x] = [source.data[source.index(*place)].to(dtype) for source in sources]
 
     sums = [Registers.filled(_SIDE, 0, dtype) for _ in range(_SIDE)]
-    for start in loop(block.first, block.stop, TILING.block_k, unroll=1):
+    for start in loop(window.first, window.stop, TILING.block_k, unroll=1):
         for tile in lefts + rights:
-            tile.load(start, block.stop)
+            tile.load(start, window.stop)
         lang.sync_block()
-        for k in loop(0, lang.minimum(block.stop - start, TILING.block_k), unroll=2):
+        for k in loop(0, lang.minimum(window.stop - start, TILING.block_k), unroll=2):
             a, b = [x.fragment(k, row) for x in lefts], [x.fragment(k, col) for x in rights]
             for (y, x), own in owns.items():
                 values = [*(z[y] for z in a), *(z[x] for z in b), *own]
@@ -122,6 +122,6 @@ def term_sums(
                 sums[y][x] = sums[y][x] + term.to(dtype)
         lang.sync_block()  # or the next step overwrites what another thread still reads
 
-    cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row, corner.col + col))
+    cursor = Cursor(window.arrays, Place(corner.batch, corner.row + row, corner.col + col))
     for y, run in enumerate(sums):
         cursor.store_each(cursor.finish([list(run)], y), y)

@@ -7,7 +7,6 @@ tile of the result. Several threads, the tile's *lanes*, may share it and take t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -17,6 +16,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands.strided import Operand, Window
+from gemmsmith.kernels.runs import load_run
 from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
 from gemmsmith.kernels.simt.lane_sums import THREADS, Lanes
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
@@ -104,9 +104,5 @@ def _rows(
 ) -> Rows:
     source = Operand(name, reading.real_dtype, args, window, unit=reading.unit)
 
-    def read(index: Value, count: int, mask: Value | bool) -> Sequence[Value]:
-        return (
-            [*source.data.load_vector(index, count, mask)] if count > 1 else [source.data.load(index, mask)]
-        )
-
+    read = partial(load_run, source.data)
     return Rows(reading, read, lambda row: source.index(row, 0), source.along, rows, top, edge)

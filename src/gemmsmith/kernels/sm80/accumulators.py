@@ -75,7 +75,7 @@ class Accumulators:
             return [value.to(F32) for value in lang.unpack_pair(part[half], F16)]
         return [part[2 * half], part[2 * half + 1]]
 
-    def store(self, block: Window, memory: Shared, row: Value, col: Value) -> None:
+    def store(self, window: Window, memory: Shared, row: Value, col: Value) -> None:
         """Each warp passes 16 rows at a time through its own subtile of `memory`."""
         dtype, width, thread = self.stored_dtype, self.tile.warp_n, lang.thread_index()
         run, lane = VECTOR_BYTES // dtype.itemsize, thread % 32
@@ -83,8 +83,10 @@ class Accumulators:
         subtile = memory.view(dtype) + thread // 32 * (16 * pitch)
         down, across = lane // (width // run), lane % (width // run) * run
         into, out_of = subtile + (lane // 4 * pitch + lane % 4 * 2), subtile + (down * pitch + across)
-        corner, downs = block.corner, range(0, 16, 32 * run // width)
-        cursor = Cursor(block.arrays, Place(corner.batch, corner.row + row + down, corner.col + col + across))
+        corner, downs = window.corner, range(0, 16, 32 * run // width)
+        cursor = Cursor(
+            window.arrays, Place(corner.batch, corner.row + row + down, corner.col + col + across)
+        )
         reduction = TileReduction(cursor, self.tile.warp_layout(dtype))
 
         def write(parts: dict[tuple[int, int], Registers], y: int) -> None:

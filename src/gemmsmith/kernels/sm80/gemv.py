@@ -78,8 +78,8 @@ class Streaming:
     @property
     def data_bytes(self) -> int:
         sums_bytes = self.block_n * (self.block_m + 4) * F32.itemsize
-        rings = self.warps * max(self.shape.stages * self.shape.stage_bytes, sums_bytes)
-        return max(rings, self.least_bytes - self.codes.table_bytes)
+        pipelines = self.warps * max(self.shape.stages * self.shape.stage_bytes, sums_bytes)
+        return max(pipelines, self.least_bytes - self.codes.table_bytes)
 
     def launch(self, problem: Problem) -> Launch:
         """`problem` has no batches, and B is K-major."""
@@ -113,7 +113,7 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     sums = _multiply(kernel, decoder, stream)
-    lang.sync_block()  # the sums take the rings' place
+    lang.sync_block()  # the sums take the stages' place
     _add_and_store(kernel, arrays, memory.view(F32), sums, top)
 
 

@@ -1,4 +1,4 @@
-"""How a warp of the streaming kernel gets its codes and its part of B: through a ring of its own.
+"""How a warp of the streaming kernel gets its codes and its part of B: through a pipeline of its own.
 
 A stage is cut into pieces of rows, which are waited for and refilled one by one. The first brings B too.
 """
@@ -45,7 +45,7 @@ class Shape:
 
     @property
     def span(self) -> int:
-        """Values of K that a lane takes in a step. Four lanes lie side by side."""
+        """The values of K that a lane takes in a step. Four lanes lie side by side."""
         return 8 * VECTOR_BYTES // self.bits
 
     def row_of(self, line: Index, down: int) -> Index:
@@ -71,7 +71,7 @@ class Stream:
     def __init__(self, shape: Shape, args: Arguments, memory: Shared, warps: int, top: Value) -> None:
         self.shape, self.lane, self.k = shape, lang.thread_index() % 32, args.scalar("k", I32)
         self.line, self.quad, self.top = self.lane // 4, self.lane % 4, top
-        self.ring, self.stage = memory + lang.warp_index() * (shape.stages * shape.stage_bytes), Var(0)
+        self.memory, self.stage = memory + lang.warp_index() * (shape.stages * shape.stage_bytes), Var(0)
         self._declare(args, warps)
 
     @staticmethod
@@ -93,11 +93,11 @@ class Stream:
         self.row_bytes, self.cols_left = args.scalar("row_bytes", I32), args.scalar("b_rows", I32) - self.line
 
     def _codes_at(self, down: int) -> Shared:
-        return self.ring + self.stage * self.shape.stage_bytes + (self.shape.b_bytes + down * _LINE_BYTES)
+        return self.memory + self.stage * self.shape.stage_bytes + (self.shape.b_bytes + down * _LINE_BYTES)
 
     def _b_at(self, row: Value, k: Value) -> Shared:
         """Return an element of B's stage, which lies in boxes, as TMA lays them out."""
-        stage = (self.ring + self.stage * self.shape.stage_bytes).view(self.shape.dtype)
+        stage = (self.memory + self.stage * self.shape.stage_bytes).view(self.shape.dtype)
         return swizzled(stage, _BOX_DEPTH, k // _BOX_DEPTH * self.shape.block_n + row, k % _BOX_DEPTH)
 
     def fetch(self, number: int, k: Value) -> None:
@@ -153,7 +153,7 @@ class BoxStream(Stream):
 
     def _declare(self, args: Arguments, warps: int) -> None:
         self.maps = args.tensor_map("codes", U8), args.tensor_map("b", self.shape.dtype)
-        count, self.turns = self.shape.stages * len(self.shape.pieces), Var(1)  # filling the ring is a turn
+        count, self.turns = self.shape.stages * len(self.shape.pieces), Var(1)  # the first fill is a turn
         self.filled = lang.shared(warps * count, U64, align=8) + lang.warp_index() * count
         with when(lang.elect_one()):
             for tensor_map in self.maps:
@@ -183,7 +183,7 @@ class BoxStream(Stream):
                     )
                 for deeper in range(0, 4 * shape.span, _BOX_DEPTH) if number == 0 else ():
                     to = (
-                        self.ring
+                        self.memory
                         + self.stage * shape.stage_bytes
                         + deeper * shape.block_n * shape.dtype.itemsize
                     )

@@ -1,6 +1,6 @@
-"""The kernel for the tensor cores of sm_80 and later: a ring of asynchronous copies feeds `mma.sync`.
+"""The kernel for the tensor cores of sm_80 and later: a pipeline of asynchronous copies feeds `mma.sync`.
 
-The ragged step of K is taken first, so the main loop masks only the rows of an operand that has a ragged
+The ragged K tile is taken first, so the main loop masks only the rows of an operand that has a ragged
 tile. The sums leave through shared memory, which turns them into runs along the rows.
 """
 
@@ -26,7 +26,7 @@ from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
 from gemmsmith.kernels.sm80.complex_products import ComplexProducts
 from gemmsmith.kernels.sm80.halves import HalfProducts
-from gemmsmith.kernels.sm80.operands import Copier, Decoder, Fragments, Gatherer, Layout, Side
+from gemmsmith.kernels.sm80.operands import Fragments, Layout, Side, loader_for
 from gemmsmith.kernels.sm80.terms import TermProducts
 from gemmsmith.kernels.sm80.transforms import Transformer, in_lines, output_of, prefix_of
 from gemmsmith.lang import (
@@ -103,31 +103,27 @@ class Mma:
         return launch if self.resident_blocks == 1 else dense.without_crowding(launch, self, span)
 
 
-def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments, block: Window) -> None:
+def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments, window: Window) -> None:
     tile, block_k, stages = kernel.tile, kernel.block_k, kernel.stages
     row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
     a_bytes = a_layout.lines * a_layout.pitch
     stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
-    ring = lang.shared(stages * stage_bytes, align=128)
-    a_in, b_in = (
-        (Decoder if x.side.coded else Gatherer if x.side.index_dtype else Copier)(
-            name, x, tile.threads, args, block
-        )
-        for name, x in (("a", a_layout), ("b", b_layout))
-    )
+    memory = lang.shared(stages * stage_bytes, align=128)
+    a_in = loader_for(a)("a", a_layout, tile.threads, args, window)
+    b_in = loader_for(b)("b", b_layout, tile.threads, args, window)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
     slices = range(0, block_k, kernel.mma_k)
     transformers = [
-        (Transformer(name, x, copier, args, block), ring + start)
+        (Transformer(name, x, copier, args, window), memory + start)
         for name, x, copier, start in zip("ab", transforms, (a_in, b_in), (0, a_bytes), strict=True)
         if x
     ]
 
     def fetch(stage: Index, ahead: Index = 0, depth: Value | None = None) -> None:
-        a_in.copy(ring + stage, ahead, depth)
-        b_in.copy(ring + stage + a_bytes, ahead, depth)
+        a_in.copy(memory + stage, ahead, depth)
+        b_in.copy(memory + stage + a_bytes, ahead, depth)
         lang.copy_async_commit()
 
     def fetch_next(stage: Index, depth: Value | None = None) -> None:
@@ -136,7 +132,9 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
         b_in.advance(block_k)
 
     def fragments(stage: Index, k: int) -> list[Value]:
-        return a_out.load(ring + stage, k, kernel.mma_k) + b_out.load(ring + stage + a_bytes, k, kernel.mma_k)
+        return a_out.load(memory + stage, k, kernel.mma_k) + b_out.load(
+            memory + stage + a_bytes, k, kernel.mma_k
+        )
 
     def multiply(words: Sequence[Value], k: int) -> None:
         count = len(words) * tile.warp_m // (tile.warp_m + tile.warp_n)
@@ -167,25 +165,12 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
     def after(stage: Value) -> Value:
         return where(stage == (stages - 1) * stage_bytes, 0, stage + stage_bytes)
 
-    whole_steps = (block.stop - block.first - 1) // block_k  # all but the last, which may be ragged
-    ragged = whole_steps * block_k, block.stop - block.first - whole_steps * block_k
+    whole_steps = (window.stop - window.first - 1) // block_k  # all but the last, which may be ragged
+    ragged = whole_steps * block_k, window.stop - window.first - whole_steps * block_k
     fetch(0, *ragged)
     for step in loop(0, stages - 2, unroll=1):
         fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
-    terms = kernel.terms
-    given = (
-        (kernel.sum_dtype, kernel.sum_dtype, 2)
-        if kernel.conjugates
-        else (a.dtype, b.dtype, len(terms.pairs) if terms else 1)
-    )
-    sums = Accumulators(tile, kernel.sum_dtype, *given)
-    products: TermProducts | HalfProducts | ComplexProducts | None = (
-        HalfProducts(sums) if kernel.in_halves else None
-    )
-    if kernel.conjugates:
-        products = ComplexProducts(sums, kernel.conjugates)
-    if terms:
-        products = TermProducts(terms, sums, block_k, ragged[1] if kernel.masks_k else None, args)
+    sums, products = _accumulators(kernel, a, b, ragged[1], args)
     reading, filling = Var(0), Var((stages - 1) * stage_bytes)
     wait(stages - 2, partial(transform, 0, *ragged))
 
@@ -204,9 +189,23 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
                 register.set(value)
 
     wait(0, transform_rest)
-    for _ in loop(0, lang.minimum(whole_steps + 1, stages - 1), unroll=1):  # the steps left in the ring
+    for _ in loop(0, lang.minimum(whole_steps + 1, stages - 1), unroll=1):  # those left in the pipeline
         for k in slices:
             multiply(fragments(reading, k), k)
         reading.set(after(reading))
     lang.sync_block()  # or sums replace fragments that another warp has yet to read
-    sums.store(block, ring, row, col)
+    sums.store(window, memory, row, col)
+
+
+def _accumulators(
+    kernel: Mma, a: Side, b: Side, ragged_k: Value, args: Arguments
+) -> tuple[Accumulators, TermProducts | HalfProducts | ComplexProducts | None]:
+    """Return a warp's accumulators, and the part that multiplies fragments if one MMA each isn't enough."""
+    tile, dtype, terms = kernel.tile, kernel.sum_dtype, kernel.terms
+    if kernel.conjugates:
+        sums = Accumulators(tile, dtype, dtype, dtype, 2)
+        return sums, ComplexProducts(sums, kernel.conjugates)
+    sums = Accumulators(tile, dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
+    if terms:
+        return sums, TermProducts(terms, sums, kernel.block_k, ragged_k if kernel.masks_k else None, args)
+    return sums, HalfProducts(sums) if kernel.in_halves else None

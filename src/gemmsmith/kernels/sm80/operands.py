@@ -84,7 +84,7 @@ class Layout:
 class Copier:
     """A thread's share of the copies into a stage. One index runs along K, and the rest are offsets."""
 
-    def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, block: Window) -> None:
+    def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, window: Window) -> None:
         side, thread = layout.side, lang.thread_index()
         self.layout, self.run = layout, side.copied_bytes // layout.itemsize
         abreast = min(min(layout.pitch, _BANK_BYTES) // side.copied_bytes, threads // _SWIZZLED_LINES)
@@ -97,17 +97,17 @@ class Copier:
             for lines in range(0, layout.lines, self.lines_at_once)
             for cols in range(0, layout.width, abreast * self.run)
         ]
-        top, rows = (block.corner.row, block.m) if name == "a" else (block.corner.col, block.n)
+        top, rows = (window.corner.row, window.m) if name == "a" else (window.corner.col, window.n)
         row, self.k = (line, col) if side.runs_along_k else (col, line)
         self.rows_left = rows - top - row
         self.row = top + row
-        self._declare_source(name, args, block)
+        self._declare_source(name, args, window)
 
-    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
+    def _declare_source(self, name: str, args: Arguments, window: Window) -> None:
         side = self.layout.side
         unit = "along" if side.runs_along_k else "down"
-        self.source = Operand(name, real_dtype(side.dtype), args, block, unit=unit)
-        self.index = Var(self.source.index(self.row, block.first + self.k))
+        self.source = Operand(name, real_dtype(side.dtype), args, window, unit=unit)
+        self.index = Var(self.source.index(self.row, window.first + self.k))
 
     def advance(self, depth: int) -> None:
         self.index.set(self.index + self.source.along * depth)
@@ -134,10 +134,10 @@ class Copier:
 class Gatherer(Copier):
     """A thread looks up its rows once, and keeps them for all of K."""
 
-    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
+    def _declare_source(self, name: str, args: Arguments, window: Window) -> None:
         assert self.layout.side.index_dtype
         self.gathered = GatherSource(self.layout.side.index_dtype, args)
-        self.position, downs = Var(block.first + self.k), range(0, self.layout.lines, self.lines_at_once)
+        self.position, downs = Var(window.first + self.k), range(0, self.layout.lines, self.lines_at_once)
         self.rows = dict(zip(downs, self.gathered.rows_from(self.row, downs, self.rows_left), strict=True))
 
     def advance(self, depth: int) -> None:
@@ -154,9 +154,9 @@ class Gatherer(Copier):
 class Decoder(Copier):
     """Runs of codes pass through registers, so they are in the stage when `copy` returns."""
 
-    def _declare_source(self, name: str, args: Arguments, block: Window) -> None:
+    def _declare_source(self, name: str, args: Arguments, window: Window) -> None:
         assert self.layout.side.coded
-        self.elements, self.position = declare(name, self.layout.side.coded, args), Var(block.first + self.k)
+        self.elements, self.position = declare(name, self.layout.side.coded, args), Var(window.first + self.k)
 
     def advance(self, depth: int) -> None:
         self.position.set(self.position + depth)
@@ -174,6 +174,10 @@ class Decoder(Copier):
                 self.layout.moved(stage + first * self.layout.pitch, self.byte, lines, cols).store_vector(
                     0, run
                 )
+
+
+def loader_for(side: Side) -> type[Copier]:
+    return Decoder if side.coded else Gatherer if side.index_dtype else Copier
 
 
 class Fragments:

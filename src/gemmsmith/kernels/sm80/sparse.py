@@ -65,15 +65,15 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
     lang.allow_next_kernel()
     turns, work = lines.tile_of(lang.block_index(), lang.lift(0))
     corner = Place(arrays.batch.indices(work.batch), work.line * tile.block_m, work.strip * tile.block_n)
-    block = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), depth_of_b)
+    window = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), depth_of_b)
     values = args.pointer("values", a.dtype)
     row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
     a_bytes = a_layout.lines * a_layout.pitch
     stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
-    ring = lang.shared(max(stages * stage_bytes, 2 * tile.threads * (tile.warp_n + 8)), align=128)
-    b_in = Copier("b", b_layout, tile.threads, args, block)
+    memory = lang.shared(max(stages * stage_bytes, 2 * tile.threads * (tile.warp_n + 8)), align=128)
+    b_in = Copier("b", b_layout, tile.threads, args, window)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
     pitch, along = (depth, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
     steps = work.length * parts
@@ -83,8 +83,8 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
         with when(step < steps):
             inner = step % parts * block_k
             start, k = place.to(I64) * (tile.block_m * depth) + inner * along, number * depth + inner
-            _copy_part(ring + stage, a_layout, values, start, pitch, tile.threads)
-            b_in.copy(ring + stage + a_bytes, k, block.stop - k)
+            _copy_part(memory + stage, a_layout, values, start, pitch, tile.threads)
+            b_in.copy(memory + stage + a_bytes, k, window.stop - k)
         lang.copy_async_commit()
         coming = lines.entry(work.start + (step + 1) // parts)
         number.set(coming[0])
@@ -100,11 +100,11 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
             lang.sync_block()  # a wait covers only a thread's own copies. This also frees a stage.
             fetch(step + (stages - 1), filling)
             for k in range(0, block_k, kernel.mma_k):
-                stage = ring + reading
+                stage = memory + reading
                 sums.add_product(
                     a_out.load(stage, k, kernel.mma_k), b_out.load(stage + a_bytes, k, kernel.mma_k)
                 )
             filling.set(reading)
             reading.set(where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes))
         lang.sync_block()  # or sums replace fragments that another warp has yet to read
-        sums.store(block, ring, row, col)
+        sums.store(window, memory, row, col)

@@ -28,7 +28,7 @@ def prefix_of(name: str) -> str:
 
 
 def in_lines(transform: Result, side: Side) -> Result:
-    """`transform` has K as its last axis. This one has a stage's lines as its rows."""
+    """Return a transform, whose last axis is K, with a stage's lines as its rows."""
     return transform if side.runs_along_k else transform.transposed()
 
 
@@ -37,12 +37,12 @@ def output_of(transform: Result) -> Output:
 
 
 class Transformer:
-    def __init__(self, name: str, output: Output, copier: Copier, args: Arguments, block: Window) -> None:
-        self.copier, self.block = copier, block
-        self.arrays = Arrays(output, args, prefix_of(name), block.arrays.batch)
+    def __init__(self, name: str, output: Output, copier: Copier, args: Arguments, window: Window) -> None:
+        self.copier, self.window = copier, window
+        self.arrays = Arrays(output, args, prefix_of(name), window.arrays.batch)
 
     def apply(self, stage: Shared, k: Index, depth: Value | None = None) -> None:
-        """To the tile that starts `k` into the block's part of K. Past `depth` in it, it stays zeros."""
+        """Transform the tile that starts `k` into the block's part of K. Past `depth`, it stays zeros."""
         copier = self.copier
         if instructions(self.arrays.output.expression) < LONG:
             self._rewrite(stage, k, depth, 0, copier.passes)
@@ -58,9 +58,9 @@ class Transformer:
         copier, layout = self.copier, self.copier.layout
         along_k = layout.side.runs_along_k
         row, own_k = (copier.row + line, copier.k) if along_k else (copier.row, copier.k + line)
-        first = self.block.first + k + own_k
+        first = self.window.first + k + own_k
         corner = (row, first) if along_k else (first, row)
-        cursor = Cursor(self.arrays, Place(self.block.corner.batch, *corner))
+        cursor = Cursor(self.arrays, Place(self.window.corner.batch, *corner))
         for lines, cols in passes:
             run = layout.moved(stage + line * layout.pitch, copier.byte, lines, cols)
             [values] = cursor.finish([_load(run)], lines, cols)

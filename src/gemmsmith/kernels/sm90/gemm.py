@@ -1,11 +1,12 @@
 """The Hopper kernel: one thread fills a pipeline of stages by TMA, and warpgroups drain it by wgmma.
 
-Every product on Hopper runs `gemm`. Products differ only in their parts:
+Every product that uses wgmma runs `gemm`. Products differ only in their parts:
 
 - The tile scheduler says which tiles a block computes, and what each K tile loads. See `schedulers/`.
 - TMA loads the operands, apart from one whose rows are gathered. See `gathered_operand.py`.
 - The main loop multiplies. The plain one is below. `promotion.py` has those that add up K tiles in float32,
   and `register_mainloop.py` has the one whose A is transformed or decoded on its way through registers.
+  `narrow_mainloop.py` is that one with `mma.sync`, for a few columns.
 - The epilogue turns accumulators into the result. Most schedulers use `staged_epilogue.py`.
 
 The producer runs ahead into the next tile while the consumers finish this one.
@@ -70,17 +71,7 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
             kernel.warps.become_producer()
             with when(block.warp == block.consumer_warps):
                 produce(scheduler, block)
-            if kernel.tiling.loader_warps:
-                last = block.consumer_warps + kernel.tiling.loader_warps
-                with when((block.warp > block.consumer_warps) & (block.warp <= last)):
-                    lang.wait_for_previous_kernel()
-                    for work in scheduler.tiles():
-                        mainloop.load_for(work)
-            if kernel.tiling.gather:
-                first = block.consumer_warps + 1 + kernel.tiling.loader_warps
-                with when((block.warp >= first) & (block.warp < first + kernel.tiling.gather_warps)):
-                    lang.wait_for_previous_kernel()
-                    gather(block, args, scheduler.gathered_tiles())
+            load_in_spare_warps(scheduler, mainloop, block, args)
 
 
 def follow_previous_kernel() -> None:
@@ -99,6 +90,21 @@ def produce(scheduler: Scheduler, block: Block) -> None:
         for i, load in enumerate(loads, start=1 if has_a else 2):
             load.issue(to, filled, block.tiling.block_k)
             to = block.b_tiles(stage) if i == block.tiling.a_count else to + load.tile.stage_bytes
+
+
+def load_in_spare_warps(scheduler: Scheduler, mainloop: Mainloop, block: Block, args: Arguments) -> None:
+    """The warps after the producer's load what TMA can't: the main loop's scales, and gathered rows."""
+    t, producer = block.tiling, block.consumer_warps
+    if t.loader_warps:
+        with when((block.warp > producer) & (block.warp <= producer + t.loader_warps)):
+            lang.wait_for_previous_kernel()
+            for work in scheduler.tiles():
+                mainloop.load_for(work)
+    if t.gather:
+        first = producer + 1 + t.loader_warps
+        with when((block.warp >= first) & (block.warp < first + t.gather_warps)):
+            lang.wait_for_previous_kernel()
+            gather(block, args, scheduler.gathered_tiles())
 
 
 def consume(scheduler: Scheduler, mainloop: Mainloop, epilogue: Epilogue) -> None:

@@ -52,6 +52,8 @@ class Work(NamedTuple):
 
 
 class Mainloop(ABC):
+    """A main loop drains the pipeline into accumulators, in the consumers."""
+
     releasers = 128  # threads that release a stage together
 
     def __init__(self, block: Block) -> None:
@@ -99,6 +101,8 @@ class Mainloop(ABC):
 
 
 class Scheduler(ABC):
+    """A tile scheduler gives the producer its loads, and the consumers the same tiles in the same order."""
+
     # True if the tiles depend on global memory. The whole block then waits for the previous kernel first.
     reads_memory: ClassVar[bool] = False
 
@@ -151,6 +155,8 @@ class SchedulerSpec(ABC):
 
 
 class Epilogue(ABC):
+    """An epilogue owns the accumulators. It hands them out for each tile, and then stores their results."""
+
     @abstractmethod
     def begin(self, work: Work) -> Sequence[Registers]:
         """Start to load what a tile's epilogue reads, and return the accumulators for that tile."""

@@ -9,6 +9,8 @@ BARRIER_BYTES = 16  # of one stage
 
 
 class Pipeline:
+    """Each stage has two barriers, `filled` and `drained`. Each thread keeps its own stage and phase."""
+
     def __init__(self, data: Shared, stages: int, stage_bytes: int, copiers: int = 0) -> None:
         """`copiers` threads fill a part of each stage with `copy_async`, beside the producer."""
         self.data, self.stages, self.stage_bytes, self.copiers = data, stages, stage_bytes, copiers

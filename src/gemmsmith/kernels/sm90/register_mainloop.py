@@ -17,7 +17,7 @@ _SHORT = 64  # columns. Such MMAs end so soon that they are issued in larger gro
 
 
 class Fragments(Protocol):
-    """Makes a thread's fragments of A for one tile."""
+    """This makes a thread's fragments of A for one tile."""
 
     def advance(self, k_tile: Value) -> None:
         """Prepare for a K tile, counted from the start of K, before its stage has arrived."""

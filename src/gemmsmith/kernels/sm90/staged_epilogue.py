@@ -13,11 +13,11 @@ from functools import cache
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Result
-from gemmsmith.kernels.epilogue import warp_epilogue
 from gemmsmith.kernels.epilogue.loader import EpilogueInputs, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, OutputStore, StoreMode, Subtiles
 from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
+from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
 from gemmsmith.kernels.sm90.parts import Epilogue, EpilogueSpec, Mainloop, Scheduler, Work
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
@@ -50,11 +50,8 @@ class Staged(EpilogueSpec):
         count = len(self.subtiles(t).in_order)
         if t.ping_pong or t.block_n > WIDEST_MMA:
             return range(count, count)
-        choices = (
-            [0]
-            if t.is_plain and len(self.output.outs) + len(self.output.reductions) == 1 and count
-            else range(count)
-        )
+        has_one_output = len(self.output.outs) + len(self.output.reductions) == 1
+        choices = [0] if t.is_plain and has_one_output and count else range(count)
         return range(next((first for first in choices if self._warps(t, first).fit), count), count)
 
     def warps(self, tiling: Tiling) -> Warps:
@@ -67,9 +64,8 @@ class Staged(EpilogueSpec):
         outs = self.output.outs
         is_crowded = not t.types.is_plain and outs and outs[0].dtype.itemsize == 4 and self.output.inputs
         spare = _SPARE_REGISTERS + (_OPERAND_REGISTERS if is_crowded else 0)
-        spare += _SUBTILE_REGISTERS * max(0, len(outs) - 1) + _REDUCTION_REGISTERS * max(
-            0, len(self.output.reductions) - 1
-        )
+        spare += _SUBTILE_REGISTERS * max(0, len(outs) - 1)
+        spare += _REDUCTION_REGISTERS * max(0, len(self.output.reductions) - 1)
         if t.ping_pong and RunningRows.can_hold(self.output):  # it may run along strips
             spare += 2 * t.mma_tiles * RunningRows.kept_registers(self.output)
         return t.warps(self.subtiles(t).registers(first_held) + spare)
@@ -86,17 +82,15 @@ class Staged(EpilogueSpec):
         warp, held = self.for_warp(mainloop, args, arrays, memory), self.held(mainloop.tiling)
         return _Deferred(warp, mainloop, held) if held else _Immediate(warp, mainloop)
 
-    def for_warp(
-        self, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
-    ) -> warp_epilogue.Epilogue:
+    def for_warp(self, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared) -> WarpEpilogue:
         t, block = mainloop.tiling, mainloop.block
         store = OutputStore(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots)
         inputs = memory + block.consumer_warps * self.slots * SUBTILE_BYTES
-        return warp_epilogue.Epilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
+        return WarpEpilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
 
 
 class _Immediate(Epilogue):
-    def __init__(self, warp: warp_epilogue.Epilogue, mainloop: Mainloop) -> None:
+    def __init__(self, warp: WarpEpilogue, mainloop: Mainloop) -> None:
         self.warp, self.mainloop = warp, mainloop
 
     def begin(self, work: Work) -> Sequence[Registers]:
@@ -112,7 +106,7 @@ class _Immediate(Epilogue):
 
 
 class _Deferred(Epilogue):
-    def __init__(self, warp: warp_epilogue.Epilogue, mainloop: Mainloop, held: range) -> None:
+    def __init__(self, warp: WarpEpilogue, mainloop: Mainloop, held: range) -> None:
         self.warp, self.held = warp, held
         self.held_tile, self.acc = Var(-1), mainloop.accumulators()
 

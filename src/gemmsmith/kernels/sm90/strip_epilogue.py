@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmsmith.kernels.epilogue import warp_epilogue
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
+from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue, warp_layout
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.parts import Epilogue, Mainloop, Scheduler, Work
 from gemmsmith.kernels.sm90.schedulers.strips import StripScheduler
@@ -25,7 +25,7 @@ class AlongStrips(Staged):
 
 
 class _StripEpilogue(Epilogue):
-    def __init__(self, warp: warp_epilogue.Epilogue, scheduler: StripScheduler, mainloop: Mainloop) -> None:
+    def __init__(self, warp: WarpEpilogue, scheduler: StripScheduler, mainloop: Mainloop) -> None:
         self.warp, self.mainloop, scheduler.end_strip = warp, mainloop, self._store_rows
         reductions = warp.store.arrays.output.reductions
         self.rows = [RunningRows(reductions, (0, 8)) for _ in range(mainloop.tiling.mma_tiles)]
@@ -43,7 +43,7 @@ class _StripEpilogue(Epilogue):
             self.warp.finish(acc, corner, running=self.rows, has_all_columns=False)
 
     def _store_rows(self, corner: Place, part: Value) -> None:
-        layout = warp_epilogue.warp_layout(self.mainloop.tiling.columns)
+        layout = warp_layout(self.mainloop.tiling.columns)
         for mma_tile, rows in enumerate(self.rows):
             rows.store(self.warp.cursor(corner, mma_tile), layout, part)
 

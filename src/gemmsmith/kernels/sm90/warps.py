@@ -30,7 +30,7 @@ class Warps(NamedTuple):
     @property
     def threads(self) -> int:
         # Only a whole warpgroup can give registers away.
-        return 128 * self.consumers + (128 if self._trades else 32 * (1 + self.loaders))
+        return 128 * self.consumers + (128 if self._moves_registers else 32 * (1 + self.loaders))
 
     @property
     def two_blocks_fit(self) -> bool:
@@ -38,15 +38,15 @@ class Warps(NamedTuple):
         return most <= _even_share(2 * self.consumers + 1 + self.loaders // 2)
 
     def become_producer(self) -> None:
-        if self._trades:
+        if self._moves_registers:
             lang.release_registers(self._pool - self.consumers * self.register_limit)
 
     def become_consumer(self) -> None:
-        if self._trades:
+        if self._moves_registers:
             lang.claim_registers(self.register_limit)
 
     @property
-    def _trades(self) -> bool:
+    def _moves_registers(self) -> bool:
         # A single consumer already has all the registers that a thread can have.
         return self.consumers > 1 and self.registers > _even_share(self.consumers + 1)
 

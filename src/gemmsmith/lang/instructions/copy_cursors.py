@@ -50,7 +50,7 @@ class CopyCursor:
         self.source, self.place = source, Var(compute(_AT, I64, source, as_index(index)))
 
     def copy_async(self, to: Shared, mask: Value | bool = True, ahead: int = 0) -> None:
-        """As `lang.copy_async`, from `ahead` elements on. Where `mask` is zero, it only writes zeros."""
+        """Copy as `lang.copy_async` does, from `ahead` elements on. Where `mask` is zero, write zeros."""
         execute(_COPY, to.pointer, self.source, self.place, lift(ahead, I32), lift(mask).to(U32))
 
     def advance(self, count: int) -> None:

@@ -30,10 +30,11 @@ class Family(Protocol):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         """Return why the family can't take the problem, as in "needs a Hopper GPU"."""
 
-    def fusion(self, problem: Problem, device: Device, pins: Params) -> Fusion: ...
+    def fusion(self, problem: Problem, device: Device, pins: Params) -> Fusion:
+        """Return what the kernel does for itself. The plan does the rest in passes before `add`."""
 
     def add(self, launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
-        """Any packing, and the product. No axis of the problem is empty."""
+        """Add any copies, and the product. No axis of the problem is empty."""
 
 
 class Specialist(Family, Protocol):

@@ -17,7 +17,7 @@ from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.operands import block_scales
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import dense, split_k, stream_k
-from gemmsmith.kernels.sm90.schedulers.split_k import RUN, Reduction, SplitK
+from gemmsmith.kernels.sm90.schedulers.split_k import RUN, SplitK, SplitKEpilogue
 from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from gemmsmith.planner import skew, stand_ins
 from gemmsmith.planner.candidates import Candidate
@@ -143,7 +143,7 @@ def _stream_k_launch(
 def _in_parts(kernel: KernelSpec, output: Output, is_transposed: bool) -> KernelSpec:
     assert isinstance(kernel.scheduler, SplitK)
     scheduler = replace(kernel.scheduler, in_parts=True)
-    return replace(kernel, scheduler=scheduler, epilogue=Reduction(output, is_transposed))
+    return replace(kernel, scheduler=scheduler, epilogue=SplitKEpilogue(output, is_transposed))
 
 
 def _stand_in_launch(best: Candidate, count: int, search: Search, problem: Problem) -> Launch | None:

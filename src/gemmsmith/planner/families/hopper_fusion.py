@@ -52,9 +52,8 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
         return NO_FUSION
     wanted = _is_thin_codebook(problem, 0), _is_thin_codebook(problem, 1)
     if problem.batch_invariant and any(map(places_of, (problem.a, *problem.bs))):
-        wanted = (
-            (False, True) if any(map(places_of, problem.bs)) else (True, False)
-        )  # a copy has K in another order
+        # A copy would have K in another order.
+        wanted = (False, True) if any(map(places_of, problem.bs)) else (True, False)
     best, least = NO_FUSION, (True, True, math.inf)
     for way in _ways(product_of(problem), device, pins):
         x, time_us = way.fusion, way.microseconds(problem.m, device)
@@ -85,7 +84,7 @@ def would_copy_codebook(problem: Problem) -> bool:
 
 
 def _is_thin_codebook(problem: Problem, side: int) -> bool:
-    """Whether that operand is the larger, is coded, and meets so few rows that it must not be copied."""
+    """Return whether that operand is the larger, is coded, and meets too few rows to be copied."""
     own, others = (problem.n, problem.m) if side else (problem.m, problem.n)
     is_thin = others <= _THIN and own + side > others
     return is_thin and any(x.storage for x in (problem.bs if side else [problem.a]))

@@ -95,7 +95,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 
 
 def _can_decode(problem: Problem) -> bool:
-    """Whether each coded operand is one matrix, gives runs of 16 bytes, and has no transform."""
+    """Return whether each coded operand is one matrix, gives runs of 16 bytes, and has no transform."""
     of_a, of_b = problem.transforms
     return all(
         not transform
@@ -119,13 +119,13 @@ def _is_read_in_place(problem: Problem, x: Matrix, device: Device) -> bool:
 
 
 def _is_light(transform: Result) -> bool:
-    """Whether it makes do with the few registers that the largest warps leave."""
+    """Return whether a transform fits in the few registers that the largest warps leave."""
     is_bare = not (transform.operands or transform.knows_position)
     return is_bare and transform.out.dtype != F64 and instructions(transform.expression) <= 4
 
 
 def may_win(problem: Problem, device: Device) -> bool:
-    """Beside Hopper's own kernel, it has narrower tiles, and reads unaligned rows without a copy."""
+    """This kernel has narrower tiles than Hopper's own, and reads unaligned rows without a copy."""
     if problem.a.dtype.itemsize != 2 or not _is_bare(problem):
         return False
     if min(problem.m, problem.n) <= 16 < max(problem.m, problem.n) and problem.k <= 2 * _SHORT:
@@ -136,19 +136,19 @@ def may_win(problem: Problem, device: Device) -> bool:
 
 
 def _is_bare(problem: Problem) -> bool:
-    """Whether it leaves the registers, and the freedom, for narrow tiles and for more blocks on an SM."""
+    """Return whether a problem is plain enough for narrow tiles, and for more blocks on an SM."""
     is_special = problem.result.reductions or problem.batch_invariant or problem.precision == "halves"
     is_plain = not (problem.more_bs or problem.reads_through or problem.result.tile)
     return is_plain and is_sum_of_products(problem.operator) and not is_special
 
 
 def _is_copy_wasted(problem: Problem) -> bool:
-    """Whether so few tiles read an operand that narrow loads cost less than an aligned copy."""
+    """Return whether so few tiles read an operand that narrow loads cost less than an aligned copy."""
     return min(problem.m, problem.n) <= _FEW_ROWS_PER_BYTE * problem.a.dtype.itemsize
 
 
 def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
-    """Whether `x`, with K as its last axis, is read in place even if TMA couldn't read it."""
+    """Return whether `x`, with K as its last axis, is read in place even if TMA couldn't read it."""
     may_transpose = x.dtype.itemsize == 2 or problem.sum_dtype == F64
     alignment = max(row_alignment(x), row_alignment(x.transposed()) * may_transpose)
     is_suited = _is_bare(problem) and x.dtype == dtype and x.dtype.itemsize > 1
@@ -232,40 +232,32 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is
         for step in step_bytes if blocks * tile.threads <= 32 * _FEWEST_WARPS else step_bytes[:1]:
             most = room // (lines * step)
             if most >= (stages or min(3, useful)):
-                # A warp with many MMAs to a step has time enough for its copies to land.
-                enough = 3 if tile.warp_m * tile.warp_n * step >= 64 * 64 * 128 else 4
-                if (
-                    problem.a.storage or problem.b.storage
-                ):  # the thread itself waits for codes, whatever the stages
-                    enough = 2
-                count, rate = (
-                    stages or min(most, enough, useful),
-                    mma_operations_per_us(
-                        tile.block_m, tile.block_n, dtype, _multiplied_as(problem, dtype), device
-                    ),
-                )
-                depths = step // dtype.itemsize, _mma_k(tile, problem, device)
-                if terms := problem.operator.terms:
-                    rate /= sum(map(len, terms.pairs))
-                    terms = terms.swapped() if problem.swapped else terms
-                masks_k = terms is not None and problem.k % depths[0] != 0
-                if in_halves := problem.precision == "halves":
-                    rate /= 1.5
-                if (conjugates := conjugates_of(problem.operator)) and problem.swapped:
-                    conjugates = conjugates[1], conjugates[0]
-                return Mma(
-                    tile,
-                    problem.sum_dtype,
-                    *depths,
-                    count,
-                    blocks,
-                    rate,
-                    terms,
-                    masks_k,
-                    in_halves,
-                    conjugates,
-                )
+                count = stages or min(most, _enough_stages(tile, problem, step), useful)
+                return _kernel(tile, problem, device, step // dtype.itemsize, count, blocks)
     return None
+
+
+def _enough_stages(tile: Tile, problem: Problem, k_tile_bytes: int) -> int:
+    if problem.a.storage or problem.b.storage:  # the thread itself waits for codes, whatever the stages
+        return 2
+    # A warp with many MMAs in a K tile has time enough for its copies to land.
+    return 3 if tile.warp_m * tile.warp_n * k_tile_bytes >= 64 * 64 * 128 else 4
+
+
+def _kernel(tile: Tile, problem: Problem, device: Device, block_k: int, stages: int, blocks: int) -> Mma:
+    dtype, in_halves = problem.a.dtype, problem.precision == "halves"
+    rate = mma_operations_per_us(tile.block_m, tile.block_n, dtype, _multiplied_as(problem, dtype), device)
+    if terms := problem.operator.terms:
+        rate /= sum(map(len, terms.pairs))
+        terms = terms.swapped() if problem.swapped else terms
+    if in_halves:
+        rate /= 1.5
+    if (conjugates := conjugates_of(problem.operator)) and problem.swapped:
+        conjugates = conjugates[1], conjugates[0]
+    mma_k, masks_k = _mma_k(tile, problem, device), terms is not None and problem.k % block_k != 0
+    return Mma(
+        tile, problem.sum_dtype, block_k, mma_k, stages, blocks, rate, terms, masks_k, in_halves, conjugates
+    )
 
 
 def _copied_bytes(problem: Problem) -> int:

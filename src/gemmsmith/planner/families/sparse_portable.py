@@ -1,4 +1,4 @@
-"""Chooses the portable block-sparse kernel's tile, and whether to cut long lines into parts."""
+"""Choose the portable block-sparse kernel's tile, and whether to cut long lines into parts."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[SparsePortable]
         raise ValueError(
             f"params: for these blocks, the portable kernel's block_m x block_n is one of {tiles}"
         )
-    if problem.batch_invariant:  # the tile decides how K is dealt out to teams
+    if problem.batch_invariant:  # the tile decides how teams share K
         return [min(pinned, key=lambda x: (x.block_m, abs(x.block_n - 128)))]
     return pinned
 
 
 def _reading(problem: Problem, device: Device) -> tuple[int, bool]:
-    """The blocks that an SM has registers for, and whether b is copied past those registers."""
+    """Return the blocks that an SM has registers for, and whether B is copied past those registers."""
     b = problem.b
     by_vector = b.strides[-1] == 1 and b.alignment == 16 and not any(x % 4 for x in (*b.strides[:-1], b.cols))
     if not (by_vector and device.architecture.startswith("sm_")):

@@ -26,6 +26,7 @@ from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import BF16, F16, F32
 from gemmsmith.planner.candidates import MOST_STAGES
 from gemmsmith.planner.choice import Choice
+from gemmsmith.planner.families import mma
 from gemmsmith.planner.launches import Launches
 
 KERNELS: tuple[str, ...] = ("persistent", "mma")
@@ -36,14 +37,13 @@ _ENOUGH_STAGES = 4
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    architecture, storage = device.architecture, problem.a.storage
-    if not architecture.startswith("sm_") or int(architecture.removeprefix("sm_")) < 80:
-        return f"needs an NVIDIA GPU of sm_80 or later, and {device.name} is {architecture}"
+    if reason := mma.architecture_refusal(device):
+        return reason
     if problem.a.dtype not in (F16, BF16) or problem.b.dtype != problem.a.dtype:
         return "multiplies sparse blocks only of float16 or bfloat16"
     if problem.operator is not PLUS_TIMES or any(problem.scales) or problem.sum_dtype not in (F16, F32):
         return "takes sparse blocks only in an ordinary product with float32 sums"
-    if not (storage and fits_tma(storage.arrays[0])):
+    if not (problem.a.storage and fits_tma(problem.a.storage.arrays[0])):
         return "needs sparse blocks that start at a multiple of 16 bytes"
     return "takes no tile epilogue with sparse blocks" if problem.result.tile else None
 
@@ -54,7 +54,7 @@ def _takes_wgmma(problem: Problem, device: Device) -> bool:
 
 
 def _swaps(problem: Problem) -> bool:
-    """Whether the dense operand is wgmma's A, which must have 64 rows."""
+    """Return whether the dense operand is wgmma's A, which must have 64 rows."""
     return block_of(problem.a)[0] < MMA_M or problem.result.out.is_column_major
 
 
@@ -117,7 +117,7 @@ def _by_wgmma(problem: Problem, device: Device, pins: Params) -> Choice:
         kernel="persistent", block_m=sparse.size, block_n=dense.size, stages=t.stages,
         cluster_m=1, cluster_n=kernel.cluster, group=bands.group,
     )  # fmt: skip
-    reason = "The lines of sparse blocks are dealt out evenly, the longest first."
+    reason = "The lines of sparse blocks are shared out evenly, the longest first."
     return Choice(params, block_sparse.launch(kernel, problem, bands), reason, problem)
 
 

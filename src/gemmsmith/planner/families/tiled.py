@@ -1,4 +1,4 @@
-"""Adds a kernel that gives each block one tile, and where K is split, the kernel that adds the parts."""
+"""Add a kernel that gives each block one tile, and where K is split, the kernel that adds the parts."""
 
 from __future__ import annotations
 

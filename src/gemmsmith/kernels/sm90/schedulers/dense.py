@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Problem
+from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
@@ -32,8 +33,8 @@ class Persistent(SchedulerSpec):
 
 def launch(kernel: KernelSpec, problem: Problem, group: int, most_clusters: int) -> Launch:
     tiles = kernel.tiling.tile_count(problem)
-    waves = -(-tiles // most_clusters)
-    clusters = -(-tiles // waves)  # the fewest that need no extra wave: idle ones leave power to the rest
+    waves = ceil_div(tiles, most_clusters)
+    clusters = ceil_div(tiles, waves)  # the fewest with no extra wave: idle ones leave power to the rest
     return kernel.launch(
         clusters, problem.result, arguments(kernel.tiling, problem, group) | {"tiles": tiles}
     )

@@ -126,7 +126,7 @@ def _move(sources: Sequence[Registers], targets: Sequence[Registers]) -> None:
 
 
 class _TileQueue(Pipeline):
-    """Carries four numbers for each tile from one thread to every warp that works on it."""
+    """A queue that carries four numbers for each tile from one thread to every warp that works on it."""
 
     def put(self, numbers: Sequence[Value]) -> None:
         entry, filled = self.next_drained()
@@ -291,10 +291,10 @@ class GroupEpilogue(EpilogueSpec):
         t = mainloop.tiling
         kind = InterleavedStore if self.is_interleaved else GroupedStore
         store = kind(self.subtiles(t), args, arrays, mainloop.block.warp_tile, memory, self.slots)
-        return _GroupFinisher(store, mainloop, defers=self.defers(t))
+        return _BoundGroupEpilogue(store, mainloop, defers=self.defers(t))
 
 
-class _GroupFinisher(Epilogue):
+class _BoundGroupEpilogue(Epilogue):
     def __init__(self, store: GroupedStore, mainloop: Mainloop, *, defers: bool) -> None:
         self.store, self.mainloop = store, mainloop
         self.held = [Var(0) for _ in range(3)] if defers else []  # the waiting tile's span, less its group

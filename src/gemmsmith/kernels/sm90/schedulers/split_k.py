@@ -90,7 +90,9 @@ class _SplitKScheduler(dense.DenseScheduler):
 
 
 @dataclass(frozen=True)
-class Reduction(EpilogueSpec):
+class SplitKEpilogue(EpilogueSpec):
+    """The epilogue that first adds up the accumulators of a cluster's blocks."""
+
     output: Output
     is_transposed: bool  # true if `output` is the transpose of the tiles
 
@@ -113,12 +115,12 @@ class Reduction(EpilogueSpec):
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
     ) -> Epilogue:
         assert isinstance(scheduler, _SplitKScheduler)
-        return _Reducer(self, scheduler, mainloop, arrays)
+        return _BoundSplitKEpilogue(self, scheduler, mainloop, arrays)
 
 
-class _Reducer(Epilogue):
+class _BoundSplitKEpilogue(Epilogue):
     def __init__(
-        self, spec: Reduction, scheduler: _SplitKScheduler, mainloop: Mainloop, arrays: Arrays
+        self, spec: SplitKEpilogue, scheduler: _SplitKScheduler, mainloop: Mainloop, arrays: Arrays
     ) -> None:
         self.scheduler, self.mainloop, self.arrays, self.block = scheduler, mainloop, arrays, mainloop.block
         t = self.block.tiling
@@ -134,18 +136,17 @@ class _Reducer(Epilogue):
         return self.mainloop.accumulators()
 
     def finish(self, acc: Sequence[Registers], work: Work) -> None:
-        lang.sync_threads(
-            SCHEDULER_BARRIERS[0], self.threads
-        )  # another warp's MMAs may still read the stages
-        self._leave(acc)
-        self._meet()
+        # Another warp's MMAs may still read the stages.
+        lang.sync_threads(SCHEDULER_BARRIERS[0], self.threads)
+        self._write_to_shared(acc)
+        self._sync()
         self._add_and_store()
 
     def drain(self) -> None:
         if self.is_clustered:  # the block's shared memory must outlive its neighbours' reads
-            self._meet()
+            self._sync()
 
-    def _meet(self) -> None:
+    def _sync(self) -> None:
         """Wait for all the consumers. A cluster's barrier counts the producers' threads as they end."""
         if self.is_clustered:
             lang.cluster_arrive_shared()
@@ -153,7 +154,7 @@ class _Reducer(Epilogue):
         else:
             lang.sync_threads(SCHEDULER_BARRIERS[0], self.threads)
 
-    def _leave(self, acc: Sequence[Registers]) -> None:
+    def _write_to_shared(self, acc: Sequence[Registers]) -> None:
         tile, lane, pitch = self.block.warp_tile, self.block.thread % 32, self.shape[2]
         down, across = (1, pitch) if self.is_transposed else (pitch, 1)
         for mma_tile, values in enumerate(acc):
