@@ -59,6 +59,7 @@ def read_nf4(
     if nested_absmax is not None:
         if nested_quant_map is None or None in offsets:
             raise ValueError("nested_absmax needs nested_quant_map, and a nested_offset in quant_state")
+        shape_of(nested_absmax, "nested_absmax", FLOATS)
         size = whole_number(state["nested_blocksize"], "nested_blocksize")
         outer = on_host(finite(nested_absmax, "nested_absmax")).astype(F32)
         outer = _rows(outer, "nested_absmax", len(states), -(-blocks // max(size, 1)), full)
@@ -121,6 +122,8 @@ def _rows(x: Any, name: str, count: int, length: int, shape: Sequence[int]) -> A
 
 
 def _table(x: Any, name: str, length: int) -> Array:
+    if is_array(x):
+        shape_of(x, name, [*FLOATS, "float64"])
     tables = np.atleast_2d(on_host(finite(x, name))).astype(F32)
     if tables.shape[1:] != (length,) or (tables != tables[0]).any():
         raise ValueError(f"{name} must be one table of {length} values, not of shape {np.shape(on_host(x))}")

@@ -15,6 +15,7 @@ from gemmsmith.api.importing.tensors import (
     fields_of,
     finite,
     group_size_for,
+    is_array,
     on_host,
     require,
     shape_of,
@@ -104,7 +105,7 @@ def read_pack_quantized(
         )
     scales, sides = scales_and_block(weight_scale, "weight_scale", shape, group_size, block)
     zeros, (down, across) = weight_zero_point, scales.shape[-2:]
-    if zeros is not None and "int8" in str(zeros.dtype):  # not packed, as for a single scale
+    if is_array(zeros) and "int8" in str(zeros.dtype):  # not packed, as for a single scale
         require(zeros, "weight_zero_point", ["int8"], weight_scale.shape, shape)
         zeros = (viewed_as(zeros, U8) + 2 ** (bits - 1)).reshape(scales.shape)
     elif zeros is not None:
@@ -151,9 +152,9 @@ def _arguments(bits: int, codes: Any, scales: Any, zeros: Any, block: tuple[int,
     return {"format": f"int{bits}", **given}
 
 
-def _checked_bits(bits: Any) -> int:
+def _checked_bits(bits: Any, whose: str = "its") -> int:
     if whole_number(bits, "bits") not in (4, 8):
-        raise ValueError(f"its codes have {bits} bits, and gemmsmith reads codes of 4 or 8")
+        raise ValueError(f"{whose} codes have {bits} bits, and gemmsmith reads codes of 4 or 8")
     return int(bits)
 
 
@@ -161,7 +162,7 @@ def _bits_for(count: int, words: int, given: int | None, name: str) -> int:
     """Return the width of `count` fields that fill `words` words."""
     for bits in (4, 8, 2, 3, 5, 6, 7, 1) if given is None else (_checked_bits(given),):
         if -(-count * bits // 32) == words:
-            return _checked_bits(bits)
+            return _checked_bits(bits, f"going by {name}, its")
     raise ValueError(
         f"{name} has {words} words for {count} codes, which fits no width of {given or '4 or 8'} bits"
     )
