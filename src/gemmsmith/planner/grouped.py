@@ -100,6 +100,14 @@ def _ways(
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
     if problem.a.indexing and pinned.setdefault("cluster_m", 1) != 1:
         raise ValueError("params: gathered rows can't be multicast, so cluster_m must be 1")
+    is_plain = Types.of(problem).is_plain and not (problem.b.storage or problem.transforms[1])
+    if pins.kernel == "ping_pong" and not is_plain:
+        raise ValueError(
+            "params: the grouped ping_pong kernel takes only 16-bit experts with no transform. "
+            "Use kernel='persistent'."
+        )
+    if (size := (pins.cluster_m or 1) * (pins.cluster_n or 1)) > 1 and not device.clusters[size - 1]:
+        raise ValueError(f"params: a cluster of {size} blocks doesn't fit in these SMs. Use a smaller one.")
     if 2 in (pins.cluster_m, pins.cluster_n):
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
     stacks, found = len(problem.bs), []
@@ -115,7 +123,7 @@ def _ways(
             params = Params(swap=True, stages=kernel.tiling.stages, split=1, **x._asdict())
             found.append((params, kernel))
     if not found:
-        raise ValueError("params: this GPU has no room for that grouped kernel. Use less block_n or stages.")
+        raise ValueError("params: this GPU has no room for that grouped kernel. Lower block_n or stages.")
     return found
 
 
