@@ -151,11 +151,12 @@ def test_graph_capture_keeps_its_scratch_from_other_arrays(target):
 
     old, values = operands(23, 136, 328)
     a, b, out = target.input(old, ODD_PITCH), target.input(values), target.output((23, 136))
-    size = gs.explain(a, b, out=out).scratch_bytes
+    packing = gs.Params(kernel="persistent")
+    size = gs.explain(a, b, out=out, params=packing).scratch_bytes
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        gs.matmul(a, b, out=out)
+        gs.matmul(a, b, out=out, params=packing)
         graph = stream.end_capture()
         bystanders = [cupy.full(size, 7, "uint8") for _ in range(4)]
         graph.launch()

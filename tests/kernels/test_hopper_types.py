@@ -132,6 +132,7 @@ def test_operands_that_need_packing(target, kind, layout):
 @cases("kind", {name: KINDS[name] for name in ("int8", "tf32")})
 def test_a_transposed_operand_is_packed_through_shared_memory(target, kind):
     inputs, keywords, expected = prepare(target, kind, (8, 144, 133), (ROWS, ROWS))
+    keywords |= {"params": gs.Params(kernel="split_k")}
     assert gs.explain(*inputs, **keywords).steps[0].startswith("pack_transposed")
     target.check(gs.matmul(*inputs, **keywords), expected)
 

@@ -122,7 +122,9 @@ def test_a_checkpoint_opens_with_another_head_or_none(tmp_path):
 @torch.no_grad()
 def test_a_checkpoint_opens_with_a_device_map(device, settings, offload_buffers, tmp_path):
     pytest.importorskip("accelerate")
-    model = gt.convert(llama(), **settings)
+    model = gt.convert(
+        llama(), fuse=False, **settings
+    )  # offloaded layers aren't fused, and the bits must match
     model.save_pretrained(tmp_path)
     devices = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], device)
     other = type(model).from_pretrained(

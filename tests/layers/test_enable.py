@@ -118,7 +118,13 @@ def test_what_we_would_lose_stays_with_pytorch(kernel_calls):
 
 @anywhere
 def test_errors_are_pytorchs_own(target):
-    x = whole(2, 8, 8, device=target.device)
+    def outcome(call):
+        try:
+            return call().tolist()
+        except RuntimeError as error:
+            return str(error)
+
+    x, refusals = whole(2, 8, 8, device=target.device), 0
     for call in [
         lambda: torch.mm(x, x),
         lambda: torch.bmm(x, x[:1]),
@@ -126,13 +132,13 @@ def test_errors_are_pytorchs_own(target):
         lambda: torch.mm(x[0], x[0].half()),
         lambda: torch.addmm(x[0, :3], x[0], x[0]),
         lambda: torch.addmm(x[0, :3], x[0], x[0], beta=0),
-        lambda: x[0, :1].addmm_(x[0], x[0]),
+        lambda: x[0, :1].clone().addmm_(x[0], x[0]),
     ]:
-        with pytest.raises(RuntimeError) as theirs:
-            call()
-        with gt.enable(), pytest.raises(RuntimeError) as ours:
-            call()
-        assert str(ours.value) == str(theirs.value)
+        theirs = outcome(call)
+        with gt.enable():
+            assert outcome(call) == theirs
+        refusals += isinstance(theirs, str)
+    assert refusals >= 5  # on a GPU, PyTorch doesn't check every addend's shape
     with pytest.raises(TypeError, match="use `convert`"):
         gt.enable(torch.nn.Identity())
 
