@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.api.calls import call_of, check_function, run_call
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.keywords import Function, Keywords
+from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.api.namespaces import without_lists
 from gemmsmith.arrays import library_of
 from gemmsmith.core import subscripts as notation
@@ -20,6 +20,7 @@ from gemmsmith.expression.symbols import symbolic_kind
 _NUMBERS = int, float, complex, np.generic
 
 
+@documented
 def einsum(
     subscripts: Any,
     *operands: Any,

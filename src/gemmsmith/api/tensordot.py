@@ -8,9 +8,11 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gemmsmith.api.einsum import einsum
+from gemmsmith.api.keywords import documented
 from gemmsmith.api.namespaces import without_lists
 
 
+@documented
 def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     """Return `np.tensordot(a, b, axes)`. It takes `einsum`'s keywords."""
     if list in (type(a), type(b)):
