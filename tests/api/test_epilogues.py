@@ -65,7 +65,7 @@ def test_the_epilogue_sees_the_whole_accumulator(target):
     target.check(gs.matmul(a, b, epilogue=lambda acc: acc - 65791), np.ones((8, 8)), F16)
 
 
-@on("simulator", "numpy", "torch_gpu")
+@on("simulator", "default_simulator", "numpy", "torch_gpu")
 @cases(
     "function",
     {

@@ -8,7 +8,7 @@ import pytest
 from support.designs import PERSISTENT, SPLIT_K, both_kernels
 from support.layouts import DENSE, TRANSPOSES
 from support.numbers import BF16, F16, F32, integers, operands, product
-from support.targets import cases, everywhere, on
+from support.targets import cases, everywhere, on, with_specialists_too
 
 import gemmsmith as gs
 
@@ -58,6 +58,7 @@ def test_one_more_and_one_less_than_a_tile(target, params):
         target.check_product(np.ones((m, k), BF16), np.ones((k, n), BF16), params=params)
 
 
+@with_specialists_too
 @pytest.mark.parametrize("size", [8, 16, 32, 64, 128, 192, 256])
 def test_sizes_around_every_tile_as_planned(target, size):
     for side in (size - 1, size + 1):
@@ -107,6 +108,7 @@ def test_split_k_epilogue(target, split):
     target.check(result, np.full((16, 16), 2051), F32)
 
 
+@with_specialists_too
 def test_a_long_thin_result(target):
     target.check_product((3000, 16), (16, 1), params=PERSISTENT)
     target.check_product((1, 16), (16, 3000))

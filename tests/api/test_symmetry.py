@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.layouts import COLUMNS, ODD_PITCH, ROWS
 from support.numbers import BF16, F32, integers, normal, product
-from support.targets import cases, on
+from support.targets import cases, on, with_specialists_too
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
@@ -50,6 +50,7 @@ def test_every_kernel_computes_a_triangle(target, dtype, params):
         assert half < 0.85 * target.simulator.launches[-1].mma_flops
 
 
+@with_specialists_too
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(("dtype", "size"), [(BF16, 136), (F32, 67), (F64, 33), ("int8", 70)])
 @cases("layout", {"rows": ROWS, "columns": COLUMNS, "odd": ODD_PITCH})
@@ -158,6 +159,7 @@ def test_arrays_that_numpy_copies_for_blas_are_exactly_symmetric(view, keywords)
     np.testing.assert_allclose(result, x @ x.T, atol=0.2)
 
 
+@with_specialists_too
 @pytest.mark.parametrize(("dtype", "precision"), [(BF16, None), (F32, None), (F32, "split"), (F64, None)])
 def test_small_results_are_exactly_symmetric_too(target, dtype, precision):
     x = target.input(normal((200, 24), dtype))

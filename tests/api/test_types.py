@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.layouts import COLUMNS, DENSE, ROWS, strided
 from support.numbers import BF16, F16, F32, integers
-from support.targets import Target, cases, on
+from support.targets import Target, cases, on, with_specialists_too
 
 import gemmsmith as gs
 from gemmsmith.backends.device import MODELS
@@ -85,11 +85,12 @@ def test_the_bound_rejects_zeros_and_a_dropped_step(row):
 
 
 @every_row
-@on("simulator", "torch_cpu", "torch_gpu", "cupy_gpu")
+@on("simulator", "default_simulator", "torch_cpu", "torch_gpu", "cupy_gpu")
 def test_by_default(target, row):
     row.check(target, (37, 72, 208))
 
 
+@with_specialists_too
 @every_row
 def test_a_k_of_one_and_a_k_that_repeats(target, row):
     row.check(target, (9, 12, 1))
@@ -135,13 +136,14 @@ def test_it_compiles_with_no_spill(row, architecture):
     assert "Performance Loss" not in log
 
 
+@with_specialists_too
 @cases("params", {"default": None, "portable": PORTABLE})
 def test_fp32_is_not_rounded_unasked(target, params):
     values = np.arange(2116, dtype=F32).reshape(46, 46) + 4096
     target.check(gs.matmul(target.input(np.eye(46, dtype=F32)), target.input(values), params=params), values)
 
 
-@on("simulator", "numpy", "torch_gpu")
+@on("simulator", "default_simulator", "numpy", "torch_gpu")
 @cases("params", {"default": None, "portable": PORTABLE})
 def test_tf32_rounds_to_nearest(target, params):
     values, rounded = (
@@ -164,7 +166,7 @@ def test_an_epilogue_sees_the_whole_of_an_integer_sum(target, split):
     target.check(gs.matmul(a, a.T, epilogue=lambda acc: acc * 1000, params=params), wrapped, np.int32)
 
 
-@on("simulator", "numpy", "torch_gpu")
+@on("simulator", "default_simulator", "numpy", "torch_gpu")
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
 @pytest.mark.parametrize("operands", [F16, F32, np.float64])
 def test_floats_saturate_into_integers(target, operands, dtype):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.layouts import AWKWARD, COLUMNS, DENSE, REVERSED, ROWS
 from support.numbers import BF16, F16, F32, integers
-from support.targets import cases, everywhere, on
+from support.targets import cases, everywhere, on, with_specialists_too
 
 import gemmsmith as gs
 from gemmsmith.expression import row
@@ -110,6 +110,7 @@ def test_any_way_of_any_contraction(target):
         check_random(target, seed, BF16)
 
 
+@with_specialists_too
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(6, 30))]
 )

@@ -44,7 +44,8 @@ def test_the_padding_of_a_copy_is_never_read(target):
 
 def test_a_copy_of_short_rows_is_not_swollen_by_padding():
     a, b = np.empty((100_000, 3), np.float16), np.empty((3, 64), np.float16)
-    assert a.nbytes <= gs.explain(a, b, device=H200).scratch_bytes < 1.01 * a.nbytes
+    explanation = gs.explain(a, b, device=H200, params=gs.Params(kernel="persistent"))
+    assert a.nbytes <= explanation.scratch_bytes < 1.01 * a.nbytes
 
 
 def test_two_packs_share_a_launch(target):

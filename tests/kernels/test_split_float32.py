@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.layouts import AWKWARD, COLUMNS, ROWS
 from support.numbers import F32, assert_equal, integers, normal
-from support.targets import cases
+from support.targets import cases, with_specialists_too
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
@@ -43,6 +43,7 @@ def takes_fast_way(target, a, b):
     return got[:-1, :-1], got[-1, -1] != witness
 
 
+@with_specialists_too
 @cases("params", KERNELS)
 def test_it_errs_about_as_much_as_float32(target, params):
     a, b = normal((16, 1200), F32, 1), normal((1200, 16), F32, 2)
@@ -69,6 +70,7 @@ def test_the_low_halves_count(target, params):
         assert_equal(multiply(target, x, y, params), x @ y)
 
 
+@with_specialists_too
 @cases(
     "layouts",
     {

@@ -29,7 +29,7 @@ def test_products(target, kind, part):
     check(target, result, A @ B, kind, part)
 
 
-@on("simulator", "cupy_gpu")
+@on("simulator", "default_simulator", "cupy_gpu")
 def test_blas_scalars_in_place(target):
     a, b, c = put(target, A, "interleaved"), put(target, B, "interleaved"), put(target, C, "interleaved")
     assert gs.gemm(a, b, c, alpha=2 - 1j, beta=3j, out=c) is c

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.planner import families
 from support.layouts import ROWS
 from support.numbers import BF16, assert_equal, integers, product
 
@@ -55,6 +56,13 @@ class Target(contextlib.ExitStack):
         """Send CPU arrays through the kernels from now on."""
         if not self.on_gpu:
             self.simulator = self.enter_context(gs.simulate("sm_90", multiprocessors=multiprocessors))
+        return self
+
+    def without_specialists(self):
+        """Plan a tiny product on the kernel that a large one gets. A test can still pin any kernel."""
+        patch = self.enter_context(pytest.MonkeyPatch.context())
+        for family in families._SPECIALISTS:
+            patch.setattr(family, "may_win", lambda problem, device: False)
         return self
 
     def input(self, values, layout=ROWS):
@@ -163,8 +171,9 @@ class CuPy(Target):
 
 
 TARGETS = {
-    "simulator": lambda: Target().simulate(),
-    "torch_simulator": lambda: Torch("cpu").simulate(),
+    "simulator": lambda: Target().simulate().without_specialists(),
+    "torch_simulator": lambda: Torch("cpu").simulate().without_specialists(),
+    "default_simulator": lambda: Target().simulate(),
     "numpy": Target,
     "torch_cpu": lambda: Torch("cpu"),
     "torch_gpu": lambda: Torch("cuda"),
@@ -181,7 +190,8 @@ def on(*names):
     return pytest.mark.parametrize("target", parameters(*names), indirect=True)
 
 
-everywhere = on("simulator", "numpy", "torch_cpu", "torch_gpu", "cupy_gpu")
+everywhere = on("simulator", "default_simulator", "numpy", "torch_cpu", "torch_gpu", "cupy_gpu")
+with_specialists_too = on("simulator", "default_simulator", "torch_gpu")
 on_gpu = on("torch_gpu")
 
 
