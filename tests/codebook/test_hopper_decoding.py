@@ -1,5 +1,7 @@
 """The Hopper kernels that decode a codebook in their main loop."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from support.codebooks import coded
@@ -10,6 +12,7 @@ from support.targets import Target, cases
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
+from gemmsmith.planner.menu import BYTE_CODED
 from gemmsmith.planner.menu import CODED as MENU
 
 
@@ -24,6 +27,7 @@ def only_hopper(target):
 
 
 def designs():
+    yield pytest.param(*BYTE_CODED, 8, 128, id="widest", marks=pytest.mark.exhaustive)
     for turn, design in enumerate(MENU):
         for i, bits in enumerate((8, 4, 2)):
             marks = [] if (turn + i * 7) % 12 == 0 else [pytest.mark.exhaustive]
@@ -87,7 +91,7 @@ def test_a_thin_product_makes_no_copy_and_a_tall_one_may():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("turn", range(len(MENU)))
-def test_each_design_compiles_cleanly(turn):
-    x, params = Target().output((64, 4096)), pins(MENU[turn])
-    assert complaints(gs.explain(x, _large((8, 4, 2)[turn % 3]).T, params=params, device=H200).source) == ""
+@pytest.mark.parametrize(("design", "bits"), [*zip(MENU, cycle((8, 4, 2))), (*BYTE_CODED, 8)], ids=str)
+def test_each_design_compiles_cleanly(design, bits):
+    x, params = Target().output((64, 4096)), pins(design)
+    assert complaints(gs.explain(x, _large(bits).T, params=params, device=H200).source) == ""

@@ -27,7 +27,7 @@ from gemmsmith.kernels.sm90.tiles import Tiling, Transform
 from gemmsmith.kernels.wgmma import MMA_M, Types
 from gemmsmith.lang import F16, I32
 from gemmsmith.planner.costs import effort
-from gemmsmith.planner.menu import CODED, NARROW, REDUCING, SWAPPED, UNSPLIT, TileConfig, menu_for
+from gemmsmith.planner.menu import BYTE_CODED, CODED, NARROW, REDUCING, SWAPPED, UNSPLIT, TileConfig, menu_for
 
 MOST_STAGES = 16
 _FEWEST_STAGES, _ENOUGH_STAGES = 2, 4
@@ -117,6 +117,8 @@ def candidates(
     hides = kernel == "ping_pong" or effort.of_epilogue(form.staged_output) >= effort.WORTH_HIDING
     transforms = form.transform is not None
     whole_menu = CODED if form.codes else menu_for(form.types, ping_pong=hides, transforms=transforms)
+    if form.codes and form.codes.name == "8_bits":
+        whole_menu += BYTE_CODED
     if form.staged_output.reductions and not (form.codes or form.types.promotes):
         whole_menu += REDUCING
     if invariant:

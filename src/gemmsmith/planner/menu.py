@@ -136,6 +136,8 @@ CODED = (
     *(TileConfig("persistent", 128, n) for n in (64, 256)),  # for one wave, which multicast only delays
     *(TileConfig("persistent", 128, n, cluster_m=2) for n in (64, 96, 128, 160, 192, 224, 256, 304, 352)),
 )
+# Also this, for a Codebook of 8 bits. With fewer bits it would spill.
+BYTE_CODED = (TileConfig("persistent", 128, 384, cluster_m=2),)
 
 # With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by many stages.
 UNSPLIT = tuple(TileConfig("split_k", 64, n) for n in (8, 16, 32, 64))

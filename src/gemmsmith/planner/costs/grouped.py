@@ -83,4 +83,7 @@ def microseconds(kernel: KernelSpec, problem: Problem, ms: Any, groups: int, dev
         transform=decoding_us / rates.transform,
     )
     last = np.maximum(1, tiles - (rounds - 1) * at_once)
-    return hopper.microseconds(Count(work, round_of(at_once), round_of(last)), rates)
+    us = hopper.microseconds(Count(work, round_of(at_once), round_of(last)), rates)
+    # Without multicast, uneven groups measure slower than these rates say, probably as blocks drift apart.
+    drifts = t.multicast_size == 1 and t.types.is_plain and not t.codes
+    return us * (1 + rates.drift_factor * drifts * (width >= MMA_M / 2))
