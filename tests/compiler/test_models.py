@@ -37,9 +37,9 @@ def test_training(device, name, converts):
     with gt.fusions() as report:
         found = loss_and_gradients(ours, lambda: torch.compile(ours, backend=backend)(**inputs).loss)
     assert distance(found, expected) < (0.05 if device == "cuda" else 1e-5)
-    assert all(x.is_ours for x in report)
-    assert any(x.folded for x in report)
-    if device == "cpu":
+    assert any(x.is_ours and x.folded for x in report)
+    if device == "cpu":  # on a GPU, what PyTorch multiplies as fast is left to it
+        assert all(x.is_ours for x in report)
         assert any("cross_entropy" in x.folded for x in report)
 
 

@@ -44,8 +44,11 @@ def cases() -> list[Case]:
 
 
 def _case(name: str, n: int, k: int, m: int, weights: Callable[..., Inputs]) -> Case:
-    def check(result: Any, x: Any, _: Any, w: Any) -> Accuracy:
-        return compare(result, "bf16", *product(x, w.T, tensor_core_slack(k) + 2**-6 * (name in _ROUNDED)))
+    def check(result: Any, x: Any, weight: gs.QuantizedWeight, rounded: Any) -> Accuracy:
+        """Most kernels multiply the weights as rounded to bf16, but one leaves that rounding out."""
+        slack = tensor_core_slack(k) + 2**-6 * (name in _ROUNDED)
+        references = (product(x, w.T, slack) for w in (rounded, weight.dequantize("float32")))
+        return min((compare(result, "bf16", *y) for y in references), key=lambda y: y.wrong)
 
     peers = [Peer("cuBLAS bf16", torch.matmul, lambda x, _, w: (x, w.T))]
     if name == "int4" and m <= 64 and k % 128 == 0:
