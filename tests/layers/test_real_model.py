@@ -53,6 +53,7 @@ def nearest(vectors):
     [
         pytest.param("cpu", None, 0.99999, marks=pytest.mark.exhaustive),
         pytest.param("cpu", 8, 0.9995, marks=pytest.mark.exhaustive),
+        pytest.param("cpu", 4, 0.95, marks=pytest.mark.exhaustive),
         *(
             pytest.param("cuda", *x, marks=[pytest.mark.gpu, pytest.mark.timeout(120)])
             for x in ((None, 0.99999), (8, 0.9995), (4, 0.95))
@@ -64,7 +65,7 @@ def test_minilm_keeps_its_embeddings(device, bits, least_cosine, kernel_calls, r
     exact = embeddings(copy.deepcopy(original).float(), tokens)
     model = copy.deepcopy(original).to(device)
     theirs = embeddings(model, tokens)
-    gt.convert(model, bits)
+    gt.convert(model, bits, fuse=False)  # so that each layer is one launch
     assert sum(isinstance(x, gt.QuantizedLinear if bits else gt.Linear) for x in model.modules()) == LAYERS
     kernel_calls.clear()
     ours = embeddings(model, tokens)
