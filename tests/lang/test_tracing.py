@@ -168,3 +168,14 @@ def test_the_printer_reads_a_var_before_it_changes():
 
     source = lang.to_cuda(traced(kernel))
     assert source.index("counter * 3") < source.index("counter = 0")
+
+
+def test_the_printed_source_names_shared_arrays():
+    def move(args):
+        first, second = lang.shared(32, F32), lang.shared(32, F32)
+        first[0] = args.scalar("x", F32)
+        second[1] = first[2] + 1
+
+    lines = lang.to_cuda(lang.trace(move, "move", threads=1)).splitlines()
+    names = [line.partition("  // ")[2] for line in lines if "shared_at<float>(" in line]
+    assert names == ["first", "first", "second"]

@@ -209,7 +209,10 @@ class _Printer:
             return
         if not step.instruction.pure:
             self.flush(indent)
-        self.lines.append(indent + (f"{self.declaration(result)} = {code};" if result else f"{code};"))
+        line = f"{self.declaration(result)} = {code};" if result else f"{code};"
+        # An address in shared memory is only an offset, so a comment says which arrays the line uses.
+        arrays = ", ".join(re.sub(r"\W", "_", x.name, flags=re.ASCII) for x in step.arrays if x and x.name)
+        self.lines.append(indent + line + (f"  // {arrays}" if arrays else ""))
 
     def flush(self, indent: str) -> None:
         """Print the pending values that read a variable, before an assignment can change it."""
