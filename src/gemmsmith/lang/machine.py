@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from gemmsmith.lang.types import Array
 
 WARP = 32  # threads, on NVIDIA. As an instruction's `together`, it stands for the machine's own width.
-WARPGROUP = 128  # instructions for these compile only for sm_90, not for later GPUs
+WARPGROUP = 128  # warpgroup instructions compile only for sm_90, not for later GPUs
 TURING, AMPERE, ADA, HOPPER = 75, 80, 89, 90  # sm_75, sm_80, sm_89 and sm_90
 CHUNK_BYTES = 16  # the unit of swizzles, and of everything that TMA and wgmma move
 
@@ -20,7 +20,7 @@ Handle: TypeAlias = Any  # the machine's own object for a pointer or an array of
 
 
 class MappedArray(NamedTuple):
-    """A tensor map, as a meaning sees it."""
+    """A tensor map, as an instruction's NumPy implementation sees it."""
 
     name: str
     array: Array
@@ -104,7 +104,7 @@ class Machine(Protocol):
 
     def wait_for_async_stores(self, pending: int) -> None: ...
 
-    # Synchronisation. A wait takes effect when the meaning returns.
+    # Synchronisation. A wait takes effect when the instruction's NumPy implementation returns.
 
     def sync_warp(self) -> None: ...
 

@@ -20,7 +20,7 @@ _LIBRARY = {name: name for name in _SAME_NAMES.split()} | {
 }
 PREDICATES = ("isnan", "isinf", "isfinite", "signbit")
 
-# Equal operands come first, because two infinities have no difference.
+# Equal operands are handled first, because the difference of two equal infinities is NaN.
 _LOG_OF_SUM = """\
 DEVICE {T} {name}({T} x, {T} y) {{
   if (x == y) return x + {T}({log_of_two!r});

@@ -55,7 +55,7 @@ class Global(Held):
         execute(instruction, self, as_index(index), *(lift(x, self.dtype) for x in values))
 
     def add(self, index: Index, value: Scalar) -> None:
-        """Add to an element atomically. Only integers can, since their sums have no order."""
+        """Add to an element atomically. It must be an integer, since a sum of floats depends on the order."""
         if self.dtype.kind not in "iu" or self.dtype.itemsize < 4:
             raise recorder.mistake(f"an atomic sum is of 32-bit or 64-bit integers, not {self.dtype}")
         execute(access.add_global(self.dtype), self, as_index(index), lift(value, self.dtype))

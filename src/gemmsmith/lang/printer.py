@@ -97,7 +97,7 @@ def to_cuda(program: Program) -> str:
 
 
 def to_hip(program: Program) -> str:
-    """One source serves wavefronts of 32 and of 64."""
+    """Return the traced kernel as HIP. The same source works for wavefronts of 32 and of 64 threads."""
     printer = _Printer(program, _HIP_PRELUDE, omitted=_EARLY_STARTS)
     for step in printer.steps:
         instruction = step.instruction
@@ -119,7 +119,8 @@ class _Printer:
         self.unprinted: dict[Symbol, None] = {}  # values that read a variable, and wait for their one use
         statements = list(program.body.walk())
         self.uses: Counter[Operand] = Counter()
-        for statement in reversed(statements):  # backwards, so that what only unused values use is unused too
+        # Go backwards, so that a value whose only users are dead is found to be dead too.
+        for statement in reversed(statements):
             if not self.is_unused(statement):
                 self.uses.update(statement.operands)
         # C++ reads a loop's bounds in every iteration, so they are never printed in place.

@@ -89,7 +89,8 @@ def operation(name: str, dtype: DType) -> Instruction | None:
         widened_by_c = dtype.itemsize < 4
         return Instruction(name, f"({c_name})({form})" if widened_by_c else form, ufunc, pure=True)
     parameters = ", ".join(f"{c_name} {x}" for x in "xy"[: ufunc.nin])
-    called = f"integer_{name}" if name in ("fmax", "fmin", "fmod") else name  # C has those for floats
+    # C already uses these three names for its float functions.
+    called = f"integer_{name}" if name in ("fmax", "fmin", "fmod") else name
     definition = f"DEVICE {c_name} {called}({parameters}) {{\n  {form.replace('T', c_name)}\n}}"
     call = f"{called}({{0}}, {{1}})" if ufunc.nin == 2 else f"{called}({{0}})"
     return Instruction(name, call, ufunc, pure=True, definition=definition)

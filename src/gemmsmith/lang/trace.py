@@ -11,7 +11,7 @@ from gemmsmith.lang.program import Kind, Parameter, Program, Scope, Step
 from gemmsmith.lang.types import C_NAMES, F32, DType
 from gemmsmith.lang.values import Value, execute
 
-_MOST_ARGUMENTS = 4000  # CUDA gives a kernel 32,764 bytes of them, and most take 8
+_MOST_ARGUMENTS = 4000  # CUDA allows 32,764 bytes of kernel arguments, and most arguments take 8
 
 
 class Arguments:

@@ -95,7 +95,8 @@ def conditional(program: Program, dtype: DType) -> Program:
 def _conditional(program: Program, dtype: DType, args: Arguments) -> None:
     args.parameters |= {x.name: x for x in program.parameters}
     recorder.current().shared_bytes = program.shared_bytes
-    wait_for_previous_kernel()  # also when it skips, or the next kernel could pass the one before
+    # Wait even if the program is skipped, or the next kernel could overtake the previous one.
+    wait_for_previous_kernel()
     with when(args.pointer("condition", dtype)[0].to(I32) == args.scalar("wanted", I32)):
         _copy(program.body, recorder.current().scope, {})
 

@@ -31,7 +31,7 @@ HALF_FLOATS = (F16, BF16)
 BYTE_FLOATS = (E4M3, E5M2)
 # These can be loaded, stored and converted, but arithmetic needs F32.
 NARROW_FLOATS = HALF_FLOATS + BYTE_FLOATS
-TF32_BITS = np.uint32(0xFFFFE000)  # those of a float32 that tf32 keeps
+TF32_BITS = np.uint32(0xFFFFE000)  # the bits of a float32 that tf32 keeps
 
 C_NAMES = {
     BOOL: "bool",

@@ -185,11 +185,12 @@ def _constant(number: float, dtype: DType) -> Constant:
         return Constant(convert(np.asarray(number), dtype)[()], dtype)
 
 
-_whole_constant = lru_cache(maxsize=4096)(_constant)  # not for floats, whose two zeros are one key
+# Floats aren't cached, because 0.0 and -0.0 would be the same key.
+_whole_constant = lru_cache(maxsize=4096)(_constant)
 
 
 def promote(*operands: Scalar) -> list[Value]:
-    """Bring operands to one type. It is NumPy's, except that integers meet F32 in F32."""
+    """Convert operands to one type by NumPy's rules, except that an integer and an F32 give F32."""
     types = {x.dtype for x in operands if isinstance(x, Value)}
     numbers = {lift(x).dtype for x in operands if not isinstance(x, Value)}
     floats = [t for t in types if t.kind not in "biu"]
@@ -337,7 +338,10 @@ def name_and_locate(*operands: Held) -> tuple[Line, tuple[Operand, ...]]:
 
 
 def _name_in(frame: FrameType, held: Held) -> str | None:
-    """A function's parameter takes the name that a caller has for the value, if one has."""
+    """Return the name of the variable that holds the value in `frame`, or None.
+
+    If that variable is a function's parameter, prefer a caller's name for the value.
+    """
     fields = getattr((variables := frame.f_locals).get("self"), "__dict__", {})
     name = next((name for table in (variables, fields) for name, x in table.items() if x is held), None)
     if name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:

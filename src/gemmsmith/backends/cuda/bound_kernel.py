@@ -135,7 +135,7 @@ class BoundKernel:
             check_code(error)
 
     def start_late(self, values: Sequence[Any], stream: int) -> None:
-        """Start the kernel without the attribute that lets it overlap the previous one, which is the last."""
+        """Start the kernel without programmatic dependent launch, which is the config's last attribute."""
         self.buffer[self.attribute_count_word] -= self.starts_early
         try:
             self.start(values, stream)
@@ -154,7 +154,10 @@ class BoundKernel:
 
 
 def _capture(kernels: Sequence[BoundKernel], values: Sequence[int | float], stream: int) -> None:
-    """Other libraries' kernels rarely let the next start early, and asking for that then only delays it."""
+    """Launch the kernels into a graph capture. The first starts early only if it follows one of ours.
+
+    Other libraries' kernels rarely trigger a dependent launch early, so asking for one only adds delay.
+    """
     with capturing_kernels(stream) as follows_ours:
         for i, kernel in enumerate(kernels):
             (kernel.start if i or follows_ours else kernel.start_late)(values, stream)
@@ -175,7 +178,7 @@ def launcher(kernels: Sequence[BoundKernel], context: int, find_context: Launche
         nonlocal held, held_stream
         with lock:  # calls share each kernel's buffer, so it mustn't change until the driver has copied it
             if (not find_current() and current.value == context) or is_checked:
-                is_captured = stream and is_capturing(stream)  # the default stream can't be
+                is_captured = stream and is_capturing(stream)  # the default stream can't be captured
                 if values == held and stream == held_stream and not is_captured:
                     for launch in launches:
                         if error := launch():

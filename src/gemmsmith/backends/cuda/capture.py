@@ -10,11 +10,15 @@ from cuda.bindings import driver
 
 from gemmsmith.backends.cuda.driver import entry_point
 
-_our_nodes: dict[int, set[int]] = {}  # by the capture's id. Only the latest capture's are kept.
+# The last nodes that our kernels added, by the capture's id. Only the latest capture is kept.
+_our_nodes: dict[int, set[int]] = {}
 
 
 def is_capturing(stream: int) -> bool:
-    """Errors mean no. They come from a default stream that has no context, or can't be captured."""
+    """Return whether the stream is capturing a graph, or False if the driver gives an error.
+
+    Errors come from a default stream that has no context, or that can't be captured.
+    """
     status = ctypes.c_int()
     error = entry_point(b"cuStreamIsCapturing")(ctypes.c_void_p(stream), ctypes.byref(status))
     return not error and status.value != 0
@@ -28,7 +32,7 @@ def _last_nodes(stream: int) -> tuple[int, set[int]]:
 
 @contextmanager
 def capturing_kernels(stream: int) -> Iterator[bool]:
-    """Say whether the kernels that are captured inside this block will follow one of ours."""
+    """Yield whether the kernels that are captured inside this block will follow one of ours."""
     global _our_nodes
     capture, nodes = _last_nodes(stream)
     ours = _our_nodes.get(capture, set())

@@ -18,7 +18,7 @@ class Compiled(NamedTuple):
 
 
 def _options(architecture: str) -> list[str]:
-    target = "sm_90a" if architecture == "sm_90" else architecture  # wgmma exists only there
+    target = "sm_90a" if architecture == "sm_90" else architecture  # only sm_90a has wgmma
     # The compiler must not fuse multiplies and adds, or an epilogue's bits would differ between kernels.
     return [f"--gpu-architecture={target}", "--fmad=false", "--std=c++17", "--ptxas-options=--verbose"]
 

@@ -80,7 +80,10 @@ def driver_version() -> tuple[int, int]:
 
 
 def _require_driver_for_toolchain() -> None:
-    """A driver runs the machine code of every toolchain of its own major version, and of earlier ones."""
+    """Raise an error if the driver is too old for the toolchain.
+
+    A driver runs the machine code of every toolchain of its own major version, and of earlier ones.
+    """
     (major, minor), needed = driver_version(), int(bindings.__version__.split(".")[0])
     if major < needed:
         newer = f"{_FIRST_DRIVERS[needed]} or later" if needed in _FIRST_DRIVERS else f"for CUDA {needed}"

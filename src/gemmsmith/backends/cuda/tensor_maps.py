@@ -65,7 +65,8 @@ class TensorMapArgument:
             rank,
             address,
             struct.pack("Q" * rank, *shape[::-1]),
-            struct.pack("Q" * rank, *[x * itemsize for x in strides[-2::-1]], 0),  # never an empty array
+            # The extra 0 keeps the array from being empty at rank 1.
+            struct.pack("Q" * rank, *[x * itemsize for x in strides[-2::-1]], 0),
             struct.pack("I" * rank, *box[::-1]),
             _UNIT_STEPS,
             _NO_INTERLEAVE,

@@ -12,7 +12,8 @@ from gemmsmith.backends.device import Device
 from gemmsmith.backends.hip import runtime
 from gemmsmith.backends.interface import Boxes, Launch, Number, Region
 
-_MOST_THREADS = 2**32 - 1  # in a grid, since HIP counts them in 32 bits
+# HIP counts a grid's threads in 32 bits.
+_MOST_THREADS = 2**32 - 1
 
 
 def check_launch(launch: Launch, device: Device) -> None:

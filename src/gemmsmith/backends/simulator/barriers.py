@@ -16,7 +16,10 @@ _MOST = 2**20 - 1  # arrivals or bytes in a phase
 
 
 class Barrier:
-    """An mbarrier. Its `unit` stands for its set-up, the copies that it counts, and its phases' ends."""
+    """An mbarrier.
+
+    In the vector clocks, `unit` is the agent for its initialisation, its copies and the ends of its phases.
+    """
 
     def __init__(self, clocks: Clocks, name: str, arrivals: int, owner: int) -> None:
         if not 1 <= arrivals <= _MOST:
@@ -26,7 +29,7 @@ class Barrier:
         self.owner, self.set_up_at, self.is_fenced = owner, clocks.now, False
         self.phase, self.missing_arrivals, self.missing_bytes = 0, arrivals, 0
         self.gathered = self.published = clocks.blank()
-        self.last_end = self.end_before_last = 0  # times
+        self.last_end = self.end_before_last = 0  # when the last two phases ended
 
     def is_known_to(self, threads: Array) -> bool:
         """Return whether these threads are ordered after the barrier's initialisation."""
@@ -75,9 +78,9 @@ class Barrier:
 
 @dataclass(eq=False)
 class Meeting:
-    """One use of a numbered barrier."""
+    """One phase of a named barrier (PTX's `bar.sync` and `bar.arrive`)."""
 
-    expected: int | None  # threads; None for all that are still running
+    expected: int | None  # how many threads must arrive, or None for all that are still running
     clock: Clock
     arrived: int = 0
     is_over: bool = False
@@ -103,7 +106,7 @@ class Meeting:
 @dataclass(eq=False)
 class ClusterPhase:
     clock: Clock
-    arrived_at: Array  # for each thread: the time, or 0
+    arrived_at: Array  # when each thread arrived, or 0 if it hasn't
     is_over: bool = False
 
 
@@ -111,7 +114,7 @@ class ClusterBarrier:
     def __init__(self, clocks: Clocks) -> None:
         self.clocks = clocks
         self.phases: list[ClusterPhase] = []
-        self.phase_of = np.zeros(clocks.threads, I32)  # the waits that each thread has begun
+        self.phase_of = np.zeros(clocks.threads, I32)  # how many waits each thread has begun
         self.has_arrived = np.zeros(clocks.threads, BOOL)
         self.exited_at = np.zeros(clocks.threads, I32)
 

@@ -30,7 +30,8 @@ from gemmsmith.lang.program import Line, Program
 from gemmsmith.lang.types import I32, Array
 
 Values: TypeAlias = list[Any]
-# Gives None to go on, the position to jump to, or PAUSE once it has put the strand where it will be found.
+# An operation returns None to continue, a position to jump to, or PAUSE after it has queued the strand to be
+# resumed later.
 Operation: TypeAlias = Callable[[Values, "Strand"], int | None]
 PAUSE = -1
 
@@ -69,7 +70,7 @@ class Strand:
         self.block, self.lanes, self.values, self.position = block, lanes, values, position
 
     def split(self, lanes: Lanes, position: int) -> Strand:
-        """Send some of the threads another way."""
+        """Move `lanes` out of this strand, and return them as a new strand at `position`."""
         self.lanes -= lanes
         return Strand(self.block, lanes, self.values.copy(), position)
 
@@ -106,10 +107,11 @@ class Block:
         self.gathering: dict[int, Strand] = {}  # by position: threads that wait for the rest of their warps
         self.barriers: dict[int, Barrier] = {}  # by address
         self.meetings: dict[int, Meeting] = {}  # by number
-        self.last_meetings: dict[int, Meeting] = {}  # the same, for those that ended last
+        self.last_meetings: dict[int, Meeting] = {}  # the previous phase of each named barrier
         self.stores: dict[int, Queue] = {}  # by thread
         self.tensor_cores: dict[int, TensorCores] = {}  # by warpgroup
-        self.may_touch_global = not self.grid.code.waits_for_previous_kernel  # true of all its threads
+        # This is true once all the block's threads may access global memory.
+        self.may_touch_global = not self.grid.code.waits_for_previous_kernel
         self.visits: Array | None = None  # when each outside agent last reached into the block
         self.met: Array | int = 0  # when each thread came to the last cluster barrier that this block passed
 
@@ -131,7 +133,7 @@ class Block:
         return self.tensor_cores[warpgroup]
 
     def visit(self, agents: Array | int) -> None:
-        """Note an access from outside, which the block must outlive."""
+        """Record an access from outside the block. The block must not exit before that access ends."""
         if not self.running:
             raise HazardError(f"this reaches into block {self.index}, which has exited. {_OUTLIVE}")
         if self.visits is None:

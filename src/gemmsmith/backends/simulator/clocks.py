@@ -31,10 +31,10 @@ class Clocks:
         self.first_block, self.block_threads, self.warp_size = first_block, block_threads, warp_size
         self.threads = blocks * block_threads
         self.width = 2 * self.threads + blocks * _UNITS_PER_BLOCK
-        self.lines = [start]  # of what happened at each time
+        self.lines = [start]  # the source line of the event at each time
         self.now = 0
         self.remedies: list[str] = []  # for each unit, how a thread learns that it has finished
-        # Threads that synchronise together share a row. Rows never change: news makes a new one.
+        # Threads that synchronise together share a row. Rows are immutable, so an update makes a new one.
         self.table = np.zeros((16, self.width), I32)
         self.row_of = np.zeros(self.threads, np.intp)
         self.rows_used = 1
@@ -122,7 +122,7 @@ class Clocks:
                 self.replace(group, clock)
 
     def fence_async_proxy(self, threads: Array) -> None:
-        """Show the async proxy these threads' writes, and all those that they know of."""
+        """Make visible to the async proxy these threads' writes, and all writes ordered before them."""
         for group, clock in self._classes(threads):
             fenced = clock[self.threads : 2 * self.threads]
             np.maximum(fenced, clock[: self.threads], out=fenced)

@@ -24,23 +24,27 @@ class Access(NamedTuple):
     """One instruction touches `width` bytes at each of `addresses`."""
 
     kind: Kind
-    name: str  # of the argument
+    name: str  # the argument's name
     addresses: Array
     width: int
     data: Array | None  # what a write stores
     block: int
     line: Line
     time: int
-    known: Mapping[int, int]  # for some blocks, the time up to which this access comes after it
+    # Maps a block to the time up to which its accesses happen before this one.
+    known: Mapping[int, int]
 
 
 class Flags:
-    """What one cluster has learned through flags, as the time up to which it comes after each other block."""
+    """The order that flags have established between one cluster and other blocks.
+
+    For each other block, it holds the time up to which that block's accesses happen before the cluster's.
+    """
 
     def __init__(self, published: dict[int, dict[int, int]]) -> None:
         self.published = published  # by the flag's address. The whole launch shares it.
         self.fenced: dict[int, int] = {}  # when each of the cluster's blocks last passed a fence
-        self.seen: dict[int, int] = {}  # by loads that no fence has followed yet
+        self.seen: dict[int, int] = {}  # what flag loads have observed since the last fence
         self.acquired: dict[int, int] = {}
 
     def note_store(self, addresses: Array, block: int) -> None:

@@ -145,7 +145,7 @@ def set_known_register(array: int, at: int, source: int) -> Operation:
 
 
 def touch(accumulator: Symbol, replaces_all: bool) -> Operation:
-    """This check runs before threads use an array that the tensor cores also use."""
+    """Return the check that runs before threads use an array that the tensor cores also use."""
 
     def run(values: Values, strand: Strand) -> None:
         for warpgroup in strand.lanes.warpgroups:
@@ -155,7 +155,7 @@ def touch(accumulator: Symbol, replaces_all: bool) -> Operation:
 
 
 def write_fragment(fragment: Symbol) -> Operation:
-    """This check runs before a write to an array that a wgmma takes as its A."""
+    """Return the check that runs before a write to an array that a wgmma takes as its A operand."""
 
     def run(values: Values, strand: Strand) -> None:
         for warpgroup in strand.lanes.warpgroups:

@@ -20,8 +20,9 @@ class LaunchRecord:
     global_sectors: int = 0  # the 32-byte sectors that each request touched, added up
     global_bytes: int = 0  # what the threads asked for
     shared_requests: int = 0
-    bank_conflicts: int = 0  # the passes that requests took beyond the fewest for their width
-    tma_bytes: int = 0  # loaded boxes whole, a multicast once, and stored boxes as clipped
+    bank_conflicts: int = 0  # the passes that requests took beyond the minimum for their width
+    # A load counts its whole box, a multicast counts once, and a store counts its box after clipping.
+    tma_bytes: int = 0
     mma_flops: int = 0
     texture_requests: int = 0  # those of the global requests that go through the texture units
     block_syncs: int = 0  # how often a warp came to a barrier of its whole block

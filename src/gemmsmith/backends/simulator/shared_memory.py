@@ -23,13 +23,13 @@ from gemmsmith.lang.types import I16, I32, U8, Array
 
 BARRIER_BYTES = 8
 _BANKS, _BANK_BYTES = 32, 4
-_ANY_LAYOUT = -1  # of a chunk that threads wrote
+_ANY_LAYOUT = -1  # marks a chunk that threads wrote, which has no TMA swizzle
 
 
 class _Read(NamedTuple):
     time: int
     readers: Array | int  # a thread for each address, or one unit
-    places: Array  # the addresses over the width
+    places: Array  # the addresses divided by the width
     width: int
 
 
@@ -38,7 +38,7 @@ class SharedMemory:
         self.size, self.arrays, self.clocks = program.shared_bytes, program.shared_arrays, clocks
         chunks = -(-self.size // CHUNK_BYTES)
         self.bytes = np.zeros(chunks * CHUNK_BYTES, U8)
-        self.swizzles = np.full(chunks, _ANY_LAYOUT, I16)  # with which TMA wrote each chunk
+        self.swizzles = np.full(chunks, _ANY_LAYOUT, I16)  # the swizzle with which TMA wrote each chunk
         # History is kept by cells, which are as small as the narrowest access so far. Time 0 is never.
         self.cell_bytes = CHUNK_BYTES
         self.writer, self.written_at, self.read_at = np.zeros((3, chunks), I32)
@@ -194,7 +194,7 @@ class SharedMemory:
                 self._check_overwrite(threads, places, width, read)
 
     def _check_overwrite(self, threads: Array, places: Array, width: int, read: _Read) -> None:
-        """Where the write that has just been noted covers a read, it must come after it."""
+        """Check that the write just recorded is ordered after every read of the bytes that it overwrites."""
         overwritten = self._get(self.written_at, read.places, read.width) == self.clocks.now
         if not some(overwritten):
             return
@@ -249,7 +249,10 @@ def out_of_bounds(array: SharedArray, address: int, width: int) -> str:
 
 @lru_cache(maxsize=4096)
 def bank_conflicts(lanes: Lanes, addresses: bytes, width: int) -> int:
-    """A warp is served 128 bytes of requests at a time, with a pass for each word that one bank must give."""
+    """Count the bank conflicts of an access.
+
+    A warp's requests are served 128 bytes at a time, with one pass for each word that one bank must supply.
+    """
     piece_bytes = max(width, _BANK_BYTES)
     pieces_per_pass = _BANKS * _BANK_BYTES // piece_bytes
     passes = lanes.threads // pieces_per_pass

@@ -20,7 +20,7 @@ class Queue:
 
     def __init__(self, clocks: Clocks, remedy: str) -> None:
         self.clocks, self.unit = clocks, clocks.new_unit(remedy)
-        self.commits: list[int] = []  # times, as are the next two
+        self.commits: list[int] = []  # the time of each commit; the next two fields are times too
         self.last_issue = self.finished = 0
 
     def commit(self) -> None:
@@ -54,7 +54,8 @@ class TensorCores(Queue):
         self.accumulators: dict[Symbol, Accumulator] = {}
         self.unfenced: set[Symbol] = set()  # arrays that threads have used since the last fence
         self.fragments: dict[Symbol, int] = {}  # when a wgmma last took each array as its A
-        self.unpinned: set[Symbol] = set()  # such arrays, written and not yet named in a fence
+        # The arrays in `fragments` that were written, and not yet named in a fence.
+        self.unpinned: set[Symbol] = set()
 
     def write_fragment(self, symbol: Symbol) -> None:
         self.unpinned.add(symbol)

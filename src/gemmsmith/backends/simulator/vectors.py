@@ -1,4 +1,4 @@
-"""Reductions of short vectors. NumPy's own spend several times longer on setting up than these take."""
+"""Reductions of short vectors. NumPy's own reductions spend several times longer on setup alone."""
 
 from __future__ import annotations
 

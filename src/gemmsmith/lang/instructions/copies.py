@@ -1,4 +1,4 @@
-"""Ampere's asynchronous copy: each thread moves up to 16 bytes to shared memory, past its registers."""
+"""`cp.async`: each thread copies up to 16 bytes from global to shared memory, bypassing its registers."""
 
 from __future__ import annotations
 

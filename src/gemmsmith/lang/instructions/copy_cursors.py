@@ -40,7 +40,7 @@ _AT, _AFTER, _COPY = (
 
 
 class CopyCursor:
-    """The place `source[index]`, which the compiler can't work out again from other values.
+    """The address of `source[index]`, held so that the compiler can't recompute it from other values.
 
     A copy holds its address's registers for a while after it starts. Given many addresses, the compiler
     computes each in the same two registers, so that every copy waits for the one before.

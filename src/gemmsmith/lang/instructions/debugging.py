@@ -17,7 +17,7 @@ from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.types import BOOL, F32, F64, I64, U64, Array
 from gemmsmith.lang.values import Registers, Value, execute, lift
 
-_MOST_VALUES = 30  # CUDA's printf takes 32, and the block and the thread are two of them
+_MOST_VALUES = 30  # CUDA's printf takes 32 values, and the block and thread indices use two
 
 _FAIL = """\
 DEVICE void fail_assertion() {
@@ -82,7 +82,8 @@ def _format(items: Sequence[object]) -> tuple[str, list[Value]]:
 
 
 def _texts(machine: Machine, template: str, operands: Sequence[Array]) -> Iterator[tuple[int, str]]:
-    template = re.sub(r"(%%)|(%)ll", r"\1\2", template)  # Python's integers have no lengths
+    # Python's % doesn't accept the length modifier "ll".
+    template = re.sub(r"(%%)|(%)ll", r"\1\2", template)
     columns = [np.broadcast_to(x, len(machine.threads)).tolist() for x in operands]
     for thread, *row in zip(machine.threads.tolist(), *columns, strict=True):
         yield thread, template % tuple(row)

@@ -15,7 +15,7 @@ from gemmsmith.lang.values import Index, Value, compute, execute, lift
 
 
 def fence_global() -> None:
-    """Order the block's accesses that this thread knows of with its own loads and stores of flags."""
+    """Order this thread's flag loads and stores with the block's accesses that it has synchronised with."""
     execute(Instruction("fence_global", "__threadfence()", lambda machine: machine.fence_global()))
 
 

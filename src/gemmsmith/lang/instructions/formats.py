@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmsmith.lang.types import BF16, E4M3, E5M2, F16, F32, I8, I32, TF32_BITS, U8, U32, Array, DType
 
-K_BYTES = 32  # of each row, in one instruction
+K_BYTES = 32  # the bytes along K that one instruction reads from each row
 PTX_NAMES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
 # For each type of accumulator: its sums in PTX, its registers in inline assembly, and the sets of types
 # that it takes. Both operands come from one set.
@@ -28,7 +28,10 @@ def pair_name(a: DType, b: DType, names: dict[DType, str] | None = None) -> str:
 
 
 def as_multiplied(data: Array, dtype: DType) -> Array:
-    """Return contiguous bytes as the tensor cores see them. Sums of 32 integer products fit F32."""
+    """Return contiguous bytes as the values that the tensor cores multiply.
+
+    F32 holds a sum of 32 integer products exactly.
+    """
     if dtype == F32:
         return (data.view(U32) & TF32_BITS).view(F32)
     if dtype in _BYTE_VALUES:
@@ -39,7 +42,7 @@ def as_multiplied(data: Array, dtype: DType) -> Array:
 def products(a: Array, b: Array) -> Array:
     """Return a @ b for one MMA.
 
-    In float32, BLAS's order of addition would show, and it varies by position.
+    It avoids float32, where the result would depend on BLAS's order of addition, which varies by position.
     """
     found: Array = (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype, copy=False)
     return found

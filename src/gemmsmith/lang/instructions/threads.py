@@ -22,7 +22,10 @@ def thread_index() -> Value:
 
 
 def block_index() -> Value:
-    """Blocks of a cluster are neighbours, so `block_index() % size` is a block's rank in its cluster."""
+    """Return this block's index in the grid.
+
+    A cluster's blocks are consecutive, so `block_index() % size` is a block's rank in its cluster.
+    """
     instruction = Instruction("block_index", "(int)blockIdx.x", lambda machine: np.int32(machine.block_index))
     return compute(instruction, I32)
 
@@ -100,14 +103,14 @@ def sync_block() -> None:
 
 
 def sync_threads(barrier: Index, threads: int) -> None:
-    """Wait until `threads` threads, in whole warps, have come to the numbered barrier (1 to 15)."""
+    """Wait until `threads` threads, in whole warps, have arrived at the named barrier (1 to 15)."""
     _numbered_barrier("sync", barrier, threads)
 
 
 def arrive_threads(barrier: Index, threads: int) -> None:
-    """Come to the numbered barrier, and don't wait. `threads` counts those who sync too.
+    """Arrive at the named barrier without waiting. `threads` includes the threads that wait.
 
-    Those who sync see what these threads did before, and not the other way round.
+    The waiting threads see the arriving threads' earlier accesses, but not the other way round.
     """
     _numbered_barrier("arrive", barrier, threads)
 
@@ -129,12 +132,15 @@ def _numbered_barrier(action: str, barrier: Index, threads: int) -> None:
 
 
 def release_registers(keep: int) -> None:
-    """Shrink each thread of this warpgroup to `keep` registers."""
+    """Lower the register limit of each thread of this warpgroup to `keep` (`setmaxnreg.dec`)."""
     _set_registers("release", keep, grow=False)
 
 
 def claim_registers(total: int) -> None:
-    """Grow each thread of this warpgroup to `total` registers. It waits until others have released them."""
+    """Raise the register limit of each thread of this warpgroup to `total` (`setmaxnreg.inc`).
+
+    This waits until other warpgroups have released enough registers.
+    """
     _set_registers("claim", total, grow=True)
 
 
@@ -151,10 +157,11 @@ def _set_registers(verb: str, count: int, *, grow: bool) -> None:
 
 
 def wait_for_previous_kernel() -> None:
-    """A kernel that has this starts while the one before it still runs.
+    """Wait for the previous kernel to finish. Using this turns on programmatic dependent launch.
 
-    Until here, a thread may prefetch global memory but not read or write it. Only Hopper and later
-    start early: elsewhere this and `allow_next_kernel` compile to nothing.
+    The kernel then starts while the previous one still runs. Before this call, a thread may prefetch global
+    memory but not read or write it. Only Hopper and later start early: elsewhere this and `allow_next_kernel`
+    compile to nothing.
     """
     _control_grids("wait_for_previous_kernel", "wait", lambda machine: machine.wait_for_previous_kernel())
 

@@ -185,7 +185,10 @@ def _load(
 
 
 def tma_store(to: TensorMap, corner: Sequence[Index], source: Shared) -> None:
-    """Start to copy a box out. It is clipped at the array's edge, but in a row only to 16 bytes."""
+    """Start to copy a box from shared to global memory.
+
+    The box is clipped at the array's edge, but within a row only to a multiple of 16 bytes.
+    """
 
     def meaning(machine: Machine, addresses: Array, tensor: MappedArray, *at: Array) -> None:
         for thread, (address, *start) in machine.by_group(1, addresses, *at):
