@@ -7,7 +7,8 @@ import random
 from typing import NamedTuple
 
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8, "complex64": 8, "complex128": 16}
-MOST_ELEMENTS, MOST_BYTES, MOST_TERMS = 10**8, 2**29, 2**33  # the first two are of any one array
+# The first two limits apply to each array.
+MOST_ELEMENTS, MOST_BYTES, MOST_TERMS = 10**8, 2**29, 2**33
 
 _WEIGHTED_DTYPES = "bf16", "bf16", "fp16", "fp32", "fp32", "fp32", "fp64", "fp64", "complex64", "complex128"
 
@@ -68,7 +69,8 @@ def drawn(seed: int, count: int) -> list[Corner]:
     while len(found) < count:
         dtype = _WEIGHTED_DTYPES[int(draw() * len(_WEIGHTED_DTYPES))]
         shares = [-math.log(1 - draw()) * (draw() < chance) for chance in (0.85, 0.85, 0.92, 0.45)]
-        work = MOST_TERMS ** (draw() ** 0.4)  # mostly large, since all small products take a launch's time
+        # Most products are large, since every small one takes only the time of a launch.
+        work = MOST_TERMS ** (draw() ** 0.4)
         sizes = [round(work ** (x / (sum(shares) or 1))) for x in shares]
         if draw() < 0.5:
             sizes = [x + -x % 8 if x > 8 else x for x in sizes]

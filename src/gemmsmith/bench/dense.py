@@ -25,7 +25,7 @@ from gemmsmith.timing.timer import Call, Timed
 DEVICE = "cuda"
 MOST_INPUT_SETS = 4096
 LONGEST_REFUSAL = 60  # characters
-MOST_COMPILES = 16  # at once
+MOST_COMPILES = 16  # how many compiles run at once
 FEW_INPUT_SETS = 16  # more sets than this are generated in one tensor
 ALLOCATOR_BYTES = 512  # PyTorch starts each tensor at a multiple of this
 

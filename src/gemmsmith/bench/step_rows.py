@@ -8,8 +8,8 @@ from typing import Any
 
 from gemmsmith.bench.rows import Row, Speed
 
-COUNTED_K = 256  # at which the simulator counts a step's traffic
-SHARED_OUT_K = 2048  # the same for the steps with few rows, whose warps share out K
+COUNTED_K = 256  # the K at which the simulator counts a step's traffic
+SHARED_OUT_K = 2048  # the same for the steps with few rows, which split K among their warps
 
 
 @dataclass(frozen=True, kw_only=True)

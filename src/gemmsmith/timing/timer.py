@@ -18,7 +18,8 @@ LOOP_US = 3000  # how long one loop should take
 MOST_REPEATS = 200  # calls in a loop, unless there are more input sets than this
 ROUNDS = 7  # each loop is timed this many times, and the median is reported
 REST_S = 0.01  # the pause before each turn of a burst measurement, so that the GPU's clock recovers
-# A loop is long if it takes this many times LOOP_US and the shortest loop. Long loops are timed last.
+# A loop is long if it takes this many times as long as both LOOP_US and the shortest loop. Long loops are
+# timed last.
 LONG_LOOP = 4
 COOLING_S = 0.5  # the pause before the short loops and before the long ones, if there are both
 LOAD_S = 0.3  # the GPU runs this long before a sustained measurement

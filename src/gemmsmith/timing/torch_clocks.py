@@ -14,7 +14,8 @@ import torch
 from gemmsmith.timing.timer import Call, Clock, Replay
 
 MOST_QUEUED = 24  # calls in a loop, unless there are more input sets than this
-HEAD_START = 3e9  # cycles that the GPU sleeps for each second of the host's work: 1.5 seconds at 2 GHz
+# The GPU sleeps this many cycles for each second of the host's work, which is 1.5 seconds at 2 GHz.
+HEAD_START = 3e9
 
 
 @cache

@@ -54,7 +54,7 @@ class CudaRig(Rig):
         check(driver.cuMemsetD8Async(address, 0xFF, size, self.stream))
 
     def resources(self, program: Program) -> Resources:
-        """Ask the driver about the loaded kernel, since getting NVRTC's log would take a second compile."""
+        """Ask the driver for the kernel's resources. Getting NVRTC's log would take a second compile."""
         names = driver.CUfunction_attribute
         with self.backend.current():
             registers, local_bytes = (

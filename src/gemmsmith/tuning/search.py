@@ -21,7 +21,7 @@ from gemmsmith.tuning.results import AnyParams, Progress, Trial, Tuned
 from gemmsmith.tuning.rig import Rig
 from gemmsmith.tuning.spaces import Space
 
-MOST_COMPILES = 24  # at once
+MOST_COMPILES = 24  # how many compiles run at once
 MOST_SPILL_BYTES = 256  # a candidate that spills more than this per thread is dropped
 REFINED, RACED = 3, 8  # this many of the fastest candidates get variants, and enter the race
 RACED_WITHIN = 1.1  # a candidate must be within this factor of the first pass's best time
@@ -47,7 +47,7 @@ class Search:
     def run(self) -> Tuned:
         tried = list(self.space.candidates)
         self._try(tried)
-        # These race too, so that one kernel's variants can't fill the race.
+        # These candidates also enter the final race, so that one kernel's variants can't fill it.
         unrefined = self._leaders(tried, REFINED)
         for refine in self.space.refinements:
             tried += [variant for leader in self._leaders(tried, REFINED) for variant in refine(leader)]

@@ -19,7 +19,7 @@ from gemmsmith.bench.cases.tensors import normal, sample, size_text
 
 SIZES = {"Llama 3.2 1B": (8192, 128256, 2048), "GPT-2": (4095, 50257, 768), "small": (512, 8192, 256)}
 
-_CHECKED_TOKENS = 1024  # whose float64 logits the check holds at once
+_CHECKED_TOKENS = 1024  # the check holds the float64 logits of this many tokens at once
 
 
 def cases() -> list[Case]:

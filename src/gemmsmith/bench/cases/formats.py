@@ -23,7 +23,7 @@ ROWS = {
     **{(name, 14336, 4096): (1, 64, 2048) for name in _OTHERS},
     **{("int4", n, k): (1, 64) for n, k in ((4096, 14336), (4096, 4096), (1024, 4096), (1536, 576))},
 }
-_ROUNDED = "nvfp4", "nf4", "fp8"  # a product rounds their scales or their values to bf16
+_ROUNDED = "nvfp4", "nf4", "fp8"  # a product rounds these formats' scales or values to bf16
 
 
 def cases() -> list[Case]:

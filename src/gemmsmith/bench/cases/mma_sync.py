@@ -83,7 +83,10 @@ def _fastest(a: Any, b: Any) -> Config:
 
 @cache
 def _kernel() -> Any:
-    """Return a second copy, since Triton's cache in memory doesn't tell which instructions a kernel has."""
+    """Return a separate copy of the Triton kernel.
+
+    Triton's in-memory cache doesn't distinguish kernels by the MMA instructions that they use.
+    """
     import triton
 
     from gemmsmith.bench.triton_kernel import matmul

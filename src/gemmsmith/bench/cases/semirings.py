@@ -15,7 +15,8 @@ from gemmsmith.bench.cases.tensors import compare, operands, sample, size_text
 
 SQUARE = 4096, 4096, 4096
 ODD = 500, 300, 701
-_LOG_SUM_SLACK = 2.0**-19  # of 1 + |result|. The sum of the exponentials is rounded at each term.
+# This is a fraction of 1 + |result|. The sum of the exponentials is rounded at each term.
+_LOG_SUM_SLACK = 2.0**-19
 
 _Tensors = Callable[..., Any]
 

@@ -33,11 +33,12 @@ class _Collector:
 
 
 def compile_ahead(device: Device, calls: Iterable[tuple[Entry, Shape, Tile, float]]) -> None:
-    """Each call is given by its step, shape, params and beta."""
+    """Compile the kernels of these calls. Each call is given by its step, shape, params and beta."""
     collector = _Collector(device)
     with using(Context(collector)):
         for entry, shape, params, beta in calls:
-            if entry.step.format:  # its B would take longer to make than its one kernel to compile
+            # Making this step's B would take longer than compiling its one kernel.
+            if entry.step.format:
                 continue
             with entry.failing_alone():
                 entry.step(*entry.arrays(shape), beta=beta, params=params)

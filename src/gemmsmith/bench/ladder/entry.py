@@ -28,7 +28,7 @@ from gemmsmith.runtime.dispatch import with_views
 
 ALPHA, BETA = 1.5, -0.75
 FP16_SUMS = {"sum_bits": 16}
-FP16_SUMS_INPUTS = 0.1  # they are uniform from 0 to this
+FP16_SUMS_INPUTS = 0.1  # with fp16 accumulators, inputs are uniform from 0 to this
 
 
 def _aligned_copy(x: NDArray[Any]) -> NDArray[Any]:
@@ -137,7 +137,7 @@ class Entry:
 
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
-        """One step that raises mustn't lose the others' figures."""
+        """Record an exception as this step's problem, so that the other steps' results aren't lost."""
         try:
             yield
         except Exception as error:

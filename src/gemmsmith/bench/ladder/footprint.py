@@ -12,7 +12,7 @@ from gemmsmith.bench.ladder.entry import Entry
 from gemmsmith.bench.step_rows import Footprint
 from gemmsmith.kernels import round_up
 
-SCHEDULERS = 4  # of an SM. Each has its own warps and registers.
+SCHEDULERS = 4  # warp schedulers in an SM, each with its own warps and registers
 
 
 class Limits(NamedTuple):
@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     warps: int
     blocks: int
     shared_kib: int
-    reserved_bytes: int = 1024  # of shared memory, for each block
+    reserved_bytes: int = 1024  # the shared memory that is reserved for each block
     shared_grain: int = 128
     registers: int = 512  # for each lane of a scheduler
     register_grain: int = 8

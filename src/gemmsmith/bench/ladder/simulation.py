@@ -15,7 +15,7 @@ def simulate(entry: Entry) -> None:
     # With two SMs, a persistent block takes more than one tile.
     with entry.failing_alone(), gs.simulate(entry.device.architecture, multiprocessors=2) as simulator:
         result.relative_error = entry.check(entry.ragged(tiles=1), ALPHA, BETA)
-        entry.check(entry.ragged(tiles=1), ALPHA, 0)  # without beta it is another kernel
+        entry.check(entry.ragged(tiles=1), ALPHA, 0)  # beta = 0 builds a different kernel
         _, cluster = p.grid(p.block_m, p.block_n, simulator.device)
         k = COUNTED_K if entry.step.family.rows is None else SHARED_OUT_K
         shape = entry.shape(cluster * p.block_m, cluster * p.block_n, k)

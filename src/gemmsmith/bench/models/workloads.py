@@ -49,7 +49,8 @@ class Setup:
     def compiled(self, model: Any, variant: str, **settings: Any) -> Any:
         from gemmsmith.torch.compiler import backend
 
-        name = self.compilers[variant != STOCK]  # ours has its name only where gemmsmith is installed
+        # Our back end's name is registered only where gemmsmith is installed.
+        name = self.compilers[variant != STOCK]
         return torch.compile(model, backend=backend if name == "gemmsmith" else name, **settings)
 
 
