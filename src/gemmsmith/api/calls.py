@@ -232,7 +232,7 @@ def checked_sms(max_sms: Any) -> int:
 
 
 def _with_tile(call: Call, tile: TileEpilogue) -> Call:
-    """A tile epilogue is traced for the type that the elementwise epilogue gives."""
+    """Add a tile epilogue to the call. It is traced for the type that the elementwise epilogue gives."""
     spec, arrays, _ = call.flatten()
     own = (*tile.reads, *tile.writes)
     for x in (*arrays, *own):

@@ -31,8 +31,9 @@ _new: Any = tuple.__new__  # builds a named tuple in half the time that its cons
 class Codebook(Formatted):
     """The matrix whose element (i, j) is `table[code] * scales[i, j // group]`.
 
-    `codes` is of bytes, and row i's codes fill `codes[i]` from the lowest bits up. `group=None` is a scale
-    for each row. The arrays are used in place. `table` may also be a sequence, and `scales` a number.
+    `codes` is a matrix of uint8, and row i's codes fill `codes[i]` from the lowest bits up. With
+    `group=None`, each row has one scale. The arrays are used in place. `table` may also be a sequence, and
+    `scales` a number.
     """
 
     ndim = 2
@@ -244,7 +245,7 @@ def _scales(scales: Any, coding: Coding, dtype: DType, codes: Any) -> Any:
 
 
 def _number(x: Any) -> Any:
-    """A tensor with no axes may be on a GPU, or of a type that NumPy lacks."""
+    """Convert a scalar array to a Python number, since it may be on a GPU or of a type that NumPy lacks."""
     return x.item() if hasattr(x, "item") else x
 
 

@@ -31,7 +31,7 @@ under_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def dynamo() -> Any:
-    """Return the module that takes such calls."""
+    """Return the module that handles calls under Dynamo."""
     from gemmsmith.frontends.torch.dynamo import entry
 
     return entry

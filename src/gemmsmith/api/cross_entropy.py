@@ -92,7 +92,7 @@ def linear_cross_entropy(
 
 
 def _total(xp: Any, loss: Loss, chunk_size: int | None) -> Any:
-    """Return the losses, or their sum."""
+    """Return the sum of the losses if the chunked PyTorch path applies, and otherwise each token's loss."""
     if xp.__name__ == "torch":
         from gemmsmith.api import cross_entropy_chunks
 

@@ -36,12 +36,16 @@ from gemmsmith.planner.conditions import IfFlagged
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
-_FEW_ELEMENTS = 2**24  # of logits or of a weight. Their memory isn't worth saving.
-_TOKENS = 2048  # in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
-_LEAST_TOKENS = 2048  # With fewer in all, a fourth product is quicker than a large gradient in float32.
-_LEAST_TERMS = 2**36  # of a product. A GPU takes longer over the small steps here than over a smaller one.
-_MOST_SUM = math.exp(50)  # of a row's exponentials. Its reciprocal then stays far from underflow.
-_FLOAT16_BOOST = 2.0**12  # of x, as it is scaled for the weight's gradient
+_FEW_ELEMENTS = 2**24  # Logits or a weight with this few elements aren't worth saving memory on.
+# The number of tokens in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
+_TOKENS = 2048
+# With fewer tokens in all, a fourth product is faster than keeping a large gradient in float32.
+_LEAST_TOKENS = 2048
+# With fewer multiply-adds than this, a product takes a GPU less time than the small kernels here do.
+_LEAST_TERMS = 2**36
+# The limit on the sum of a row's exponentials, which keeps its reciprocal far from underflow.
+_MOST_SUM = math.exp(50)
+_FLOAT16_BOOST = 2.0**12  # an extra factor on x in the product for the weight's gradient
 _BY_ROWS = Params(group=4)  # Adding to the weight's gradient is 3% quicker in this order, on an H200.
 _IF_FLAGGED: Any = IfFlagged()
 
@@ -71,7 +75,7 @@ def total(loss: Loss, chunk_size: int | None) -> Any:
 
 
 def _dtype(x: Any) -> Any:
-    """Return the type in which autocast has a tensor multiplied."""
+    """Return the type in which a tensor is multiplied, after any autocast."""
     is_cast = not x.is_meta and x.dtype in _DTYPES[:3] and torch.is_autocast_enabled(x.device.type)
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
@@ -119,7 +123,11 @@ def _elementwise(function: Any, **keywords: Any) -> Any:
 
 
 def _chunk_size(tokens: int, classes: int, depth: int) -> int:
-    """A chunk's exponentials take as much memory as the weight, or up to four times that of a narrow one."""
+    """Return the number of tokens in a chunk.
+
+    A chunk's exponentials take as much memory as the weight, or up to four times as much if the weight has
+    few features.
+    """
     if tokens * classes <= _FEW_ELEMENTS:
         return tokens
     most = max(depth, min(_TOKENS, 4 * depth), _FEW_ELEMENTS // classes)
@@ -127,14 +135,14 @@ def _chunk_size(tokens: int, classes: int, depth: int) -> int:
 
 
 class _Tokens(NamedTuple):
-    """Each array has a row for each token."""
+    """The arrays that have a row for each token."""
 
     x: Any
     classes: Any
     is_counted: Any
     weights: Any
-    target_rows: Any  # of the weight
-    logits: Any  # of the targets, before the soft cap
+    target_rows: Any  # the weight's row for each target
+    logits: Any  # the targets' logits, before the soft cap
     offsets: Any
     losses: Any
     target_slopes: Any  # the gradients of those logits
@@ -142,7 +150,7 @@ class _Tokens(NamedTuple):
 
 
 class _Chunks:
-    """The work of one call."""
+    """Computes one call's total loss and gradients, one chunk of tokens at a time."""
 
     def __init__(self, loss: Loss, wanted: list[bool]) -> None:
         self.loss, (x, weight, bias), wide = loss, loss[:3], loss.target_weights.dtype
@@ -257,7 +265,7 @@ class _Chunks:
 
 
 def _add_rows(array: Any, indices: Any, rows: Any) -> None:
-    """Each of PyTorch's two functions adds in a fixed order on one kind of device, and not on the other."""
+    """Add `rows` to `array[indices]` with the PyTorch function that is deterministic on this device."""
     if array.is_cpu:
         array.index_add_(0, indices, rows)
     else:

@@ -41,7 +41,7 @@ def row_dots(_: Any, x: Any, rows: Any) -> Any:
 
 
 def first_offsets(_: Any, logits: Any, is_counted: Any, softcap: float | None) -> Any:
-    """A token that is ignored has an infinite offset, so all its exponentials are 0."""
+    """Return each target's logit as its offset. An ignored token gets infinity, so its exponentials are 0."""
     return fn.where(is_counted, capped(logits, softcap)[0], math.inf)
 
 
@@ -53,7 +53,7 @@ def safe_offsets(acc: Any, bias: Any, softcap: float | None, is_needed: Any = No
 def exponentials(
     acc: Any, offsets: Any, classes: Any, bias: Any, softcap: float | None, shares: Any = None
 ) -> tuple[Any, ...]:
-    """Return what is stored, its row's sum, and with smoothing the row's sum of the logits' shares."""
+    """Return the exponentials to store, their row sums and, with smoothing, those of `logit * shares`."""
     logit, slope = capped(acc if bias is None else acc + bias, softcap)
     e = fn.where(fn.column() == classes, 0, np.exp2((logit - offsets) * math.log2(math.e)))
     summed = [e] if shares is None else [e, logit * shares]
@@ -61,7 +61,7 @@ def exponentials(
 
 
 def safe_exponentials(acc: Any, is_needed: Any, is_safe: Any, offsets: Any, others: Any, **rest: Any) -> Any:
-    """The rows that weren't safe take the other offsets."""
+    """Compute the exponentials again, with the offsets `others` in the rows that came near overflow."""
     return exponentials(acc, fn.where(fn.where(is_needed, is_safe, True), offsets, others), **rest)
 
 
@@ -105,11 +105,11 @@ def x_gradient(
 
 
 def running_sum(acc: Any, boost: float, earlier: Any, shares: Any = None, counted_x: Any = None) -> Any:
-    """Add a chunk's gradient to the earlier ones', or start from that of the smoothing."""
+    """Add a chunk's gradient to that of the earlier chunks. The first chunk adds the smoothing term."""
     acc = acc if boost == 1 else acc * (1 / boost)
     return acc + earlier if earlier is not None else acc if shares is None else acc - shares * counted_x
 
 
 def final_gradient(_: Any, gradient: Any, factor: Any) -> Any:
-    """Zeros stay zeros, since the factor of a mean of no tokens is infinite."""
+    """Multiply a gradient by `factor`. Zeros stay zeros, since a mean of no tokens has an infinite factor."""
     return fn.where(gradient == 0, 0, gradient * factor)

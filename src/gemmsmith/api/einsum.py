@@ -1,4 +1,4 @@
-"""einsum."""
+"""einsum: tensor contractions in NumPy's notation."""
 
 from __future__ import annotations
 

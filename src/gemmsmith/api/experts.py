@@ -36,7 +36,8 @@ def route(logits: Any, top: int, *, renormalize: bool = True, max_sms: int | Non
     """Return each token's `top` experts by their logits, [..., g], and the weights of those, for `moe`.
 
     The experts are int32, from the largest logit down, and a tie goes to the earlier one. The weights are
-    float32. They are the softmax of the chosen logits, or without `renormalize`, their part of that of all.
+    float32. They are the softmax over the chosen logits. Without `renormalize`, they are the chosen entries
+    of the softmax over all the logits.
     """
     if under_dynamo():
         return dynamo().call(route, logits, top, renormalize=renormalize, max_sms=max_sms)  # type: ignore[no-any-return]

@@ -41,7 +41,7 @@ class Explanation:
     params: Params | None
     reason: str
     steps: list[str]  # one for each kernel that is launched
-    source: str = field(repr=False)  # the product's, in CUDA C++ or HIP
+    source: str = field(repr=False)  # the product kernel's source, in CUDA C++ or HIP
     scratch_bytes: int = 0
 
     def as_dict(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def explain(
 
 
 def _address(x: Any) -> int:
-    """An array that shows no address, or has no memory, is only the same as itself."""
+    """Return an array's address. If it exposes none, return its `id`, so that it matches only itself."""
     if hasattr(x, "data_ptr"):
         with contextlib.suppress(RuntimeError):
             return int(x.data_ptr() or id(x))

@@ -39,7 +39,7 @@ def capped(logit: Any, softcap: float | None) -> tuple[Any, Any]:
 
 
 def each_loss(loss: Loss) -> Any:
-    """Return each token's loss. Its derivatives are those of a reducing epilogue."""
+    """Return each token's loss. Autograd differentiates it as it does any epilogue with reductions."""
     xp, classes, class_weights = namespace_of(loss.x), loss.classes[..., None], loss.class_weights
 
     def reduced(z: Any) -> tuple[Any, ...]:

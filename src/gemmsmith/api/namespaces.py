@@ -1,4 +1,4 @@
-"""The module that has an array's own functions, for the few steps that aren't products."""
+"""Find an array's own library, such as `numpy` or `torch`, for the few steps that aren't products."""
 
 from __future__ import annotations
 

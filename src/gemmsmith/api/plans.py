@@ -33,9 +33,10 @@ def plan(
 ) -> Callable[..., Any]:
     """Trace, check, choose and compile now, and return `run(a, b, *arrays, out=None)` for a hot loop.
 
-    `arrays` are parameters of `transform_a`, `transform_b` and `epilogue`, in that order, and those
-    functions' numbers are frozen. Arrays with other shapes or strides than these are still right: they get
-    a plan of their own when first seen. It keeps the arrays of `scale_a`, `scale_b` and `tile_epilogue`.
+    `arrays` are parameters of `transform_a`, `transform_b` and `epilogue`, in that order. The numbers that
+    those functions close over are frozen. `run` also accepts arrays with other shapes or strides, and plans
+    for them when it first sees them. The plan keeps the arrays of `scale_a`, `scale_b` and `tile_epilogue`
+    alive.
 
     Example:
         >>> a, bias = np.eye(2), np.array([1.0, -2.0])
@@ -91,7 +92,7 @@ def _split(arrays: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
 
 
 def _with_inputs(call: Call, operands: Sequence[Any], arrays: Sequence[Sequence[Any]]) -> Call:
-    """Return the call with these operands and functions' parameters. Its scales stay."""
+    """Return the call with new operands and new parameters for its functions. It keeps its block scales."""
 
     def with_scales(x: Any, old: Any) -> Any:
         is_scaled = type(old) is Operand and old.encoding and type(old.encoding.kind) is BlockScales

@@ -124,7 +124,8 @@ def linear(
 ) -> Any:
     """Return `epilogue(x @ weight.T + bias)`, where `weight` is [n, k].
 
-    A tuple of weights takes a tuple of biases. The weights may have different numbers of rows.
+    A tuple of weights takes a tuple of biases. The weights may have different numbers of rows. `scale_b`, and
+    the arrays and positions of `transform_b`, follow the axis order of `weight`.
 
     `scale_b`, and the arrays and positions of `transform_b`, lie as `weight` does.
 

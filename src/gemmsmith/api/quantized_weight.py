@@ -33,7 +33,7 @@ from gemmsmith.runtime.context import current
 
 _new: Any = tuple.__new__  # builds a named tuple in half the time that its constructor takes
 _NESTED = "scale_table", "outer_scales", "scale_offset"
-_SHARED = "table", "scale_table"  # by all the experts of a stack
+_SHARED = "table", "scale_table"  # all the experts of a stack share these arrays
 # The sets of further arrays that each format can have, beside "places"
 _EXTRAS: dict[str, list[tuple[str, ...]]] = {
     "int4": [(), ("zero_points",)],
@@ -48,9 +48,10 @@ _EXTRAS: dict[str, list[tuple[str, ...]]] = {
 class QuantizedWeight(Formatted):
     """A weight of [n, k], or a stack of [g, n, k], whose elements are a code's value times a block's scale.
 
-    `codes` has the weight's shape, or with `packed=True` two 4-bit codes in a byte, the first in its low
-    bits. `scales` has one for each `block` of rows and columns, where None is a whole side. The arrays are
-    copied into the order that the kernels read. docs/quantized.md describes the other arguments.
+    `codes` has the weight's shape. With `packed=True`, each byte instead holds two 4-bit codes, the first in
+    its low bits. `block` gives the rows and columns that share an element of `scales`, and None there means
+    the whole axis. The arrays are copied into the order that the kernels read. docs/quantized.md describes
+    the other arguments.
     """
 
     attributes = "dtype", "_codes", "_others", "_transposed", "_form"
@@ -127,7 +128,7 @@ class QuantizedWeight(Formatted):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """All but the arrays, as data that JSON can hold."""
+        """Everything about the weight except its arrays, as data that JSON can hold."""
         return dataclasses.asdict(self._form) | {"transposed": self._transposed}
 
     @property
@@ -389,7 +390,7 @@ def _floats(x: Any, shape: tuple[int, ...], name: str) -> Any:
 
 
 def _checked_order(order: Any, form: Quantization) -> Any:
-    """Return a row for each matrix."""
+    """Check that `order` is a permutation of the columns, and return it with a row for each matrix."""
     order, (*stack, _, k) = _on_host(order), form.shape
     if order.dtype.kind not in "iu" or order.shape not in ((k,), (*stack, k)):
         raise ValueError(f"order must be integers of shape {(*stack, k)}, not {order.dtype} of {order.shape}")

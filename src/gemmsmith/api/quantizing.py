@@ -23,9 +23,10 @@ from gemmsmith.runtime import rounding
 from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.runtime.quantizing import ByKernels, ByNumPy
 
-_GROUPS = {"int4": 128, "int8": 128, "fp8": 128, "mxfp4": 32, "nvfp4": 16, "nf4": 64}  # by default
-_ROUNDS = {8: 1, 4: 1, 2: 3}  # for each width of code. A round refits the scales, and then the table.
-_STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # between the multiples of a scale that are tried
+_GROUPS = {"int4": 128, "int8": 128, "fp8": 128, "mxfp4": 32, "nvfp4": 16, "nf4": 64}  # the default sizes
+# The rounds of fitting for each width of code. A round refits the scales, and then the table.
+_ROUNDS = {8: 1, 4: 1, 2: 3}
+_STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # the spacing of the multiples of a scale that are tried
 # At 4 bits the table keeps zero, and 1 for a group's largest element. A free table has less squared error,
 # and yet a model's predictions move further.
 _PINNED = {8: (), 4: (0, 1), 2: ()}
@@ -160,7 +161,7 @@ def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, 
             raise ValueError(
                 f"with a table that ends at {top:g}, the scales would overflow {dtype}. Scale the table up."
             )
-        unit = 2.0 ** -math.frexp(top)[1]  # which brings the table within the bins
+        unit = 2.0 ** -math.frexp(top)[1]  # this brings the table within the histogram's range
         for factors in (multiples / top, multiples):
             passes.rescale(factors.astype(F32), fitting.snapped(rising * unit), unit)
     names = padded(np.argsort(table.astype(F64), kind="stable").astype(U8), coding.bits)

@@ -12,7 +12,7 @@ from gemmsmith.api.transfers import library_for, placed, view_of
 from gemmsmith.formats.quantization import Quantization, word_tables
 from gemmsmith.lang.types import I32, U8, DType
 
-_BAND_BYTES = 2**24  # of codes that are repacked at once, which bounds the temporaries
+_BAND_BYTES = 2**24  # Codes are repacked this many bytes at a time, to bound the temporary memory.
 
 
 def new_array(shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
@@ -77,7 +77,7 @@ def natural_codes(form: Quantization, stored: Any) -> Any:
 
 
 def _with_bits_moved(chunks: Any, tables: Any) -> Any:
-    """`chunks` and the result are bytes of [chunks, words, 4]."""
+    """Permute each word's bits by `word_tables`. `chunks` and the result are uint8 of [chunks, words, 4]."""
     words = copy_of(tables[0][copy_of(chunks[..., 0], I32)])
     for byte in range(1, 4):
         words |= tables[byte][copy_of(chunks[..., byte], I32)]

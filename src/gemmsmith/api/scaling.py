@@ -38,9 +38,9 @@ class _Scale(NamedTuple):
         return transposed(self.value) if self.is_column else self.value
 
     def moved_to_main_loop(self, like: Any) -> _Scale:
-        """Return it as a float32 matrix or a stack of them, if its library can make one beside `like`.
+        """Return the scale as a float32 matrix or stack on the device of `like`, if its library can make one.
 
-        The main loop's sums could otherwise overflow or underflow before the epilogue undid that.
+        If it stayed in the epilogue, the accumulators could overflow or underflow before it was applied.
         """
         x = self.value
         if x is None or self.in_main_loop:
@@ -64,7 +64,7 @@ class _Scale(NamedTuple):
 
 
 def _strided(scale: Any) -> Any:
-    """Copy scales that are gathered, as the epilogue of a product with K = 0. They are few."""
+    """Return scales as a strided array. Gathered ones are few, so a product with K = 0 copies them."""
     if not is_gathered(operand := as_operand(scale)):
         return scale
     data, index = leaves(operand)

@@ -13,16 +13,16 @@ from gemmsmith.runtime.context import Context, using
 if TYPE_CHECKING:
     from gemmsmith.backends.simulator import Simulator
 
-RUNNING: list[Simulator] = []  # in any thread
-WATCHERS: list[Callable[[], None]] = []  # are called whenever a simulation starts or ends
+RUNNING: list[Simulator] = []  # the active simulators of all threads
+WATCHERS: list[Callable[[], None]] = []  # these are called whenever a simulation starts or ends
 
 
 @contextmanager
 def simulate(architecture: str = "sm_90", *, multiprocessors: int | None = None) -> Iterator[Simulator]:
     """In this thread, send CPU arrays through the kernels that this GPU would run.
 
-    The value's `launches` lists the kernels that ran. Few `multiprocessors` make each block of a small
-    product take several tiles, as it would in a large one.
+    This yields the simulator, whose `launches` lists the kernels that ran. `multiprocessors` sets the number
+    of SMs. With few of them, each block of a small product takes several tiles, as it would in a large one.
     """
     from gemmsmith.backends.simulator import Simulator
 

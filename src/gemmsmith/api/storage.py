@@ -107,7 +107,7 @@ def _taken_apart(x: Stored) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def _weight_taken_apart(x: QuantizedWeight) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The file has the codes in their plain order, so that it doesn't depend on the kernels."""
+    """Return a weight's entry and arrays. The codes are in plain order, which no change of kernel affects."""
     parts = x.unpacked()
     entry = {key: parts.pop(key) for key in ("format", "block", "dtype", "activations")}
     entry = {"kind": "quantized", **entry, **{key: x.metadata[key] for key in ("shape", "transposed")}}
@@ -168,7 +168,7 @@ def _checksum(listed: str, tensors: Mapping[str, Array]) -> str:
 
 
 def _pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
-    """Return the file's bytes in pieces. The safetensors writer orders metadata differently each time."""
+    """Return the file's bytes in pieces. safetensors' own writer orders metadata differently each time."""
     header: dict[str, Any] = {"__metadata__": metadata}
     start, ordered = 0, sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so each is aligned
     for key, x in ordered:

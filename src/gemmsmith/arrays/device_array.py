@@ -25,7 +25,8 @@ class DeviceArray:
     strides: tuple[int, ...]  # in bytes
     start: int = 0  # bytes from the memory's address to the first element
 
-    stream: ClassVar[int] = PER_THREAD_STREAM  # of the primary context. A graph can capture it.
+    # This stream belongs to the primary context, and a graph can capture it.
+    stream: ClassVar[int] = PER_THREAD_STREAM
 
     @classmethod
     def over(
@@ -37,7 +38,7 @@ class DeviceArray:
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: Any, device: int | None = None) -> DeviceArray:
-        """With no `device`, it is on the first GPU, which becomes this thread's current one."""
+        """Allocate an array. With no `device`, it is on the first GPU, which this thread makes current."""
         if device is None:
             check(driver.cuCtxSetCurrent(cuda.gpu(0).context().handle))
         memory = StreamMemory(np.dtype(dtype).itemsize * math.prod(shape), device or 0, cls.stream)
@@ -79,7 +80,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """The consumer's `stream` waits for the products that this thread has started."""
+        """Export the array. The consumer's `stream` waits for the products that this thread has started."""
         if stream == 0:
             raise ValueError("DLPack forbids the stream 0. The default stream is 1.")
         if copy or dl_device not in (None, self.__dlpack_device__()) or isinstance(self.memory, Borrowed):

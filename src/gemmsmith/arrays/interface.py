@@ -17,7 +17,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 # Two float16, as in torch.complex32. An ml_dtypes that lacks the type leaves a record to stand in for it.
 COMPLEX32: DType = np.dtype(getattr(ml_dtypes, "complex32", [("real", np.float16), ("imag", np.float16)]))
 
-CPU = -1  # as a device's index
+CPU = -1  # the device index that stands for the CPU
 
 # The library's own dtype, the shape, the strides, the device's index, and the address modulo 16. A plain
 # tuple, since one is made for each array at each call.

@@ -14,7 +14,7 @@ _WRITING_METHODS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPER
 
 
 class ReadOnlyTensor(torch.Tensor):  # type: ignore[misc]
-    """Its views are read-only too, and every other result is a plain tensor."""
+    """A read-only tensor. Its views are read-only too, and every other result is a plain tensor."""
 
     @classmethod
     @torch._disable_dynamo  # type: ignore[untyped-decorator]

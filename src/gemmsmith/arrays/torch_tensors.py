@@ -24,7 +24,8 @@ from gemmsmith.lang.types import Array, DType
 
 _mode_count, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _increment_version = torch._C._increment_version
-_compiled: Any = torch._C._dynamo.guards  # what torch.compile's own code calls, to save the same time
+# torch.compile's generated code uses this module's fast allocator too
+_compiled: Any = torch._C._dynamo.guards
 
 
 _NOT_PLAIN = "gemmsmith takes strided tensors that have memory of their own, not sparse, nested or freed ones"
@@ -63,7 +64,7 @@ class _PyTorch(Library):
         return self.inspect(x)[2]
 
     def note_write(self, x: Any) -> None:
-        _increment_version((x,))  # or a backward pass that saved it would use the new values
+        _increment_version((x,))  # otherwise a backward pass that saved it would silently use the new values
 
     def read_only(self, x: Any) -> Any:
         return x.as_subclass(ReadOnlyTensor)
@@ -160,7 +161,11 @@ def _refuse_tracers() -> None:
 
 
 def has_tangent(x: Any) -> bool:
-    """Below autograd, as in a dispatch mode's handler, tangents are dealt with and PyTorch can't be asked."""
+    """Return whether `x` has a forward-mode tangent.
+
+    Below autograd, as in a dispatch mode's handler, tangents have already been handled, and PyTorch can't be
+    asked for them.
+    """
     is_below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
     return not is_below_autograd and forward_ad.unpack_dual(x).tangent is not None
 

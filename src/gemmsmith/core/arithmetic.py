@@ -59,14 +59,15 @@ def types(
 def _with_operator(
     a: DType, b: DType, sums: DType, result: DType, acc_dtype: Any, operator: Any
 ) -> tuple[DType, DType]:
-    """`sums` and `result` are the plain product's."""
+    """Return an operator's accumulator and result types, given the plain product's `sums` and `result`."""
     if operator.takes_complex:
         if a not in (np.complex64, np.complex128):
             raise TypeError(f"this operator takes complex64 or complex128 operands, not {a}")
         sums = result = np.finfo(a).dtype
     elif sums not in C_NAMES:
         raise TypeError(f"this operator takes booleans, integers and real floats, not {a}")
-    elif _is_byte(a) and any(map(math.isinf, operator.zeros)):  # the operands' own extreme stands for it
+    # the extreme of their type stands for infinity
+    elif _is_byte(a) and any(map(math.isinf, operator.zeros)):
         sums = result = np.promote_types(a, b)
     if acc_dtype is None:
         return sums, result

@@ -65,7 +65,7 @@ class Formatted:
     __array_ufunc__ = None  # makes `array * matrix` fail at once
 
     attributes: ClassVar[tuple[str, ...]]  # the names that `replaced` copies. A dataclass needs none.
-    matmul: ClassVar[Any]  # `gs.matmul`, which sets this since it lies above
+    matmul: ClassVar[Any]  # `gs.matmul`. The api layer sets this, since core can't import it.
 
     def __init_subclass__(cls) -> None:
         _NOT_ARRAYS.add(cls)
@@ -173,7 +173,8 @@ class Call(NamedTuple):
     ) -> Call:
         """Apply `change` to the inputs on the chosen sides.
 
-        Those are `a` with its transform's arrays, the right operands with theirs, and the epilogue's arrays.
+        `a` selects the left operand and its transform's arrays, `b` the right operands and their transform's
+        arrays, and `result` the epilogue's arrays.
         """
 
         def function(x: Recording | None) -> Any:
@@ -271,7 +272,11 @@ def _flat_part(x: Part | Recording, arrays: list[Any], numbers: list[Any]) -> An
 
 
 def _bound(arrays: Sequence[Any], numbers: Sequence[Any] | None, x: Any) -> Any:
-    """As a closure, this would be in a cycle, and keep the arrays alive until the next collection."""
+    """Return a matrix of a spec with its leaves put back.
+
+    As a recursive closure, this would be in a reference cycle, which would keep the arrays alive until the
+    next garbage collection.
+    """
     if type(x) is not Operand:
         return None if x is None else arrays[x]
     parts = [part and _bound_part(arrays, numbers, part) for part in x[2:]]

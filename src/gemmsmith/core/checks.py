@@ -44,7 +44,9 @@ class Checked(NamedTuple):
 def check(
     spec: Spec, views: Sequence[View], later_results: int = 0, reductions: tuple[Reducing, ...] = ()
 ) -> Checked:
-    """`views[i]` must have the slot i. A branch leaves slots for the new results of the branches after it.
+    """Check a call, and build its Problem. `views[i]` must have the slot i.
+
+    For a branch, `later_results` reserves slots for the new results of the branches after it.
 
     With `reductions`, the last outs are broadcast along the axes that those reduce.
     """
@@ -97,7 +99,10 @@ def check_outs(call: Call) -> None:
 
 
 def _typed(operator: Any, sums: DType) -> Operator:
-    """An Operator with no key may close over values that change, so it is traced each time."""
+    """Return the operator for this accumulator type.
+
+    An Operator with no key may close over values that change, so it is traced each time.
+    """
     is_fixed = not isinstance(operator, Operator) or operator.key is not None
     typed: Operator = _typed_once(operator, sums) if is_fixed else operator.typed(sums)
     return typed
@@ -149,7 +154,10 @@ class _Builder:
         )
 
     def epilogue(self) -> Recording:
-        """A last cast to an fp8 result's own type would overflow, so it is left to the saturating store."""
+        """Return the epilogue without a last cast to its fp8 result's type.
+
+        That cast could overflow, so the conversion is left to the store, which saturates.
+        """
         epilogue, dtypes = self.call.epilogue, self.types.results
         if self.call.tile_epilogue or not any(x in BYTE_FLOATS for x in dtypes):
             return epilogue

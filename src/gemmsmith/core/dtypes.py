@@ -24,11 +24,12 @@ from gemmsmith.lang import BF16, F16, F32, I64, DType
 class Types(NamedTuple):
     operands: tuple[DType, DType]  # of a and of the right operands, as they are read
     multiplied: tuple[DType, DType]  # of the same, after their transforms
-    sums: DType  # the narrowest type that the sums may be kept in
+    sums: DType  # the narrowest type that the accumulators may have
     acc: DType  # of the accumulators, as the epilogue sees them
     computed: tuple[DType, ...]  # of the epilogue's values, before they are rounded
     results: tuple[DType, ...]
-    numbers: dict[int, DType]  # by each number's index. An operator types its own.
+    # The type of each number, by its index. An operator chooses the types of its own numbers.
+    numbers: dict[int, DType]
 
 
 @lru_cache(maxsize=4096)
@@ -64,7 +65,10 @@ def types_of(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
 
 
 def types_of_any(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
-    """A complex product's `precision` and `acc_dtype` are for its real parts, and change no type here."""
+    """Return the types of a real or complex call.
+
+    A complex product's `precision` and `acc_dtype` apply to its real parts, and change no type here.
+    """
     if any(map(is_complex, dtypes)):
         spec = spec.with_options(precision=None, acc_dtype=None)
     return types_of(spec, dtypes)
@@ -121,7 +125,7 @@ def _transformed(
 
 def _results(call: Call, acc: DType, computed: Sequence[DType], usual: DType) -> tuple[DType, ...]:
     asked, casts = asked_dtypes(call), call.epilogue.expression.casts
-    if usual.kind in "iu":  # or a wider c or bias would wrap
+    if usual.kind in "iu":  # widen it, so that a wider c or bias doesn't wrap
         usual = widest_integer(call.epilogue.expression, usual, [x.dtype for x in call.epilogue.arrays])
     integers = integer_outputs(call.epilogue.expression, acc, [x.dtype for x in call.epilogue.arrays])
     results = []

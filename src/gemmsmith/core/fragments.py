@@ -64,7 +64,8 @@ class TileEpilogue:
 class TileFunction:
     """A TileEpilogue without its arrays. Two are equal if they generate the same code."""
 
-    latest: list[Callable[..., None]] = field(compare=False)  # one function, shared by all that are equal
+    # This list holds one function, and equal TileFunctions share the list.
+    latest: list[Callable[..., None]] = field(compare=False)
     arrays: tuple[tuple[DType, int], ...]  # the type and rank of each
     reads: int
     dtype: DType  # of the fragment

@@ -28,7 +28,7 @@ class Indexed:
         return self._data.load(*self._find(indices, mask))
 
     def load_vector(self, indices: Sequence[Index], count: int, mask: Value | bool = True) -> list[Value]:
-        """Load neighbours in memory. The caller knows that they are aligned, and inside if the first is."""
+        """Load contiguous elements. They must be aligned, and all in bounds if the first one is."""
         offset, inside = self._find(indices, mask)
         return [*self._data.load_vector(offset, count, inside)]
 

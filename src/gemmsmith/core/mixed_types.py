@@ -19,7 +19,10 @@ Rule = Callable[[DType, DType], DType]  # raises TypeError if there is no common
 
 
 class Promotion(NamedTuple):
-    """A dense, real operand is converted by a transform, so a kernel can do that as it loads."""
+    """The conversions that give the operands a common type.
+
+    A dense, real operand is converted by a transform in `spec`, so a kernel can do that as it loads.
+    """
 
     spec: Spec
     copies: tuple[tuple[int, DType], ...]  # the slot of each other array to convert, and its new type
@@ -37,7 +40,10 @@ def cast_to(dtype: DType) -> Expression:
 
 @lru_cache(maxsize=4096)
 def promotion_of(spec: Spec, dtypes: tuple[Any, ...], rule: Rule = np.promote_types) -> Promotion | None:
-    """Return None if the call needs none, or can't have one. The usual checks then name what is wrong."""
+    """Return the call's Promotion, or None if it needs none or can't have one.
+
+    If it can't, the usual checks then name what is wrong.
+    """
     forms = [form for x in spec.operands for form in formats_of(x)]
     if any(spec.transforms) or not all(form.can_change_dtype for form in forms):
         return None

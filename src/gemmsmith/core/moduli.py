@@ -11,7 +11,8 @@ import math
 
 MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199
 PRODUCT = math.prod(MODULI)  # about 2 ** 110
-PLANES = len(MODULI) + 1  # of bytes, for each matrix. The last is for the check on the error.
+# Each matrix becomes this many matrices of bytes. The last is for the check on the error.
+PLANES = len(MODULI) + 1
 MOST_K = 2**15  # A sum of this many products of bytes fits in an int32.
 
 # A scaled row's length is at most this and at least half of it. By the Cauchy-Schwarz inequality, an element
@@ -20,7 +21,7 @@ LENGTH = math.sqrt(0.49 * PRODUCT)
 
 # A row's sum of squares must be zero or lie between these. Its scale and the results are then normal numbers.
 LEAST_SQUARES, MOST_SQUARES = 2.0**-800, 2.0**800
-LEAST_SQUARE = 2.0**-1000  # counts for a value that isn't zero, and whose square might vanish
+LEAST_SQUARE = 2.0**-1000  # the least square that is counted for a nonzero value, since it might underflow
 
 LEAST_MAGNITUDE_SUM = 60_000  # see `magnitude_unit`
 

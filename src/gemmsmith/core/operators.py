@@ -59,16 +59,16 @@ class Operator:
     """
 
     accumulate: Callable[..., None]
-    zero: Any = 0  # what the sums start from
+    zero: Any = 0  # the accumulators' initial value
     combine: Callable[..., Any] | None = None  # (earlier, later, *numbers). Without it K is never split.
     _: KW_ONLY
     numbers: tuple[Any, ...] = ()  # kernel arguments
     on_arrays: Callable[..., Any] | None = None  # (a, b, *numbers) gives the same sums on NumPy's stacks
     takes_complex: bool = False  # each of `a` and `b` is (real, imaginary)
     ignores_zeros: bool = False  # a term of two zeros changes no sum, so K may be padded
-    key: Hashable = None  # promises that its functions are those of any other with this key
+    key: Hashable = None  # operators with the same key must have the same functions
     # `typed` fills these in.
-    dtype: DType | None = None  # of its values
+    dtype: DType | None = None  # the type of its values
     number_dtypes: tuple[DType, ...] | None = None
     cost: float = 1  # instructions for each term
     terms: Terms | None = None  # the same sums for tensor cores, if it was made from an MmaOperator
@@ -108,7 +108,7 @@ class Operator:
         return 2 if self.takes_complex else 1
 
     def typed(self, sums: DType) -> Operator:
-        """Return this operator for accumulators of type `sums`. If it has no key, its code becomes one."""
+        """Return this operator for accumulators of type `sums`. Its key defaults to its generated code."""
         zeros = tuple(zero_of(x, sums) for x in self.zeros)
         found = replace(
             self,

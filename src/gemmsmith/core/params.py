@@ -20,16 +20,16 @@ KERNELS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """What to pin. The planner fills in every field that is None."""
+    """Kernel settings that override the planner's. It chooses every field that is None."""
 
     kernel: str | None = None  # one of KERNELS
     swap: bool | None = None  # compute (B.T @ A.T).T, so that `block_m` runs along N and `block_n` along M
     block_m: int | None = None  # a block's tile of the result, or in the thin and small kernels a thread's
     block_n: int | None = None
-    stages: int | None = None  # tiles of K that shared memory holds
+    stages: int | None = None  # pipeline stages: the K tiles that shared memory holds
     cluster_m: int | None = None  # neighbouring tiles that share their loads by multicast
     cluster_n: int | None = None
-    split: int | None = None  # blocks that share a tile, each with a part of K
+    split: int | None = None  # split-K: the blocks that share a tile, each with a part of K
     lanes: int | None = None  # in the thin kernel, threads that share a tile and take K in turn
     pack: bool | None = None  # apply transforms and layouts in a copy, not as the product reads
     group: int | None = None  # rows of tiles that are visited together, to share B in L2

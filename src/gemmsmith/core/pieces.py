@@ -15,7 +15,8 @@ from gemmsmith.core.shapes import result_shape
 from gemmsmith.expression import Expression, Recording
 from gemmsmith.expression.shards import shifted
 
-GRAIN = 256  # rows or columns. Pieces that start at its multiples keep their alignment, and fill whole tiles.
+# Pieces start at multiples of this many rows or columns, so they keep their alignment and fill whole tiles.
+GRAIN = 256
 
 Slicer: TypeAlias = Callable[[Any, int, int, int], Any]  # takes an array, an axis, a start and a stop
 _Position: TypeAlias = tuple[int | None, int | None]  # the axes that `gs.row()` and `gs.column()` count
@@ -93,7 +94,7 @@ def _counting_from(function: Recording, first: Sequence[Any]) -> Recording:
 
 
 def cuts_of(call: Call) -> list[Cut]:
-    """Return the ways to cut the call, with that which gives the smallest pieces first."""
+    """Return the ways to cut the call, starting with the one that gives the smallest pieces."""
     is_grouped = any(form.leaves_zeros for x in call.bs for form in formats_of(x))
     shape, found = result_shape(call), []
     for axis in range(-len(shape), 0):
@@ -108,8 +109,8 @@ def cuts_of(call: Call) -> list[Cut]:
 def best_cut(cuts: Sequence[Cut], count: int, reduced_axes: Collection[int] = ()) -> Cut | None:
     """Choose among the `cuts_of` a call that give `count` pieces, or else the one that comes nearest.
 
-    Pieces of a grouped product's rows come last, since the planner takes every group to have rows in each.
-    Pieces of a reduced axis come before those, and cost a merge.
+    Cutting a reduced axis is a second choice, since the pieces' results must be merged. Cutting a grouped
+    product's rows is the last choice, since the planner assumes that every group has rows in every piece.
     """
     enough = [x for x in cuts if x.size >= count * x.grain]
     return min(enough or cuts[:1], key=lambda x: (x.splits_groups, x.axis in reduced_axes), default=None)

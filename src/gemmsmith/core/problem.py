@@ -63,7 +63,7 @@ class Matrix:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
-    alignment: int = VECTOR_BYTES  # of its address, in bytes
+    alignment: int = VECTOR_BYTES  # the alignment of its address, in bytes
     indexing: Indexing | FormatArrays | None = None
 
     def __post_init__(self) -> None:
@@ -141,9 +141,10 @@ class Reducing(NamedTuple):
 
     kind: str  # one of the expressions' REDUCTIONS
     axis: int  # -1 gives a value for each row, and -2 one for each column
-    dtype: DType  # in which the values are compared or added
-    value_dtype: DType  # in which the expression computes them
-    # Where a product's kernel leaves the state of each part of the axis: a matrix for each of its fields.
+    dtype: DType  # the type in which the values are compared or added
+    value_dtype: DType  # the type in which the expression computes them
+    # The partial reductions that a product's kernel writes for each part of the axis. There is a matrix for
+    # each field of the reduction's state.
     partials: tuple[Matrix, ...] = ()
 
     def transposed(self) -> Reducing:
@@ -165,9 +166,9 @@ class Result:
     is_transposed: bool = False  # its rows are what the expression calls columns
     tile: TileCall | None = None  # comes after the expression. It is never transposed.
     saturates: bool = True  # applies to fp8 outs. A copy of an operand overflows as a cast does.
-    reductions: tuple[Reducing, ...] = ()  # of the last outputs
+    reductions: tuple[Reducing, ...] = ()  # these apply to the last outputs, one for each
     symmetry: Symmetry | None = None
-    interleaved_slot: int | None = None  # of an out whose elements are each followed by the next out's
+    interleaved_slot: int | None = None  # the slot of an out that is interleaved with the next out in memory
 
     @property
     def is_paired(self) -> bool:
@@ -192,7 +193,7 @@ class Result:
 
     @property
     def is_column_major(self) -> bool:
-        """True if a kernel finishes its transpose more quickly. Rows are quicker to reduce than columns."""
+        """True if the epilogue is faster on the transpose. Rows are faster to reduce than columns."""
         return self.out.is_column_major if self.whole_outs else self.reductions[0].axis == -2
 
     @property
@@ -247,7 +248,8 @@ class Result:
 def rows_per_scale(scales: int, rows: int) -> int | None:
     """Return how many of a matrix's rows share each of that many scales, or None if they can't.
 
-    Every second row of a matrix in blocks, such as the gate of an interleaved gate and up, has half blocks.
+    Taking every second row of a block-scaled matrix, such as the gate of an interleaved gate and up, halves
+    the height of its blocks.
     """
     if scales == rows:
         return 1
@@ -256,7 +258,7 @@ def rows_per_scale(scales: int, rows: int) -> int | None:
 
 
 class Scales(NamedTuple):
-    """Element (i, k) of A, or of B's transpose, counts `matrix[i // rows, k // SCALE_BLOCK]` times."""
+    """Element (i, k) of A, or of B's transpose, is multiplied by `matrix[i // rows, k // SCALE_BLOCK]`."""
 
     matrix: Matrix  # of F32
     rows: int  # see `rows_per_scale`

@@ -20,7 +20,8 @@ from gemmsmith.expression.integer_semirings import on_bits, saturating
 from gemmsmith.lang import BOOL, I32, U32, DType, Value
 from gemmsmith.lang.types import Array
 
-TERMS = 2**17  # that NumPy works on at once: enough to hide Python's time, and few enough for a cache
+# NumPy works on this many terms at once: enough to hide Python's overhead, and few enough to fit in cache.
+TERMS = 2**17
 SELECTIONS = "maximum", "minimum"  # the adds whose result is one of the terms
 _LOG_SUM_COST = 9  # instructions that the portable kernel takes to add one term to a log-sum-exp
 
@@ -68,7 +69,7 @@ class SemiringOperator(Operator):
     term: Callable[..., Value]  # (a, b, *numbers)
     has_indices: bool
     is_log_sum: bool  # its add is logaddexp
-    is_boolean: bool  # it is or and and
+    is_boolean: bool  # its add is logical or, and its multiply is logical and
 
 
 @dataclass(frozen=True)
@@ -155,11 +156,12 @@ class RecordedSemiring:
         ).typed(sums)
         if is_log_sum and sums.itemsize == 4:
             return replace(typed, cost=_LOG_SUM_COST + costs.of_expression(multiply))
-        return replace(typed, cost=typed.cost - 2) if is_on_bits else typed  # a line shares each minimum
+        # the two clamps to 0 or 1 are shared by a whole row or column of terms
+        return replace(typed, cost=typed.cost - 2) if is_on_bits else typed
 
 
 def has_indices(operator: Any) -> bool:
-    """`operator` is a call's Part, a typed Operator or None."""
+    """Return whether an operator also finds the winning k. It is a call's Part, a typed Operator or None."""
     return bool(getattr(getattr(operator, "kind", operator), "has_indices", False))
 
 
@@ -220,7 +222,7 @@ def _filled(a: Array, b: Array, zero: float) -> Array:
 
 
 def _product(a: Array, b: Array, add: _OfArrays, multiply: _OfArrays, zero: float) -> Array:
-    """For small results, many k are added in a tree."""
+    """Compute the product with NumPy. For a small result, many k are added at once, in a tree."""
     out = _filled(a, b, zero)
     for rows, _, terms in _blocks(a, b, multiply, out.size):
         while len(terms) > 1:

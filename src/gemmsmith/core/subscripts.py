@@ -14,7 +14,7 @@ _LABELS = r"[a-zA-Z0-9\x80-\U000fffff]*"
 _TERM = re.compile(rf"{_LABELS}(\.\.\.)?{_LABELS}")
 _FIRST_UNNAMED = 0x100000  # an ellipsis's axes get characters from here on, the last axis first
 _LETTERS = "".join(sorted(ascii_letters))
-_FIRST_FURTHER = 0x4E00  # of the labels that follow the letters
+_FIRST_FURTHER = 0x4E00  # the first code point for labels once the letters run out
 
 
 @lru_cache(maxsize=1024)
@@ -99,5 +99,5 @@ def of_sublists(sublists: Sequence[Any], output: Any) -> str:
 
 
 def _label(place: int) -> str:
-    """Later places have later characters."""
+    """Return the label with this index. Labels sort in the order of their indices."""
     return _LETTERS[place] if place < len(_LETTERS) else chr(_FIRST_FURTHER + place)

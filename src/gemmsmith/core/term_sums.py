@@ -2,9 +2,10 @@
 
     result[i, j] = the sum over k of f(lefts[i, k], rights[k, j], owns[i, j])
 
-It is a product whose operator is a TermSum. The lefts are the arrays of its `transform_a`, the rights are
-those of its `transform_b`, and the owns are those of its epilogue, so they are checked and batched as in any
-other call. Those three functions change nothing, and the operands give only the shape and the type.
+It runs as a product whose operator is a TermSum. `lefts` are the arrays of its `transform_a`, `rights` are
+those of its `transform_b`, and `owns`, which have the result's axes, are those of its epilogue. So they are
+checked and batched as in any other call. Those three functions change nothing, and the operands give only the
+shape and the type.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ class TermSum:
 
 
 def is_term_sum(operator: Any) -> bool:
-    """`operator` is a call's Part, or None."""
+    """Return whether `operator`, which is a call's Part or None, holds a TermSum."""
     return operator is not None and type(operator.kind) is TermSum
 
 
@@ -80,7 +81,7 @@ def _on_arrays(
     k: int,
     numbers: Sequence[Any],
 ) -> Array:
-    """The terms' last three axes are i, k and j."""
+    """Compute the sums with NumPy, in blocks of terms whose last three axes are i, k and j."""
     pairs = [(x, axis) for group, axis in zip(groups, (-1, -3, -2), strict=True) for x in group]
     arrays = [np.expand_dims(x.astype(sums, copy=False), axis) for x, axis in pairs]
     out, (*batch, m, n) = np.zeros(shape, sums), shape

@@ -137,7 +137,7 @@ def reduce(
     dtype: Any = None,
     **others: Any,
 ) -> Any:
-    """The third parameter is `dtype` in NumPy, and `keepdim` in PyTorch."""
+    """Apply a reduction. The third parameter is `dtype` in NumPy, and `keepdim` in PyTorch."""
     if more or others:
         extra = f"`{next(iter(others))}=`" if others else "fourth argument"
         raise TypeError(

@@ -28,7 +28,7 @@ def reduced(x: Array, reduction: Reduction) -> Array:
 
 
 def state_of(kind: str, block: Array, axis: int, first: int) -> list[Array]:
-    """Reduce a block whose first index is `first`, as far as the blocks beside it allow. The axis stays."""
+    """Return the partial reduction of a block that starts at index `first`. The axis is kept, with size 1."""
     if not kind.startswith("arg"):
         return [reduced(block, Reduction("sum" if kind == "mean" else kind, axis, True))]
     index = reduced(block, Reduction(kind, axis, True))
@@ -36,7 +36,7 @@ def state_of(kind: str, block: Array, axis: int, first: int) -> list[Array]:
 
 
 def merged(kind: str, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
-    """Return the state of two neighbouring blocks together."""
+    """Merge the partial reductions of two neighbouring blocks."""
     found = state_of(kind, np.stack([earlier[0], later[0]]), 0, 0)[-1][0]
     if not kind.startswith("arg"):
         return [found]

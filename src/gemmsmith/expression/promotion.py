@@ -177,7 +177,7 @@ def _stored(dtype: DType, acc: DType) -> DType:
 
 
 def reduction_dtypes(kind: str, value: DType, acc: DType) -> tuple[DType, DType]:
-    """Return the type in which values of that type are reduced, and the type of the reduction."""
+    """Return the type in which values of the type `value` are reduced, and the type of the result."""
     if acc.kind in "fc" and value.kind in "iu" and kind in ("mean", "logsumexp"):
         value = np.finfo(acc).dtype
     return _reduction_signature(kind, value)

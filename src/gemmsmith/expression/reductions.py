@@ -49,8 +49,8 @@ class Extract(NamedTuple):
 
 
 class ReducedOutput(NamedTuple):
-    place: int  # among the outputs
-    reductions: tuple[int, ...]  # that it reads
+    place: int  # its index among the outputs
+    reductions: tuple[int, ...]  # the indices of the reductions that it reads
     # It reads those reductions as its first arrays. None if the output is the reduction, or a cast of it.
     arithmetic: Extract | None
 
@@ -159,7 +159,7 @@ def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) 
 
 
 def with_more_reductions(expression: Expression, more: Sequence[tuple[int, str]]) -> Expression:
-    """Return the expression with more outputs. Each is a kind of reduction, of what one of its own reads."""
+    """Append an output for each `(i, kind)` in `more`, which reduces the operand of reduction i by `kind`."""
     parsed, parts = parse(expression.text), split(expression)
     names = [f"t{len(parsed.steps) + i}" for i in range(len(more))]
     steps = "".join(

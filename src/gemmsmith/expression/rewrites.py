@@ -102,7 +102,9 @@ def composed(outer: Expression, inner: Expression, inner_arrays: int) -> Express
 
 @lru_cache(maxsize=1024)
 def with_scaled_accumulators(expression: Expression, arrays: int) -> Expression:
-    """Return the expression after two scales, which follow its own `arrays`.
+    """Return the expression with each accumulator first multiplied by two scales.
+
+    The scales are new arrays, which follow the expression's own `arrays`.
 
     The first scale is for every accumulator, and then each has one of its own.
     """

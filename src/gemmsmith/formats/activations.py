@@ -11,7 +11,7 @@ from gemmsmith.core.call import Operand
 from gemmsmith.formats.quantization import Quantization
 from gemmsmith.lang.types import E4M3, F32, Array, saturated
 
-LARGEST_CODE = 448.0  # of e4m3
+LARGEST_CODE = 448.0  # the largest finite e4m3 value
 LEAST_SCALE = 2.0**-126  # the reciprocal of a smaller one could overflow
 
 
@@ -31,9 +31,9 @@ def with_exact_activations(x: Any) -> Any:
 def quantize(x: Array, span: int) -> tuple[Array, Array]:
     """Return e4m3 codes, and a float32 scale for each `span` of the last axis.
 
-    A scale takes its span's largest element to LARGEST_CODE. If that element is zero, infinite or NaN, the
-    scale is its size, and the codes are the signs of the infinities. So a product is not finite where the
-    exact one wouldn't be.
+    A scale maps its span's largest magnitude to LARGEST_CODE. If that magnitude is zero, infinite or NaN, it
+    becomes the scale, and the codes are 1 or -1 for the infinities and 0 elsewhere. So wherever the exact
+    product is not finite, the quantized one isn't either.
     """
     values, starts = x.astype(F32), np.arange(0, x.shape[-1], span)
     with np.errstate(all="ignore"):

@@ -216,7 +216,7 @@ class BlockSparse(Formatted):
     def values(self) -> Any:
         """The blocks, as [blocks, rows, columns].
 
-        This is the matrix's memory, or a transpose's read-only copy.
+        This is the matrix's own memory. For a transpose, it is a read-only copy.
         """
         if not self._form.count:
             return self._at_home(self._block_rows().values)

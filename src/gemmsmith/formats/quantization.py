@@ -18,9 +18,9 @@ from gemmsmith.lang.types import E4M3, F16, F32, I32, U8, U32, Array, DType
 
 _Array = TypeVar("_Array")
 
-BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "nf4": 4}  # of a code, in each format
+BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "nf4": 4}  # a code's width in each format
 CHUNK_BYTES = 16  # 4-bit codes are reordered within each chunk of a row, and rows are padded to whole chunks
-NESTED_BLOCK = 256  # nested scales that share an outer scale
+NESTED_BLOCK = 256  # the number of nested scales that share an outer scale
 E2M1 = tuple(sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
@@ -35,7 +35,7 @@ NF4 = _normal_floats()
 
 
 def bit_place(format: str, pair: int, half: int, bit: int) -> int:
-    """Return where a word keeps a bit of one of its eight 4-bit codes.
+    """Return the position in a 32-bit word of one bit of one of its eight 4-bit codes.
 
     A tensor core gives lane q of a quad the columns `8 * pair + 2 * q + half`, so word q of a chunk has those
     codes. They lie where the fewest instructions turn them into a pair of 16-bit floats.
@@ -50,9 +50,10 @@ def bit_place(format: str, pair: int, half: int, bit: int) -> int:
 
 @cache
 def word_tables(format: str, *, packs: bool) -> Array:
-    """Return [4, 256] words, which are what each byte of a word adds to the word that replaces it.
+    """Return [4, 256] lookup tables that permute a word's bits. Look up each byte, and add the results.
 
-    They turn a byte for each pair into the order of `bit_place`, or without `packs` back again.
+    With `packs`, they turn a word with a pair of codes in each byte into the order of `bit_place`. Without
+    it, they do the reverse.
     """
     places = np.array([bit_place(format, i // 8, i // 4 % 2, i % 4) for i in range(32)])
     targets = (places if packs else places.argsort()).reshape(4, 1, 8)
@@ -76,7 +77,8 @@ class Quantization(Format):
     """The encoding of a QuantizedWeight. An element is its code's value times its block's scale.
 
     The data is the codes, and the other arrays are the scales and then `extras`. `array_shapes` lists them.
-    Scales and zero points lie with K as the outer axis, so that a warp's rows read neighbours.
+    Scales and zero points are stored with K as the outer axis, so that a warp's loads for its rows are
+    contiguous.
     """
 
     name: ClassVar[str] = "QuantizedWeight"
@@ -85,7 +87,7 @@ class Quantization(Format):
     format: str  # a key of BITS
     shape: tuple[int, ...]  # [n, k] or [g, n, k]
     block: tuple[int, int]  # the rows and columns that share a scale
-    dtype: str  # of the weight that it stands for
+    dtype: str  # the type of the dequantized weight
     extras: tuple[str, ...] = ()
     activations: str | None = None  # the type that products quantize their other operand to
 

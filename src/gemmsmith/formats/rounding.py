@@ -16,10 +16,10 @@ MOST_E4M3, MOST_E2M1 = 448.0, 6.0
 
 
 class Arithmetic(Protocol):
-    """What arrays and a kernel's values don't spell alike."""
+    """The operations that are written differently for NumPy arrays and for a kernel's values."""
 
     def apply(self, name: str, *operands: Any) -> Any:
-        """Return the NumPy ufunc `name`."""
+        """Apply the operation that NumPy's ufunc `name` computes."""
 
     def cast(self, x: Any, dtype: DType) -> Any: ...
 
@@ -44,7 +44,7 @@ class Rounding(NamedTuple):
         return self.math.apply("minimum", self.math.apply("maximum", x, least), most)
 
     def block(self, low: Any, high: Any, tensor_scale: Any) -> Block:
-        """`low` isn't above zero, and `high` isn't below it."""
+        """Return the scale and zero point of a block whose weights span `low <= 0 <= high`."""
         format, apply, cast = self.format, self.math.apply, self.math.cast
         peak = apply("maximum", high, -low)
         if format == "mxfp4":  # the least power of two that brings the peak below 7

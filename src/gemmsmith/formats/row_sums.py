@@ -54,9 +54,9 @@ class Routing(RowSums):
 class Selection(RowSums):
     """The matrix of [m, t] that gathers rows: row i has a one in the column `index[i]`.
 
-    Its transpose adds up the gradients of a row that was gathered several times. Its data has the shape
-    [t, 0], and gives only its size and its type. Its other arrays are the index, the same in rising order,
-    and where each of those was in the index.
+    Its transpose adds up the gradients of a row that was gathered several times. Its data has the shape [t,
+    0], and gives only its size and its type. Its other arrays are the index, the sorted index, and the
+    permutation that sorts it.
     """
 
     name: ClassVar[str] = "matrix that gathers rows"

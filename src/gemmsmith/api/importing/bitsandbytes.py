@@ -38,7 +38,10 @@ def read_nf4(
     quant_type: str = "nf4",
     nested_dtype: Any = None,
 ) -> Arguments:
-    """`quant_state` has the later arguments as JSON. For experts that were saved apart, it is a list."""
+    """Read a 4-bit weight of bitsandbytes.
+
+    `quant_state` has the later arguments as JSON. For experts that were saved separately, it is a list.
+    """
     given: dict[str, Any] = {"shape": shape, "blocksize": blocksize, "nested_offset": nested_offset}
     given |= {"nested_blocksize": nested_blocksize, "quant_type": quant_type}
     is_list = isinstance(quant_state, list | tuple)
@@ -65,7 +68,7 @@ def read_nf4(
         outer = _rows(outer, "nested_absmax", len(states), -(-blocks // max(size, 1)), full)
         added = np.array(finite(offsets, "nested_offset"), F32)
         nested = _table(nested_quant_map, "nested_quant_map", 256), outer, added
-        if size != NESTED_BLOCK or k % blocksize or len(sizes) > 2:  # which our kernels can't follow
+        if size != NESTED_BLOCK or k % blocksize or len(sizes) > 2:  # our kernels can't read this nesting
             plain = nested[0][on_host(scales)] * outer[:, np.arange(blocks) // size] + added[:, None]
             scales, nested = placed(plain, weight), None
 

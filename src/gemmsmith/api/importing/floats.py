@@ -19,7 +19,7 @@ _EXPONENTS = "uint8", "float8_e8m0fnu"  # each is the power of two `2 ** (byte -
 
 
 def read_fp8_blocks(weight: Any, weight_scale_inv: Any, block: Sequence[int] | None = None) -> Arguments:
-    """DeepSeek's layout. The scales multiply, despite their name."""
+    """Read DeepSeek's layout. The scales multiply the codes, despite their name."""
     shape = shape_of(weight, "weight", [_E4M3], 2)
     return _scaled_bytes(weight, weight_scale_inv, "weight_scale_inv", shape, None, block)
 
@@ -31,7 +31,7 @@ def read_bytes(
     group_size: int | None = None,
     block: Sequence[int] | None = None,
 ) -> Arguments:
-    """fp8 or int8, with a scale for the tensor, or for each row, group or block."""
+    """Read fp8 or int8 codes, with a scale for the tensor, or for each row, group or block."""
     shape = shape_of(weight, "weight", [_E4M3, "int8"], 2)
     arguments = _scaled_bytes(weight, weight_scale, "weight_scale", shape, group_size, block)
     if weight_zero_point is not None and on_host(weight_zero_point).astype(F32).any():
@@ -57,7 +57,7 @@ def _scaled_bytes(
 
 
 def read_mxfp4(blocks: Any, scales: Any) -> Arguments:
-    """gpt-oss's layout, with an axis for the 16 bytes of each group."""
+    """Read gpt-oss's layout, which has an axis for the 16 bytes of each group."""
     *rows, groups, size = shape_of(blocks, "blocks", ["uint8"], 3)
     if size != 16:
         raise ValueError(f"blocks must end in an axis of 16 bytes, not have the shape {tuple(blocks.shape)}")
@@ -69,13 +69,13 @@ def read_compressed_mxfp4(weight_packed: Any, weight_scale: Any) -> Arguments:
 
 
 def read_nvfp4(weight: Any, weight_scale: Any, weight_scale_2: Any) -> Arguments:
-    """ModelOpt's layout, whose second scale multiplies."""
+    """Read ModelOpt's layout, in which the weight is multiplied by `weight_scale_2`."""
     arguments = _nvfp4(weight, "weight", weight_scale)
     return arguments | {"tensor_scale": _for_each_matrix(weight_scale_2, "weight_scale_2", weight)}
 
 
 def read_compressed_nvfp4(weight_packed: Any, weight_scale: Any, weight_global_scale: Any) -> Arguments:
-    """The global scale divides."""
+    """Read compressed-tensors' layout, in which the weight is divided by `weight_global_scale`."""
     arguments = _nvfp4(weight_packed, "weight_packed", weight_scale)
     divisors = _for_each_matrix(weight_global_scale, "weight_global_scale", weight_packed)
     if not divisors.all():

@@ -28,7 +28,7 @@ from gemmsmith.lang.types import U8, Array
 def read_awq(
     qweight: Any, qzeros: Any, scales: Any, bits: int = 4, group_size: int | None = None
 ) -> Arguments:
-    """AutoAWQ's "gemm" layout, in which a word holds eight rows of the weight."""
+    """Read AutoAWQ's "gemm" layout, in which a word holds a code from each of eight rows of the weight."""
     if bits != 4:
         raise ValueError(f"AWQ's codes have 4 bits, not {bits!r}")
     *stack, k, words = shape_of(qweight, "qweight", WORDS, 2)
@@ -55,7 +55,7 @@ def read_gptq(
     group_size: int | None = None,
     desc_act: bool = False,
 ) -> Arguments:
-    """A word of `qweight` runs along K, and one of `qzeros` along N. `g_idx` has each column's group."""
+    """Read GPTQ's layout. `qweight` is packed along K, `qzeros` along N. `g_idx` has each column's group."""
     if version not in (1, 2):
         raise ValueError(f"version must be 1 or 2, not {version!r}")
     if desc_act and g_idx is None:
@@ -68,7 +68,7 @@ def read_gptq(
     require(qzeros, "qzeros", WORDS, (*stack, groups, zero_words), shape)
     group, order = _groups_and_order(g_idx, "g_idx", shape, groups, group_size, "scales")
     zeros = fields_of(qzeros, bits, n).swapaxes(-1, -2)
-    if version == 1:  # which stores one less, so that a zero point of 0 wraps round
+    if version == 1:  # it stores each zero point minus 1, so 0 wraps round
         zeros = (zeros + 1) & (2**bits - 1)
     codes, scales = bytes_of(qweight.swapaxes(-1, -2)), finite(scales, "scales").swapaxes(-1, -2)
     return _arguments(bits, codes, scales, zeros, (1, group)) | {"packed": bits == 4, "order": order}
@@ -84,7 +84,7 @@ def read_pack_quantized(
     group_size: int | None = None,
     block: Sequence[int] | None = None,
 ) -> Arguments:
-    """Signed codes, which are stored with half their range added. Zero points are packed along N."""
+    """Read signed codes, which are stored with half their range added. Zero points are packed along N."""
     *stack, n, words = shape_of(weight_packed, "weight_packed", WORDS, 2)
     if weight_shape is None:
         k = words * 32 // _checked_bits(4 if bits is None else bits)
@@ -119,7 +119,7 @@ def read_pack_quantized(
 def scales_and_block(
     scales: Any, name: str, shape: Sequence[int], group_size: int | None, block: Sequence[int] | None
 ) -> tuple[Any, tuple[int, int]]:
-    """Return scales for the tensor, its rows, groups or blocks as a grid, and the sides of one cell."""
+    """Return the scales as a 2-D grid for each matrix, and the rows and columns that share one scale."""
     (*stack, n, k), found = shape, tuple(scales.shape)
     own = found[len(stack) :]
     if found[: len(stack)] != tuple(stack) or len(own) > 2 or 0 in own:

@@ -12,7 +12,7 @@ from gemmsmith.api.repacking import copy_of, one_to_a_byte
 from gemmsmith.api.transfers import library_for, to_host, view_of
 from gemmsmith.lang.types import F32, U8, Array
 
-Arguments = dict[str, Any]  # of QuantizedWeight
+Arguments = dict[str, Any]  # the keywords of QuantizedWeight's constructor
 
 FLOATS = "float16", "bfloat16", "float32"
 WORDS = "int32", "uint32"
