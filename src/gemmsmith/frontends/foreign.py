@@ -18,7 +18,7 @@ from gemmsmith.runtime.context import Signature
 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
-    """The results are of the kind of the first such array, if its library has the array API."""
+    """Run the call. The results have the first foreign array's type, if its library has the array API."""
     first = next(x for x in arrays if is_foreign(type(x)))
     namespace: Any = getattr(first, "__array_namespace__", lambda: None)()
     with _imported(arrays) as views:

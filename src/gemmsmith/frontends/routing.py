@@ -31,7 +31,7 @@ _module_for: Callable[[type], str] = cache(_find_module)
 
 
 def _frontend_for(arrays: Sequence[Any]) -> Any:
-    """JAX's and other libraries' arrays may come among NumPy's, and then they decide."""
+    """Return the front end's module. Among NumPy's arrays, one of JAX or another library decides it."""
     modules = [_module_for(type(x)) for x in arrays]
     name = _PYTORCH if modules[:1] == [_PYTORCH] else _JAX if _JAX in modules else _RUNTIME
     name = _FOREIGN if name == _RUNTIME and _FOREIGN in modules else name

@@ -45,7 +45,7 @@ _CLASSES: dict[str, Any] = {
 
 
 def serialized(spec: Spec, numbers: Sequence[Any]) -> str:
-    """Each of `numbers` is a Python number, or a list that a front end has put in its place."""
+    """Return the call as JSON. Each of `numbers` is a number, or a list that a front end put in its place."""
     encoded = json.dumps(numbers, default=_encoded_number) if numbers else "[]"
     return f'{{"format": {FORMAT}, "call": {_serialized_spec(spec)}, "numbers": {encoded}}}'
 

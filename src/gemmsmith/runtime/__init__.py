@@ -1,1 +1,1 @@
-"""Runs a flattened call on arrays that have memory: one cache leads from its signature to a bound plan."""
+"""Run a flattened call on arrays that have memory. One cache maps the call's signature to a bound plan."""

@@ -12,8 +12,8 @@ from gemmsmith.core.view import View
 from gemmsmith.lowering.program import NOWHERE, Product, Program
 from gemmsmith.runtime.steps import bind_step
 
-# Takes a call's arrays, their addresses in a list that it may change, and its numbers. Returns the result
-# or the tuple of results, or None if the call has outs.
+# A bound plan takes a call's arrays, a list of their addresses that it may change, and the call's numbers. It
+# returns the result or the tuple of results, or None if the call has outs.
 BoundPlan: TypeAlias = Callable[[Any, list[Any], Sequence[Any]], Any]
 
 

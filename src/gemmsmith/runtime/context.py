@@ -1,4 +1,4 @@
-"""Where a thread's calls run, and the plans that have been bound there."""
+"""A context decides where a thread's calls run, and caches the plans that have been bound there."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ MOST_PLANS = 8192
 
 
 class Signature(NamedTuple):
-    """All that decides how a call runs."""
+    """Everything that decides how a call runs. It is the key of the plan cache."""
 
     spec: Spec
     library: Library

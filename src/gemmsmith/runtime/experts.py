@@ -1,4 +1,4 @@
-"""The two steps of a layer of experts that are no products: choosing experts, and sorting the choices.
+"""The two steps of a mixture-of-experts layer that aren't products: choosing experts and sorting by expert.
 
 Each runs as one kernel, or on the CPU as NumPy that picks the same experts and gives the same order.
 """

@@ -1,4 +1,4 @@
-"""Refuse a Layout as `out` if it sends two elements to one place, since their threads would race."""
+"""Refuse a Layout as `out` if it maps two elements to one address, since their threads would race."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from gemmsmith.lang.types import Array
 from gemmsmith.runtime.binding import BoundPlan
 from gemmsmith.runtime.on_numpy import array_at
 
-# Takes a column of rows and a row of columns, and returns the index along each axis of the data.
+# An index function takes row indices as a column vector and column indices as a row vector. It returns the
+# index along each axis of the data.
 _Index: TypeAlias = Callable[[Array, Array], list[Array]]
 
 _CHUNK = 2**16  # elements, whose indices are computed at once
@@ -49,7 +50,7 @@ def with_layout_checks(plan: BoundPlan, spec: Spec, views: Sequence[View]) -> Bo
 
 
 def _layouts_in(x: Any) -> list[Operand]:
-    """The two parts of a SplitComplex or a Dual may each be a Layout."""
+    """Return the operands in `x` that have a Layout. Each part of a SplitComplex or a Dual may have one."""
     if type(x) is not Operand:
         return []
     if x.layout:
@@ -79,7 +80,8 @@ def _check(
     if any(len(x) == 2 for x in reads):
         _check_elements(index, sizes, rows, cols)
         return
-    # No axis depends on both positions, so one row and one column that are written stand for all the others.
+    # No axis depends on both the row and the column, so it is enough to check one written row and one written
+    # column.
     written = []
     for position, line in zip(POSITION, ((rows[:, None], cols[:1]), (rows[:1, None], cols)), strict=True):
         is_inside = np.ones(np.broadcast(*line).shape, bool)
@@ -118,13 +120,13 @@ def _is_one_to_one(index: _Index, shape: tuple[int, int]) -> bool:
     down, across = next((pair for pair in steps if any(pair)), (0, 0))
     if any(x * across != y * down for x, y in steps):
         return True
-    # The nearest two elements with one place lie so many rows and columns apart.
+    # The nearest two elements that collide are `across / divisor` rows and `down / divisor` columns apart.
     divisor = int(np.gcd(down, across))
     return divisor > 0 and (abs(across) // divisor >= shape[0] or abs(down) // divisor >= shape[1])
 
 
 def _check_elements(index: _Index, sizes: tuple[int, ...], rows: Array, cols: Array) -> None:
-    """Check the elements in those rows and columns."""
+    """Raise ValueError if two elements in those rows and columns map to the same place in the data."""
     height = max(1, _CHUNK // max(len(cols), 1))
     is_taken = np.zeros(sizes, bool).reshape(-1) if len(rows) > height else None
     for start in range(0, len(rows), height):

@@ -1,4 +1,4 @@
-"""An epilogue that reduces, on the CPU. NumPy makes the product in blocks that fit the processor's cache."""
+"""Run an epilogue with reductions on the CPU. NumPy computes the product in blocks that fit the cache."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class _Memory:
         return x.shape[self.first_axis :]
 
     def strided(self, x: Matrix, whole_axes: int) -> Array:
-        """Give size 1 to each axis that repeats its elements, except for the last `whole_axes`."""
+        """Return a NumPy view of `x`. Each axis of stride 0 gets size 1, except for the last `whole_axes`."""
         shape, strides = list(self.shape(x)), x.strides[self.first_axis :]
         for axis in range(len(shape) - whole_axes):
             if not strides[axis]:
@@ -111,7 +111,7 @@ class _Memory:
         return dense
 
     def places(self, x: Matrix, layout: Indexing) -> tuple[Array, Array, tuple[Array, ...]]:
-        """Return a Layout's data, which of its elements lie in the data, and where those are."""
+        """Return a Layout's data, a mask of the elements that lie inside the data, and their indices in it."""
         shape, strides = self.shape(x), x.strides[self.first_axis :]
         grids = np.indices(shape, sparse=True)
         nothing = np.zeros([min(size, 1) for size in shape], int)
@@ -156,7 +156,10 @@ class _Memory:
 
 
 def _bind_bare(problem: Problem) -> Launcher:
-    """A small product's time is all overhead, so this prepares what it can."""
+    """Bind a product that is a single `np.matmul`.
+
+    A small product's time is all overhead, so as much as possible is prepared here.
+    """
     a, b, out, dtype = problem.a, problem.b, problem.result.out, problem.result.acc_dtype
     first = int(a.shape[:-2] == (1,))
     a_at, b_at, out_at = (
@@ -348,7 +351,10 @@ def _scales(problem: Problem, memory: _Memory) -> list[Array]:
 
 
 def _scaled_product(a: Array, b: Array, of_rows: Array, of_cols: Array) -> Array:
-    """Scale the sum of each 128 of K, as the kernels do. In float64, no product of two scales overflows."""
+    """Scale the partial sum of each block of 128 along K, as the kernels do.
+
+    The scales are float64, so that the product of two can't overflow.
+    """
     total: Any = 0.0
     for i, first in enumerate(range(0, a.shape[-1], SCALE_BLOCK)):
         part = a[..., first : first + SCALE_BLOCK] @ b[..., first : first + SCALE_BLOCK, :]

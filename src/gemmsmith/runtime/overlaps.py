@@ -20,7 +20,7 @@ _ANYWHERE = 2**60  # an address for arrays that are never read
 
 
 class _Pair(NamedTuple):
-    """Two arrays whose bytes' ranges meet if the second's address minus the first's is in (low, high)."""
+    """Two arrays. Their byte ranges overlap if the second's address minus the first's is in (low, high)."""
 
     first: Region
     second: Region
@@ -60,14 +60,16 @@ def guarded(step: Product, launcher_for: Callable[[Overlap], Launcher]) -> Launc
         for out in result.outs
         if (x.dtype, x.strides) == (out.dtype, out.strides) and not (x.indexing or out.indexing)
     }
-    # For each input and out: their slots, the distances at which they overlap, and whether 0 is safe.
+    # A hazard has the slots of an input and an out, the range of address differences at which they overlap,
+    # and whether a difference of 0 is safe.
     hazards = [
         (x.slot, out, *_Pair.of(x, regions[out])[2:], (x.slot, out) in in_place)
         for out in outs
         for x in regions
         if x.slot not in outs and x.slot not in unread
     ]
-    # These must not meet at all: two outs, an out and its own tables, a tile epilogue's writes and anything.
+    # These must never overlap: two outs, an out and its own tables, or an array that a tile epilogue writes
+    # and any other array.
     tables = [slot for out in spec.outs for slot in leaves(out) if slot not in outs]
     slots = [(x, y) for i, x in enumerate(outs) for y in (*outs[:i], *tables)]
     slots += [(x, y) for x in _tile_writes(spec) for y in range(len(regions)) if x != y]

@@ -68,7 +68,11 @@ class ByNumPy:
         self.w, self.form, self.library = library.to_host(w)[(None,) * (3 - w.ndim)], form, library
 
     def _bands(self) -> Iterator[tuple[int, slice, slice, Array]]:
-        """Yield a matrix, some rows of blocks, their rows, and those as [block, row, block, column]."""
+        """Yield the weight in chunks of whole block rows.
+
+        Each item has the matrix's index, a slice of block rows, the matching slice of rows, and the
+        zero-padded values as [block, row, block, column].
+        """
         (n, k), (down, across) = self.form.shape[-2:], self.form.blocks
         height, width = map(min, self.form.block, (n, k))
         count = max(1, AT_ONCE // (height * k))

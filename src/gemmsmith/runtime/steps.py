@@ -29,7 +29,7 @@ _NO_PINS = Params()
 
 
 def needs_kernel(problem: Problem) -> bool:
-    """Return whether it has parts in the kernel language, or an order of sums, which NumPy can't follow."""
+    """Return whether NumPy can't compute it: it has kernel-language code, or fixes the summation order."""
     return problem.result.tile is not None or problem.operator.on_arrays is None or problem.batch_invariant
 
 
@@ -46,7 +46,7 @@ def plan_of(step: Product, gpu: Device, label: str | None, overlap: Overlap = "n
 def bind_step(
     step: Product | Copy | Mirror | Quantize, library: Library, backend: Backend | None, *, waits: bool
 ) -> Launcher:
-    """Return the step's launcher. Unless `waits` is true, stand-ins may run while its kernels compile."""
+    """Return the step's launcher. Unless `waits` is true, other kernels may run while its own compile."""
     if isinstance(step, Copy):
         return _bind_copy(*step, backend)
     if isinstance(step, Mirror):
@@ -116,7 +116,10 @@ def _bind_with_copies(step: Product, library: Library, backend: Backend, waits: 
 
 
 def _if_interleaved(pair: Sequence[Matrix], launch: Launcher, bind_other: Callable[[], Launcher]) -> Launcher:
-    """The plan for two stacks that look interleaved reads both through the first one's address."""
+    """Return a launcher that runs `launch` if the two stacks are interleaved, and another plan if not.
+
+    `launch` reads both stacks through the first one's address, so each call must check the addresses.
+    """
     (even, odd), other = pair, cache(bind_other)
 
     def check_and_launch(values: Sequence[Any], stream: int) -> None:
@@ -151,7 +154,10 @@ def _with_scratch(launch: Launcher, allocators: Sequence[Allocator]) -> Launcher
 
 
 def _with_range_checks(launch: Launcher, limits: Sequence[tuple[int, Any]]) -> Callable[..., None]:
-    """A kernel's argument would silently keep only the low bits of a large integer."""
+    """Return a launcher that first checks the range of each integer argument.
+
+    A kernel would otherwise silently keep only the low bits of a large integer.
+    """
     ranges = [(slot, x.min, x.max, x.dtype) for slot, x in limits]
 
     def check_and_launch(values: Sequence[Any], stream: int) -> None:

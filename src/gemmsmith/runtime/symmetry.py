@@ -15,9 +15,9 @@ from gemmsmith.runtime.binding import BoundPlan
 def unless_symmetric(
     plan: BoundPlan, symmetric: Callable[[], BoundPlan], spec: Spec, views: Sequence[View]
 ) -> BoundPlan:
-    """Return a bound plan that runs `plan`, or the one from `symmetric` if the call turns out to be that.
+    """Return a bound plan that runs `plan`, or the one from `symmetric` for a matrix times its transpose.
 
-    Most calls' shapes or strides rule it out, and they get `plan` itself.
+    Most calls' shapes or strides rule that out, and they get `plan` itself.
     """
     if not (twins := twins_of(spec, views)):
         return plan

@@ -1,4 +1,4 @@
-"""From a call on JAX's arrays to the primitive, and the primitive's rules for derivatives and `vmap`."""
+"""Turn a call on JAX's arrays into the primitive, and define its rules for derivatives and `vmap`."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def signature_of(spec: Spec, arrays: list[Any]) -> Signature:
 
 
 def _checked(spec: Spec, arrays: Sequence[Any]) -> list[Any]:
-    """NumPy's arrays become JAX's, as they do in JAX's own functions."""
+    """Refuse what JAX can't run, and convert NumPy's arrays to JAX's, as JAX's own functions do."""
     if spec.outs:
         raise TypeError("JAX's arrays can't be written, so leave `out` out, and use what the call returns")
     if spec.tile_epilogue or (spec.operator and isinstance(spec.operator.kind, Operator)):
@@ -106,7 +106,10 @@ def _with_jax_types(spec: Spec, arrays: Sequence[Any]) -> Spec:
 
 @lru_cache(maxsize=4096)
 def _with_32_bit_integers(spec: Spec, inputs: tuple[Buffer, ...]) -> Spec:
-    """Integer outputs are computed in 64 bits, and JAX has no arrays of those unless it is asked to."""
+    """Narrow the integer outputs to 32 bits.
+
+    They are computed in 64 bits, and JAX has no such arrays without `jax_enable_x64`.
+    """
     results, asked = results_of(spec, inputs), asked_dtypes(spec)
     if all(x.dtype.itemsize < 8 for x in results):
         return spec
@@ -121,7 +124,10 @@ def _with_32_bit_integers(spec: Spec, inputs: tuple[Buffer, ...]) -> Spec:
 
 
 def _with_weak_scalars(spec: Spec, arrays: Sequence[Any]) -> Spec:
-    """`jit` makes a weakly typed array of a Python number, which must still compute as the number does."""
+    """Mark weakly typed scalars in the spec's expressions.
+
+    `jit` turns a Python number into such an array, which must still promote as the number does.
+    """
     weak = [slot for slot, x in enumerate(arrays) if not x.shape and getattr(x, "weak_type", False)]
     if not weak:
         return spec
@@ -156,7 +162,7 @@ def _run(simulator: Backend | None, spec: Spec, arrays: list[Any], numbers: Sequ
 
 
 def _with_same_sharding(arrays: Sequence[Any]) -> list[Any]:
-    """Make the arrays' types agree, in steps whose transposes give each gradient its array's type back."""
+    """Give the arrays the same sharding, by operations whose transposes restore it for each gradient."""
     every = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
     alike = []
     for x in arrays:
@@ -233,7 +239,7 @@ def _as_one_step(
 
 
 def _branches(call: str) -> Iterator[tuple[str, list[int]]]:
-    """Yield each branch's serial form, and the places of its arrays."""
+    """Yield the serialized call for each right operand, and the slots of that call's arrays."""
     spec, numbers = serial.parsed(call)
     for branch, slots, places in flat_branches(spec):
         yield serial.serialized(branch, [numbers[i] for i in places]), slots
@@ -276,7 +282,7 @@ def _transpose(cotangents: Sequence[Any], *given: Any, call: str, simulator: Bac
         raise TypeError("this product isn't linear in the arrays that it is transposed for")
     ops, saved = Operations(_framework(simulator)), list[Any]()
     if count := derivative.saved:
-        # The saved values don't depend on the unknown arrays, so zeros can stand for those.
+        # The saved values don't depend on the arrays being transposed for, so zeros can replace those.
         known = [jnp.zeros(*x) if type(x) is Outline else x for x in arrays]
         saved += _run(simulator, derivative.saving_spec, known, numbers)[-count:]
     found = vjp(derivative, ops, arrays, numbers, saved, list(map(_nonzero, cotangents)))

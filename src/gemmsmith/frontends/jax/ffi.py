@@ -112,10 +112,10 @@ def _describe(frame: Any, metadata: Any) -> None:
 
 
 class _Server(threading.local):
-    """Called as a function, it resumes this thread's generator with no Python code on the way.
+    """A callable that resumes this thread's generator without running any Python code first.
 
     A Ctrl-C that came while XLA ran is raised as soon as Python runs. In a function that would be before its
-    `try`, and ctypes would give XLA an undefined result. The generator is always inside its own.
+    `try`, and ctypes would give XLA an undefined result. The generator is always inside its `try`.
     """
 
     def __init__(self, serving: Callable[[], Generator[int | None, int, None]]) -> None:

@@ -15,7 +15,10 @@ from gemmsmith.formats.groups import in_groups, spread
 
 
 def call_of(text: str) -> Call:
-    """Return a call whose arrays are their places among the job's inputs, which have been transposed."""
+    """Return the saved call, with each array replaced by its index among the job's inputs.
+
+    Those inputs have already been transposed.
+    """
     kind, counts, _, functions, out_dtype, params, options, reads = _frozen(json.loads(text))
     places = itertools.count()
     (a,), bs, *function_arrays, others = (tuple(itertools.islice(places, count)) for count in counts)

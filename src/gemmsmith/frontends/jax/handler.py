@@ -1,4 +1,4 @@
-"""What XLA calls to run a product, on a thread of its own choice. Nothing here calls JAX back or waits."""
+"""The handlers that XLA calls, on any thread, to run a product. They never call back into JAX or wait."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What XLA's program says about one product, and the plan that runs it on XLA's buffers."""
+"""A job describes one product in XLA's program. This binds the plan that runs it on XLA's buffers."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Buffer(NamedTuple):
 
 
 class Job(NamedTuple):
-    """All that the handler is told. XLA's buffers are `inputs`, `outs`, and then scratch memory."""
+    """Everything that the handler knows of a call. XLA's buffers are `inputs`, `outs`, and then scratch."""
 
     spec: Spec
     numbers: tuple[Any, ...]
@@ -75,7 +75,7 @@ def job_of(attribute: bytes) -> Job:
 
 
 class _Running(threading.local):
-    """What XLA gave the call that this thread is running."""
+    """The scratch memory and the stream that XLA gave to the call that this thread is running."""
 
     scratch, scratch_bytes, stream = 0, 0, 0
 
@@ -97,7 +97,10 @@ class Workspace(Library):
         self._has_buffers = False  # true once there is memory that lives from one step to another
 
     def step_allocators(self, sizes: Sequence[int], device: int) -> list[Allocator]:
-        """The steps are bound before the buffers, and all share the start of the scratch memory."""
+        """Return allocators for one step's scratch memory.
+
+        Steps are bound before the buffers between them, so all steps share the start of the scratch memory.
+        """
         if self._has_buffers:
             return super().step_allocators(sizes, device)
         used, self.scratch_bytes = self.scratch_bytes, 0

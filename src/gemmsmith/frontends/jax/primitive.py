@@ -62,7 +62,7 @@ def _eagerly(*arrays: Any, call: str, simulator: Any) -> Any:
 
 
 def _before_transposes(value: Any, aval: Any) -> tuple[Any, Any, list[int]]:
-    """Return what the program transposes to make `value`, its type, and the order of its axes."""
+    """Return the value before any transposes that produced it, its type, and the order of its axes."""
     axes = list(range(aval.ndim))
     while getattr(value.owner, "name", None) == "stablehlo.transpose":
         order = list(value.owner.attributes["permutation"])
@@ -71,7 +71,7 @@ def _before_transposes(value: Any, aval: Any) -> tuple[Any, Any, list[int]]:
 
 
 def _gpus() -> list[int]:
-    """There are none where a function is exported from a machine with no GPU."""
+    """Return the ids of the local GPUs. A machine that only exports a function may have none."""
     with contextlib.suppress(RuntimeError):
         return [x.local_hardware_id for x in jax.local_devices(backend="cuda")]
     return []
@@ -101,7 +101,7 @@ def _lowered(context: Any, *values: Any, call: str, simulator: Backend | None) -
 
 @atexit.register
 def _finish() -> None:
-    """XLA runs ahead of Python, and must not call the handler once the interpreter has begun to close."""
+    """Wait for XLA at exit. It runs ahead of Python, and must not call the handler during shutdown."""
     for platform in _used:
         with contextlib.suppress(RuntimeError):
             for device in jax.local_devices(backend=platform):  # each runs its programs in order

@@ -31,7 +31,7 @@ class Casts(NamedTuple):
 
 
 def casts_for(spec: Spec, tensors: Sequence[Any]) -> Casts | None:
-    """Return None if autocast is off, or if the call says how it is to be summed."""
+    """Return the casts that autocast asks for, or None if it is off or the call sets its own arithmetic."""
     like, options = tensors[0], spec.options
     if like.is_meta or not torch.is_autocast_enabled(like.device.type):
         return None

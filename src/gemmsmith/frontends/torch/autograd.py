@@ -60,7 +60,10 @@ def _with_slopes(spec: Spec) -> Spec:
 
 @contextmanager
 def as_in_forward_pass(context: Context) -> Iterator[None]:
-    """A derivative may run on another thread, under another autocast, or after its `gs.simulate`."""
+    """Restore the forward pass's context, and turn autocast off.
+
+    A derivative may run on another thread, under another autocast, or after its `gs.simulate` has ended.
+    """
     token = current.set(context if current.get().simulator is None else current.get())
     try:
         with torch._C._DisableAutocast():
@@ -83,7 +86,8 @@ class Node:
         self.derivative = derivative = derivative_for(spec, tensors, self.wanted)
         self.count, self.saves_values = len(derivative.types.results), derivative.saved > 0
         self.whole = [i for i, dtype in enumerate(derivative.types.results) if not is_inexact(dtype)]
-        # An output such as an id has no gradient to lose. One that was rounded to an integer would lose it.
+        # An output such as an index has no gradient. A float that was rounded to an integer would silently
+        # lose its gradient, so that call is refused.
         is_asked = spec.options.out_dtype is not None and not spec.options.autocast
         is_rounded = is_asked or any(x is not None for x in spec.epilogue.expression.casts)
         has_no_floats = len(self.whole) == self.count
@@ -121,9 +125,12 @@ class Node:
         values[kept : kept + len(results) - self.count] = results[self.count :]
 
     def gradients(self, values: list[Any], numbers: Sequence[Any]) -> list[Any]:
-        """`values` are the kept tensors, saved values, cotangents and held tensors. The list is cleared."""
+        """Return the gradient of each tensor.
+
+        `values` lists the kept tensors, saved values, cotangents and held tensors. The list is cleared.
+        """
         inputs = len(values) - self.count - len(self.held)
-        # The steps depend on which results have a cotangent, and hold the numbers.
+        # The recorded steps depend on which results have a cotangent, and have the numbers built in.
         key = self.count > 1 and [x is None for x in values[inputs:]], numbers and repr(numbers)
         replayed, replay = self.last_replay
         if key == replayed:
@@ -135,7 +142,7 @@ class Node:
             tensors[slot] = x
         saved, cotangents = values[len(self.kept) : inputs], values[inputs : inputs + self.count]
         given = [id(x) for x in values if x is not None]
-        # A tape can't tell a tensor's two places apart.
+        # A tape identifies tensors by id, so it can't record a call in which one tensor appears twice.
         tape = Tape(self.framework, values) if len(set(given)) == len(given) else None
         values.clear()
         ops = tape or Operations(self.framework)

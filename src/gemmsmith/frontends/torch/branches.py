@@ -39,7 +39,7 @@ def with_gradients(
     bind: Callable[[Spec], BoundPlan],
     apply: Callable[..., Any],
 ) -> BoundPlan:
-    """One launch computes all the results, and each branch's node then adopts its own."""
+    """Return a plan that computes all the results in one launch, and gives each its own autograd node."""
     forward, nodes = bind(spec), list[tuple[Node | None, list[int], list[int]]]()
     for branch, slots, places in flat_branches(spec):
         own = [tensors[i] for i in slots]
@@ -62,5 +62,5 @@ def with_gradients(
 
 
 def _adopted(tensors: Any, result: list[Any], numbers: Sequence[Any]) -> Any:
-    """This stands for a branch's plan. The result comes in the place of the addresses."""
+    """Act as a branch's plan: return the finished result, which is passed in place of the addresses."""
     return result[0]

@@ -1,4 +1,4 @@
-"""The way of every call on PyTorch's tensors.
+"""Dispatch every call on PyTorch's tensors.
 
 A call on tensors like those of an earlier one goes straight to that call's plan, whether the plan only
 launches kernels, casts for autocast first, or records a node for autograd.
@@ -75,7 +75,7 @@ def signature_of(spec: Spec, tensors: list[Any]) -> Signature | None:
 
 
 def _shortcut(spec: Spec, tensors: list[Any], recognize: Recognizer) -> tuple[Any, BoundPlan]:
-    """Return the plan for plain tensors, and what recognizes the calls that it is right for."""
+    """Return a guard that recognizes calls like this one, and the plan for them. The tensors are plain."""
     if not (is_autocasting() and (casts := casts_for(spec, tensors))):
         return recognize, plan_for(spec, tensors)
     device, get_dtype = tensors[0].device.type, torch.get_autocast_dtype
@@ -153,7 +153,7 @@ def _run_unusual(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
 def run_with_gradient(
     spec: Spec, tensors: list[Any], numbers: Sequence[Any], compute: Callable[..., Any]
 ) -> Any:
-    """`compute(spec, tensors, numbers)` runs a call with no gradient."""
+    """Run a call, with an autograd node if needed. `compute(spec, tensors, numbers)` runs it without one."""
     if not wants_gradient(tensors) or torch._C._is_tracing():
         return compute(spec, tensors, numbers)
 

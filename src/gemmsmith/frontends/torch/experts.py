@@ -1,4 +1,4 @@
-"""The steps of `runtime/experts.py` on tensors. Whatever traces or watches a program sees two operators."""
+"""The steps of `runtime/experts.py` on tensors. Tracers and dispatch modes see them as two operators."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> Any:
 
 
 def route(logits: Any, top: int, renormalize: bool, max_sms: int | None) -> Any:
-    """Where the weights may be differentiated, PyTorch's own operations compute them."""
+    """Return the experts and their weights. PyTorch computes the weights if they may be differentiated."""
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     run = torch.ops.gemmsmith.route if _is_watched(logits) else experts.route
     if not (is_transformed or (logits.requires_grad and torch.is_grad_enabled())):

@@ -34,7 +34,7 @@ def count_flops_of(operator: Any, rebuilt: Callable[..., Any]) -> None:
 
 
 def report_flops(call: Call) -> None:
-    """Tell any counter of a call that ran outside the operator."""
+    """Report to any active FLOP counter a call that ran outside the operator."""
     if any(hasattr(mode, "counter") for mode in _get_current_dispatch_mode_stack()):
         register_formula(torch.ops.gemmsmith.other_product, lambda flops, **_: flops)
         torch.ops.gemmsmith.other_product(_flops(call))

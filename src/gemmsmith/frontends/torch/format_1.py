@@ -48,7 +48,10 @@ def call_of(tensors: Sequence[Any], sizes: Sequence[Any], description: str) -> C
 
 @lru_cache(maxsize=1024)
 def _out_dtype(spec: Spec, dtypes: tuple[Any, ...]) -> Any:
-    """An integer output had the product's float type then, and the rest of the program expects that."""
+    """Return the `out_dtype` that gives an old program the result types that it expects.
+
+    In gemmsmith 0.3, an integer output had the product's float type.
+    """
     expression, arrays, _ = spec.epilogue
     integers = integer_outputs(expression, F32, [numpy_dtype(dtypes[next(leaves(x))]) for x in arrays])
     if not any(integers):
@@ -66,7 +69,7 @@ def _tree(description: str) -> ast.expr:
 
 
 def _concrete(x: Any) -> Any:
-    """Sizes that choose a kernel can't stay symbolic."""
+    """Turn symbolic sizes into ints, since sizes that choose a kernel can't stay symbolic."""
     if type(x) is tuple:
         return tuple(map(_concrete, x))
     return int(x) if type(x).__name__ == "SymInt" else x

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd import forward_ad
 
-# Returns the tensors' addresses, having told PyTorch of any write, or None if they or the thread's modes
-# differ.
+# A recognizer returns the tensors' addresses, and increments the version of those that the call writes. It
+# returns None if the tensors or the thread's modes differ from the earlier call's.
 Recognizer: TypeAlias = Callable[[Sequence[Any]], list[int] | None]
 
 mode_count, is_autocasting = torch._C._len_torch_dispatch_stack, torch._C._is_any_autocast_enabled
@@ -23,9 +23,9 @@ _BEYOND_ANY_OFFSET = 2**44  # in bytes. A higher address can't be that of a view
 
 
 def recognizer(tensors: Sequence[Any], written: Sequence[int]) -> Recognizer | None:
-    """Return None if the tensors or the thread's modes need more than a launch.
+    """Return a recognizer for tensors like these. It holds no reference to them.
 
-    The result holds no tensor.
+    Return None if the tensors or the thread's modes need more than a kernel launch.
     """
     is_watched = mode_count() or _hides_lazy_views() or forward_ad._current_level >= 0
     if is_watched or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():

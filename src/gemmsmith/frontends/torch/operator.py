@@ -1,6 +1,7 @@
-"""`torch.ops.gemmsmith.product`, which is how whatever traces or watches a program sees any of our functions.
+"""Define `torch.ops.gemmsmith.product`, the operator that tracers and dispatch modes see for any product.
 
-Its arguments are the call's tensors, its whole numbers, and its serial form. `dispatch.py` gives it kernels.
+Its arguments are the call's tensors, its integers, and its serialized spec. `operator_kernels.py` implements
+it.
 """
 
 from __future__ import annotations
@@ -53,14 +54,14 @@ def fits_operator(spec: Spec, tensors: Sequence[Any]) -> bool:
 
 
 def call_operator(spec: Spec, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
-    """The call must have no outs."""
+    """Run a call through the operator. The call must have no outs."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import, and only tracers need it
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     tensors, sizes, placed = list(tensors), list[Any](), list[Any]()
     for x in numbers:
         if isinstance(x, torch.SymFloat) and not has_static_value(x):
-            # A float that changes would be compiled in anew each time, unless it only ever meets tensors.
+            # A float that changes causes a recompilation each time, unless it is only used with tensors.
             x = torch.ones((), dtype=torch.float64, device="cpu") * x
         if isinstance(x, torch.Tensor):
             placed.append(["tensor", len(tensors)])
@@ -101,7 +102,7 @@ def rebuilt(
 
 
 def _value(number: Any) -> Any:
-    """A number that travels in a tensor has a value if nothing is tracing that tensor."""
+    """Return the value of a number that was passed in a tensor, or the tensor itself while tracing."""
     return number.item() if type(number) is torch.Tensor and not mode_count() else number
 
 

@@ -51,7 +51,7 @@ def _backend_kernel(
 def _autograd_kernel(
     tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str
 ) -> list[Any]:
-    """Plain tensors take their shortcut from here, which saves a second dispatch."""
+    """The operator's Autograd kernel. Plain tensors run their plan from here, with no second dispatch."""
 
     def unusual(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
         if transforms.is_transformed(arrays):
@@ -72,7 +72,10 @@ def _kernel_for_site(site: str | None) -> Callable[..., list[Any]]:
 
 
 def _first_at_site(site: str, tensors: Sequence[Any], *rest: Any) -> list[Any]:
-    """The compiler's guards stand in for ours, apart from the tensors' alignment."""
+    """Run the first call at a site, and cache a kernel for later ones.
+
+    That kernel checks only the tensors' addresses, since the compiler's guards cover the rest.
+    """
     spec, arrays, numbers = operator.rebuilt(tensors, *rest[1:])
     is_usual = spec.options.subscripts is None and len(arrays) == len(tensors) and not wants_gradient(arrays)
     if not (is_usual and recognizer(arrays, ())) or any(x.data_ptr() & 15 for x in arrays):

@@ -1,4 +1,4 @@
-"""Products of DTensors. Each rank multiplies its own parts, so no cache of sharding rules has a say."""
+"""Products of DTensors. Each rank multiplies its own shards, without DTensor's cached sharding rules."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ class _Product:
         self.of_b = axes_of(b, (*batch, K, self.column) if b.ndim > 1 else (K,))
 
     def cut(self, mesh_dim: int) -> int | None:
-        """The largest sharded operand stays where it is. With none, the other arrays decide."""
+        """Return the axis that this mesh dimension shards, or None.
+
+        The largest sharded operand keeps its placement. If no operand is sharded, the other arrays decide.
+        """
         call = self.call
         operands = [*((x, self.of_b) for x in call.bs), (call.a, self.of_a)]
         others = [(x, axes_of(x, self.of_result)) for x in (*call.outs, *call.epilogue.arrays)]
@@ -75,10 +78,7 @@ class _Product:
         return _counting_from(given._replace(arrays=arrays), division, self.row, self.column)
 
     def emptied(self, local: Call, axes: Collection[int]) -> Call:
-        """Return the call with nothing along those axes.
-
-        Its results still have the types that the caller expects.
-        """
+        """Return the call with size 0 along those axes. Its results keep the types that the caller expects."""
         return self.operands(
             local, lambda x, own: x.detach()[tuple(slice(0 if i in axes else None) for i in own)]
         )
@@ -131,7 +131,7 @@ def _may_stay_partial(call: Call) -> bool:
 def _after_adding_up(
     multiply: Callable[[Call], Any], product: _Product, division: Division, local: Call
 ) -> Call:
-    """Add the ranks' unrounded sums, and return what is left: a product with no K, which reads them."""
+    """Add up the ranks' unrounded accumulators, and return a call with K = 0 that applies the epilogue."""
     count, options = len(local.bs), local.options
     each = Recording(returning(tuple([f"acc{i}" for i in range(count)])), (), ())
     bare = local._replace(epilogue=each, outs=()).with_options(out_dtype=None)

@@ -1,4 +1,4 @@
-"""How a product is divided over a mesh, and the way from a DTensor to this rank's part of it and back."""
+"""Describe how a product is sharded over a mesh, and convert between DTensors and this rank's shards."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def sharded_axis(x: Any, axes: Axes, mesh_dim: int) -> int | None:
 
 
 class _Joined(torch.autograd.Function):  # type: ignore[misc]
-    """`from_local`, but each term of a sum gets the whole gradient, which not every PyTorch gives it."""
+    """Like `from_local`, but each Partial term gets the whole gradient, in every version of PyTorch."""
 
     @staticmethod
     def forward(ctx: Any, local: Any, mesh: Any, placements: Any, shape: Any) -> Any:
@@ -73,7 +73,10 @@ class Division:
         return start
 
     def part_of(self, x: Any, axes: Axes) -> Any:
-        """A plain tensor counts as replicated. The gradient is placed as `x` is, but never Partial."""
+        """Return this rank's shard of `x`. A plain tensor counts as replicated.
+
+        The gradient has the placements of `x`, but is never Partial.
+        """
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
         wanted = tuple(

@@ -106,7 +106,10 @@ def _flattened(x: Any, parameter_count: int | None = None) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _attribute_names(module: str, name: str) -> tuple[str, ...]:
-    """Dynamo doesn't trace this, which saves each call of a compiled model ten guards for each object."""
+    """Return the attributes to flatten for an object of this class.
+
+    Dynamo doesn't trace this, which saves each call of a compiled model ten guards for each object.
+    """
     kind: Any = getattr(sys.modules.get(module), name, None)
     if module.startswith("gemmsmith.") and dataclasses.is_dataclass(kind):
         return tuple([field.name for field in dataclasses.fields(kind)])

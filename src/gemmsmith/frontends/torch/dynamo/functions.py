@@ -98,7 +98,10 @@ def _new_stand_in(*, is_pair: bool = False) -> Any:
 
 @contextlib.contextmanager
 def errors_as_graph_breaks() -> Iterator[None]:
-    """The eager call after the break raises the error again, unless only the operator refuses the product."""
+    """Turn errors into graph breaks.
+
+    The eager call after the break raises the error again, unless only the operator refuses the product.
+    """
     try:
         yield
     except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
@@ -218,7 +221,7 @@ def _is_numpy_alone(node: Node) -> bool:
 
 
 def _numpy_scalar(node: Node, fake: Any) -> Any:
-    """Return it as a number, as in an eager call, though the graph holds it in a tensor."""
+    """Return a NumPy scalar as a number, as in an eager call, though the graph holds it in a tensor."""
     if fake.ndim:
         raise TypeError("a compiled product takes PyTorch's tensors, not NumPy's arrays")
     if torch.compiler.is_exporting() and _is_numpy_alone(node):  # export would save that tensor as zeros

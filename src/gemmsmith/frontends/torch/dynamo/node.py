@@ -31,7 +31,10 @@ def product(name: str, args: Any, keywords: Any) -> Any:
 
 
 def product_in_forward_mode(name: str, args: Any, keywords: Any) -> Any:
-    """A graph enters forward mode without telling `forward_ad`, where a call would then find no tangents."""
+    """Call `product` with `forward_ad`'s level set.
+
+    A graph enters forward mode without telling `forward_ad`, so the call would otherwise find no tangents.
+    """
     level, forward_ad._current_level = forward_ad._current_level, 0
     try:
         return product(name, args, keywords)
@@ -59,5 +62,5 @@ def rebuilt(flat: Any, *, keeps_symbols: bool = True) -> Any:
 
 
 def _number(x: Any) -> Any:
-    """A NumPy scalar is a tensor in the graph. It has a value if nothing is tracing that graph."""
+    """Return a NumPy scalar's value. The graph holds it in a tensor, which is left as it is while tracing."""
     return x.item() if type(x) is torch.Tensor and not torch._C._len_torch_dispatch_stack() else x
