@@ -21,7 +21,7 @@ def has_vectors(call: Call) -> bool:
 
 
 def run_as_matrices(framework: Framework, call: Call) -> Any:
-    """Run a product of a vector as that of a row or a column."""
+    """Run a product that has a vector operand, by treating the vector as a one-row or one-column matrix."""
     shapes = output_shapes(call)
     call = _with_axes_from_end(call, call, -1 if len(call.bs[0].shape) == 1 else 0)
     if len(call.bs[0].shape) == 1:
@@ -37,7 +37,7 @@ def run_as_matrices(framework: Framework, call: Call) -> Any:
 
 
 def _with_axes_from_end(call: Call, like: Call, shift: int = 0) -> Call:
-    """Count each reduction's axis from the end of the shape of `like`, so that it stays put as axes come."""
+    """Count each reduction's axis from the end of `like`'s shape, so that new axes don't shift it."""
     if not reduces(expression := call.epilogue.expression):
         return call
     axes = {

@@ -1,4 +1,4 @@
-"""What differentiating a call involves. None of it depends on sizes, so it is worked out once."""
+"""Analyze how to differentiate a call. The analysis doesn't depend on sizes, so it is done once."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Derivative:
         if has_indices(spec.operator):
             self.accs = tuple([x for is_reached in self.accs for x in (is_reached, False)])
         self.epilogue = self.of_epilogue(None)
-        # The same call, with the values that the derivative reads as further results.
+        # `saving_spec` is the same call, but it also returns the values that the derivative reads.
         self.saved = self.epilogue.saved
         self.saving_spec = self._saving_spec(dtypes) if self.saved else spec
 
@@ -90,7 +90,9 @@ class Derivative:
         return spec.options.reads_operands and any(map(self.wants, matrices))
 
     def of_epilogue(self, given: tuple[bool, ...] | None) -> Reverse:
-        """`given` says which results have a cotangent, if not all do."""
+        """Return the epilogue's backward rule. `given` marks the results with a cotangent, or is None for
+        all.
+        """
         expression, arrays, _ = self.spec.epilogue
         return reverse(expression, self.accs, tuple(map(self.wants, arrays)), given)
 

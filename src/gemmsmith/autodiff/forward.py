@@ -98,7 +98,7 @@ class _Forward(Passes):
         return self.converted(x, dtype)
 
     def through_transform(self, place: int, changes: Call) -> Any:
-        """Return the tangent of an operand as it is multiplied. `changes` is the call with the tangents."""
+        """Return the tangent of an operand after its transform. `changes` is the call with the tangents."""
         derivative, x = self.derivative, changes.operands[place]
         transform, changed = derivative.spec.transforms[place > 0], changes.transforms[place > 0]
         if not derivative.reaches(place):

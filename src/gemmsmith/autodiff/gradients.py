@@ -46,7 +46,10 @@ def as_array(ops: Operations, x: Any, *, transposed: bool = False) -> Any:
 
 
 class OperandGradients:
-    """`column_major` says, for each operand, whether the array that it stores is column-major."""
+    """Computes the gradients of a call's operands.
+
+    `column_major` says, for each operand, whether the array that it stores is column-major.
+    """
 
     def __init__(self, passes: Passes, column_major: Sequence[bool], unrounded: Sequence[bool]) -> None:
         self.passes, self.ops, self.call, self.options = passes, passes.ops, passes.call, passes.options
@@ -234,7 +237,10 @@ class OperandGradients:
         return self.passes.elementwise(function, shape, dtype)
 
     def _gathered(self, pattern: Part, left: Any, right: Any, dtype: DType) -> Any:
-        """Make the whole product in strips of rows, each about as large as all the blocks, and pick them."""
+        """Compute the whole product in bands of rows, and gather the blocks from each band.
+
+        A band is about as large as all the blocks together.
+        """
         form, (tops, lefts) = pattern.kind.by_rows, self._corners(pattern)
         (height, width), shape, total = form.block, (form.count, math.prod(form.block)), None
         step = height * max(1, max(math.prod(shape), _LEAST_STRIP) // (height * form.shape[1]))
@@ -252,6 +258,9 @@ class OperandGradients:
 
 
 def _is_quicker_sampled(form: Blocks) -> bool:
-    """A sampled block shares no loads with others, so it costs the rows and columns that it reads."""
+    """Return whether computing only the blocks is faster than computing the whole product.
+
+    A sampled block shares no loads with others, so it costs the rows and columns that it reads.
+    """
     lines = max(form.count, _BLOCKS_AT_ONCE) * max(sum(form.block), _LEAST_LINES)
     return lines * _LINE_COST < math.prod(form.shape)

@@ -11,7 +11,10 @@ from gemmsmith.lang import DType
 
 
 class Framework(NamedTuple):
-    """The rules also use the methods that PyTorch's and JAX's arrays share, such as `reshape` and `mT`."""
+    """The functions that a framework gives the rules.
+
+    The rules also use the methods that PyTorch's and JAX's arrays share, such as `reshape` and `mT`.
+    """
 
     # This runs a call as a public function would, so that its result can be differentiated again.
     run: Callable[[Spec, list[Any], Sequence[Any]], Any]
@@ -23,7 +26,7 @@ class Framework(NamedTuple):
 
 
 class Operations:
-    """Every array that a rule makes comes from `apply`."""
+    """Runs a rule's array operations. They all go through `apply`, so that a `Tape` can record them."""
 
     def __init__(self, framework: Framework) -> None:
         self.framework = framework

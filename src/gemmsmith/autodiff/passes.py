@@ -1,4 +1,4 @@
-"""The steps that reverse and forward mode share: elementwise passes, and operands as they are multiplied."""
+"""The steps that reverse and forward mode share: elementwise passes, and transforming the operands."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ class Passes:
         return self.converted(x, self.dtype)
 
     def right_operand(self, place: int) -> tuple[Any, Recording | None]:
-        """Return a right operand, and its transform if the product can still apply that as it reads."""
+        """Return a right operand, and its transform if the backward product can still fuse that."""
         if self.call.transform_b and self.derivative.types.multiplied[1] == self.dtype:
             return self.call.operands[place], self.call.transform_b
         return self.multiplied(place), None

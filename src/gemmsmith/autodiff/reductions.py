@@ -1,4 +1,4 @@
-"""The derivatives of a call whose epilogue reduces. They make the product again, one piece at a time.
+"""The derivatives of a call whose epilogue reduces. They recompute the product, one piece at a time.
 
 The forward pass saves only reduced values: each logsumexp, the index of each maximum or minimum, and whatever
 later arithmetic reads. Each piece is then differentiated by the rules of a call with no reduction.
@@ -31,7 +31,7 @@ MOST_PIECE_BYTES = 2**28  # of the cotangents or tangents of one piece's element
 
 
 class ReducingDerivative:
-    """This takes the place of a `Derivative`, and has the attributes that the front ends read of one."""
+    """The `Derivative` of a call whose epilogue reduces. It has the attributes that the front ends read."""
 
     def __init__(self, spec: Spec, dtypes: tuple[Any, ...], wanted: tuple[bool, ...]) -> None:
         if spec.outs:
@@ -45,7 +45,7 @@ class ReducingDerivative:
         types = derivative_of(values, own_dtypes, own_wanted).types  # it refuses what has no derivative
         self.wide = F64 if F64 in (types.acc, *types.computed) else F32
         self.value_dtypes = types.computed[len(self.parts.whole) :]
-        # Each saved value's reduction, by its index, and its kind
+        # For each saved value, this lists the index of its reduction and the kind of value to save.
         self.saves = list(dict.fromkeys(self._saves()))
         self.saved, self.saving_spec = len(self.saves), spec
         if self.saves:
@@ -73,7 +73,7 @@ class ReducingDerivative:
                     yield i, f"arg{kind}"
 
     def _saved_dtype(self, index: int, kind: str, acc: DType) -> DType:
-        """Indices and counts get a type that JAX always has."""
+        """Return a saved value's type. Indices and counts are int32, which JAX always has."""
         is_index = kind.startswith("arg") or (kind == "sum" and self.value_dtypes[index] == BOOL)
         return I32 if is_index else reduction_dtypes(kind, self.value_dtypes[index], acc)[1]
 
@@ -87,7 +87,10 @@ class _Leaf:
 
 
 class _Rule:
-    """What both modes share. The slots after those of the call's arrays stand for its reduced values."""
+    """The base class of the backward and forward rules.
+
+    The slots after those of the call's arrays stand for its reduced values.
+    """
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class _Rule:
         return self.ops.run(spec.bind([x.array for x in leaves], numbers))
 
     def elementwise(self, function: Recording, shape: Shape, out_dtype: Any) -> Call:
-        """Return a product with no K, whose epilogue is `function`."""
+        """Return a product with K = 0, whose epilogue is `function`."""
         empty, dtype = self.ops.framework.empty, self.derivative.wide
         left, right = (*shape[:-1], 0), (0, *shape[-1:])
         a, b = self.ops.apply(lambda x: (empty(left, dtype, x), empty(right, dtype, x)), self.like)
@@ -131,7 +134,7 @@ class _Rule:
         return derivative_of(spec, tuple([x.dtype for x in leaves]), flags), leaves, numbers
 
     def with_axis(self, index: int, x: Any) -> _Leaf:
-        """Return a value for each row or column of a reduction, so that it broadcasts against the product."""
+        """Reshape `x`, which has the shape of a reduction's result, to broadcast against the product."""
         return _Leaf(
             self.ops.reshape(x, reduced_shape(self.shape, self.reductions[index]._replace(keepdims=True)))
         )
@@ -145,7 +148,7 @@ class _Rule:
         return Weights(kind, position), arrays, [self.shape[axis]] * (kind == "mean")
 
     def cut(self, call: Call, element_bytes: int) -> tuple[Cut | None, list[tuple[int, int]]]:
-        """Return how to cut a call that stores that much for each element, and the bounds of its pieces."""
+        """Return how to split a call that stores `element_bytes` per element, and the pieces' bounds."""
         size = math.prod(self.shape) * element_bytes
         if size <= MOST_PIECE_BYTES:
             return None, [(0, 0)]
@@ -167,7 +170,7 @@ class _Rule:
         return _Leaf(self.ops.apply(lambda y: y[index], x.array), x.slot, axis)
 
     def added(self, total: Any, x: Any) -> Any:
-        """Return a sum that is at least float32. None stands for zeros."""
+        """Return `total + x` in float32 or wider. A `total` of None stands for zeros."""
         if total is None:
             return x
         dtype = max(self.derivative.wide, numpy_dtype(x.dtype), key=lambda y: y.itemsize)
@@ -199,7 +202,7 @@ class _Backward(_Rule):
     def _pulled_back(
         self, call: Call, cotangents: Sequence[Any], *, is_piece: bool = False
     ) -> list[tuple[_Leaf, Any]]:
-        """Return the gradients of a call with no reduction. Those that pieces add up aren't rounded."""
+        """Return the gradients of a call with no reduction. Those summed over pieces aren't rounded."""
         derivative, leaves, numbers = self.derivative_of(call, self.wanted)
         arrays, saved = [x.array for x in leaves], list[Any]()
         if derivative.saved:
@@ -210,7 +213,11 @@ class _Backward(_Rule):
         return [(leaf, x) for leaf, x in zip(leaves, found, strict=True) if x is not None]
 
     def _through_product(self, of_whole: Sequence[Any]) -> None:
-        """Each piece's epilogue writes its accumulators' cotangents, from which the usual products follow."""
+        """Add the gradients that flow through the product, one piece at a time.
+
+        Each piece's epilogue writes its accumulators' cotangents, which the usual backward products then
+        read.
+        """
         _, own, own_numbers = self.values.epilogue
         seeds: list[Weights | bool] = [x is not None for x in of_whole]
         arrays, numbers = [*own, *(_Leaf(x) for x in of_whole if x is not None)], [*own_numbers]
@@ -283,7 +290,7 @@ class _Forward(_Rule):
         return results, forward.jvp(derivative, self.ops, arrays, numbers, results[count:], tangents)
 
     def _through_product(self) -> list[Any]:
-        """Return the tangents of the whole outputs, and then those of the reductions."""
+        """Return the tangents of the outputs that aren't reduced, and then those of the reductions."""
         whole, derivative, wide = len(self.parts.whole), self.derivative, self.derivative.wide
         dtypes = (*(derivative.types.results[i] for i in self.parts.whole), *[wide] * len(self.reductions))
         call = self.values.with_options(out_dtype=dtypes)

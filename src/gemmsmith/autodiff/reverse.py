@@ -96,7 +96,7 @@ class _Backward(Passes):
         return [None if x is None else self.converted(x, self.dtype) for x in found[:count]]
 
     def through_transform(self, place: int, gradient: Any) -> None:
-        """Find the gradients of an operand and its transform's arrays, from that of the transformed one."""
+        """Given the gradient after the transform, find those of the operand and the transform's arrays."""
         own, transform = self.derivative.spec.operands[place], self.derivative.spec.transforms[place > 0]
         if transform is None:
             self.add(own, as_array(self.ops, gradient, transposed=as_operand(own).transposed))
@@ -109,7 +109,7 @@ class _Backward(Passes):
             self.add(matrix, self.summed(x, array))
 
     def add(self, matrix: Any, gradient: Any) -> None:
-        """Add to the gradient of one of the spec's matrices. `gradient` lies as its stored array does."""
+        """Add to the gradient of one of the spec's matrices. `gradient` is oriented like the stored array."""
         if gradient is not None:
             slot = next(leaves(matrix))
             if is_gathered(matrix):

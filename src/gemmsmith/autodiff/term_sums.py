@@ -52,7 +52,7 @@ class Terms(NamedTuple):
         terms, side, (*batch, m, n) = terms._replace(sides=(*self.sides, OWN)), self.sides[place], self.shape
         if side == OWN:
             return terms
-        # That side and the sum's own change places, and the third side is transposed.
+        # The array's side swaps roles with the sum's, and the arrays of the third side are transposed.
         arrays = [
             x if y in (side, OWN) else transposed(x) for x, y in zip(terms.arrays, terms.sides, strict=True)
         ]
@@ -90,7 +90,7 @@ def gradients(passes: Passes, cotangent: Any, summed: Callable[[Any, Any], Any])
 
 
 def tangent(passes: Passes, changes: Call) -> Any:
-    """`changes` is the TermSum's call with tangents in place of its wanted arrays."""
+    """Return a TermSum's tangent. `changes` is its call with tangents in place of the wanted arrays."""
     pairs = zip(arrays_of(changes), arrays_of(passes.derivative.spec), strict=True)
     tangents = [x if passes.derivative.wants(own) else None for x, own in pairs]
     return Terms.of(passes.call).changed_by(tangents).summed(passes, passes.derivative.types.results[0])
@@ -98,7 +98,7 @@ def tangent(passes: Passes, changes: Call) -> Any:
 
 @lru_cache(maxsize=1024)
 def _tangent(expression: Expression, is_changed: tuple[bool, ...]) -> Expression:
-    """The new expression takes the same arrays, and then the tangents."""
+    """Return the expression's tangent, which takes the same arrays and then their tangents."""
     later = iter(range(len(is_changed), 2 * len(is_changed)))
     places = [place for i, x in enumerate(is_changed) for place in ((i, next(later)) if x else (i,))]
     both = with_tangents(expression, False, is_changed)
@@ -107,7 +107,10 @@ def _tangent(expression: Expression, is_changed: tuple[bool, ...]) -> Expression
 
 @lru_cache(maxsize=1024)
 def _in_order(expression: Expression, sides: tuple[int, ...]) -> tuple[Expression, list[int]]:
-    """Return the expression of only the arrays that it reads, sorted by their sides, and their old places."""
+    """Drop the arrays that the expression doesn't read, and sort the others by side.
+
+    Return the new expression and the old index of each of its arrays.
+    """
     order = sorted(parse(expression.text).arrays.values(), key=lambda i: (sides[i], i))
     names = [f"array{order.index(i)}" if i in order else "#0" for i in range(len(sides))]
     return rewired(expression, (), tuple(names)), order

@@ -111,7 +111,9 @@ class _Memory:
         return dense
 
     def places(self, x: Matrix, layout: Indexing) -> tuple[Array, Array, tuple[Array, ...]]:
-        """Return a Layout's data, a mask of the elements that lie inside the data, and their indices in it."""
+        """Return a Layout's data, a mask of the elements that lie inside the data, and their
+        indices in it.
+        """
         shape, strides = self.shape(x), x.strides[self.first_axis :]
         grids = np.indices(shape, sparse=True)
         nothing = np.zeros([min(size, 1) for size in shape], int)

@@ -99,7 +99,9 @@ class ByNumPy:
         return (slice(top, top + height) for top in range(0, len(self.w), height))
 
     def _in_teams(self, rows: Array) -> Array:
-        """Return the rows as [step, lane, row, group], as the kernel's threads read them, padded with zeros."""
+        """Return the rows as [step, lane, row, group], as the kernel's threads read them,
+        padded with zeros.
+        """
         whole = np.zeros((len(rows), self.coding.groups * self.length), F32)
         whole[:, : rows.shape[1]] = rows
         return whole.reshape(len(rows), self.coding.groups, -1, TEAM).transpose(2, 3, 0, 1).copy()

@@ -18,7 +18,7 @@ from gemmsmith.torch.weights import Weight
 UNKNOWN = "left alone, since gemmsmith has no layer for its class"
 _NAMES_SHOWN = 3
 
-# Why `convert` or a checkpoint didn't give a layer the form that was asked for.
+# For each layer that didn't get the requested form from `convert` or a checkpoint, this has the reason.
 outcomes: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -53,7 +53,7 @@ def coverage(model: Any) -> Coverage:
     if not isinstance(model, nn.Module):
         raise TypeError(f"coverage takes a torch.nn.Module, not {type(model).__name__}")
     reached, left, seen = Counter[str](), defaultdict[str, Counter[str]](Counter), set()
-    # Layers come first, so that a head speaks for the embedding that it is tied to.
+    # Layers come first, so that a weight tied between a head and an embedding counts as the head's.
     for name, module in sorted(model.named_modules(), key=lambda item: not arrangements_in(item[1])):
         for memory, count, form in _weights_in(module):
             if memory not in seen:

@@ -1,4 +1,4 @@
-"""The one rule for whether a drop-in takes a dense product, or leaves it to PyTorch."""
+"""Decide whether a drop-in replacement runs a dense product on our kernels, or leaves it to PyTorch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Changing a layer's class in place, so that its hooks and whatever refers to it remain."""
+"""Change a layer's class in place, so that its hooks and all references to it stay valid."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _set_class(layer: Any, form: type, keeps_forward: bool) -> None:
 
 
 def rebind_forward(module: Any, kind: Any) -> None:
-    """Change a module's class, and whatever of its own would go on calling the old forward method."""
+    """Change a module's class, and fix any attribute that would go on calling the old forward method."""
     if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
         del module.forward  # a wrapper that was taken off has left it behind
     module.__class__ = kind
@@ -84,7 +84,7 @@ def blend(own: type, form: Any, keeps_forward: bool) -> type:
 
 
 def _load_stored_or_dense(layer: Any, state: dict[str, Any], prefix: str, *more: Any) -> None:
-    """0.3.0's `convert` left experts and Conv1D dense, so its state dicts have them that way."""
+    """Load a state dict with quantized or dense weights. 0.3.0's `convert` left experts and Conv1D dense."""
     if not all(prefix + name in state and state[prefix + name].numel() for name in layer.arrangements):
         Stored._load_from_state_dict(layer, state, prefix, *more)
         return
@@ -102,9 +102,9 @@ def blank(own: type, form: type, keeps_forward: bool = False) -> Any:
 
 
 def _dequantize_trained_copies(parent: Any, name: str, child: Any) -> None:
-    """peft trains a copy of each module in `modules_to_save`, such as a classifier's head.
+    """Dequantize the copies that peft trains of `modules_to_save`, such as a classifier's head.
 
-    A quantized weight is no Parameter, so the copy would stay as it is, and nothing would say so.
+    A quantized weight isn't a Parameter, so such a copy would silently stay untrained.
     """
     if name == "modules_to_save" and isinstance(child, nn.ModuleDict):
         child._holds_trained_copies = True

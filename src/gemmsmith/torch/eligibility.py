@@ -26,7 +26,7 @@ _DENSE_TAKES = *_FORMATS_TAKE, torch.float64, torch.complex64, torch.complex128
 
 
 def arrangements_in(module: Any) -> Mapping[str, Arrangement]:
-    """Return the parameters that our kernels could multiply by, which most modules have none of."""
+    """Return the parameters that our kernels could multiply by. Most modules have none."""
     if isinstance(module, nn.Linear):
         return Linear.arrangements
     if is_conv1d(type(module)):

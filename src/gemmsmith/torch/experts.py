@@ -21,7 +21,7 @@ from gemmsmith.torch.weights.arrangement import Arrangement
 
 
 def is_experts(module: Any) -> bool:
-    """Return whether the module's forward method is all that transformers' interface for experts says."""
+    """Return whether the module is ours, or its forward method uses transformers' experts interface."""
     if isinstance(module, Experts):
         return True
     forward = type(module).forward
@@ -102,7 +102,9 @@ def _activation(experts: Any) -> Callable[..., Any]:
 
 
 class _WithoutHooks:
-    """The experts' attributes. The activation sees traced values, which no hook could move or read."""
+    """A view of the experts' attributes that skips hooks, which couldn't handle an epilogue's
+    traced values.
+    """
 
     def __init__(self, experts: Any) -> None:
         self.experts = experts
@@ -113,7 +115,7 @@ class _WithoutHooks:
 
 
 class _GateAndUp:
-    """Stands in for the tensor that `_apply_gate` cuts in two, since our kernel has the halves apart."""
+    """Stands in for the tensor that `_apply_gate` splits, since our kernel keeps gate and up separate."""
 
     def __init__(self, gate: Any, up: Any, interleaved: bool) -> None:
         self.halves, self.interleaved = (gate, up), interleaved

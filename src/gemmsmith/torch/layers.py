@@ -23,7 +23,8 @@ from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
 from gemmsmith.torch.weights.arrangement import Arrangement
 
-# While a fused parent runs, these stand in for some layers' calls. One that returns None declines.
+# While a fused parent runs, these functions replace some layers' calls. If one returns None, the layer runs
+# as usual.
 interceptions: ContextVar[Mapping[Any, Callable[[Any, Any], Any]]] = ContextVar("interceptions", default={})  # noqa: B039
 
 
@@ -175,7 +176,7 @@ class StoredTransposedLayer(StoredLayer, TransposedLayer):
 
 
 class _StoredLinear(StoredLayer, Linear):
-    # For each class that the constructor takes as `weight`, the class of `matrix`
+    # This maps each class that the constructor takes as `weight` to the class of `matrix`.
     keeps: ClassVar[Mapping[type, type[Weight]]]
 
     def __init__(

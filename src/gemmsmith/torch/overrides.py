@@ -78,7 +78,10 @@ def disable() -> enable:
 
 
 class _Registry:
-    """A kernel in Python costs time even if it hands the call back, so each is there only when needed."""
+    """Registers our kernels only while they are needed.
+
+    A kernel in Python costs time even if it hands the call back to PyTorch.
+    """
 
     def __init__(self) -> None:
         self.is_on = self.has_hopper = self.is_watching = False
@@ -186,7 +189,7 @@ def _spec(form: str, is_tf32: bool, has_out: bool) -> Spec:
 
 
 def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
-    """PyTorch refuses some calls that we would take, and its errors must stay."""
+    """Return whether our kernels take the call. Calls that PyTorch refuses go to it, to keep its errors."""
     a, b, *_ = tensors
     if not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.dtype in FLOATS):
         return False

@@ -59,7 +59,7 @@ class _Formats:
         return PackedWeight.holder_of(quantize(dense, **self.keywords))
 
     def sample(self, shape: Sequence[int], dtype: DType) -> Any:
-        """Return a stack of no matrices, in this format."""
+        """Return an empty stack of matrices in this format."""
         return quantize(np.empty((0, *shape), dtype), **self.keywords)
 
 

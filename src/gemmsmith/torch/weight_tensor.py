@@ -16,12 +16,13 @@ from gemmsmith.torch.read_only import read_only, written_arguments
 from gemmsmith.torch.weights.arrangement import Arranged
 from gemmsmith.torch.weights.base import is_exporting
 
-# So that `layer.weight is layer.weight`. The keys are the `id`s of the modules, which the values keep alive.
+# This cache makes `layer.weight is layer.weight` true. The keys are the `id`s of the modules, which the
+# values keep alive.
 _WEIGHTS: weakref.WeakValueDictionary[int, WeightTensor] = weakref.WeakValueDictionary()
 
 
 class WeightTensor(torch.Tensor):  # type: ignore[misc]
-    """A layer's `weight`, which follows the layer as a Parameter does, or a view of its present memory."""
+    """A layer's `weight`, which tracks the layer as a Parameter does, or a view of its current values."""
 
     matrix: Arranged
     is_view: bool
@@ -146,7 +147,8 @@ class WeightTensor(torch.Tensor):  # type: ignore[misc]
             return args[0]._device
         if func.namespace == "c10d" or torch.Tag.inplace_view in func.tags:  # which need its memory
             next(x for x in tree_leaves((args, kwargs)) if isinstance(x, cls))._refuse()
-        # In inference mode, operators such as `reshape` and `to` arrive whole. Only some of them are views.
+        # In inference mode, operators such as `reshape` and `to` arrive without being decomposed. Only some
+        # of their calls return views.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if func.is_view and isinstance(args[0], cls):

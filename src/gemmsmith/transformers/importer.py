@@ -124,7 +124,8 @@ class Importer(GemmsmithQuantizer):
                 raise ValueError(f"gemmsmith can't run the experts {name}, since {reason}")
             if own_sizes.keys() != pieces.keys():
                 raise ValueError(f"the checkpoint has only some projections of {name} in quantized form")
-            # Until a weight is read, its parts need only add up to its size, which a device map is made from.
+            # The device map is made from sizes alone, so until a weight is read, its parts need only add up
+            # to its size.
             shapes = {
                 x: {"codes": [size], "scales": [0], "form": [0], "unit": [1]} for x, size in own_sizes.items()
             }
@@ -132,7 +133,10 @@ class Importer(GemmsmithQuantizer):
         return found
 
     def _sources(self, conversions: list[Any]) -> dict[tuple[str, str], dict[int | None, _Source]]:
-        """Return the sources for each module's parameter: of its gate and up, or under None of all of it."""
+        """Return the checkpoint's sources for each (module name, parameter).
+
+        They are keyed by piece (gate or up), or by None if one source has the whole parameter.
+        """
         model, found = self._model, defaultdict[tuple[str, str], dict[int | None, _Source]](dict)
         renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
         converters, state = [x for x in conversions if isinstance(x, WeightConverter)], model.state_dict()
@@ -162,7 +166,10 @@ class Importer(GemmsmithQuantizer):
         return found
 
     def _follow_biases(self, name: str, source: _Source) -> None:
-        """GPTQ's writers save a bias for every layer, which is zero unless they have corrected the layer."""
+        """Add a bias that the checkpoint has and the model lacks, or ignore it if it is zero.
+
+        GPTQ's tools save a bias for every layer, which is zero unless they have corrected the layer.
+        """
         layer, key = self._model.get_submodule(name), f"{source.name}.bias"
         if isinstance(layer, nn.Linear) and layer.bias is None and key in self._files:
             if self._files.read(key).any():

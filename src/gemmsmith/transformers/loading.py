@@ -73,7 +73,7 @@ def from_pretrained(
 
 
 def _check_is_dense(unread: list[str]) -> None:
-    """transformers would only log the quantized tensors, and put random weights in their place."""
+    """Refuse quantized tensors that weren't read. transformers would log them and use random weights."""
     if theirs := list(filter(QUANTIZED.search, unread)):
         raise ValueError(f"this checkpoint has {shown(theirs)}, and its config has no quantization_config")
     if ours := list(filter(quantizer.PART.search, unread)):
@@ -104,7 +104,7 @@ def _take_quantization(config: Any) -> dict[str, Any] | None:
 
 
 def _modelopt_config(name_or_folder: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """Older releases of ModelOpt describe the quantization in a file of their own."""
+    """Return the config in `hf_quant_config.json`, where older releases of ModelOpt put it, or None."""
     path = cached_file(
         name_or_folder,
         "hf_quant_config.json",

@@ -109,7 +109,7 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         self.prepare_to_load(model, placeholders)
 
     def prepare_to_load(self, model: Any, ignored: set[str]) -> None:
-        """Follow the change of the model's layers. `ignored` has patterns for keys that it doesn't need."""
+        """Update the model's loading state for its new layers. `ignored` has patterns for keys to skip."""
         leave_fused_paths(model)
         for module in _pretrained_models_in(model):
             module.all_tied_weights_keys = {
@@ -135,14 +135,14 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
                 raise ValueError(f"{name} was saved quantized or sparse, but the config doesn't list it")
         for _, layer, saved in self._layers_in(model):
             owner = _local_name(model, saved["tied_to"]) if "tied_to" in saved else None
-            # accelerate has placed a weight that has a hook.
+            # A weight with a hook has already been placed by accelerate, so it isn't tied again.
             if owner is not None and not any("forward" in vars(x) for x in layer.stored_weights().values()):
                 for key in layer.arrangements:
                     setattr(layer, key, getattr(model.get_submodule(owner), key))
         model.is_quantized = False  # or it would refuse `half` and `float`, which our layers take
 
     def _cast_renamed_tensors(self, model: Any) -> None:
-        """Under a quantizer, transformers 5.17 leaves each tensor that it renames in the file's dtype."""
+        """Cast renamed tensors, which transformers 5.17 leaves in the file's dtype under a quantizer."""
         plan = model._get_dtype_plan(model.config.dtype)
         for name, x in model.state_dict(keep_vars=True).items():
             if x.is_floating_point() and x.dtype != self._dtypes.get(name, x.dtype):

@@ -78,7 +78,10 @@ class _Product:
         return _counting_from(given._replace(arrays=arrays), division, self.row, self.column)
 
     def emptied(self, local: Call, axes: Collection[int]) -> Call:
-        """Return the call with size 0 along those axes. Its results keep the types that the caller expects."""
+        """Return the call with size 0 along those axes.
+
+        Its results keep the types that the caller expects.
+        """
         return self.operands(
             local, lambda x, own: x.detach()[tuple(slice(0 if i in axes else None) for i in own)]
         )

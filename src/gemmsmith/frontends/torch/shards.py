@@ -94,7 +94,11 @@ class Division:
         return _Joined.apply(local, self.mesh, self.placements, self.shape)
 
     def total(self, local: Any, *, in_order: bool) -> Any:
-        """This rank's part of the sum over K's parts. An all-reduce's order depends on an element's place."""
+        """Return this rank's shard of the sum over the shards of K.
+
+        An all-reduce's order depends on an element's position, so `in_order` gathers the terms and adds them
+        in rank order.
+        """
         if not in_order:
             return self.joined(local).redistribute(placements=self.summed.placements).to_local()
         count = 1

@@ -17,7 +17,7 @@ def through_torch_function(compute: Callable[[list[Any]], Any], tensors: Sequenc
     results = None
 
     def product(*given: Any) -> tuple[Any, ...]:
-        """A subclass looks for tensors in a tuple, and not in gemmsmith's matrices."""
+        """Return the results as a tuple, since a subclass doesn't look inside gemmsmith's matrices."""
         nonlocal results
         results = compute(list(given))
         return tuple(_tensors_of(results))

@@ -61,7 +61,7 @@ def _check_under_vmap(spec: Spec, forms: Sequence[LoweredFormat]) -> None:
 
 
 def _into_outs(framework: Framework, spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> None:
-    """PyTorch knows where a batched `out` lies, so it copies the results there."""
+    """Compute new results and copy them to the outs. Only PyTorch knows a batched `out`'s layout."""
     output_shapes(spec.bind(tensors), checked=True)
     inputs, outs = tensors[: spec.outs[0]], tensors[spec.outs[0] :]
     fresh = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
@@ -79,7 +79,7 @@ def _into_outs(framework: Framework, spec: Spec, tensors: list[Any], numbers: Se
 
 @dataclass(frozen=True)
 class _Settings:
-    """It is no tuple, since `torch.func` would take one apart."""
+    """A call's settings. This isn't a tuple, since `torch.func` would flatten one."""
 
     framework: Framework
     spec: Spec

@@ -67,7 +67,7 @@ class Fold:
         return any(len(x) > 1 for x in owners.values())
 
     def _users(self, node: Node) -> list[Node]:
-        """One of our elementwise calls counts as its results."""
+        """Return the node's consumers, with each of our elementwise calls replaced by its results."""
         return [y for x in consumers(node) for y in (x.users if is_elementwise_call(x) else [x])]
 
     def _find_candidates(self) -> None:
@@ -154,10 +154,10 @@ class Fold:
         return [x for x in values if any(user not in chosen for user in self._users(x))]
 
     def _traffic(self, chosen: set[Node]) -> float:
-        """Return the bytes for each element that are written or read back, beside those that must be."""
+        """Return the avoidable memory traffic, in bytes per element, if the `chosen` nodes are folded."""
         outputs = self._outputs(chosen)
         matrices = {x.node for node in chosen for x in self.reads[node] if x.is_matrix}
-        # A matrix with other readers, such as an embedding, gains from being stored about what it costs.
+        # Storing a matrix that has other readers, such as an embedding, saves about as much as it costs.
         unstored = [x for x in matrices if not is_stored(x) and len(before_reshapes(x).users) == 1]
         total = 2.0 * sum(value_of(x).itemsize for x in unstored)
         for node in outputs:
@@ -167,7 +167,10 @@ class Fold:
         return total + 1000 * is_too_large
 
     def _cheapest(self) -> list[Node]:
-        """Take the last nodes away one by one, and keep the best set on the way. A tie goes to the larger."""
+        """Return the nodes to fold: the set with the least traffic, and the larger one in a tie.
+
+        The search starts with all the candidates, and greedily removes one node from the end at a time.
+        """
         chosen = set(self.parents)
         best, least = set(chosen), self._traffic(chosen)
         while chosen:

@@ -56,7 +56,7 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
                     _fuse(node, nodes[place + 1 :], order)
 
     def uuid(self) -> Any:
-        """Return what Inductor's caches know this pass by, or None if they must be skipped."""
+        """Return this pass's key in Inductor's caches, or None if they must be skipped."""
         theirs = getattr(self.users_pass, "uuid", lambda: None)() if self.users_pass else ""
         if fusion_report.active or theirs is None or sources.digest() is None:
             return None

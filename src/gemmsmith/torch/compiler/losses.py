@@ -38,7 +38,7 @@ class _Layer(NamedTuple):
 
 
 def fuse_losses(module: GraphModule) -> list[Deferral]:
-    """Return the logits that the graph no longer computes, and whose place the layer's input has taken."""
+    """Fuse each loss in the graph. Return a Deferral for each output of logits that is no longer computed."""
     deferrals: list[Deferral] = []
     # After a graph break, more compiled code would read the logits.
     is_last = not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
@@ -63,7 +63,7 @@ def _name(node: Node) -> str:
 
 
 def _has_one_reader(node: Node) -> bool:
-    """Neither the graph's output counts, nor a node that only asks for its shape."""
+    """Return whether exactly one node reads the tensor, not counting the output and shape queries."""
     readers = [x for x in node.users if x.op != "output" and _name(x) not in ("size", "dim", "numel")]
     return len(readers) == 1 and isinstance(_example(node), torch.Tensor)
 
@@ -220,7 +220,10 @@ def _loss(
     /,
     **settings: Any,
 ) -> Any:
-    """The layer's type and the loss's are given, since either may have run under autocast."""
+    """Compute the fused loss.
+
+    `operands` and `result` are the types of the layer and the loss, since either may have run under autocast.
+    """
     with torch.autocast(x.device.type, enabled=False):
         x, weight, bias = (y if y is None else y.to(operands) for y in (x, weight, bias))
         found = linear_cross_entropy(

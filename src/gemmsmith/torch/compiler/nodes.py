@@ -32,7 +32,7 @@ def are_same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
 
 
 def call_of(node: Node) -> Call | None:
-    """Return a node of our operator as a Call whose arrays are nodes, unless its numbers can change."""
+    """Return a node of our operator as a Call whose arrays are nodes, or None if its numbers can change."""
     if node.target is not PRODUCT:
         return None
     tensors, _, sizes, description = node.args
@@ -121,7 +121,7 @@ def identity_of(node: Node, depth: int = 4) -> Hashable:
 
 
 class Order:
-    """Where each node stands, and how early it could be computed. A mutation is never passed."""
+    """Each node's position in the graph, and how early it could be computed without crossing a mutation."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.places, self.epochs = graph, dict[Node, int](), dict[Node, int]()

@@ -40,7 +40,7 @@ def _with_alpha(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda x, y, alpha=1: combine(x, y if alpha == 1 else alpha * y)
 
 
-# Two functions that are made of only these, and agree on an interval, are the same function.
+# These operators are analytic, so two functions made only of them are the same if they agree on an interval.
 _ANALYTIC: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), _with_alpha(np.add)),
     **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), _with_alpha(np.subtract)),
@@ -70,7 +70,7 @@ _COMPARISONS: dict[Any, Callable[..., Any]] = {
     for name in ("lt", "le", "gt", "ge")
     for overload in ("Scalar", "Tensor")
 }
-# Inductor has taken these apart, and an epilogue has quicker forms of them whole.
+# Inductor decomposes these activations. We recognize them again, since an epilogue has faster forms of them.
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh", "sigmoid"
 _SAMPLES, _MOST_ACTIVATION_NODES = np.linspace(-6, 6, 24), 16
 
@@ -145,7 +145,7 @@ class Translator:
         return function(*args, **node.kwargs)
 
     def _activation(self, node: Node) -> tuple[str, Node] | None:
-        """If the node is an activation of an earlier one, however it is spelled, return which and of what."""
+        """If the node is an activation of an earlier node, in any spelling, return its name and that node."""
         if node.target not in (aten.mul.Tensor, aten.div.Tensor, aten.reciprocal.default):
             return None
         behind = [node]

@@ -51,7 +51,7 @@ class Product(NamedTuple):
 
 
 def product_at(node: Node) -> Product | None:
-    """Return the node's product, unless it is none, or has a form whose epilogue can't grow."""
+    """Return the node's product, or None if it has none or its epilogue can't be extended."""
     if node.target in ATEN_PRODUCTS:
         is_constant = not any(isinstance(x, Node) for x in node.kwargs.values())
         is_batch_known = not free_unbacked_symbols(value_of(node).shape[:-2])  # it is compared with 1

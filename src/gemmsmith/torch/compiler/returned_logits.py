@@ -30,7 +30,10 @@ class Deferral(NamedTuple):
 
 
 def deferral_for(path: Sequence[Node], weight: Node, bias: Node | None, dtype: Any) -> Deferral | None:
-    """`path` leads from the layer to the returned node. Return None if the logits can't wait."""
+    """Return how to compute the logits later, or None if they can't be deferred.
+
+    `path` leads from the layer to the returned node.
+    """
     graph = weight.graph
     inputs, outputs = graph.find_nodes(op="placeholder"), list(graph.output_node().args[0])
     if weight not in inputs or bias not in (None, *inputs) or outputs.count(path[-1]) != 1:

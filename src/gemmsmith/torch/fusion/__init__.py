@@ -1,1 +1,1 @@
-"""What `convert` fuses in eager mode. `entry.py` lists the three ways, and docs/models.md describes them."""
+"""Fusion in eager mode, for `convert`. `entry.py` lists its three kinds; see docs/models.md."""

@@ -15,9 +15,10 @@ _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 
 
 class Guards:
-    """Entries of dictionaries that must stay, and collections, such as of hooks, whose lengths must stay.
+    """Checks that certain dictionary entries, and the lengths of collections such as hooks, are unchanged.
 
-    The module keeps its guards, so they don't keep its `__dict__`. That cycle would keep its weights.
+    The module owns its guards, so they hold no reference to its `__dict__`. That cycle would keep its weights
+    alive.
     """
 
     def __init__(self, module: Any) -> None:
@@ -30,7 +31,7 @@ class Guards:
         self._has_global_hooks = self.count(*[getattr(modules, f"_global{name}") for name in _HOOKS])
 
     def hold(self, own: Mapping[str, Any]) -> bool:
-        """`own` is the module's `__dict__`."""
+        """Return whether every guard still holds. `own` is the module's `__dict__`."""
         for key, value in self._own_entries:
             if own.get(key, MISSING) is not value:
                 return False
@@ -43,7 +44,7 @@ class Guards:
         return list(map(len, self._counted)) == self._counts
 
     def read(self, entries: Mapping[str, Any], key: str) -> Any:
-        """Return an entry, or MISSING, and assume that it stays so."""
+        """Return an entry, or MISSING, and add a guard that it stays the same."""
         value = entries.get(key, MISSING)
         if not self._is_new(id(entries), key):  # the lists keep it alive, so its id stays its own
             return value
@@ -54,20 +55,20 @@ class Guards:
         return value
 
     def read_method(self, owner: Any, name: str) -> Any:
-        """Return what an object's class had by this name before it was fused, and assume that it stays."""
+        """Return an attribute of the object's original, unfused class, and guard it against change."""
         for kind in getattr(type(owner), "_fused_from", type(owner)).__mro__:
             if (found := self.read(vars(kind), name)) is not MISSING:
                 return found
         return MISSING
 
     def read_tensor(self, entries: Mapping[str, Any], key: str) -> Any:
-        """Return a tensor, and assume that the entry keeps its class, dtype and shape."""
+        """Return a tensor, and add a guard on the entry's class, dtype and shape."""
         x = entries[key]
         self._tensors.append((entries, key, type(x), x.dtype, x.shape))
         return x
 
     def count(self, *collections: Any) -> bool:
-        """Return whether any of them has an item, and assume that their lengths stay."""
+        """Return whether any of the collections has an item, and add guards on their lengths."""
         new = [x for x in collections if self._is_new(id(x))]
         self._counted += new
         self._counts += map(len, new)

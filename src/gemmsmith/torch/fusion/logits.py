@@ -1,4 +1,4 @@
-"""Logits that are computed only if something reads them. A cross-entropy loss of them doesn't."""
+"""Logits that are computed only if something reads them. A cross-entropy loss is computed without them."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class DeferredLogits(torch.Tensor):  # type: ignore[misc]
         ours = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
         written = written_arguments(func, args, kwargs)
         if func.is_view or any(isinstance(x, cls) for x in written):
-            # What was made from these logits must not see a write to them.
+            # Tensors derived from these logits must not see a later write to them, so they are computed now.
             for reference in (x for y in ours for x in y.head.tensors):
                 if (other := reference()) is not None:
                     other.computed()
@@ -156,7 +156,7 @@ def _fused_loss(input: Any, target: Any, size_average: Any, reduce: Any, **setti
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
-    """Gives the logits their gradients, for a caller who makes another loss of them."""
+    """The autograd node of the logits, for a caller that computes some other loss from them."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, head: Head) -> Any:

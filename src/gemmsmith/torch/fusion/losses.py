@@ -99,7 +99,10 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
 
 
 def pays(tokens: int, classes: int, features: int, must_repeat: bool) -> bool:
-    """The fused loss keeps a few arrays like the weight, where PyTorch keeps several like the logits."""
+    """Return whether the fused loss is worth using at these sizes.
+
+    It keeps a few arrays of the weight's size, where PyTorch keeps several of the logits' size.
+    """
     repeats = must_repeat or tokens < _LEAST_TOKENS_TO_KEEP
     is_large = tokens * classes >= _LEAST_LOGITS and 2 * tokens >= features
     return is_large and not (repeats and features > _MOST_FEATURES_TO_REPEAT)

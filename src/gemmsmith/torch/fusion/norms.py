@@ -33,7 +33,7 @@ def norm(x: Any, weight: Any, epsilon: float, offset: float) -> Any:
 
 
 def by_our_kernel(x: Any, weight: Any, epsilon: float, offset: float) -> Any:
-    """Return None if the kernel can't take these tensors."""
+    """Return the norm from our kernel, or None if the kernel can't take these tensors."""
     tensors, shortcuts = [x, weight], current.get().shortcuts
     if wants_gradient(tensors):
         return None

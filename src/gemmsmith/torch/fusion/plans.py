@@ -1,4 +1,4 @@
-"""Where fusion applies, and the cache of what was worked out for each module."""
+"""Decide on which devices fusion applies, and cache each module's fused plans."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_MISSES = 8  # calls in a row whose guards fail. Planning at every call wou
 
 
 def place_of(x: Any) -> Any:
-    """Return what stands for a plain tensor's GPU, or None if nothing is fused for it."""
+    """Return a cache key for a plain tensor's real or simulated GPU, or None if fusion doesn't apply."""
     if type(x) is not torch.Tensor:
         return None
     if x.is_cuda:

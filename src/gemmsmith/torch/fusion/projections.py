@@ -35,7 +35,7 @@ class _Group(NamedTuple):
     lines: set[int]  # on which it calls the first layer
 
     def is_starting(self) -> bool:
-        """Return whether the first layer's call is one that was checked, and not, say, a helper's."""
+        """Return whether the first layer is being called from an analyzed line, and not, say, by a helper."""
         frame: Any = sys._getframe(1)
         while frame.f_code is not self.code and frame.f_globals.get("__name__", "").startswith(_CALLERS):
             frame = frame.f_back
@@ -113,7 +113,7 @@ def _calls_on_one_value(module: Any, block: list[Step], guards: Guards) -> Itera
 
 
 def _base_of(child: Any) -> Any:
-    """An adapter of peft's calls its base layer on its own input."""
+    """Return the base layer of a peft adapter, which calls it on its own input, or else `child` itself."""
     return child._modules.get("base_layer") if _is_pefts(child) else child
 
 
@@ -144,7 +144,8 @@ def _module_only_reads(module: Any, guards: Guards) -> bool:
         is_in_place = type(module) is nn.Dropout and guards.read(vars(module), "inplace")
         children = [guards.read(module._modules, name) for name in module._modules]
         return not is_in_place and all(_module_only_reads(x, guards) for x in children)
-    # A trace refuses a write to its input, and any side effect. A cast hides no write in float32.
+    # Tracing fails on a write to the input, and on any side effect. The input is float32, so that `x.float()`
+    # makes no copy that would hide a write.
     forward = guards.read_method(module, "forward")
     traced = trace(module, forward, [torch.float32], guards, lambda layer: True, False)
     return traced is not None and all(

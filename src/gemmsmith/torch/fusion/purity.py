@@ -1,4 +1,4 @@
-"""Whether one trace of a function shows all that any later call of it would do."""
+"""Decide whether a function is pure, so that one trace shows all that any later call would do."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def is_pure(x: Any, guards: Guards) -> bool:
 
 
 def _is_trusted(x: Any) -> bool:
-    """A trace doesn't see PyTorch's other functions, such as those that read a setting or set a seed."""
+    """Return whether a trace sees everything that this PyTorch or `math` function does.
+
+    It doesn't see PyTorch's other functions, such as those that read a setting or set a seed.
+    """
     if x is torch.Tensor or x is torch.finfo:
         return True
     is_operator = getattr(torch._C._VariableFunctions, getattr(x, "__name__", ""), None) is x

@@ -25,7 +25,8 @@ _HARMLESS = (
 
 
 class Step(NamedTuple):
-    # "call" is of an attribute of `self`, and "assign" is to a variable. "unknown" could do anything.
+    # A "call" step calls an attribute of `self`, and an "assign" step sets a variable. An "unknown" step
+    # could do anything.
     kind: Literal["call", "assign", "return", "unknown"]
     name: str = ""  # of the attribute or the variable
     argument: str | None = None  # a variable, if the call always happens and has no other argument
@@ -82,7 +83,7 @@ def _steps(node: ast.AST, owner: str) -> Iterator[Step]:
 
 
 def _call_step(call: ast.Call, owner: str) -> Step | None:
-    """Return None for a call that only reads."""
+    """Return the step for a call, or None if the call only reads."""
     if name := _called_attribute(call, owner):
         match call:
             case ast.Call(args=[ast.Name(argument)], keywords=[]):

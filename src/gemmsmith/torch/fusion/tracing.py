@@ -31,13 +31,13 @@ _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloa
 
 
 class UntraceableError(Exception):
-    """It is no AttributeError, so that it gets through `getattr` with a default."""
+    """Ends a trace. It isn't an AttributeError, so `getattr` with a default doesn't swallow it."""
 
 
 @dataclass(eq=False)
 class Node:
-    # "input", "parameter", "layer" (one that may be fused), "module" (another child), "half" (of a layer's
-    # result), "cast", "mean" (of each row), "dropout", or the name of an elementwise function
+    # The kind is "input", "parameter", "layer" (one that may be fused), "module" (another child), "half" (of
+    # a layer's result), "cast", "mean" (of each row), "dropout", or the name of an elementwise function.
     kind: str
     function: Any = None  # called with `args` and `kwargs`, in which Nodes stand for their values
     args: tuple[Any, ...] = ()
@@ -46,7 +46,7 @@ class Node:
     shape: tuple[int, ...] = ()  # of a parameter
 
     def become(self, other: Node) -> None:
-        """Compute the same value in another way."""
+        """Take on the operation of `other`, which computes the same value in another way."""
         vars(self).update(vars(other))
 
     @property

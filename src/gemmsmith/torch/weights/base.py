@@ -18,7 +18,10 @@ _SHARED = "_ties", "_matrix", "_made_of", "_checked_versions", "_checked_pattern
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.11, `torch.compiler.is_exporting()` is also true in whatever Dynamo compiles."""
+    """Return whether `torch.export` is tracing.
+
+    In PyTorch 2.11, `torch.compiler.is_exporting()` is also true in whatever Dynamo compiles.
+    """
     return bool(torch.compiler._is_exporting_flag)
 
 
@@ -131,7 +134,7 @@ class Weight(nn.Module):  # type: ignore[misc]
                 self._store(dense)
 
     def alias(self) -> Self:
-        """Return a module over the same memory, as `Tensor.detach` does. `rebind` leaves it as it is."""
+        """Return a module over the same memory, as `Tensor.detach` does. A later `rebind` won't change it."""
         other = type(self)(self.shape, self._detached_parts())
         other._matrix, other._made_of = self._matrix, self._made_of
         other._hf_hook = getattr(self, "_hf_hook", None)  # for `_check_resident`
@@ -239,7 +242,10 @@ class Weight(nn.Module):  # type: ignore[misc]
         self._made_of = parts
 
     def _refresh(self) -> None:
-        """Rebuild now, since a call in a CUDA graph can't wait for the GPU. A call reports any error."""
+        """Rebuild the operand now, since a call in a CUDA graph can't wait for the GPU.
+
+        Any error is left for the next call to report.
+        """
         self._made_of = dict.fromkeys(self.names)
         try:
             self._rebuild()
@@ -272,7 +278,9 @@ class Weight(nn.Module):  # type: ignore[misc]
         self._refresh()
 
     def become(self, kind: type[Weight], parts: Parts) -> None:
-        """Change to another class, with parts like these, unless they are wrong. Ties remain."""
+        """Change to the class `kind`, with blank parts shaped like `parts`, which are checked first. Ties
+        remain.
+        """
         self._check_resident()
         floats = self.floats()
         blank = kind.blank(floats.new_empty(()).expand(self.shape), {x: y.shape for x, y in parts.items()})

@@ -16,7 +16,10 @@ from gemmsmith.torch.weights.recoding import requantize, unpack
 
 
 class CodedWeight(Weight):
-    """Each row of its codes is padded to 16 bytes. Its form is rows, columns, bits and group."""
+    """A Codebook's parts.
+
+    Each row of codes is padded to 16 bytes. `form` is rows, columns, bits and group.
+    """
 
     names, float_name = ("codes", "table", "scales", "form"), "scales"
 

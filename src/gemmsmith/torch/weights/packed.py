@@ -35,7 +35,7 @@ class PackedWeight(Weight):
 
     @classmethod
     def holder_of(cls, matrix: QuantizedWeight) -> Self:
-        """Return a module that takes over the matrix's codes, where `of` copies them."""
+        """Return a module that shares the matrix's codes, whereas `of` copies them."""
         weight = cls(matrix.shape, cls.parts_over(matrix, matrix.dtype))
         weight._refresh()
         return weight

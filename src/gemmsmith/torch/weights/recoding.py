@@ -20,7 +20,7 @@ def requantize(old: Codebook, weight: Any) -> Codebook:
     grid = _Grid(old, before, target)
     scales = grid.best_scales(old.scales, grid.least_squares_scales(), rescaled.scales)
     best = grid.encode(scales, 0.5)
-    # The table may be the user's choice, so it is replaced only where it has become a poor one.
+    # The table may be the user's choice, so it is replaced only if a new one fits much better.
     if is_much_closer(refitted := quantize(weight, old.bits, group=group), best, target):
         return refitted
     return keeping_the_update(best, lambda x: grid.encode(scales, x), grid.target.shape, before, target)  # type: ignore[no-any-return]

@@ -32,14 +32,18 @@ def keeping_the_update(
 
     if not loss(nearest) > _TOLERATED_LOSS:
         return nearest
-    # Stochastic rounding keeps the update on average. With the same thresholds each time, the opposite
-    # update takes most elements back.
+    # Stochastic rounding keeps the update on average. The thresholds are the same each time, so subtracting
+    # the update again restores most elements.
     thresholds = torch.rand(shape, generator=torch.Generator().manual_seed(_SEED), device="cpu")
     return min(nearest, encode(thresholds.to(target.device)), key=loss)
 
 
 def rounded(x: Any, table: Any, is_rising: Any, thresholds: Any) -> Any:
-    """Return codes. An element moves on to the next entry once it is the share `thresholds` of the way."""
+    """Round `x` to entries of the table, and return their codes.
+
+    An element moves to the next entry in its direction of change once it has covered the fraction
+    `thresholds` of the gap.
+    """
     entries, order = table.sort(stable=True)
     above = torch.searchsorted(entries, x.contiguous(), out_int32=True).clamp_(1, len(entries) - 1)
     fraction = (x - entries[above - 1]) / entries.diff()[above - 1]

@@ -47,7 +47,10 @@ class SparseWeight(Weight):
         )
 
     def _versions(self) -> list[int]:
-        """Count the writes in place, such as DistributedDataParallel's, which the copies would miss."""
+        """Return the pattern's version counters.
+
+        They reveal in-place writes, such as DistributedDataParallel's, which the checked copies would miss.
+        """
         pattern = self._buffers["indices"], self._buffers["indptr"]
         return [0 if x.is_inference() else x._version for x in pattern]
 
