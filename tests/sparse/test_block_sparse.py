@@ -98,6 +98,14 @@ def test_from_scipy(form):
     assert_equal(sparse.to_dense(), dense)
 
 
+@pytest.mark.parametrize("form", ["bsr", "coo"])
+def test_duplicates_keep_float64(form):
+    values = np.random.default_rng(0).random((3, 16, 16))
+    m = scipy.sparse.bsr_array((values, [0, 1, 0], [0, 3]), shape=(16, 32)).asformat(form)
+    expected = np.hstack([values[0] + values[2], values[1]])
+    assert (gs.BlockSparse.from_scipy(m, 16).to_dense() == expected).all()
+
+
 def test_float64_is_rounded_only_when_asked():
     m = scipy.sparse.eye_array(40) * 0.1
     assert (gs.BlockSparse.from_scipy(m).to_dense() == m.toarray()).all()

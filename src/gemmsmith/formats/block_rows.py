@@ -134,8 +134,9 @@ class BlockRows(NamedTuple):
         keys, firsts, entries = np.unique(self.rows * across + self.cols, True, True)
         values, rows, cols = self.values[firsts], self.rows[firsts], self.cols[firsts]
         if len(keys) < len(entries):
-            sums, repeats = values.astype(F32), np.setdiff1d(np.arange(len(entries)), firsts)
-            np.add.at(sums, entries[repeats], self.values[repeats].astype(F32))
+            wide = F64 if values.dtype == F64 else F32
+            sums, repeats = values.astype(wide), np.setdiff1d(np.arange(len(entries)), firsts)
+            np.add.at(sums, entries[repeats], self.values[repeats].astype(wide))
             values = sums.astype(values.dtype)
         values[rows == lines - 1, self.shape[0] - (lines - 1) * height :] = 0
         values[cols == across - 1, :, self.shape[1] - (across - 1) * width :] = 0
