@@ -124,7 +124,7 @@ def test_bad_input_is_named_before_anything_is_written(command, arguments, cause
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("architecture", "families"), [("sm_90", ("fma", "ampere", "hopper")), ("gfx942", ("fma",))]
+    ("architecture", "families"), [("sm_90", ("fma", "ampere", "hopper", "weights")), ("gfx942", ("fma",))]
 )
 def test_every_step_that_a_gpu_can_run_is_checked(command, architecture, families):
     steps = command("ladder", "--simulate", architecture, "--json").json
