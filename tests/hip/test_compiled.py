@@ -171,9 +171,36 @@ def test_the_librarys_kernels_compile_with_no_spill(dtype, architecture, monkeyp
     )
     x = np.empty((2048, 2048), dtype)
     with gs.simulate(architecture):
-        gs.matmul(x, x.T, params=gs.Params(split=1))
+        gs.matmul(x, np.empty_like(x).T, params=gs.Params(split=1))
         gs.linear(x[:16], x, x[0], params=gs.Params(split=4))
     assert [launch.program.name.split("_")[0] for launch in launches] == ["portable", "portable", "add"]
+    for launch in launches:
+        assert backends.resources_of(launch.program, architecture).spill_bytes == 0
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+SPECIAL = {
+    "mirror": lambda: gs.matmul(x := zeros(2048, 2048), x.T),
+    "thin": lambda: gs.matmul(zeros(1, 512), zeros(512, 512), params=gs.Params(kernel="thin")),
+    "small": lambda: gs.matmul(zeros(999, 3, 3), zeros(999, 3, 3), params=gs.Params(kernel="small")),
+    "reduce": lambda: gs.matmul(zeros(512, 64), zeros(64, 4096), epilogue=lambda acc: acc.argmax(-1)),
+    "portable": lambda: gs.linear(gs.gather(zeros(99, 256), np.arange(512)), zeros(256, 256)),
+}
+
+
+@both_architectures
+@pytest.mark.parametrize("kernel", SPECIAL)
+def test_the_special_kernels_compile(kernel, architecture, monkeypatch):
+    launches = []
+    monkeypatch.setattr(
+        Simulator, "bind", lambda self, given, *more: launches.extend(given) or (lambda *_: None)
+    )
+    with gs.simulate(architecture):
+        SPECIAL[kernel]()
+    assert kernel in [launch.program.name.split("_")[0] for launch in launches]
     for launch in launches:
         assert backends.resources_of(launch.program, architecture).spill_bytes == 0
 
