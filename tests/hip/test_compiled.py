@@ -45,6 +45,16 @@ def instructions(program, architecture):
     return code[offset : offset + size]
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """Collect the launches that the simulator is given, and run none."""
+    launches = []
+    monkeypatch.setattr(
+        Simulator, "bind", lambda self, given, *more: launches.extend(given) or (lambda *_: None)
+    )
+    return launches
+
+
 @both_architectures
 @every_step
 @pytest.mark.parametrize("reads_c", [False, True])
@@ -62,12 +72,8 @@ def test_every_fma_step_compiles_with_no_spill(name, architecture, reads_c):
 @both_architectures
 @every_step
 def test_all_that_a_ragged_strided_call_launches_compiles_and_takes_our_arguments(
-    name, architecture, monkeypatch
+    name, architecture, launches
 ):
-    launches = []
-    monkeypatch.setattr(
-        Simulator, "bind", lambda self, given, *more: launches.extend(given) or (lambda *_: None)
-    )
     a, b, c = np.ones((7, 5), F32).T, np.ones((7, 9), F32), np.ones((9, 5), F32).T
     with gs.simulate(architecture):
         ladder.STEPS[name](a, b, c, beta=2)
@@ -164,11 +170,7 @@ def test_every_number_type_compiles(architecture):
 @pytest.mark.parametrize(
     "dtype", ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "int8", "int64"]
 )
-def test_the_librarys_kernels_compile_with_no_spill(dtype, architecture, monkeypatch):
-    launches = []
-    monkeypatch.setattr(
-        Simulator, "bind", lambda self, given, *more: launches.extend(given) or (lambda *_: None)
-    )
+def test_the_librarys_kernels_compile_with_no_spill(dtype, architecture, launches):
     x = np.empty((2048, 2048), dtype)
     with gs.simulate(architecture):
         gs.matmul(x, np.empty_like(x).T, params=gs.Params(split=1))
@@ -193,11 +195,7 @@ SPECIAL = {
 
 @both_architectures
 @pytest.mark.parametrize("kernel", SPECIAL)
-def test_the_special_kernels_compile(kernel, architecture, monkeypatch):
-    launches = []
-    monkeypatch.setattr(
-        Simulator, "bind", lambda self, given, *more: launches.extend(given) or (lambda *_: None)
-    )
+def test_the_special_kernels_compile(kernel, architecture, launches):
     with gs.simulate(architecture):
         SPECIAL[kernel]()
     assert kernel in [launch.program.name.split("_")[0] for launch in launches]

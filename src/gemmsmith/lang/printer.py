@@ -86,9 +86,14 @@ class _Text(NamedTuple):
     reads_variable: bool = False  # would change if it were printed after an assignment
 
 
+def _identifier(name: str) -> str:
+    """Replace each character that C++ doesn't allow in a name with an underscore."""
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
 def entry_name(program: Program) -> str:
     """Return the kernel's symbol in the compiled code."""
-    return "gemmsmith_" + re.sub(r"\W", "_", program.name, flags=re.ASCII)
+    return "gemmsmith_" + _identifier(program.name)
 
 
 def to_cuda(program: Program) -> str:
@@ -162,7 +167,7 @@ class _Printer:
 
         Lower case and no leading underscore keep it clear of the compiler's macros.
         """
-        stem = re.sub(r"\W", "_", operand.name or "", flags=re.ASCII).lower().lstrip("_0123456789") or "v"
+        stem = _identifier(operand.name or "").lower().lstrip("_0123456789") or "v"
         name = stem
         while name in self.taken:
             self.suffixes[stem] += 1
@@ -212,7 +217,7 @@ class _Printer:
             self.flush(indent)
         line = f"{self.declaration(result)} = {code};" if result else f"{code};"
         # An address in shared memory is only an offset, so a comment says which arrays the line uses.
-        arrays = ", ".join(re.sub(r"\W", "_", x.name, flags=re.ASCII) for x in step.arrays if x and x.name)
+        arrays = ", ".join(_identifier(x.name) for x in step.arrays if x and x.name)
         self.lines.append(indent + line + (f"  // {arrays}" if arrays else ""))
 
     def flush(self, indent: str) -> None:
