@@ -61,7 +61,7 @@ def problem_of(m, n, k, trans_a, trans_b):
     a = Matrix(0, BF16, (1, m, k), (0, 1, m) if trans_a else (0, k, 1))
     b = Matrix(1, BF16, (1, k, n), (0, 1, k) if trans_b else (0, n, 1))
     return Problem(
-        a, b, replace(Result.of_sums([Matrix(2, BF16, (1, m, n), (0, n, 1))]), acc_dtype=gs.lang.F32), 3
+        a, (b,), replace(Result.of_sums([Matrix(2, BF16, (1, m, n), (0, n, 1))]), acc_dtype=gs.lang.F32), 3
     )
 
 

@@ -35,7 +35,7 @@ SOLUTIONS = {
         "col + x * p.lanes_n": "col + x",
     },
     "fma.double_buffering": {
-        "where(depth + p.block_k < g.k, p.block_k, 0)  # the last step fetches its own tiles again": (
+        "where(k_start + p.block_k < g.k, p.block_k, 0)  # the last step fetches its own tiles again": (
             "p.block_k"
         )
     },

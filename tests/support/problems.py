@@ -16,7 +16,7 @@ def rows(slot, m, n, dtype=BF16):
 def dense(m, n, k, dtype=BF16):
     """The slots are a's, b's and out's."""
     weight = Matrix(1, dtype, (1, k, n), (0, 1, k))
-    return Problem(rows(0, m, k, dtype), weight, Result(rows(2, m, n, dtype), IDENTITY), 8)
+    return Problem(rows(0, m, k, dtype), (weight,), Result(rows(2, m, n, dtype), IDENTITY), 8)
 
 
 def with_residual(m, n, k):

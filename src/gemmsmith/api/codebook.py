@@ -37,7 +37,7 @@ class Codebook(Formatted):
     """
 
     ndim = 2
-    attributes = "codes", "table", "scales", "turned", "_coding"
+    attributes = "codes", "table", "scales", "is_transposed", "_coding"
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Codebook(Formatted):
                 f"{bits}-bit codes for the shape {coding.shape} have shape {wanted}, not {view.shape}"
             )
         dtype = _shared_dtype(table, scales)
-        self.turned, self._coding = False, coding
+        self.is_transposed, self._coding = False, coding
         self.codes, self.scales = codes, _scales(scales, coding, dtype, codes)
         if _is_on_same_device(table, codes) and view_of(table)[:3] == (dtype, (2**bits,), (1,)):
             self.table = table
@@ -95,7 +95,7 @@ class Codebook(Formatted):
     @property
     def shape(self) -> tuple[int, int]:
         rows, cols = self._coding.shape
-        return (cols, rows) if self.turned else (rows, cols)
+        return (cols, rows) if self.is_transposed else (rows, cols)
 
     @property
     def dtype(self) -> Any:
@@ -118,7 +118,7 @@ class Codebook(Formatted):
     @property
     def T(self) -> Self:  # noqa: N802
         """The transpose, which shares this matrix's arrays."""
-        return self.replaced(turned=not self.turned)
+        return self.replaced(is_transposed=not self.is_transposed)
 
     def __repr__(self) -> str:
         dtype = numpy_dtype(self.dtype)
@@ -126,13 +126,14 @@ class Codebook(Formatted):
 
     def as_operand(self) -> Operand:
         encoding = _new(Part, (self._coding, (self.table, self.scales), ()))
-        return _new(Operand, (self.codes, self.turned, None, encoding, None))  # type: ignore[no-any-return]
+        fields = self.codes, self.is_transposed, None, encoding, None
+        return _new(Operand, fields)  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: Any = None) -> Any:
         """Return the dense matrix, as a product with operands of `dtype` sees it."""
         if under_dynamo():
             return dynamo().call_eagerly(Codebook.dequantize, self, dtype)
-        if self.turned:
+        if self.is_transposed:
             return self.T.dequantize(dtype).T
         dtype = float_dtype(self.dtype if dtype is None else dtype, "dtype")
         if view_of(self.codes).device == CPU and current.get().simulator is None:

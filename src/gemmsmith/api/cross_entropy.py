@@ -59,11 +59,11 @@ def linear_cross_entropy(
     if has_probabilities and ignore_index is not None:
         raise ValueError("ignore_index is for targets that are classes, and these are probabilities")
     smoothing, softcap = float(label_smoothing), None if softcap is None else float(softcap)
-    (count, *extra, depth), batch = linear_weight.shape, tuple(input.shape[:-1])
-    x, tokens, heads = input.reshape(math.prod(batch), depth), math.prod(batch), math.prod(extra)
+    (count, *extra, features), batch = linear_weight.shape, tuple(input.shape[:-1])
+    x, tokens, heads = input.reshape(math.prod(batch), features), math.prod(batch), math.prod(extra)
     per_token = (tokens, count) if has_probabilities else (tokens,)
     if extra:  # each position along those axes has its own logits, so it becomes a batch
-        linear_weight = linear_weight.reshape(count, heads, depth).swapaxes(0, 1)
+        linear_weight = linear_weight.reshape(count, heads, features).swapaxes(0, 1)
         linear_bias = None if linear_bias is None else linear_bias.reshape(count, heads).T[:, None]
         target = xp.moveaxis(target.reshape(*per_token, heads), -1, 0)
     else:

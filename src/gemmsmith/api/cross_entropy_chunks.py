@@ -122,7 +122,7 @@ def _elementwise(function: Any, **keywords: Any) -> Any:
     return matmul(a, b, epilogue=function, **keywords)
 
 
-def _chunk_size(tokens: int, classes: int, depth: int) -> int:
+def _chunk_size(tokens: int, classes: int, features: int) -> int:
     """Return the number of tokens in a chunk.
 
     A chunk's exponentials take as much memory as the weight, or up to four times as much if the weight has
@@ -130,7 +130,7 @@ def _chunk_size(tokens: int, classes: int, depth: int) -> int:
     """
     if tokens * classes <= _FEW_ELEMENTS:
         return tokens
-    most = max(depth, min(_TOKENS, 4 * depth), _FEW_ELEMENTS // classes)
+    most = max(features, min(_TOKENS, 4 * features), _FEW_ELEMENTS // classes)
     return round_up(ceil_div(tokens, max(2, ceil_div(tokens, most))), 128)
 
 

@@ -141,7 +141,7 @@ def _shape_of(x: Any, name: str) -> tuple[int, ...]:
 
 
 def _shape_of_stack(x: Any, name: str) -> tuple[int, ...]:
-    if isinstance(x, Codebook) and x.turned:
+    if isinstance(x, Codebook) and x.is_transposed:
         raise ValueError(
             f"{name} is the transpose of a Codebook. Quantize the experts with a row for each output."
         )

@@ -123,10 +123,11 @@ def with_group_rows(call: Call) -> Call:
 def _codebook_shape(x: Codebook, groups: int, k: int) -> tuple[int, int, int]:
     """Return the shape of the stack that a Codebook stands for."""
     rows, cols = x.shape
-    if not x.turned or rows != k or not groups or cols % groups:
+    if not x.is_transposed or rows != k or not groups or cols % groups:
         raise ValueError(
             f"as experts, a Codebook is `q.T`, where q has the weights as [g * n, k]. Here g is {groups} "
-            f"and k is {k}, and the Codebook has shape {x.shape}{'' if x.turned else ' and is no transpose'}."
+            f"and k is {k}, and the Codebook has shape {x.shape}"
+            f"{'' if x.is_transposed else ' and is no transpose'}."
         )
     return groups, k, cols // groups
 

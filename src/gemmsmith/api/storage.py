@@ -82,7 +82,7 @@ def _taken_apart(x: Stored) -> tuple[dict[str, Any], dict[str, Array]]:
     if isinstance(x, QuantizedWeight):
         return _weight_taken_apart(x)
     if isinstance(x, BlockSparse):
-        x = x.to(np.empty(0)) if x.turned else x
+        x = x.to(np.empty(0)) if x.is_transposed else x
         values, indices, indptr = map(to_host, (x.values, x.indices, x.indptr))
         parts = {"values": values, "indices": indices.astype(I32), "indptr": indptr.astype(I32)}
         return {"kind": "block_sparse", "shape": x.shape}, parts
@@ -91,7 +91,7 @@ def _taken_apart(x: Stored) -> tuple[dict[str, Any], dict[str, Array]]:
             "save takes a QuantizedWeight, a Codebook, a BlockSparse or a dictionary of them, "
             f"not {type(x).__name__}"
         )
-    coding = coding_of((x.T if x.turned else x).shape, x.bits, x.group)
+    coding = coding_of((x.T if x.is_transposed else x).shape, x.bits, x.group)
     codes, table, scales = map(to_host, (x.codes, x.table, x.scales))
     if used := coding.shape[1] * x.bits % 8:  # the rest of a row's last byte may hold anything
         codes = codes.copy()
@@ -101,7 +101,7 @@ def _taken_apart(x: Stored) -> tuple[dict[str, Any], dict[str, Array]]:
         "shape": coding.shape,
         "bits": x.bits,
         "group": x.group,
-        "transposed": x.turned,
+        "transposed": x.is_transposed,
     }
     return entry, {"codes": codes, "table": table, "scales": scales}
 

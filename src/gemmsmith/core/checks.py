@@ -129,23 +129,22 @@ class _Builder:
     def problem(self, outs: Sequence[Any], operator: Operator, number_count: int) -> Problem:
         call, types, options, (m, n, k) = self.call, self.types, self.call.options, (self.m, self.n, self.k)
         a = self.matrix(call.a, "a", m, k, types.operands[0])
-        b, *more_bs = [self.matrix(x, "b", k, n, types.operands[1]) for x in call.bs]
+        bs = tuple([self.matrix(x, "b", k, n, types.operands[1]) for x in call.bs])
         results = [self.matrix(x, "out", m, n, dtype) for x, dtype in zip(outs, types.results, strict=True)]
         tile = call.tile_epilogue
         tile_call = tile and TileCall(tile.kind, tuple([x.region for x in tile.arrays]))
         of_a, of_b = call.transforms if options.reads_operands else (None, None)
         return Problem(
             a=a,
-            b=b,
+            bs=bs,
             result=self.result(self.epilogue(), results, m, n, types.acc, tile_call),
             value_count=self.first_number + number_count,
             sum_dtype=types.sums,
             precision=options.precision,
-            scales=(self.scales([call.a], a.rows, is_left=True), self.scales(call.bs, b.cols)),
-            more_bs=tuple(more_bs),
+            scales=(self.scales([call.a], a.rows, is_left=True), self.scales(call.bs, bs[0].cols)),
             transforms=(
                 of_a and self.transform(of_a, a, types.multiplied[0], m, k),
-                of_b and self.transform(of_b, b, types.multiplied[1], k, n),
+                of_b and self.transform(of_b, bs[0], types.multiplied[1], k, n),
             ),
             operator=operator,
             operator_slots=self.slots(call.operator.numbers) if call.operator else (),

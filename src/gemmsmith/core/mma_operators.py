@@ -113,7 +113,7 @@ class RecordedMmaOperator:
         terms = Terms(pairs, self.rounded_to, self.is_tf32, number_dtypes(self.factors, sums, ()))
 
         def accumulate(totals: list[list[Any]], a: list[Value], b: list[Value], *numbers: Value) -> None:
-            lefts, rights = (
+            of_a, of_b = (
                 {f: [terms.factor(f, x, numbers) for x in values] for f in terms.functions(side)}
                 for side, values in enumerate((a, b))
             )
@@ -121,7 +121,7 @@ class RecordedMmaOperator:
                 element = totals[y][x] = list(totals[y][x])
                 for i, own in enumerate(pairs):
                     for f, g in own:
-                        element[i] = fma(lefts[f][y], rights[g][x], element[i])
+                        element[i] = fma(of_a[f][y], of_b[g][x], element[i])
 
         def combine(earlier: Element, later: Element, *numbers: Value) -> Element:
             return list(map(add, earlier, later))

@@ -277,13 +277,12 @@ class Problem:
     """The result's accumulators are a times each of `bs`. All the arrays have the same batch axes."""
 
     a: Matrix
-    b: Matrix
+    bs: tuple[Matrix, ...]  # one right operand, or several that each multiply `a`
     result: Result
     value_count: int  # how many addresses and numbers the call has. The slots of scratch buffers follow.
     sum_dtype: DType = F32  # the narrowest type that the accumulators may have
     precision: str | None = None  # the caller's, or "halves" once "split" has turned F32 operands into F16
     scales: tuple[Scales | None, Scales | None] = (None, None)
-    more_bs: tuple[Matrix, ...] = ()
     # The transform of a, and that of every right operand. Each reads its operand as `acc0`. Its `out` is
     # never written, and only gives the type in which the operand is multiplied.
     transforms: tuple[Result | None, Result | None] = (None, None)
@@ -299,20 +298,25 @@ class Problem:
         return len(self.bs) * len(self.operator.zeros)
 
     @property
-    def bs(self) -> tuple[Matrix, ...]:
-        return self.b, *self.more_bs
+    def b(self) -> Matrix:
+        """The first right operand, which is usually the only one."""
+        return self.bs[0]
+
+    @property
+    def has_several_bs(self) -> bool:
+        return len(self.bs) > 1
 
     @property
     def is_plain(self) -> bool:
         """True if it needs only the main loop and the tiles of a plain `a @ b`."""
-        return self.operator is PLUS_TIMES and not (self.more_bs or self.reads_through or self.result.tile)
+        return self.operator is PLUS_TIMES and not (
+            self.has_several_bs or self.reads_through or self.result.tile
+        )
 
     @property
     def reads_through(self) -> bool:
         """True if an operand has a transform or a user's layout."""
-        if self.a.indexing or self.b.indexing or any(self.transforms):
-            return True
-        return bool(self.more_bs) and any(x.indexing for x in self.more_bs)
+        return any(self.transforms) or any(x.indexing for x in (self.a, *self.bs))
 
     @property
     def format_family(self) -> str | None:
@@ -328,7 +332,7 @@ class Problem:
 
     @property
     def n(self) -> int:
-        return self.b.shape[-1]
+        return self.bs[0].shape[-1]
 
     @property
     def k(self) -> int:
@@ -337,8 +341,8 @@ class Problem:
     def with_matrices(self, a: Matrix, bs: Sequence[Matrix], result: Result | None = None) -> Problem:
         """Return the same product of other operands, and by default with the same result."""
         return Problem(
-            a, bs[0], result or self.result, self.value_count, self.sum_dtype, self.precision,
-            self.scales, tuple(bs[1:]), self.transforms, self.operator, self.operator_slots, self.swapped,
+            a, tuple(bs), result or self.result, self.value_count, self.sum_dtype, self.precision,
+            self.scales, self.transforms, self.operator, self.operator_slots, self.swapped,
             self.batch_invariant, self.max_sms,
         )  # fmt: skip
 
@@ -351,7 +355,7 @@ class Problem:
         return other
 
     def transposed(self) -> Problem:
-        assert not self.more_bs
+        assert not self.has_several_bs
         other = self.with_matrices(self.b.transposed(), (self.a.transposed(),), self.result.transposed())
         of_a, of_b = self.transforms
         other.scales, other.transforms = (

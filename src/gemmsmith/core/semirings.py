@@ -208,11 +208,11 @@ def _blocks(a: Array, b: Array, multiply: _OfArrays, size: int) -> Iterator[tupl
     a, b = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, np.ascontiguousarray(b)))
     a, b = np.moveaxis(a, -1, 0)[..., None], np.moveaxis(b, -2, 0)[..., None, :]
     height = min(m, max(1, TERMS // (size // m)))
-    depth = max(1, TERMS // (size // m * height))
+    block_k = max(1, TERMS // (size // m * height))
     for top in range(0, m, height):
         rows = np.s_[..., top : top + height, :]
-        for first in range(0, k, depth):
-            yield rows, first, multiply(a[first : first + depth][rows], b[first : first + depth])
+        for first in range(0, k, block_k):
+            yield rows, first, multiply(a[first : first + block_k][rows], b[first : first + block_k])
 
 
 def _filled(a: Array, b: Array, zero: float) -> Array:

@@ -1,11 +1,10 @@
 """The sum along K of any function of several matrices, which is the form of a semiring's derivatives.
 
-    result[i, j] = the sum over k of f(lefts[i, k], rights[k, j], owns[i, j])
+    result[i, j] = the sum over k of f(of_a[i, k], of_b[k, j], of_result[i, j])
 
-It runs as a product whose operator is a TermSum. `lefts` are the arrays of its `transform_a`, `rights` are
-those of its `transform_b`, and `owns`, which have the result's axes, are those of its epilogue. So they are
-checked and batched as in any other call. Those three functions change nothing, and the operands give only the
-shape and the type.
+It runs as a product whose operator is a TermSum. `of_a` are the arrays of its `transform_a`, `of_b` are those
+of its `transform_b`, and `of_result` are those of its epilogue. So they are checked and batched as in any
+other call. Those three functions change nothing, and the operands give only the shape and the type.
 """
 
 from __future__ import annotations
@@ -35,7 +34,7 @@ class TermSumOperator(Operator):
     def of_groups(
         self, groups: Sequence[Sequence[Array]], shape: tuple[int, ...], k: int, numbers: Sequence[Any]
     ) -> Array:
-        """Return the sums with NumPy. `groups` has the lefts, the rights and the owns."""
+        """Return the sums with NumPy. `groups` has the arrays of a, of b and of the result."""
         assert self.on_arrays
         sums: Array = self.on_arrays(groups, shape, k, numbers)
         return sums
@@ -43,7 +42,7 @@ class TermSumOperator(Operator):
 
 @dataclass(frozen=True)
 class TermSum:
-    expression: Expression  # of the lefts, the rights and the owns, each converted to the sums' type
+    expression: Expression  # of the three groups of arrays, each converted to the sums' type
 
     takes_complex: ClassVar[bool] = False
     zeros: ClassVar[tuple[float]] = (0,)
@@ -86,12 +85,12 @@ def _on_arrays(
     arrays = [np.expand_dims(x.astype(sums, copy=False), axis) for x, axis in pairs]
     out, (*batch, m, n) = np.zeros(shape, sums), shape
     row_size = math.prod(batch) * n
-    depth = min(k, max(1, TERMS // row_size))
-    height = max(1, TERMS // (row_size * depth))
+    block_k = min(k, max(1, TERMS // row_size))
+    height = max(1, TERMS // (row_size * block_k))
     for top in range(0, m, height):
-        for first in range(0, k, depth):
-            sizes = *batch, min(height, m - top), min(depth, k - first), n
-            parts = [_part(_part(x, -3, top, height), -2, first, depth) for x in arrays]
+        for first in range(0, k, block_k):
+            sizes = *batch, min(height, m - top), min(block_k, k - first), n
+            parts = [_part(_part(x, -3, top, height), -2, first, block_k) for x in arrays]
             (terms,) = evaluate(expression, [np.broadcast_to(sums.type(0), sizes)], parts, numbers)
             out[..., top : top + height, :] += terms.sum(-2, sums)
     return out

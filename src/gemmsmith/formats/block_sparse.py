@@ -24,14 +24,14 @@ from gemmsmith.formats.block_rows import (
 from gemmsmith.formats.blocks import BlockPattern, Blocks
 from gemmsmith.lang.types import F32, F64, I32, Array, convert
 
-Home = tuple[Library, int]  # an array library and a device index
+Location = tuple[Library, int]  # an array library and a device index
 
 _FREE_LINES, _LINES_PER_BLOCK = 2**14, 64  # these limit the size of an index that is built with the matrix
 
 
-def _home_of(x: Any) -> Home:
+def _location_of(x: Any) -> Location:
     if isinstance(x, Formatted):
-        return x._home if isinstance(x, BlockSparse) else _home_of(next(leaves(x)))
+        return x._location if isinstance(x, BlockSparse) else _location_of(next(leaves(x)))
     library = library_of(type(x))
     return library, library.describe(x.detach() if hasattr(x, "detach") else x)[3]
 
@@ -49,7 +49,7 @@ def _never_empty(x: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _Places:
+class _Coordinates:
     """The block row and the block column of each block, on the host."""
 
     rows: Array
@@ -64,54 +64,54 @@ class BlockSparse(Formatted):
     its device.
     """
 
-    attributes = "turned", "_home", "_places", "_values", "_kept", "_form"
+    attributes = "is_transposed", "_location", "_coordinates", "_values", "_indices", "_form"
 
     def __init__(self, values: Any, indices: Any, indptr: Any, shape: Sequence[int]) -> None:
-        home = _home_of(values)
+        location = _location_of(values)
         values, indices, indptr = map(_on_host, (values, indices, indptr))
-        self._keep(BlockRows.of_compressed(values, indices, indptr, checked_shape(shape)), home)
+        self._store(BlockRows.of_compressed(values, indices, indptr, checked_shape(shape)), location)
 
-    def _keep(self, matrix: BlockRows, home: Home) -> None:
+    def _store(self, matrix: BlockRows, location: Location) -> None:
         check_dtype(matrix.values.dtype)
-        block, (library, device) = checked_block(matrix.block), home
+        block, (library, device) = checked_block(matrix.block), location
         values, rows, cols, shape = matrix.sorted_copy()
-        self.turned, self._home, self._places = False, home, _Places(rows, cols)
+        self.is_transposed, self._location, self._coordinates = False, location, _Coordinates(rows, cols)
         self._values = library.from_host(_never_empty(values), device)
         self._form = Blocks(shape, block, len(values), longest=0)
         # An index has an entry for each block row or column, even an empty one. If those far outnumber the
         # blocks, the index is built only for a product, whose dense operand or result is larger still.
         most_lines = _FREE_LINES + _LINES_PER_BLOCK * len(values)
-        self._kept = [self._index(axis) if matrix.grid[axis] <= most_lines else None for axis in (0, 1)]
+        self._indices = [self._index(axis) if matrix.grid[axis] <= most_lines else None for axis in (0, 1)]
 
     def _index(self, axis: int) -> tuple[Blocks, tuple[Any, ...]]:
         """List the blocks by rows (axis 0) or by columns, in the arrays that `Blocks` describes."""
-        coordinates = self._places.rows, self._places.cols
-        lines, depths = coordinates[axis], coordinates[1 - axis]
+        coordinates = self._coordinates.rows, self._coordinates.cols
+        lines, k_blocks = coordinates[axis], coordinates[1 - axis]
         starts = starts_of(lines, grid_of(self._form.shape, self._form.block)[axis])
         places, lengths = np.argsort(lines, kind="stable"), np.diff(starts)
-        lists = starts, depths[places], places, np.argsort(-lengths, kind="stable")
-        arrays = (self._at_home(_never_empty(x.astype(I32))) for x in lists)
+        lists = starts, k_blocks[places], places, np.argsort(-lengths, kind="stable")
+        arrays = (self._from_host(_never_empty(x.astype(I32))) for x in lists)
         return replace(self._form, longest=int(lengths.max(initial=0))), tuple(arrays)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Look up the library and the device again, since unpickling copies one and may change the other."""
-        vars(self).update(state, _home=_home_of(state["_values"]))
+        vars(self).update(state, _location=_location_of(state["_values"]))
 
     @classmethod
-    def _of(cls, matrix: BlockRows, home: Home) -> Self:
+    def _of(cls, matrix: BlockRows, location: Location) -> Self:
         new = cls.__new__(cls)
-        new._keep(matrix, home)
+        new._store(matrix, location)
         return new
 
     @classmethod
     def from_dense(cls, a: Any, block: int | Sequence[int] = USUAL_BLOCK, mask: Any = None) -> Self:
         """Keep the blocks that have a nonzero element, or those where the boolean `mask` is true."""
         a = decoded(a)
-        home, dense, chosen = _home_of(a), _on_host(a), None if mask is None else _on_host(mask)
+        location, dense, chosen = _location_of(a), _on_host(a), None if mask is None else _on_host(mask)
         check_dtype(dense.dtype)
         if chosen is not None and chosen.dtype.kind != "b":
             raise TypeError(f"a mask must be boolean, not {chosen.dtype}. Pass `mask != 0`.")
-        return cls._of(BlockRows.of_dense(dense, checked_block(block), chosen), home)
+        return cls._of(BlockRows.of_dense(dense, checked_block(block), chosen), location)
 
     @classmethod
     def from_mask(cls, a: Any, mask: Any, block: int | Sequence[int] | None = None) -> Self:
@@ -134,7 +134,7 @@ class BlockSparse(Formatted):
         """
         if not hasattr(m, "tocoo"):
             raise TypeError(f"from_scipy takes one of SciPy's sparse matrices, not {type(m).__name__}")
-        home = (library_of(np.ndarray), CPU) if like is None else _home_of(like)
+        location = (library_of(np.ndarray), CPU) if like is None else _location_of(like)
         if m.dtype.kind == "c" or (dtype is None and m.dtype not in (F32, F64)):
             remedy = "" if m.dtype.kind == "c" else ' Pass `dtype="float32"` to convert it.'
             raise TypeError(f"a BlockSparse holds real floats of 16 bits or more, not {m.dtype}.{remedy}")
@@ -149,7 +149,7 @@ class BlockSparse(Formatted):
                 m.copy().check_format(full_check=True)
             m = m.tocoo()
             matrix = BlockRows.of_elements(m.data, m.row, m.col, shape, _block_for(block, USUAL_BLOCK))
-        return cls._of(matrix._replace(values=convert(matrix.values, dtype)), home)
+        return cls._of(matrix._replace(values=convert(matrix.values, dtype)), location)
 
     @classmethod
     def from_torch(cls, tensor: Any, block: int | Sequence[int] | None = None) -> Self:
@@ -164,24 +164,24 @@ class BlockSparse(Formatted):
         )
         check_dtype(values.dtype)
         matrix = BlockRows.of_compressed(values, indices, indptr, checked_shape(tensor.shape))
-        return cls._of(matrix.in_blocks_of(_block_for(block, matrix.block)), _home_of(tensor.values()))
+        return cls._of(matrix.in_blocks_of(_block_for(block, matrix.block)), _location_of(tensor.values()))
 
     def _block_rows(self) -> BlockRows:
         values = _on_host(self._values)[: self._form.count]
-        matrix = BlockRows(values, self._places.rows, self._places.cols, self._form.shape)
-        return matrix.transposed() if self.turned else matrix
+        matrix = BlockRows(values, self._coordinates.rows, self._coordinates.cols, self._form.shape)
+        return matrix.transposed() if self.is_transposed else matrix
 
-    def _at_home(self, x: Array) -> Any:
-        return self._home[0].from_host(x, self._home[1])
+    def _from_host(self, x: Array) -> Any:
+        return self._location[0].from_host(x, self._location[1])
 
     def to(self, like: Any) -> Self:
         """Return a copy in the library of the array `like`, and on its device."""
-        return self._of(self._block_rows(), _home_of(like))
+        return self._of(self._block_rows(), _location_of(like))
 
     def with_values(self, values: Any) -> Self:
         """Return the same pattern with new `values`, which aren't copied and must be zero past the edges."""
         wanted = self._form.count, *self._form.block
-        if self.turned or tuple(values.shape) != wanted or _home_of(values) != self._home:
+        if self.is_transposed or tuple(values.shape) != wanted or _location_of(values) != self._location:
             raise ValueError(
                 f"with_values takes values of shape {wanted} beside a matrix that isn't transposed"
             )
@@ -189,11 +189,11 @@ class BlockSparse(Formatted):
         if not (values.is_contiguous() if hasattr(values, "is_contiguous") else values.flags.c_contiguous):
             raise ValueError("with_values takes contiguous values")
         return self.replaced(
-            _values=values if wanted[0] else self._at_home(np.zeros((1, *wanted[1:]), dtype))
+            _values=values if wanted[0] else self._from_host(np.zeros((1, *wanted[1:]), dtype))
         )
 
     def to_dense(self) -> Any:
-        return self._at_home(self._block_rows().dense())
+        return self._from_host(self._block_rows().dense())
 
     def to_scipy(self) -> Any:
         """Return a `bsr_array` of at least float32. Its blocks are smaller if ours don't divide the shape."""
@@ -209,7 +209,7 @@ class BlockSparse(Formatted):
 
         matrix, library = self._block_rows().dividing_shape(), library_of(torch.Tensor)
         parts = matrix.indptr.astype(np.int64), matrix.cols, matrix.values
-        indptr, indices, values = (library.from_host(x, self._home[1]) for x in parts)
+        indptr, indices, values = (library.from_host(x, self._location[1]) for x in parts)
         return torch.sparse_bsr_tensor(indptr, indices, values, matrix.shape, check_invariants=False)
 
     @property
@@ -219,12 +219,12 @@ class BlockSparse(Formatted):
         This is the matrix's own memory. For a transpose, it is a read-only copy.
         """
         if not self._form.count:
-            return self._at_home(self._block_rows().values)
-        if not self.turned:
+            return self._from_host(self._block_rows().values)
+        if not self.is_transposed:
             return self._values
         # A transpose lists its blocks in another order, which no view of the memory has.
-        library = self._home[0]
-        if (values := library.read_only(self._at_home(self._block_rows().values))) is None:
+        library = self._location[0]
+        if (values := library.read_only(self._from_host(self._block_rows().values))) is None:
             raise TypeError(
                 f"a transpose's values are a copy, and {library.name} can't refuse a write to one. Change "
                 "the values of the matrix that was transposed, or read those of the copy `w.T.to(w)`."
@@ -234,24 +234,26 @@ class BlockSparse(Formatted):
     @property
     def indices(self) -> Any:
         """The block column of each block, as a copy."""
-        by_columns = np.argsort(self._places.cols, kind="stable")
-        return self._at_home(
-            (self._places.rows[by_columns] if self.turned else self._places.cols).astype(I32)
+        by_columns = np.argsort(self._coordinates.cols, kind="stable")
+        return self._from_host(
+            (self._coordinates.rows[by_columns] if self.is_transposed else self._coordinates.cols).astype(I32)
         )
 
     @property
     def indptr(self) -> Any:
         """The start of each block row in `indices`, as a copy."""
         lines = grid_of(self.shape, self.block)[0]
-        return self._at_home(starts_of(self._places.cols if self.turned else self._places.rows, lines))
+        return self._from_host(
+            starts_of(self._coordinates.cols if self.is_transposed else self._coordinates.rows, lines)
+        )
 
     @property
     def shape(self) -> Pair:
-        return self._form.shape[::-1] if self.turned else self._form.shape
+        return self._form.shape[::-1] if self.is_transposed else self._form.shape
 
     @property
     def block(self) -> Pair:
-        return self._form.block[::-1] if self.turned else self._form.block
+        return self._form.block[::-1] if self.is_transposed else self._form.block
 
     @property
     def dtype(self) -> Any:
@@ -265,13 +267,13 @@ class BlockSparse(Formatted):
 
     @property
     def T(self) -> Self:  # noqa: N802
-        return self.replaced(turned=not self.turned)
+        return self.replaced(is_transposed=not self.is_transposed)
 
     def as_operand(self) -> Operand:
-        self._kept[:] = indices = [index or self._index(axis) for axis, index in enumerate(self._kept)]
+        self._indices[:] = indices = [index or self._index(axis) for axis, index in enumerate(self._indices)]
         (by_rows, of_rows), (by_columns, of_columns) = indices
         pattern = Part(BlockPattern(by_rows, by_columns), (*of_rows, *of_columns))
-        return Operand(self._values, self.turned, structure=pattern)
+        return Operand(self._values, self.is_transposed, structure=pattern)
 
     def __repr__(self) -> str:
         return f"BlockSparse({self.shape}, {self.dtype}, {self._form.count:,} blocks of {self.block})"

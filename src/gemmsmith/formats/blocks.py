@@ -17,10 +17,10 @@ from gemmsmith.lang.types import Array, DType
 
 @dataclass(frozen=True)
 class Blocks(Format):
-    """The arrays are `values`, then the int32 vectors `starts`, `depths`, `places` and `order`.
+    """The arrays are `values`, then the int32 vectors `starts`, `k_blocks`, `places` and `order`.
 
     A *line* is a block row of a left operand, or a block column of a right one. Line i has the entries from
-    `starts[i]` to `starts[i + 1]`. Entry e is the block `values[places[e]]`, and `depths[e]` is its block
+    `starts[i]` to `starts[i + 1]`. Entry e is the block `values[places[e]]`, and `k_blocks[e]` is its block
     index along K, which increases within a line. `order` lists the lines, longest first.
 
     `values` is contiguous, with the shape [blocks, rows, columns] before any transpose, and has zeros past
@@ -37,7 +37,7 @@ class Blocks(Format):
     def product(
         self, arrays: Sequence[Array], dtype: DType, other: Array, *, is_transposed: bool, on_left: bool
     ) -> Array:
-        values, starts, depths, places, _ = arrays
+        values, starts, k_blocks, places, _ = arrays
         # A right operand is transposed, so that it can be treated as a left one.
         is_transposed = is_transposed == on_left
         values = values.astype(other.dtype, copy=False)
@@ -52,7 +52,7 @@ class Blocks(Format):
         for line in np.flatnonzero(np.diff(starts)):
             entries = slice(starts[line], starts[line + 1])
             blocks = values[places[entries]].swapaxes(0, 1).reshape(height, -1)
-            np.matmul(blocks, k_tiles[depths[entries]].reshape(blocks.shape[1], width), out=acc[line])
+            np.matmul(blocks, k_tiles[k_blocks[entries]].reshape(blocks.shape[1], width), out=acc[line])
         whole = acc.reshape(len(acc) * height, *lines.shape[1:])[:rows]
         return np.ascontiguousarray(np.moveaxis(whole, 0, -2 if on_left else -1))
 

@@ -26,7 +26,7 @@ class Layout(Formatted):
     shape: tuple[int, int]
     index: Callable[[Any, Any], Any]
     # True if this is the transpose of what `index` describes.
-    turned: bool = field(default=False, kw_only=True)
+    is_transposed: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.data, Layout) or not getattr(self.data, "shape", ()):
@@ -44,9 +44,13 @@ class Layout(Formatted):
 
     @property
     def T(self) -> Layout:  # noqa: N802
-        return Layout(self.data, (self.shape[1], self.shape[0]), self.index, turned=not self.turned)
+        return Layout(
+            self.data, (self.shape[1], self.shape[0]), self.index, is_transposed=not self.is_transposed
+        )
 
     def as_operand(self) -> Operand:
         index, arrays, numbers = record(lambda: self.index(row(), column()), accumulators=0)
-        stored = self.shape[::-1] if self.turned else self.shape
-        return Operand(self.data, self.turned, layout=Part(IndexedLayout(stored, index), arrays, numbers))
+        stored = self.shape[::-1] if self.is_transposed else self.shape
+        return Operand(
+            self.data, self.is_transposed, layout=Part(IndexedLayout(stored, index), arrays, numbers)
+        )

@@ -47,7 +47,7 @@ def _sparse_copied(sparse: BlockSparse, copy: Callable[[Any], Any]) -> BlockSpar
 def _sparse_arrays(b: Matrix) -> dict[str, Argument] | None:
     if not (b.storage and isinstance(form := b.storage.format, Blocks)):
         return None
-    arrays = zip(("values", "starts", "depths", "places"), b.storage.arrays, strict=False)
+    arrays = zip(("values", "starts", "k_blocks", "places"), b.storage.arrays, strict=False)
     fits = form.block == (_BLOCK, _BLOCK) and _is_transposed(b)
     return {name: x.region for name, x in arrays} if fits else None
 

@@ -32,7 +32,7 @@ def for_kernels(problem: Problem) -> Problem:
     if problem.result.knows_position or problem.result.symmetry:  # these count rows within one matrix
         return problem
     problem = _batch_into_rows(problem)
-    if problem.more_bs or problem.a.batches == 1:
+    if problem.has_several_bs or problem.a.batches == 1:
         return problem
     return _batch_into_rows(problem.transposed()).transposed()
 
@@ -99,10 +99,8 @@ def _batch_into_rows(problem: Problem) -> Problem:
     def once(x: Matrix) -> Matrix:
         return replace(x, shape=(*x.shape[:-3], 1, x.rows, x.cols))
 
-    b, *more_bs = map(once, problem.bs)
+    bs = tuple(map(once, problem.bs))
     transforms = of_a and of_a.map(join), of_b and of_b.map(once)
     result = problem.result.map(join)
     scales = a_scales and a_scales.map(join), b_scales and b_scales.map(once)
-    return replace(
-        problem, a=join(a), b=b, more_bs=tuple(more_bs), transforms=transforms, result=result, scales=scales
-    )
+    return replace(problem, a=join(a), bs=bs, transforms=transforms, result=result, scales=scales)

@@ -117,7 +117,7 @@ class ComplexProduct:
             Matrix(slot, F64, (math.prod(batch), rows, cols), (rows * cols, cols, 1))
             for slot, (rows, cols) in enumerate([(m, 2 * k), (2 * k, 2 * n), (m, 2 * n)])
         )
-        real = Problem(left, right, Result.of_sums([out]), 3, F64, max_sms=options.max_sms)
+        real = Problem(left, (right,), Result.of_sums([out]), 3, F64, max_sms=options.max_sms)
         return not moduli.is_worth_it(real, gpu, NO_PINS, lambda x: Plan(x, gpu, NO_PINS).choice)
 
     def _is_read_in_place(self) -> bool:

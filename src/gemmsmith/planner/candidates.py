@@ -86,7 +86,7 @@ def layers_for(codes: Codes, block_n: int) -> int:
 def orientations(problem: Problem) -> dict[bool, Problem]:
     """Return the problem for each `swap` that it allows. Only A can be coded, and only B can be several."""
     found = {} if problem.transforms[1] or problem.b.storage else {False: problem}
-    if not (problem.transforms[0] or problem.a.storage or problem.more_bs or problem.result.tile):
+    if not (problem.transforms[0] or problem.a.storage or problem.has_several_bs or problem.result.tile):
         found[True] = problem.transposed()
     return found
 
@@ -257,7 +257,7 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         room = half if config.blocks == 2 else device.shared_bytes
         stages = most_stages(room)
         if isinstance(epilogue, Staged):  # a deep pipeline can spare stages for the epilogue's arrays
-            wanted = replace(epilogue, depth=2).shared_bytes(tiling) - epilogue.shared_bytes(tiling)
+            wanted = replace(epilogue, load_stages=2).shared_bytes(tiling) - epilogue.shared_bytes(tiling)
             stages = max(most_stages(room - wanted), min(stages, _ENOUGH_STAGES))
     if not _FEWEST_STAGES <= stages <= MOST_STAGES:
         raise ValueError(f"stages must be from {_FEWEST_STAGES} to {MOST_STAGES}, not {stages}")
@@ -282,7 +282,13 @@ def _with_spare_memory(epilogue: Staged, tiling: Tiling, spare: int) -> Staged:
     size, subtiles = epilogue.shared_bytes(tiling), len(epilogue.subtiles(tiling).in_order)
     room, wishes = (
         size + spare,
-        [{"depth": 1}, {"depth": 2}, {"slots": min(2, subtiles)}, {"depth": 3}, {"depth": 4}],
+        [
+            {"load_stages": 1},
+            {"load_stages": 2},
+            {"slots": min(2, subtiles)},
+            {"load_stages": 3},
+            {"load_stages": 4},
+        ],
     )
     for wish in wishes + [{"slots": slots} for slots in range(3, subtiles + 1)]:
         larger = replace(epilogue, **wish)  # type: ignore[arg-type]

@@ -72,9 +72,11 @@ class Contraction:
     def ways(self) -> list[Way]:
         """Return every way, the fastest first."""
         summed = "".join(i for i in self.sizes if i not in self.kept)
-        depths = dict.fromkeys(x.ordered(summed) for x in (self.a, self.b))
+        k_orders = dict.fromkeys(x.ordered(summed) for x in (self.a, self.b))
         swaps = [False, True] if self.commutes else [False]
-        choices = itertools.product(self._groups(self.a, self.b), self._groups(self.b, self.a), depths, swaps)
+        choices = itertools.product(
+            self._groups(self.a, self.b), self._groups(self.b, self.a), k_orders, swaps
+        )
         return sorted((way for x in choices for way in self._ways(*x)), key=lambda x: x.time_us)
 
     def _runs(self, group: Group, tensors: Sequence[Tensor]) -> list[Group]:

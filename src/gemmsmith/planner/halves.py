@@ -84,9 +84,9 @@ def in_halves(launches: Launches, problem: Problem) -> tuple[Problem, Region]:
 
 def _halves_of(launches: Launches, x: Matrix, name: str) -> tuple[Matrix, Matrix, Region]:
     """Return the halves, the rows' scales as a column, and their margins. `x` has K as its last axis."""
-    source, depth = x.distinct_matrices(), halves.packed_depth(x.cols)
+    source, packed_k = x.distinct_matrices(), halves.padded_k(x.cols)
     batch, along_k = source.shape[:-2], not x.is_column_major or x.rows < 32 * halves.RUN
-    shape = (x.rows, depth) if along_k else (depth, round_up(x.rows, halves.RUN))
+    shape = (x.rows, packed_k) if along_k else (packed_k, round_up(x.rows, halves.RUN))
     packed = launches.scratch_rows(Matrix(0, F16, (*batch, *shape), (0,) * len(x.shape)))
     packed = packed if along_k else packed.transposed()  # it keeps x's orientation, to copy whole lines
     scales, margins = (launches.scratch_vector(source.batches * x.rows, dtype) for dtype in (F32, I32))
@@ -94,4 +94,4 @@ def _halves_of(launches: Launches, x: Matrix, name: str) -> tuple[Matrix, Matrix
     launches.add(halves.launch(source, packed, scales, margins), f"split {name} into two halves of fp16")
     steps = [math.prod(source.shape[axis + 1 : -1]) for axis in range(len(batch) + 1)]
     column = Matrix(scales.slot, F32, (*batch, x.rows, 1), (*steps, 0))
-    return packed.viewed((*x.shape[:-1], depth)), column, margins
+    return packed.viewed((*x.shape[:-1], packed_k)), column, margins

@@ -64,7 +64,7 @@ def is_worth_it(
     a, b, out = (
         Matrix(x.slot, F64, x.shape, _strides(x)) for x in (problem.a, problem.b, problem.result.out)
     )
-    bare = Problem(a, b, Result.of_sums([out]), problem.value_count, F64, max_sms=problem.max_sms)
+    bare = Problem(a, (b,), Result.of_sums([out]), problem.value_count, F64, max_sms=problem.max_sms)
     if (plain := choice_for(bare)) is None:
         return False
     plain_us = plain.time_us * device.rates.tiled.f64_slowdown
@@ -148,7 +148,7 @@ def _add_bytes(
     pins: Params = NO_PINS,
 ) -> Choice:
     """Add the product of two matrices of bytes, whose last axes are K."""
-    product = Problem(a, b.transposed(), result, problem.value_count, I32, max_sms=problem.max_sms)
+    product = Problem(a, (b.transposed(),), result, problem.value_count, I32, max_sms=problem.max_sms)
     return families_for(product, device, pins)[0].add(launches, product, device, pins)
 
 

@@ -50,7 +50,7 @@ def product_of(problem: Problem) -> Product:
     b = problem.b
     key = [
         b.dtype, b.shape, b.strides, b.alignment, b.indexing,
-        problem.more_bs, problem.sum_dtype, problem.precision, a_scales and a_scales.rows,
+        problem.bs[1:], problem.sum_dtype, problem.precision, a_scales and a_scales.rows,
         problem.scales[1], of_a and _function(of_a), problem.transforms[1], _function(result),
         problem.operator, problem.swapped, problem.batch_invariant, problem.max_sms, min(m, 2),
     ]  # fmt: skip

@@ -95,12 +95,12 @@ class Plan(Launches):
                 replace(x, dtype=transform.out.dtype) if transform else x
                 for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
             )
-            multiplied = problem.with_matrices(a, (b, *problem.more_bs))
+            multiplied = problem.with_matrices(a, (b, *problem.bs[1:]))
         families = families_for(multiplied, device, pins)
         family = _cheapest(families, multiplied, device, pins)
         if len(families) > 1:
             self.kinds[_family_at, product_of(multiplied)] = partial(_family_at, multiplied, device, pins)
-        if not (may_pack or problem.more_bs):
+        if not (may_pack or problem.has_several_bs):
             return family.add(self, problem, device, pins)
         if family is not portable:  # only that one reads one type and multiplies another
             copies_b_itself = problem.b.storage and problem.b.storage.format.family
@@ -180,7 +180,7 @@ def _cheapest(families: Sequence[Family], problem: Problem, device: Device, pins
         choice = family.add(trial, problem, device, pins)
         return copies.passes_us(trial.copies, [choice.time_us], device)
 
-    is_bare = not (problem.reads_through or problem.more_bs)
+    is_bare = not (problem.reads_through or problem.has_several_bs)
     return min(families, key=time_us) if len(families) > 1 and is_bare else families[0]
 
 

@@ -66,6 +66,6 @@ def _batches(
 
         return cut
 
-    b, *more_bs = map(cutting(False, True), problem.bs)
+    bs = tuple(map(cutting(False, True), problem.bs))
     a, result = cutting(True, False)(problem.a), problem.result.map(cutting(True, True))
-    return replace(problem, a=a, b=b, more_bs=tuple(more_bs), result=result)
+    return replace(problem, a=a, bs=bs, result=result)

@@ -137,7 +137,11 @@ def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
     if (pins.split or 1) > 1 and not problem.operator.combine:
         raise ValueError(f"params: split={pins.split} needs an Operator with `combine`, to join the parts")
     fixed = (
-        "a tile epilogue" if problem.result.tile else "several right operands" if problem.more_bs else None
+        "a tile epilogue"
+        if problem.result.tile
+        else "several right operands"
+        if problem.has_several_bs
+        else None
     )
     if pins.swap and fixed:
         raise ValueError(f"params: the {name} kernel can't swap a product with {fixed}. Leave `swap` out.")

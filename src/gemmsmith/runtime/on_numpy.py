@@ -227,13 +227,13 @@ def _values_by_block(problem: Problem, memory: _Memory) -> Callable[[Block], lis
         return lambda block: [part_of(x, block) for x in values]
     each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
     left = _multiplied(problem, memory, problem.a, 0)
-    rights = [(_multiplied(x, memory, x.b, 1), _scales(x, memory)) for x in each]
+    bs = [(_multiplied(x, memory, x.b, 1), _scales(x, memory)) for x in each]
     arrays, numbers = list(map(memory.read, result.operands)), [memory.values[i] for i in result.number_slots]
 
     def values_of(block: Block) -> list[Array]:
         (*batch, rows, cols), shape = block, [i.stop - i.start for i in block]
         a, sums = part_of(left, (*batch, rows, whole)), list[Any]()
-        for right, scales in rights:
+        for right, scales in bs:
             b, own = (
                 part_of(right, (*batch, whole, cols)),
                 [x[i] for x, i in zip(scales, (rows, cols), strict=False)],

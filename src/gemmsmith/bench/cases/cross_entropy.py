@@ -47,8 +47,8 @@ def cases() -> list[Case]:
     ]
 
 
-def _make(tokens: int, classes: int, depth: int) -> Inputs:
-    x, weight = normal("bf16", tokens, depth), normal("bf16", classes, depth) * depth**-0.5
+def _make(tokens: int, classes: int, features: int) -> Inputs:
+    x, weight = normal("bf16", tokens, features), normal("bf16", classes, features) * features**-0.5
     return x, weight, torch.randint(classes, (tokens,), device=x.device)
 
 

@@ -37,7 +37,7 @@ from gemmsmith.lang.deferred import defer
 
 LEAST_K = 64  # below this, the bound is too tight for tensor cores
 RUN = 8  # neighbours that a thread takes at once
-_DEPTH = 16  # of one MMA
+_K_MULTIPLE = 16  # of one MMA
 _CHECKED_AT_ONCE = 32  # margins, by each thread
 _RUNS_ACROSS = 4  # of a block, if the runs go across the rows
 _LARGE, _LARGE_FOR_TINY = 2.0**4, 2**9  # a tiny element needs this many large ones, over K
@@ -45,8 +45,8 @@ _LEAST_NORMAL = 2.0**-14  # of fp16. Tensor cores align a smaller element's prod
 _FRACTION_BITS, _BIAS, _TOP = 23, 127, 14
 
 
-def packed_depth(k: int) -> int:
-    return 2 * round_up(k, _DEPTH)
+def padded_k(k: int) -> int:
+    return 2 * round_up(k, _K_MULTIPLE)
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def split(kernel: _Kernel, args: Arguments) -> None:
 
     def runs() -> Iterator[tuple[Value, list[Value]]]:
         """Loop over the thread's runs, and yield where each lies along K. Past the edges they are zeros."""
-        step, depth = RUN if along_k else 1, (k + (_DEPTH - 1)) // _DEPTH * _DEPTH
-        for at in loop(member * step, where(row < rows, depth, 0), kernel.team * step, unroll=4):
+        step, packed_k = RUN if along_k else 1, (k + (_K_MULTIPLE - 1)) // _K_MULTIPLE * _K_MULTIPLE
+        for at in loop(member * step, where(row < rows, packed_k, 0), kernel.team * step, unroll=4):
             start = source + x_along * at
             inside = [at + i < k if along_k else (at < k) & (row + i < rows) for i in range(RUN)]
             if kernel.by_vector:
@@ -136,11 +136,11 @@ def split(kernel: _Kernel, args: Arguments) -> None:
             larges[owner].set(larges[owner] + (size >= _LARGE).to(I32))
             tinies[owner].set(tinies[owner] + ((size < tiny) & (value != 0)).to(I32))
         highs = [value.to(F16) for value in scaled]
-        place = target + along * (at + at // _DEPTH * _DEPTH)
+        place = target + along * (at + at // _K_MULTIPLE * _K_MULTIPLE)
         halves.store_vector(
             place, [(y - high.to(F32)).to(F16) for y, high in zip(scaled, highs, strict=True)]
         )
-        halves.store_vector(place + along * _DEPTH, highs)
+        halves.store_vector(place + along * _K_MULTIPLE, highs)
     counts = over_team([*larges, *tinies], operator.add, kernel.team, kernel.apart)
 
     scales, margins, need = (

@@ -27,24 +27,24 @@ _LINE_BYTES = 128  # the L2's line
 class EpilogueInputs:
     """The shared memory that a warp needs for the epilogue's arrays.
 
-    A row that is broadcast, such as a bias, is kept whole. A matrix gets a pipeline of `depth` subtiles.
+    A row that is broadcast, such as a bias, is kept whole. A matrix has a pipeline of `load_stages` subtiles.
     """
 
     inputs: tuple[Access, ...]
     columns: int
-    depth: int  # with 0, the threads load everything for themselves
+    load_stages: int  # with 0, the threads load everything for themselves
 
     def size(self, x: Access) -> int:
         """Return how many bytes a warp keeps for an array, or 0 if the threads load it directly."""
         itemsize = x.dtype.itemsize
         if (
-            not self.depth
+            not self.load_stages
             or x.lookup
             or x.vector * itemsize != VECTOR_BYTES
             or not (itemsize == 4 or x.dtype in (F16, BF16))
         ):
             return 0
-        elements = self.depth * SUBTILE_ROWS * EPILOGUE_COLS if x.varies_down else self.columns
+        elements = self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS if x.varies_down else self.columns
         return round_up(elements * itemsize, _LINE_BYTES)
 
     @property
@@ -55,7 +55,7 @@ class EpilogueInputs:
 class EpilogueLoader:
     def __init__(self, inputs: EpilogueInputs, arrays: Arrays, tile: WarpTile, memory: Shared) -> None:
         self.arrays, self.tile, self.lane = arrays, tile, tile.thread % 32
-        self.depth, self.columns = inputs.depth, inputs.columns
+        self.load_stages, self.columns = inputs.load_stages, inputs.columns
         self.subtiles = [
             (mma_tile, x) for mma_tile in range(tile.mma_tiles) for x in range(0, self.columns, EPILOGUE_COLS)
         ]
@@ -78,7 +78,7 @@ class EpilogueLoader:
                 col = first + self.lane * run
                 with lang.when(col < width):
                     self._copy(x, row + col, Place(corner.batch, lang.lift(0), corner.col + col), 0, 0)
-        for number in range(min(self.depth, len(self.subtiles)) if self.matrices else 1):
+        for number in range(min(self.load_stages, len(self.subtiles)) if self.matrices else 1):
             self._load_subtile(corner, number)
         for x in self.matrices:  # prefetch the rest of the tile into the L2
             line = _LINE_BYTES // x.access.dtype.itemsize
@@ -93,7 +93,9 @@ class EpilogueLoader:
         """Give the cursor a subtile's values, and start to load a later subtile into their place."""
         number, lane = self.subtiles.index((mma_tile, start)), self.lane
         if self.matrices or (self.rows and number == 0):
-            lang.copy_async_wait(min(self.depth, len(self.subtiles) - number) - 1 if self.matrices else 0)
+            lang.copy_async_wait(
+                min(self.load_stages, len(self.subtiles) - number) - 1 if self.matrices else 0
+            )
             lang.sync_warp()  # a lane's wait covers only its own copies
         for x, row in self.rows.items():
             if row.dtype.itemsize == 2:
@@ -121,15 +123,15 @@ class EpilogueLoader:
                 pairs = [[*spot.load_vector(0, 2)] for spot in spots]
             for (down, across), pair in zip(places, pairs, strict=True):
                 cursor.supply(x, down, start + across, pair)
-        if self.matrices and number + self.depth < len(self.subtiles):
+        if self.matrices and number + self.load_stages < len(self.subtiles):
             lang.sync_warp()  # or copies replace what another lane has yet to read
-            self._load_subtile(corner, number + self.depth)
+            self._load_subtile(corner, number + self.load_stages)
 
     def _pairs(self, line: Shared) -> list[list[Value]]:
         return [[*lang.unpack_pair(word, line.dtype)] for word in lang.load_matrices(line)]
 
     def _box(self, x: Strided, number: int) -> Shared:
-        return self.matrices[x] + number % self.depth * SUBTILE_ROWS * EPILOGUE_COLS
+        return self.matrices[x] + number % self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS
 
     def _place(self, corner: Place, row: Value, col: Value) -> Place:
         return Place(corner.batch, corner.row + self.tile.first_row(0) + row, corner.col + col)

@@ -95,8 +95,12 @@ def reduce_rows(kernel: _Kernel, args: Arguments) -> None:
     span, bits, thread = args.scalar("span", I32), args.scalar("sharing_bits", I32), lang.thread_index()
     matrix, down, part = place_row_by_row(args)
     # Neighbouring threads read neighbouring elements.
-    is_column_major, sharers, rows = args.scalar("is_column_major", I32) != 0, 1 << bits, _THREADS >> bits
-    turn = where(is_column_major, thread >> _THREAD_BITS - bits, thread & sharers - 1)
+    is_column_major, threads_per_row, rows = (
+        args.scalar("is_column_major", I32) != 0,
+        1 << bits,
+        _THREADS >> bits,
+    )
+    turn = where(is_column_major, thread >> _THREAD_BITS - bits, thread & threads_per_row - 1)
     row = down * rows + where(is_column_major, thread & rows - 1, thread >> bits)
     corner, is_inside = Place(batch.indices(matrix), row, part * span), row < args.scalar("rows", I32)
     length = where(is_inside, lang.minimum(span, args.scalar("cols", I32) - corner.col), 0)
@@ -104,14 +108,16 @@ def reduce_rows(kernel: _Kernel, args: Arguments) -> None:
     lang.allow_next_kernel()
 
     state = [Var(x) for x in monoid.identity()]
-    for first in loop(turn, length, _TOGETHER * sharers, unroll=1):
-        places = [first + i * sharers for i in range(_TOGETHER)]
+    for first in loop(turn, length, _TOGETHER * threads_per_row, unroll=1):
+        places = [first + i * threads_per_row for i in range(_TOGETHER)]
         loaded = [_load(monoid, sources, corner, i, i < length) for i in places]
         if not kernel.reads_states:
-            loaded = [monoid.of([x for (x,) in loaded], corner.col + first, range(_TOGETHER), sharers)]
+            loaded = [
+                monoid.of([x for (x,) in loaded], corner.col + first, range(_TOGETHER), threads_per_row)
+            ]
         for other in loaded:
             monoid.combine_into(state, other)
-    _combine_sharers(monoid, state, bits, turn, where(is_column_major, rows, 1))
+    _combine_threads(monoid, state, bits, turn, where(is_column_major, rows, 1))
 
     found = state if kernel.writes_states else [monoid.final(list(state), args.scalar("count", I32))]
     for target, value in zip(targets, found, strict=True):
@@ -127,7 +133,7 @@ def _load(monoid: Monoid, sources: Sequence[Strided], corner: Place, offset: Val
     ]
 
 
-def _combine_sharers(monoid: Monoid, state: Sequence[Var], bits: Value, turn: Value, apart: Value) -> None:
+def _combine_threads(monoid: Monoid, state: Sequence[Var], bits: Value, turn: Value, apart: Value) -> None:
     """Leave a row's state in the thread whose turn is first. The threads that share it are `apart` apart."""
     memory, thread = [lang.shared(_THREADS, dtype) for dtype in monoid.fields], lang.thread_index()
     for level in loop(0, bits, unroll=1):

@@ -18,7 +18,7 @@ from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.division import divide
 from gemmsmith.lang import I32, Arguments, Value, where
 
-_INDICES = "starts", "depths", "places", "order"
+_INDICES = "starts", "k_blocks", "places", "order"
 
 
 def block_of(a: Matrix) -> tuple[int, int]:
@@ -45,7 +45,7 @@ class Bands(NamedTuple):
     def arguments(self, a: Matrix) -> dict[str, Argument]:
         assert a.storage
         indices = {name: x.region for name, x in zip(_INDICES, a.storage.arrays[1:], strict=True)}
-        return {**indices, **self._asdict(), "last_entry": indices["depths"].shape[0] - 1}
+        return {**indices, **self._asdict(), "last_entry": indices["k_blocks"].shape[0] - 1}
 
 
 class SparseTile(NamedTuple):
@@ -63,7 +63,7 @@ class LineScheduler:
 
     def __init__(self, args: Arguments, batches: Batches) -> None:
         self.batches, self.last_entry = batches, args.scalar("last_entry", I32)
-        self.starts, self.depths, self.places, self.order = (args.pointer(name, I32) for name in _INDICES)
+        self.starts, self.k_blocks, self.places, self.order = (args.pointer(name, I32) for name in _INDICES)
         self.sizes = [args.scalar(name, I32) for name in Bands._fields]
 
     def tile_of(self, cluster: Value, turn: Value) -> tuple[Value, SparseTile]:
@@ -85,4 +85,4 @@ class LineScheduler:
     def entry(self, number: Value) -> tuple[Value, Value]:
         """Return a block's number along K and its place among the values. `number` may be past the end."""
         number = lang.minimum(number, self.last_entry)
-        return self.depths[number], self.places[number]
+        return self.k_blocks[number], self.places[number]

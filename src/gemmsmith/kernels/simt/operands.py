@@ -114,11 +114,11 @@ class Loader:
         together = run if side.by_vector else side.layout.vector if side.layout else 1
         last = self.rows - (1 if side.runs_along_k else together)
         self.tops = [lang.minimum(top + self.row + down, last) for down, _ in self.passes]
-        self.depth = Var(
+        self.k_start = Var(
             window.stop - ((window.stop - window.first - 1) // kernel.block_k + 1) * kernel.block_k
         )
         self.indices = [
-            Var(self.source.index(row, self.depth + self.k + deeper) * self.planes)
+            Var(self.source.index(row, self.k_start + self.k + deeper) * self.planes)
             for row, (_, deeper) in zip(self.tops, self.passes, strict=True)
             if not self.layout
         ]
@@ -135,7 +135,7 @@ class Loader:
         """Load this thread's runs of the next K tile. What lies before the block's part of K is zero."""
         side, run, runs = self.side, self.kernel.run, list[Run]()
         for which, (row, (_, deeper)) in enumerate(zip(self.tops, self.passes, strict=True)):
-            k = self.depth + self.k + deeper
+            k = self.k_start + self.k + deeper
             places = [(row, k + i) if side.runs_along_k else (row + i, k) for i in range(run)]
             masks = [k >= self.window.first if is_first else lang.lift(True) for _, k in places]
             if not (side.by_vector or side.runs_along_k):
@@ -147,7 +147,7 @@ class Loader:
             if not self.layout:
                 index = self.indices[which]
                 index.set(index + self.source.along * (self.kernel.block_k * self.planes))
-        self.depth.set(self.depth + self.kernel.block_k)
+        self.k_start.set(self.k_start + self.kernel.block_k)
         return runs
 
     def empty_runs(self) -> list[list[list[Var]]]:

@@ -52,25 +52,29 @@ class Compiled(NamedTuple):
 class Small:
     height: int  # of a thread's tile
     width: int
-    depth: int  # of K, in one step. It divides K.
+    step_k: int  # how much of K one step takes. It divides K.
     threads: int
     shared_bytes: int
     blocks_per_multiprocessor: int
 
     def launch(self, problem: Problem, run: Run) -> Launch:
         """The problem has one batch axis, and no negative stride."""
-        tile, (m, n) = ThreadTile.of(problem, self.height, self.width, self.depth), (problem.m, problem.n)
-        flat, runs_down = _as_one_row(problem.result), ceil_div(m, run.rows)
+        tile, (m, n) = ThreadTile.of(problem, self.height, self.width, self.step_k), (problem.m, problem.n)
+        flat, runs_per_matrix = _as_one_row(problem.result), ceil_div(m, run.rows)
         result, out = flat or problem.result, (flat or problem.result).out
         # Every block's range starts at a multiple of this many rows of the result.
-        rows = run.matrices * m if runs_down == 1 else math.gcd(run.rows, m if problem.a.batches > 1 else 0)
+        rows = (
+            run.matrices * m
+            if runs_per_matrix == 1
+            else math.gcd(run.rows, m if problem.a.batches > 1 else 0)
+        )
         stored = math.gcd(rows * n if flat else n, VECTOR_BYTES // out.dtype.itemsize, _MOST_STORED)
         stored = stored if out.strides[-1] == 1 else 1
         arguments: dict[str, Argument] = {
             **Output.arguments(result),
             **_Copy.arguments("a", problem.a),
             **_Copy.arguments("b", problem.b.transposed()),
-            **Divisor.arguments("runs_down", runs_down),
+            **Divisor.arguments("runs_per_matrix", runs_per_matrix),
             **Divisor.arguments("tiles_down", ceil_div(run.rows, self.height)),
             **Divisor.arguments("tiles_across", ceil_div(n, self.width)),
             **Divisor.arguments("m", m),
@@ -84,7 +88,7 @@ class Small:
         output = Output.of(result, reads=stored, writes=stored)
         staged = math.gcd(n, self.width, VECTOR_BYTES // tile.dtype.itemsize)
         program = _program(self, Compiled(tile, (a, b), output, flat is not None, stored, staged))
-        return Launch(program, ceil_div(problem.a.batches, run.matrices) * runs_down, arguments)
+        return Launch(program, ceil_div(problem.a.batches, run.matrices) * runs_per_matrix, arguments)
 
 
 def copied_bytes(problem: Problem, run: Run) -> tuple[int, int]:
@@ -133,7 +137,7 @@ class _Block:
     def __init__(self, args: Arguments) -> None:
         self.m, self.n, self.k = Divisor.declare(args, "m"), Divisor.declare(args, "n"), args.scalar("k", I32)
         most_matrices, most_rows = args.scalar("run_matrices", I32), args.scalar("run_rows", I32)
-        group, down = Divisor.declare(args, "runs_down").divide(lang.block_index())
+        group, down = Divisor.declare(args, "runs_per_matrix").divide(lang.block_index())
         self.first_matrix, self.top = group * most_matrices, down * most_rows
         self.matrices = lang.minimum(most_matrices, args.scalar("matrices", I32) - self.first_matrix)
         self.rows = lang.minimum(most_rows, self.m.value - self.top)
@@ -226,8 +230,8 @@ def gemm(kernel: Small, compiled: Compiled, args: Arguments) -> None:
     sums = Accumulators(tile)
     with when(has_tile):
         a_rows, b_rows = a.rows_of(matrix, row, tile.height), b.rows_of(matrix, col, tile.width)
-        for k in loop(0, block.k, tile.depth, unroll=1):
-            sums.add_steps(a_rows, b_rows, [(k, True)], tile.depth)
+        for k in loop(0, block.k, tile.step_k, unroll=1):
+            sums.add_steps(a_rows, b_rows, [(k, True)], tile.step_k)
     lang.sync_block()  # or the sums replace operands that another thread has yet to read
 
     n, plane = block.n.value, kernel.threads * tile.height * tile.width + _MOST_STORED

@@ -51,13 +51,13 @@ class SparsePortable:
 
     def launch(self, problem: Problem, span: int, order: LineOrder) -> Launch:
         """Each block takes `span` of a line's entries. If some have more, batch axis 0 counts the parts."""
-        height, depth = block_of(problem.a)
+        height, width = block_of(problem.a)
         values, batch = lists_of(problem.a).values, problem.a.shape[:-2]
-        strides = (1, height) if problem.a.is_transposed else (depth, 1)
+        strides = (1, height) if problem.a.is_transposed else (width, 1)
         first = Matrix(
             values.slot,
             values.dtype,
-            (*batch, height, depth),
+            (*batch, height, width),
             (*[0] * len(batch), *strides),
             values.alignment,
         )
@@ -73,8 +73,8 @@ class SparsePortable:
             "a": values.region,
             "k": problem.k,
         }
-        is_ragged = problem.k % depth != 0 or (self.copies_b and problem.n % self.block_n != 0)
-        form = _Form(a, b, output, is_transposed, height, depth, is_ragged)
+        is_ragged = problem.k % width != 0 or (self.copies_b and problem.n % self.block_n != 0)
+        form = _Form(a, b, output, is_transposed, height, width, is_ragged)
         return Launch(_program(self, form), order.blocks, arguments)
 
 
@@ -84,7 +84,7 @@ class _Form(NamedTuple):
     output: Output
     is_transposed: bool  # the output is the transpose of the tiles
     height: int  # of the matrix's blocks
-    depth: int
+    width: int
     is_ragged: bool  # K ends within a block, or a copied b within a tile
 
 
@@ -122,22 +122,22 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     addresses, to_other_side = [Var(x.address) for x in places], Var(side_elements * dtype.itemsize)
     a_in, b_in, a_out, b_out = (Shared(address, dtype) for address in addresses)
 
-    per_entry = form.depth // kernel.block_k
+    per_entry = form.width // kernel.block_k
     steps, ahead = line.entries * per_entry, (a.registers(), b.registers())
-    depth, place, last_place = (Var(x) for x in (*line.entry(0), 0))
+    k_block, place, last_place = (Var(x) for x in (*line.entry(0), 0))
 
     def fetch(step: Value, b_side: Shared) -> None:
         """Start to load this step, and the indices of the one after it."""
         with when(step < steps):
             within = step % per_entry * kernel.block_k
-            a.seek_into(ahead[0], within, skip=(place - last_place).to(I64) * (form.height * form.depth))
+            a.seek_into(ahead[0], within, skip=(place - last_place).to(I64) * (form.height * form.width))
             last_place.set(place)
-            start, stop = depth * form.depth + within, k if form.is_ragged else None
+            start, stop = k_block * form.width + within, k if form.is_ragged else None
             if copier:
                 copier.start(b_side, start, stop)
             else:
                 b.seek_into(ahead[1], start, stop=stop)
-        for register, value in zip((depth, place), line.entry((step + 1) // per_entry), strict=True):
+        for register, value in zip((k_block, place), line.entry((step + 1) // per_entry), strict=True):
             register.set(value)
 
     sums = Accumulators(

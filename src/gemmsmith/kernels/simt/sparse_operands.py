@@ -25,7 +25,7 @@ class Lists(NamedTuple):
 
     values: Matrix
     starts: Matrix
-    depths: Matrix
+    k_blocks: Matrix
     places: Matrix
     order: Matrix
 
@@ -60,7 +60,7 @@ class Line:
     """This block's tile, from `corner`, and its `entries`. The last panel may have tiles that don't exist."""
 
     def __init__(self, args: Arguments, arrays: Arrays, height: int, block_m: int, block_n: int) -> None:
-        starts, self.depths, self.places, order = (args.pointer(name, I32) for name in Lists._fields[1:])
+        starts, self.k_blocks, self.places, order = (args.pointer(name, I32) for name in Lists._fields[1:])
         per_panel, group, cols = (Divisor.declare(args, x) for x in ("per_panel", "group", "tiles_across"))
         strips, low, high, span, part_step = (
             args.scalar(name, I32) for name in ("strips", "fold_start", "fold_stop", "span", "part_step")
@@ -82,7 +82,7 @@ class Line:
             own = (block * THREADS + lang.thread_index()) * _SECTOR
             lang.prefetch(starts, own, own < args.scalar("lines", I32))
             is_listed = own < args.scalar("listed", I32)
-            for entries in self.depths, self.places:
+            for entries in self.k_blocks, self.places:
                 lang.prefetch(entries, own, is_listed)
         self.corner = Place(indices, line * height + self.top, col * block_n)
         self.first = starts[line] + indices[0] * part_step
@@ -114,7 +114,7 @@ class Line:
     def entry(self, i: Index) -> tuple[Value, Value]:
         """Return a block's number along K and its place among the values."""
         inside = self.entries > i
-        return self.depths.load(self.first + i, inside), self.places.load(self.first + i, inside)
+        return self.k_blocks.load(self.first + i, inside), self.places.load(self.first + i, inside)
 
 
 class SeekingLoader(Loader):
@@ -129,20 +129,20 @@ class SeekingLoader(Loader):
         return [[Var(0, self.side.dtype) for _ in range(self.kernel.run)] for _ in self.passes]
 
     def seek_into(
-        self, runs: list[list[Var]], depth: Value, *, skip: Index = 0, stop: Value | None = None
+        self, runs: list[list[Var]], k_start: Value, *, skip: Index = 0, stop: Value | None = None
     ) -> None:
-        """Load the K tile at `depth`, of a matrix `skip` elements after the last. From `stop` it is zero."""
+        """Load the K tile at `k_start`, of a matrix `skip` elements further on. From `stop` it is zero."""
         side = self.side
         # Indices that only move stay in registers. The compiler would work fixed ones out at each step.
-        distance = self.source.along * (depth - self.depth) + skip
-        self.depth.set(depth)
+        distance = self.source.along * (k_start - self.k_start) + skip
+        self.k_start.set(k_start)
         for moved in self.indices if side.runs_along_k else self.indices[:1]:
             moved.set(moved + distance)
         has_run = lang.lift(True) if self._threads == THREADS else lang.thread_index() < self._threads
         for which, (registers, row, (_, deeper)) in enumerate(zip(runs, self.tops, self.passes, strict=True)):
             masks = [has_run] * len(registers)
             if stop is not None:
-                left = stop - depth - self.k
+                left = stop - k_start - self.k
                 masks = [mask & (left > deeper + i * side.runs_along_k) for i, mask in enumerate(masks)]
             if not (side.by_vector or side.runs_along_k):
                 masks = [mask & (row + i < self.rows) for i, mask in enumerate(masks)]
@@ -168,14 +168,14 @@ class Copier:
         self.place, self.col = b.at(self.k, col), b.window.corner.col + col
         self.index = b.source.index(self.col, self.k)
 
-    def start(self, own: Shared, depth: Value, stop: Value | None) -> None:
-        """Start to copy the K tile at `depth`. With a `stop`, what lies past either edge is zero."""
+    def start(self, own: Shared, k_start: Value, stop: Value | None) -> None:
+        """Start to copy the K tile at `k_start`. With a `stop`, what lies past either edge is zero."""
         b = self.b
         for deeper in range(0, b.kernel.block_k, THREADS // _ROW_THREADS):
-            row = self.index + b.source.along * depth + b.source.along * deeper
+            row = self.index + b.source.along * k_start + b.source.along * deeper
             for across in range(0, b.size, _ROW_THREADS * b.kernel.run):
                 count: Index = 16
                 if stop is not None:
-                    count = where((stop - depth - self.k > deeper) & (b.rows - self.col > across), 16, 0)
+                    count = where((stop - k_start - self.k > deeper) & (b.rows - self.col > across), 16, 0)
                 lang.copy_async(own + b.at(deeper, across), b.source.data, row + across, count)
         lang.copy_async_commit()

@@ -40,10 +40,10 @@ class _Input(NamedTuple):
     is_column_major: bool
 
 
-def launch(problem: Problem, owns: Sequence[Matrix], span: int) -> Launch:
-    """`owns` are the epilogue's arrays, which `problem` lacks if it is a part of K."""
-    lefts, rights = (x.operands if x else () for x in problem.transforms)
-    groups = lefts, [x.transposed() for x in rights], owns
+def launch(problem: Problem, of_result: Sequence[Matrix], span: int) -> Launch:
+    """`of_result` are the epilogue's arrays, which `problem` lacks if it is a part of K."""
+    of_a, of_b = (x.operands if x else () for x in problem.transforms)
+    groups = of_a, [x.transposed() for x in of_b], of_result
     result = problem.result.with_matrices(problem.result.outs, (), ())
     arguments: dict[str, Argument] = operator_arguments(problem.operator_slots)
     for name, group in zip(("left", "right", "own"), groups, strict=True):
@@ -98,25 +98,25 @@ def term_sums(
             for i, x in enumerate(group)
         ]
 
-    lefts = tiles("left", inputs[0], TILING.block_m, corner.row, window.m)
-    rights = tiles("right", inputs[1], TILING.block_n, corner.col, window.n)
+    of_a = tiles("left", inputs[0], TILING.block_m, corner.row, window.m)
+    of_b = tiles("right", inputs[1], TILING.block_n, corner.col, window.n)
     sources = [Operand(f"own{i}", x.dtype, args, window) for i, x in enumerate(inputs[2])]
-    owns = {}
+    of_result = {}
     for y, x in itertools.product(range(_SIDE), repeat=2):
         place = (
             lang.minimum(corner.row + row + y, window.m - 1),
             lang.minimum(corner.col + col + x, window.n - 1),
         )
-        owns[y, x] = [source.data[source.index(*place)].to(dtype) for source in sources]
+        of_result[y, x] = [source.data[source.index(*place)].to(dtype) for source in sources]
 
     sums = [Registers.filled(_SIDE, 0, dtype) for _ in range(_SIDE)]
     for start in loop(window.first, window.stop, TILING.block_k, unroll=1):
-        for tile in lefts + rights:
+        for tile in of_a + of_b:
             tile.load(start, window.stop)
         lang.sync_block()
         for k in loop(0, lang.minimum(window.stop - start, TILING.block_k), unroll=2):
-            a, b = [x.fragment(k, row) for x in lefts], [x.fragment(k, col) for x in rights]
-            for (y, x), own in owns.items():
+            a, b = [x.fragment(k, row) for x in of_a], [x.fragment(k, col) for x in of_b]
+            for (y, x), own in of_result.items():
                 values = [*(z[y] for z in a), *(z[x] for z in b), *own]
                 term = replay(operator.expression, [lang.lift(0, dtype)], values, numbers)[0]
                 sums[y][x] = sums[y][x] + term.to(dtype)

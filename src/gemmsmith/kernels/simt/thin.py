@@ -28,7 +28,7 @@ from gemmsmith.lang.deferred import defer
 class Thin:
     height: int  # of a thread's tile
     width: int
-    depth: int  # of K, in one step
+    step_k: int  # how much of K one step takes
     unroll: int  # steps whose loads are in flight together
     blocks_per_multiprocessor: int
 
@@ -46,9 +46,9 @@ class Thin:
             "part_step": span if span < problem.k else 0,
             **sharing,
         }
-        tile = ThreadTile.of(problem, self.height, self.width, self.depth)
+        tile = ThreadTile.of(problem, self.height, self.width, self.step_k)
         output = Output.of(problem.result, reads=self.width, writes=self.width)
-        program = _program(self, tile, output, problem.k % self.depth != 0)
+        program = _program(self, tile, output, problem.k % self.step_k != 0)
         return Launch(program, blocks, arguments)
 
 
@@ -74,7 +74,7 @@ def _window(args: Arguments, output: Output, tile: ThreadTile, lanes: Lanes) -> 
 
 def gemm(tile: ThreadTile, unroll: int, output: Output, is_k_ragged: bool, args: Arguments) -> None:
     lanes = Lanes(args)
-    window, depth = _window(args, output, tile, lanes), tile.depth
+    window, step_k = _window(args, output, tile, lanes), tile.step_k
     a = _rows("a", tile.a, range(tile.height), window.corner.row, window.m, args, window)
     b = _rows("b", tile.b, range(tile.width), window.corner.col, window.n, args, window)
     sums = Accumulators(tile)
@@ -82,13 +82,13 @@ def gemm(tile: ThreadTile, unroll: int, output: Output, is_k_ragged: bool, args:
     lang.allow_next_kernel()
 
     # The loop counts up to zero from below, since a K near 2 ** 31 would overflow a count from `first`.
-    stop, apart = window.stop - window.stop % depth, lanes.count * depth
-    for before in loop(window.first - stop + lanes.own * depth, 0, apart * unroll, unroll=1):
+    stop, apart = window.stop - window.stop % step_k, lanes.count * step_k
+    for before in loop(window.first - stop + lanes.own * step_k, 0, apart * unroll, unroll=1):
         offsets = [before + apart * i for i in range(unroll)]
-        sums.add_steps(a, b, [(stop + x, x < 0 if i else True) for i, x in enumerate(offsets)], depth)
+        sums.add_steps(a, b, [(stop + x, x < 0 if i else True) for i, x in enumerate(offsets)], step_k)
     if is_k_ragged:
         for extra in loop(
-            lanes.own, lang.where(lanes.has_task, window.stop % depth, 0), lanes.count, unroll=1
+            lanes.own, lang.where(lanes.has_task, window.stop % step_k, 0), lanes.count, unroll=1
         ):
             sums.add_steps(a, b, [(stop + extra, True)], 1)
 

@@ -27,10 +27,10 @@ class Reading(NamedTuple):
     down: int
 
     @classmethod
-    def of(cls, x: Matrix, rows: int, depth: int) -> Reading:
-        """Describe `x` for threads that take that many of its rows, and `depth` of K at a time."""
+    def of(cls, x: Matrix, rows: int, step_k: int) -> Reading:
+        """Describe `x` for threads that take that many of its rows, and `step_k` of K at a time."""
         if x.strides[-1] == 1:
-            return cls(x.dtype, "along", math.gcd(depth, widest_vector(x)), 1)
+            return cls(x.dtype, "along", math.gcd(step_k, widest_vector(x)), 1)
         if x.strides[-2] == 1:
             return cls(x.dtype, "down", 1, math.gcd(rows, x.rows, widest_vector(x.transposed())))
         return cls(x.dtype, None, 1, 1)
@@ -56,7 +56,7 @@ class ThreadTile(NamedTuple):
 
     height: int
     width: int
-    depth: int  # of K, in one step
+    step_k: int  # how much of K one step takes
     a: Reading
     b: Reading
     dtype: DType  # of the arithmetic
@@ -65,10 +65,10 @@ class ThreadTile(NamedTuple):
     to_tf32: bool
 
     @classmethod
-    def of(cls, problem: Problem, height: int, width: int, depth: int) -> ThreadTile:
-        a, b = Reading.of(problem.a, height, depth), Reading.of(problem.b.transposed(), width, depth)
+    def of(cls, problem: Problem, height: int, width: int, step_k: int) -> ThreadTile:
+        a, b = Reading.of(problem.a, height, step_k), Reading.of(problem.b.transposed(), width, step_k)
         rest = working_dtype(problem.sum_dtype), problem.operator, problem.swapped
-        return cls(height, width, depth, a, b, *rest, problem.precision == "tf32")
+        return cls(height, width, step_k, a, b, *rest, problem.precision == "tf32")
 
 
 class Rows:
@@ -82,11 +82,11 @@ class Rows:
         self.reading, self.read, self.along = reading, read, along
         self.starts = [row_start(lang.minimum(top + i, edge - reading.down)) for i in rows[:: reading.down]]
 
-    def load(self, k: Index, depth: int, mask: Value | bool) -> list[list[Element]]:
-        """Return the rows' elements for each of `depth` values of K."""
-        planes, along = self.reading.planes, min(self.reading.along, depth)
-        found: list[list[Element]] = [[] for _ in range(depth)]
-        for first in range(0, depth, along):
+    def load(self, k: Index, step_k: int, mask: Value | bool) -> list[list[Element]]:
+        """Return the rows' elements for each of `step_k` values of K."""
+        planes, along = self.reading.planes, min(self.reading.along, step_k)
+        found: list[list[Element]] = [[] for _ in range(step_k)]
+        for first in range(0, step_k, along):
             for start in self.starts:
                 index = (start + self.along * k + self.along * first) * planes
                 values = list(self.read(index, along * self.reading.down * planes, mask))
@@ -104,10 +104,10 @@ class Accumulators:
             [[Var(x, tile.dtype) for x in zeros] for _ in range(tile.width)] for _ in range(tile.height)
         ]
 
-    def add_steps(self, a: Rows, b: Rows, steps: Sequence[tuple[Index, Value | bool]], depth: int) -> None:
+    def add_steps(self, a: Rows, b: Rows, steps: Sequence[tuple[Index, Value | bool]], step_k: int) -> None:
         """Add the terms of some steps, each given by its first k and whether it exists."""
         # Every load comes before any arithmetic, so that they are all in flight together.
-        loaded = [(a.load(k, depth, exists), b.load(k, depth, exists)) for k, exists in steps]
+        loaded = [(a.load(k, step_k, exists), b.load(k, step_k, exists)) for k, exists in steps]
         for a_columns, b_columns in loaded:
             for a_column, b_column in zip(a_columns, b_columns, strict=True):
                 self._add_terms(self._widened(a_column), self._widened(b_column))

@@ -47,7 +47,7 @@ class Mma:
     tile: Tile
     sum_dtype: DType  # F16, F32, F64 or I32
     block_k: int  # 64 or 128 bytes, and 128 for F64
-    mma_k: int  # the depth of one MMA: 32 bytes, or for F64, 32 or 64
+    mma_k: int  # the K of one MMA: 32 bytes, or for F64, 32 or 64
     stages: int
     blocks_per_multiprocessor: int
     operations_per_us: float = field(compare=False)
@@ -121,13 +121,13 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
         if x
     ]
 
-    def fetch(stage: Index, ahead: Index = 0, depth: Value | None = None) -> None:
-        a_in.copy(memory + stage, ahead, depth)
-        b_in.copy(memory + stage + a_bytes, ahead, depth)
+    def fetch(stage: Index, ahead: Index = 0, valid_k: Value | None = None) -> None:
+        a_in.copy(memory + stage, ahead, valid_k)
+        b_in.copy(memory + stage + a_bytes, ahead, valid_k)
         lang.copy_async_commit()
 
-    def fetch_next(stage: Index, depth: Value | None = None) -> None:
-        fetch(stage, depth=depth)
+    def fetch_next(stage: Index, valid_k: Value | None = None) -> None:
+        fetch(stage, valid_k=valid_k)
         a_in.advance(block_k)
         b_in.advance(block_k)
 
@@ -143,9 +143,9 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
         else:
             sums.add_product(words[:count], words[count:])
 
-    def transform(stage: Index, k: Index, depth: Value | None = None) -> None:
+    def transform(stage: Index, k: Index, valid_k: Value | None = None) -> None:
         for transformer, tiles in transformers:
-            transformer.apply(tiles + stage, k, depth)
+            transformer.apply(tiles + stage, k, valid_k)
 
     def transform_next(step: Value) -> None:
         transform(after(reading), (step - (stages - 2)) * block_k)

@@ -109,16 +109,16 @@ class Copier:
         self.source = Operand(name, real_dtype(side.dtype), args, window, unit=unit)
         self.index = Var(self.source.index(self.row, window.first + self.k))
 
-    def advance(self, depth: int) -> None:
-        self.index.set(self.index + self.source.along * depth)
+    def advance(self, distance: int) -> None:
+        self.index.set(self.index + self.source.along * distance)
 
-    def copy(self, stage: Shared, ahead: Index = 0, depth: Value | None = None) -> None:
-        """Start to copy the tile that is `ahead` further along K. Past `depth` in it, it is zeros."""
+    def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
+        """Start to copy the tile that is `ahead` further along K. Past `valid_k` in it, it is zeros."""
         side, source = self.layout.side, self.source
         for lines, cols in self.passes:
             down, deeper = (lines, cols) if side.runs_along_k else (cols, lines)
             rows_left = self.rows_left - down if side.is_ragged else None
-            k_left = None if depth is None else depth - self.k - deeper
+            k_left = None if valid_k is None else valid_k - self.k - deeper
             size = self._bytes(rows_left, k_left) if side.runs_along_k else self._bytes(k_left, rows_left)
             index = self.index + (source.down * down + source.along * (ahead + deeper))
             target = self.layout.moved(stage, self.byte, lines, cols)
@@ -140,13 +140,13 @@ class Gatherer(Copier):
         self.position, downs = Var(window.first + self.k), range(0, self.layout.lines, self.lines_at_once)
         self.rows = dict(zip(downs, self.gathered.rows_from(self.row, downs, self.rows_left), strict=True))
 
-    def advance(self, depth: int) -> None:
-        self.position.set(self.position + depth)
+    def advance(self, distance: int) -> None:
+        self.position.set(self.position + distance)
 
-    def copy(self, stage: Shared, ahead: Index = 0, depth: Value | None = None) -> None:
+    def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         for lines, cols in self.passes:
             row, byte = self.rows[lines], (self.position + (ahead + cols)) * self.layout.itemsize
-            inside = row >= 0 if depth is None else (row >= 0) & (depth > self.k + cols)
+            inside = row >= 0 if valid_k is None else (row >= 0) & (valid_k > self.k + cols)
             to, offset = self.layout.moved(stage, self.byte, lines, cols), self.gathered.offset(row, byte)
             lang.copy_async(to, self.gathered.bytes, offset, where(inside, VECTOR_BYTES, 0))
 
@@ -158,16 +158,16 @@ class Decoder(Copier):
         assert self.layout.side.coded
         self.elements, self.position = declare(name, self.layout.side.coded, args), Var(window.first + self.k)
 
-    def advance(self, depth: int) -> None:
-        self.position.set(self.position + depth)
+    def advance(self, distance: int) -> None:
+        self.position.set(self.position + distance)
 
-    def copy(self, stage: Shared, ahead: Index = 0, depth: Value | None = None) -> None:
+    def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         side, passes = self.layout.side, self.passes[:_DECODED_AT_ONCE]
         for first in lang.loop(0, self.layout.lines, passes[-1][0] + self.lines_at_once, unroll=1):
             for lines, cols in passes:
                 down, deeper = (first + lines, cols) if side.runs_along_k else (cols, first + lines)
                 inside = self.rows_left > down if side.is_ragged else lang.lift(True)
-                inside = inside if depth is None else inside & (depth > self.k + deeper)
+                inside = inside if valid_k is None else inside & (valid_k > self.k + deeper)
                 row, k = self.row + down, self.position + (ahead + deeper)
                 i, j = (row, k) if side.runs_along_k else (k, row)
                 run = self.elements.load(i, j, inside, self.run, side.dtype)
@@ -194,11 +194,11 @@ class Fragments:
             line, col = lane // 16 * 8 + lane % 8, lane // 8 % 2 * (VECTOR_BYTES // layout.itemsize)
         self.byte = layout.byte(first + line, col) if along_k else layout.byte(line, first + col)
 
-    def load(self, stage: Shared, k: int, depth: int) -> list[Value]:
-        """Load what an MMA of that depth takes from each 16 rows: one fragment of A, or two of B."""
+    def load(self, stage: Shared, k: int, mma_k: int) -> list[Value]:
+        """Load what an MMA with that K takes from each 16 rows: one fragment of A, or two of B."""
         tops = range(0, self.rows, 16)
         if self.layout.side.is_loaded_by_element:
-            places = [(y, x) for x in range(0, depth, 4) for y in (0, 8)]
+            places = [(y, x) for x in range(0, mma_k, 4) for y in (0, 8)]
             places = places if self.is_a else sorted(places)
             elements = [self._at(stage, top + y, k + x) for top in tops for y, x in places]
             if planes_of(self.layout.side.dtype) == 2:

@@ -37,10 +37,10 @@ def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
 
 
 @cache
-def _program(kernel: Mma, a: Side, b: Side, output: Output, depth: int) -> Program:
+def _program(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int) -> Program:
     return defer(
-        partial(gemm, kernel, a, b, output, depth),
-        f"sparse_mma_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}x{depth}",
+        partial(gemm, kernel, a, b, output, block_cols),
+        f"sparse_mma_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}x{block_cols}",
         threads=kernel.tile.threads,
         blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
     )
@@ -56,16 +56,16 @@ def _copy_part(to: Shared, layout: Layout, values: Global, start: Value, pitch: 
             lang.copy_async(run, values, start + ((line + lines) * pitch + col), 2 * _RUN)
 
 
-def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Arguments) -> None:
-    """`depth` is that of a sparse block."""
-    tile, block_k, stages, parts = kernel.tile, kernel.block_k, kernel.stages, depth // kernel.block_k
+def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: Arguments) -> None:
+    """`block_cols` is the width of a sparse block, along K."""
+    tile, block_k, stages, parts = kernel.tile, kernel.block_k, kernel.stages, block_cols // kernel.block_k
     arrays = Arrays(output, args)
-    lines, depth_of_b = LineScheduler(args, arrays.batch), args.scalar("k", I32)
+    lines, whole_k = LineScheduler(args, arrays.batch), args.scalar("k", I32)
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     turns, work = lines.tile_of(lang.block_index(), lang.lift(0))
     corner = Place(arrays.batch.indices(work.batch), work.line * tile.block_m, work.strip * tile.block_n)
-    window = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), depth_of_b)
+    window = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), whole_k)
     values = args.pointer("values", a.dtype)
     row, col = tile.warp_corner()
 
@@ -75,14 +75,17 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, depth: int, args: Argume
     memory = lang.shared(max(stages * stage_bytes, 2 * tile.threads * (tile.warp_n + 8)), align=128)
     b_in = Copier("b", b_layout, tile.threads, args, window)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
-    pitch, along = (depth, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
+    pitch, along = (block_cols, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
     steps = work.length * parts
     number, place = (Var(x) for x in lines.entry(work.start))
 
     def fetch(step: Value, stage: Value) -> None:
         with when(step < steps):
             inner = step % parts * block_k
-            start, k = place.to(I64) * (tile.block_m * depth) + inner * along, number * depth + inner
+            start, k = (
+                place.to(I64) * (tile.block_m * block_cols) + inner * along,
+                number * block_cols + inner,
+            )
             _copy_part(memory + stage, a_layout, values, start, pitch, tile.threads)
             b_in.copy(memory + stage + a_bytes, k, window.stop - k)
         lang.copy_async_commit()

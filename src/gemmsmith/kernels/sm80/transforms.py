@@ -41,19 +41,19 @@ class Transformer:
         self.copier, self.window = copier, window
         self.arrays = Arrays(output, args, prefix_of(name), window.arrays.batch)
 
-    def apply(self, stage: Shared, k: Index, depth: Value | None = None) -> None:
-        """Transform the tile that starts `k` into the block's part of K. Past `depth`, it stays zeros."""
+    def apply(self, stage: Shared, k: Index, valid_k: Value | None = None) -> None:
+        """Transform the tile that starts `k` into the block's part of K. Past `valid_k`, it stays zeros."""
         copier = self.copier
         if instructions(self.arrays.output.expression) < LONG:
-            self._rewrite(stage, k, depth, 0, copier.passes)
+            self._rewrite(stage, k, valid_k, 0, copier.passes)
             return
         first = [(lines, cols) for lines, cols in copier.passes if lines == 0]
         # Unrolled, the passes would be interleaved until they spill.
         for line in loop(0, copier.layout.lines, copier.lines_at_once, unroll=1):
-            self._rewrite(stage, k, depth, line, first)
+            self._rewrite(stage, k, valid_k, line, first)
 
     def _rewrite(
-        self, stage: Shared, k: Index, depth: Value | None, line: Index, passes: list[tuple[int, int]]
+        self, stage: Shared, k: Index, valid_k: Value | None, line: Index, passes: list[tuple[int, int]]
     ) -> None:
         copier, layout = self.copier, self.copier.layout
         along_k = layout.side.runs_along_k
@@ -64,8 +64,8 @@ class Transformer:
         for lines, cols in passes:
             run = layout.moved(stage + line * layout.pitch, copier.byte, lines, cols)
             [values] = cursor.finish([_load(run)], lines, cols)
-            if depth is not None:  # the transform of 0 may be anything
-                left, zero = depth - own_k, lift(0, values[0].dtype)
+            if valid_k is not None:  # the transform of 0 may be anything
+                left, zero = valid_k - own_k, lift(0, values[0].dtype)
                 values = [
                     where(left > (cols + i if along_k else lines), x, zero) for i, x in enumerate(values)
                 ]

@@ -37,13 +37,13 @@ class Staged(EpilogueSpec):
     output: Output
     store_mode: StoreMode
     slots: int = 1  # subtiles that each warp can have on their way out
-    depth: int = 0  # subtiles of the epilogue's arrays that it can have on their way in
+    load_stages: int = 0  # subtiles of the epilogue's arrays that it can have on their way in
 
     def subtiles(self, t: Tiling) -> Subtiles:
         return _subtiles(tuple([x.dtype for x in self.output.outs]), t.columns, t.mma_tiles, self.store_mode)
 
     def inputs(self, t: Tiling) -> EpilogueInputs:
-        return EpilogueInputs(self.output.inputs, t.columns, self.depth)
+        return EpilogueInputs(self.output.inputs, t.columns, self.load_stages)
 
     def held(self, t: Tiling) -> range:
         """Return the subtiles that wait in registers for the next tile's MMAs."""

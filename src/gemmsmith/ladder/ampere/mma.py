@@ -41,9 +41,9 @@ def kernel(p: Params, g: Gemm) -> None:
     def pair(matrix: Matrix, first: Value, k: Value) -> Value:
         return lang.pack_pair(*matrix.run(first + lane // 4, k + lane % 4 * 2, 2))
 
-    for depth in loop(0, g.k, 16):
-        a = [pair(g.a, top + row + y + i, depth + k) for y in rows for k in (0, 8) for i in (0, 8)]
-        b = [pair(g.b, left + col + x, depth + k) for x in cols for k in (0, 8)]
+    for k_start in loop(0, g.k, 16):
+        a = [pair(g.a, top + row + y + i, k_start + k) for y in rows for k in (0, 8) for i in (0, 8)]
+        b = [pair(g.b, left + col + x, k_start + k) for x in cols for k in (0, 8)]
         for y, x in acc:
             lang.mma(acc[y, x], a[y // 4 : y // 4 + 4], b[x // 4 : x // 4 + 2], F16)
 

@@ -101,8 +101,8 @@ def kernel(p: Params, g: Gemm) -> None:
     acc = [Registers.filled(p.thread_n, 0.0) for _ in range(p.thread_m)]
     put_on_other_side(*fetch())
     ready = [Var(value) for value in fragments(0)]
-    for depth in loop(0, g.k, p.block_k, unroll=1):
-        onward = where(depth + p.block_k < g.k, p.block_k, 0)  # the last step fetches its own tiles again
+    for k_start in loop(0, g.k, p.block_k, unroll=1):
+        onward = where(k_start + p.block_k < g.k, p.block_k, 0)  # the last step fetches its own tiles again
         from_a.move(0, onward)
         from_b.move(onward, 0)
         fetched = fetch()

@@ -108,7 +108,7 @@ def kernel(p: Params, g: Gemm) -> None:
         with when(thread % 128 < 2):
             lang.barrier_arrive_in(thread % 128, drained + turn % p.stages)
 
-    def fetch(top: Value, left: Value, depth: Value, turn: Value) -> None:
+    def fetch(top: Value, left: Value, k_start: Value, turn: Value) -> None:
         stage, done = tiles + turn % p.stages * stage_size, filled + turn % p.stages
         wait_for_room(turn)  # or the copies land under MMAs that still read the stage
         lang.barrier_arrive_expect(done, 2 * stage_size)  # some of which the other block fetches
@@ -116,13 +116,13 @@ def kernel(p: Params, g: Gemm) -> None:
         for k in range(0, p.block_k, 64):
             if p.cluster_n == 2:
                 part = rank * (p.block_m // 2)
-                lang.tma_multicast(stage + at(part, k), a_map, (top + part, depth + k), done, both)
-                lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
+                lang.tma_multicast(stage + at(part, k), a_map, (top + part, k_start + k), done, both)
+                lang.tma_load(stage + at(p.block_m, k), b_map, (left, k_start + k), done)
             else:
                 part = rank * (p.block_n // 2)
-                lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
+                lang.tma_load(stage + at(0, k), a_map, (top, k_start + k), done)
                 lang.tma_multicast(
-                    stage + at(p.block_m + part, k), b_map, (left + part, depth + k), done, both
+                    stage + at(p.block_m + part, k), b_map, (left + part, k_start + k), done, both
                 )
 
     def accumulators() -> dict[int, Registers]:

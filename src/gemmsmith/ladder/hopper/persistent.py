@@ -101,13 +101,13 @@ def kernel(p: Params, g: Gemm) -> None:
         with when(thread % 128 == 0):
             lang.barrier_arrive(drained + turn % p.stages)
 
-    def fetch(top: Value, left: Value, depth: Value, turn: Value) -> None:
+    def fetch(top: Value, left: Value, k_start: Value, turn: Value) -> None:
         stage, done = tiles + turn % p.stages * stage_size, filled + turn % p.stages
         wait_for_room(turn)  # or the copies land under MMAs that still read the stage
         lang.barrier_arrive_expect(done, 2 * stage_size)
         for k in range(0, p.block_k, 64):
-            lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
-            lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
+            lang.tma_load(stage + at(0, k), a_map, (top, k_start + k), done)
+            lang.tma_load(stage + at(p.block_m, k), b_map, (left, k_start + k), done)
 
     def accumulators() -> dict[int, Registers]:
         return {y: Registers.filled(words, 0, F32 if p.sum_bits == 32 else U32) for y in mma_tiles}

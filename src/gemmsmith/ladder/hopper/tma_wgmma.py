@@ -61,12 +61,12 @@ def kernel(p: Params, g: Gemm) -> None:
         """A swizzled row has 64 values. For each 64 of K, a stage has A's rows and then B's."""
         return (k // 64 * (p.block_m + p.block_n) + row) * 64 + k % 64
 
-    def fetch(top: Value, left: Value, depth: Value) -> None:
+    def fetch(top: Value, left: Value, k_start: Value) -> None:
         stage, done = tiles, filled
         lang.barrier_arrive_expect(done, 2 * stage_size)
         for k in range(0, p.block_k, 64):
-            lang.tma_load(stage + at(0, k), a_map, (top, depth + k), done)
-            lang.tma_load(stage + at(p.block_m, k), b_map, (left, depth + k), done)
+            lang.tma_load(stage + at(0, k), a_map, (top, k_start + k), done)
+            lang.tma_load(stage + at(p.block_m, k), b_map, (left, k_start + k), done)
 
     def accumulators() -> dict[int, Registers]:
         return {y: Registers.filled(words, 0, F32 if p.sum_bits == 32 else U32) for y in mma_tiles}

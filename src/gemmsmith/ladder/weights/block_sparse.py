@@ -48,10 +48,10 @@ def kernel(p: Params, g: Gemm) -> None:
                 lang.mma(acc[x], [upper[i], lower[i], upper[i + 1], lower[i + 1]], b[i : i + 2], F16)
 
     values = g.array("values", F16)
-    starts, depths, places = (g.array(name, I32) for name in ("starts", "depths", "places"))
+    starts, k_blocks, places = (g.array(name, I32) for name in ("starts", "k_blocks", "places"))
     for entry in loop(starts[left // 32] + warp, starts[left // 32 + 1], p.warps, unroll=2):
         block = places[entry].to(I64) * 1024 + row * 32 + along
-        multiply(32 * depths[entry], {x: pairs([*values.load_vector(block + x * 32, 8)]) for x in acc})
+        multiply(32 * k_blocks[entry], {x: pairs([*values.load_vector(block + x * 32, 8)]) for x in acc})
 
     partial_sums = lang.shared(p.warps * 512, F32)
     for x, sums in acc.items():

@@ -21,7 +21,7 @@ def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, de
     all_blocks = ceil_div(problem.a.batches, run.matrices) * ceil_div(problem.m, run.rows)
     blocks = ceil_div(all_blocks, device.multiprocessors)  # on the busiest SM
     tiles = run.matrices * ceil_div(run.rows, tile.height) * ceil_div(problem.n, tile.width)
-    warps, steps, loads = ceil_div(tiles, _WARP), problem.k // tile.depth, loads_of(tile)
+    warps, steps, loads = ceil_div(tiles, _WARP), problem.k // tile.step_k, loads_of(tile)
     a_bytes, b_bytes = copied_bytes(problem, run)
     sums = run.matrices * run.rows * problem.n * problem.accumulators
 

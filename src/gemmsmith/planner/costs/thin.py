@@ -26,7 +26,7 @@ class Traits(NamedTuple):
 
     height: Any
     width: Any
-    depth: Any
+    step_k: Any
     unroll: Any
     blocks_per_multiprocessor: Any
     arithmetic: Any  # instructions in a step
@@ -50,7 +50,7 @@ def estimate(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, devi
     """`problem` is as the kernel sees it, except that its result is `m` by `n`."""
     r, sms, k = device.rates.thin, device.multiprocessors, problem.k
     down, across, in_block = ceil_div(m, x.height), ceil_div(n, x.width), THREADS / x.lanes
-    tiles, stride = problem.a.batches * down * across, x.lanes * x.depth * x.unroll
+    tiles, stride = problem.a.batches * down * across, x.lanes * x.step_k * x.unroll
     filling = np.clip(
         np.floor(-x.parts * sms * x.blocks_per_multiprocessor * in_block / tiles),
         1,
@@ -75,13 +75,13 @@ def estimate(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, devi
     lanes = np.where(x.are_lanes_adjacent, np.minimum(x.lanes, _WARP), ceil_div(_WARP, in_block))  # in a warp
     cols, rows, matrices = spread(_WARP / lanes)
     a, b, out = problem.a, problem.b.transposed(), problem.result.out
-    a_lines = _touched(a, m, k, (rows, x.height), (lanes, x.depth), matrices, x.a_load_bytes, _LINE)
-    b_lines = _touched(b, n, k, (cols, x.width), (lanes, x.depth), matrices, x.b_load_bytes, _LINE)
+    a_lines = _touched(a, m, k, (rows, x.height), (lanes, x.step_k), matrices, x.a_load_bytes, _LINE)
+    b_lines = _touched(b, n, k, (cols, x.width), (lanes, x.step_k), matrices, x.b_load_bytes, _LINE)
     a_clocks, b_clocks = (
         np.maximum(lines * r.line_clocks, size * _WARP / _LINE)
         for lines, size in ((a_lines, x.a_load_bytes), (b_lines, x.b_load_bytes))
     )
-    loading = warps * ceil_div(span, x.lanes * x.depth) * (x.a_loads * a_clocks + x.b_loads * b_clocks)
+    loading = warps * ceil_div(span, x.lanes * x.step_k) * (x.a_loads * a_clocks + x.b_loads * b_clocks)
 
     sums = x.height * x.width * problem.accumulators
     stores = np.minimum(x.height, m) * ceil_div(np.minimum(x.width, n), x.stored) * len(problem.result.outs)

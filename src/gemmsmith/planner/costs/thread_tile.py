@@ -17,8 +17,8 @@ class Loads(NamedTuple):
     size: int  # of each, in bytes
 
     @classmethod
-    def of(cls, x: Reading, rows: int, depth: int) -> Loads:
-        return cls(rows * depth // (x.along * x.down), x.along * x.down * x.dtype.itemsize)
+    def of(cls, x: Reading, rows: int, step_k: int) -> Loads:
+        return cls(rows * step_k // (x.along * x.down), x.along * x.down * x.dtype.itemsize)
 
     @property
     def registers(self) -> int:
@@ -26,7 +26,7 @@ class Loads(NamedTuple):
 
 
 def loads_of(tile: ThreadTile) -> tuple[Loads, Loads]:
-    return Loads.of(tile.a, tile.height, tile.depth), Loads.of(tile.b, tile.width, tile.depth)
+    return Loads.of(tile.a, tile.height, tile.step_k), Loads.of(tile.b, tile.width, tile.step_k)
 
 
 def sum_registers(tile: ThreadTile) -> int:
@@ -44,4 +44,4 @@ def arithmetic_instructions(tile: ThreadTile, device: Device) -> float:
     )
     sides = (tile.a, tile.height), (tile.b, tile.width)
     converted = sum(rows for x, rows in sides if x.real_dtype.itemsize != tile.dtype.itemsize or tile.to_tf32)
-    return float(wide * tile.depth * (tile.height * tile.width * tile.a.planes**2 + converted))
+    return float(wide * tile.step_k * (tile.height * tile.width * tile.a.planes**2 + converted))

@@ -53,7 +53,7 @@ def _as_multiplied(problem: Problem) -> Problem:
         Matrix(x.slot, transform.out.dtype if transform else x.dtype, x.shape, x.strides)
         for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
     )
-    return replace(problem, a=a, b=b, more_bs=(), transforms=(None, None))
+    return replace(problem, a=a, bs=(b,), transforms=(None, None))
 
 
 def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
@@ -83,7 +83,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
         reads_a = row_gather(problem.a) is not None and not (pins.pack or problem.transforms[0])
     else:
         reads_a = gathers(problem, pins) and not (name == "mma" and is_fp8(problem.a.dtype))
-    if not problem.more_bs or problem.transforms[1]:
+    if not problem.has_several_bs or problem.transforms[1]:
         return Fusion(reads_a, b=True)
     if name == "persistent" and _whole_stack(problem, pins):
         return Fusion(reads_a, b=True, b_count=2)
@@ -161,7 +161,7 @@ def _with_plain_experts(launches: Launches, problem: Problem) -> Problem:
         experts = launches.transformed(
             experts, transform.map(lambda x: x.viewed(experts.shape)), "the experts"
         )
-    return replace(problem, b=experts, transforms=(None, None))
+    return replace(problem, bs=(experts,), transforms=(None, None))
 
 
 def _add_persistent(

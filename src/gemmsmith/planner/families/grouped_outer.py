@@ -43,10 +43,10 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
 
     a, b = for_each_group(tokens, "a").transposed(), for_each_group(problem.b, "b")
     out = replace(out, shape=(groups, k, out.cols), strides=(k * out.strides[-2], *out.strides[-2:]))
-    problem = replace(problem, a=a, b=b, result=problem.result.into(out))
-    depth = round_up(ceil_div(m, groups), 64)
+    problem = replace(problem, a=a, bs=(b,), result=problem.result.into(out))
+    group_k = round_up(ceil_div(m, groups), 64)
     typical = replace(
-        problem, a=replace(a, shape=(groups, k, depth)), b=replace(b, shape=(groups, depth, b.cols))
+        problem, a=replace(a, shape=(groups, k, group_k)), bs=(replace(b, shape=(groups, group_k, b.cols)),)
     )
     pins = replace(pins, kernel=name, swap=False, split=1)
     if name == "persistent":

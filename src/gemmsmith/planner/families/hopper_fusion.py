@@ -47,7 +47,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     # TMA rounds float32, and threads wouldn't. Weights with K in an order of their own need a copy of A.
     if gathers(problem, pins) and problem.a.dtype != F32 and not places_of(problem.b):
         return fusion(as_if_strided(problem), device, pins)._replace(a=True)
-    is_fp8_tuple = is_fp8(problem.a.dtype) and problem.more_bs and not problem.reads_through
+    is_fp8_tuple = is_fp8(problem.a.dtype) and problem.has_several_bs and not problem.reads_through
     if problem.is_plain or not (problem.a.dtype in (F16, BF16) or is_fp8_tuple):
         return NO_FUSION
     wanted = _is_thin_codebook(problem, 0), _is_thin_codebook(problem, 1)
@@ -70,7 +70,7 @@ def _ways(product: Product, device: Device, pins: Params) -> list[_Way]:
         Fusion(a=side == 0, b=side == 1) for side in range(2) if not pins.pack and _can_fuse(problem, side)
     ]
     fusions.append(NO_FUSION)
-    if problem.more_bs and len(set(map(_layout_of, problem.bs[-2:]))) == 1:
+    if problem.has_several_bs and len(set(map(_layout_of, problem.bs[-2:]))) == 1:
         fusions += [x._replace(b_count=2) for x in fusions if not x.b]
     ways = []
     for x in fusions:

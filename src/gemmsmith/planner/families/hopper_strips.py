@@ -60,4 +60,6 @@ def add(
 def _along_strips(kernel: KernelSpec) -> KernelSpec:
     x = kernel.epilogue
     assert isinstance(x, Staged)
-    return replace(kernel, scheduler=Strips(), epilogue=AlongStrips(x.output, x.store_mode, x.slots, x.depth))
+    return replace(
+        kernel, scheduler=Strips(), epilogue=AlongStrips(x.output, x.store_mode, x.slots, x.load_stages)
+    )

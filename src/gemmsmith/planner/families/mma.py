@@ -138,7 +138,7 @@ def may_win(problem: Problem, device: Device) -> bool:
 def _is_bare(problem: Problem) -> bool:
     """Return whether a problem is plain enough for narrow tiles, and for more blocks on an SM."""
     is_special = problem.result.reductions or problem.batch_invariant or problem.precision == "halves"
-    is_plain = not (problem.more_bs or problem.reads_through or problem.result.tile)
+    is_plain = not (problem.has_several_bs or problem.reads_through or problem.result.tile)
     return is_plain and is_sum_of_products(problem.operator) and not is_special
 
 
@@ -161,7 +161,7 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params, name
         dtype = _read_as(problem, x.dtype, device)
         is_ready = x.indexing or problem.operator.takes_complex or _is_read_unaligned(problem, x, dtype)
         operands.append(x if is_ready else launches.readable(x, side, dtype=dtype, by_rows=_by_rows(dtype)))
-    packed = problem.with_matrices(operands[0], [operands[1].transposed(), *problem.more_bs])
+    packed = problem.with_matrices(operands[0], [operands[1].transposed(), *problem.bs[1:]])
     return tiled.add(name, dense_menu, launches, packed, device, pins)
 
 

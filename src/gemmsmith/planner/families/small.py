@@ -86,10 +86,10 @@ def _ways(problem: Problem, device: Device, pins: Params) -> list[Way]:
 def _fitted(
     problem: Problem, height: int, width: int, device: Device
 ) -> tuple[Small, ThreadTile, Run] | None:
-    depth = math.gcd(problem.k, max(widest_vector(problem.a), widest_vector(problem.b.transposed())))
-    tile, threads = ThreadTile.of(problem, height, width, depth), TILES[height, width]
-    while sum(x.registers for x in loads_of(tile)) > _LOADED_REGISTERS and tile.depth > 1:
-        tile = ThreadTile.of(problem, height, width, tile.depth // 2)
+    step_k = math.gcd(problem.k, max(widest_vector(problem.a), widest_vector(problem.b.transposed())))
+    tile, threads = ThreadTile.of(problem, height, width, step_k), TILES[height, width]
+    while sum(x.registers for x in loads_of(tile)) > _LOADED_REGISTERS and tile.step_k > 1:
+        tile = ThreadTile.of(problem, height, width, tile.step_k // 2)
     sums = sum_registers(tile)
     room = _SHARED_ELEMENTS * problem.a.dtype.itemsize
     room = max(min(room, _MOST_SHARED_BYTES), 4 * sums * threads)
@@ -99,7 +99,7 @@ def _fitted(
     registers = round_up(max(64, sums + sum(x.registers for x in loads_of(tile)) + 32), 8)
     by_memory = device.shared_bytes_per_multiprocessor // (room + PADDING_BYTES + RESERVED_SHARED_BYTES)
     blocks = max(1, min(by_memory, 2**16 // (registers * threads)))
-    return Small(height, width, tile.depth, threads, room + PADDING_BYTES, blocks), tile, run
+    return Small(height, width, tile.step_k, threads, room + PADDING_BYTES, blocks), tile, run
 
 
 def _run(problem: Problem, height: int, bands: int, room: int, device: Device) -> Run | None:

@@ -24,14 +24,14 @@ _MOST_PARTIAL_BYTES = 2**26  # unless the split is pinned
 
 
 def menu(problem: Problem, device: Device, pins: Params) -> list[SparsePortable]:
-    (height, depth), kernels = block_of(problem.a), []
+    (height, block_cols), kernels = block_of(problem.a), []
     resident, copies = _reading(problem, device)
     for m in {min(height, 32), min(height, 64)}:
         for n in (32, 64, 128, 256):
             if problem.sum_dtype == F64:  # its sums take twice the registers, so a squad is half as wide
                 kernels += [SparsePortable(m, 16, n, 32, 2, dtype=F64)] * (max(m, 32) * n <= 32 * 128)
             elif m * n <= 32 * 256:
-                k = min(depth, 32 if m + n <= 160 else 16)
+                k = min(block_cols, 32 if m + n <= 160 else 16)
                 one_more = copies and n >= 128  # in narrower tiles, the teams' sums need those registers
                 kernels.append(SparsePortable(m, k, n, min(n, 64), resident + one_more, copies))
     pinned = [x for x in kernels if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]

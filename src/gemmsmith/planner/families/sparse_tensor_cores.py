@@ -61,7 +61,8 @@ def _swaps(problem: Problem) -> bool:
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
     if pins.kernel not in (None, *KERNELS) or (pins.split or 1) > 1:
         raise ValueError("params: sparse blocks take the persistent, mma or portable kernel, and no split")
-    problem = replace(problem, b=launches.readable(problem.b.transposed(), "the dense operand").transposed())
+    dense = launches.readable(problem.b.transposed(), "the dense operand")
+    problem = replace(problem, bs=(dense.transposed(),))
     is_hopper = pins.kernel == "persistent" if pins.kernel else _takes_wgmma(problem, device)
     choice = (_by_wgmma if is_hopper else _by_mma)(problem, device, pins)
     # A wgmma block takes only so many tiles, so whether few of them are enough depends on M.
@@ -84,10 +85,10 @@ def _bands(problem: Problem, width: int, room: float, group: int | None) -> Band
 
 
 def _by_mma(problem: Problem, device: Device, pins: Params) -> Choice:
-    height, depth = block_of(problem.a)
+    height, block_cols = block_of(problem.a)
     tile = next(x for x in _MMA_TILES if x.block_m == height)
     stages = min(max(pins.stages or _ENOUGH_STAGES, 2), 6)
-    kernel = Mma(tile, F32, min(depth, 32), 16, stages, 2, 0.0)
+    kernel = Mma(tile, F32, min(block_cols, 32), 16, stages, 2, 0.0)
     bands = _bands(problem, tile.block_n, device.l2_bytes / 4, pins.group)
     params = Params(kernel="mma", block_m=height, block_n=tile.block_n, stages=stages, group=bands.group)
     reason = "Each block of threads takes one line of sparse blocks, the longest first."
@@ -122,7 +123,7 @@ def _by_wgmma(problem: Problem, device: Device, pins: Params) -> Choice:
 
 
 def _tiling(problem: Problem, device: Device, pins: Params, swap: bool) -> Tiling:
-    height, depth = block_of(problem.a)
+    height, block_cols = block_of(problem.a)
     lines = ceil_div(problem.m, height) * problem.b.batches
     width, cluster = pins.block_n, pins.cluster_n
     if width is None or width not in _WIDTHS:  # take the widest that is filled and leaves few SMs idle
@@ -132,7 +133,7 @@ def _tiling(problem: Problem, device: Device, pins: Params, swap: bool) -> Tilin
     if (
         cluster not in (1, 2, 4)
         or not cluster
-        or 8 * cluster > min(height, depth, 8 * device.multiprocessors)
+        or 8 * cluster > min(height, block_cols, 8 * device.multiprocessors)
     ):
         pairs = height == 128 and ceil_div(problem.n, width) % 2 == 0 and device.clusters[1]
         cluster = 2 if pairs else 1
@@ -140,7 +141,7 @@ def _tiling(problem: Problem, device: Device, pins: Params, swap: bool) -> Tilin
     (a_k_major, block_m, cluster_m), (b_k_major, block_n, cluster_n) = sides[:: -1 if swap else 1]
     return Tiling(
         Types(problem.a.dtype, problem.a.dtype), a_k_major, b_k_major, block_m, block_n, cluster_m, cluster_n,
-        stages=0, k_bytes=min(2 * depth, ROW_BYTES), narrow_boxes=True,
+        stages=0, k_bytes=min(2 * block_cols, ROW_BYTES), narrow_boxes=True,
     )  # fmt: skip
 
 
@@ -158,8 +159,8 @@ def fitted(
         room = device.shared_bytes
     while kernel.shared_bytes > room:
         kernel = kernel.with_stages(kernel.tiling.stages - 1)
-    for depth, slots in (1, 1), (2, 1), (2, min(2, len(epilogue.subtiles(tiling).in_order))):
-        larger = replace(kernel, epilogue=replace(epilogue, depth=depth, slots=slots))
+    for load_stages, slots in (1, 1), (2, 1), (2, min(2, len(epilogue.subtiles(tiling).in_order))):
+        larger = replace(kernel, epilogue=replace(epilogue, load_stages=load_stages, slots=slots))
         kernel = larger if larger.shared_bytes <= room else kernel
     deeper = map(kernel.with_stages, range(stages or MOST_STAGES, kernel.tiling.stages, -1))
     return next((x for x in deeper if x.shared_bytes <= room and not stages), kernel)

@@ -32,12 +32,12 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     tiles = problem.a.batches * ceil_div(problem.m, TILING.block_m) * ceil_div(problem.n, TILING.block_n)
     wanted = 1 if problem.batch_invariant else max(1, _BLOCKS_PER_SM * device.multiprocessors // tiles)
     span = min(problem.k, max(_LEAST_SPAN, round_up(ceil_div(problem.k, wanted), TILING.block_k)))
-    count, owns = ceil_div(problem.k, span), problem.result.operands
+    count, of_result = ceil_div(problem.k, span), problem.result.operands
     if count > 1:
-        owns = tuple([x.viewed((count, *x.shape), (0, *x.strides)) for x in owns])
+        of_result = tuple([x.viewed((count, *x.shape), (0, *x.strides)) for x in of_result])
 
     def launch_of(x: Problem) -> Launch:
-        return term_sums.launch(x, owns, span)
+        return term_sums.launch(x, of_result, span)
 
     params = Params(kernel="portable", block_m=TILING.block_m, block_n=TILING.block_n, split=count)
     return Choice(

@@ -112,19 +112,19 @@ class Prices:
     def _menu(self, pins: Params) -> list[tuple[Thin, tuple[float, ...]]]:
         problem, found = self.oriented, list[tuple[Thin, tuple[float, ...]]]()
         for height, width in TILES:
-            tile = _with_depth(problem, height, width)
+            tile = _with_longest_step(problem, height, width)
             if sum_registers(tile) > _MOST_SUM_REGISTERS * (1 + (tile.dtype.itemsize == 8)):
                 continue
             a, b = loads_of(tile)
             loaded = a.registers + b.registers
-            most = min(_MOST_UNROLLED, _LOADED_REGISTERS // loaded, 2 * ceil_div(problem.k, tile.depth) - 1)
+            most = min(_MOST_UNROLLED, _LOADED_REGISTERS // loaded, 2 * ceil_div(problem.k, tile.step_k) - 1)
             unroll = pins.stages or 1 << max(most, 1).bit_length() - 1
             pointers = height // tile.a.down + width // tile.b.down
             registers = sum_registers(tile) + unroll * loaded + 2 * pointers + 24
             if unroll > 2 * _MOST_UNROLLED or registers > 255:
                 continue
             blocks = min(6, 256 // (registers + -registers % 8))
-            sizes = height, width, tile.depth, unroll, blocks
+            sizes = height, width, tile.step_k, unroll, blocks
             stored = Access.of(problem.result.out, width, written=True).vector
             found.append((Thin(*sizes), (*sizes, arithmetic_instructions(tile, self.device), *a, *b, stored)))
         pinned = [
@@ -146,7 +146,7 @@ class Prices:
         problem = self.oriented
         along_k = {x.strides[-1] == 1 for x in (problem.a, problem.b.transposed())}
         for lanes in [pins.lanes] if pins.lanes else _LANES:
-            steps = ceil_div(problem.k, lanes * kernel.depth)
+            steps = ceil_div(problem.k, lanes * kernel.step_k)
             if lanes > 1 and 2 * steps <= kernel.unroll and not pins.lanes:
                 continue
             for are_adjacent in sorted(along_k | {True}) if 1 < lanes < THREADS else [True]:
@@ -192,14 +192,14 @@ class Prices:
 _prices = lru_cache(maxsize=REMEMBERED)(Prices)
 
 
-def _with_depth(problem: Problem, height: int, width: int) -> ThreadTile:
+def _with_longest_step(problem: Problem, height: int, width: int) -> ThreadTile:
     """A step is one load deep, so that neighbouring lanes read neighbouring memory."""
     along_k = [x for x in (problem.a, problem.b.transposed()) if x.strides[-1] == 1]
-    depth = min(map(widest_vector, [x for x in along_k if x.rows > 1] or along_k), default=1)
+    step_k = min(map(widest_vector, [x for x in along_k if x.rows > 1] or along_k), default=1)
     while True:
-        tile = ThreadTile.of(problem, height, width, depth)
-        if depth == 1 or (
-            depth <= problem.k and sum(x.registers for x in loads_of(tile)) <= _LOADED_REGISTERS
+        tile = ThreadTile.of(problem, height, width, step_k)
+        if step_k == 1 or (
+            step_k <= problem.k and sum(x.registers for x in loads_of(tile)) <= _LOADED_REGISTERS
         ):
             return tile
-        depth //= 2
+        step_k //= 2

@@ -120,8 +120,8 @@ def _replace(folds: Sequence[Fold], order: Order) -> None:
     products, anchor = [x for fold in folds for x in fold.products], folds[0].anchor
     outputs = [x for fold in folds for x in fold.outputs]
     epilogue, folded = _epilogue(folds, order)
-    (rows, _, depth), widths = products[0].text, ", ".join(x.text[1] for x in products)
-    shape = f"{rows}x{f'({widths})' if products[1:] else widths}x{depth}"
+    (rows, _, k), widths = products[0].text, ", ".join(x.text[1] for x in products)
+    shape = f"{rows}x{f'({widths})' if products[1:] else widths}x{k}"
     fusion_report.note(Fusion(len(products), shape, folded))
     if not outputs or (len(products) == 1 and products[0].is_ours and not folds[0].nodes):
         return

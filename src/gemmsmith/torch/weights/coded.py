@@ -48,7 +48,7 @@ class CodedWeight(Weight):
 
     @staticmethod
     def _parts_of(matrix: Codebook) -> Parts:
-        if matrix.turned:
+        if matrix.is_transposed:
             raise ValueError("a layer takes a Codebook whose rows are its outputs, not a transpose")
         if not isinstance(matrix.codes, torch.Tensor):
             matrix = matrix.to(torch.empty(0))

@@ -62,7 +62,7 @@ class SparseWeight(Weight):
     def _parts_of(matrix: BlockSparse) -> Parts:
         if not isinstance(matrix.dtype, torch.dtype):
             matrix = matrix.to(torch.empty(0))
-        elif matrix.turned:
+        elif matrix.is_transposed:
             matrix = matrix.to(matrix)
         values = nn.Parameter(copy_of(matrix.values))
         form = torch.tensor(matrix.shape, device=values.device)

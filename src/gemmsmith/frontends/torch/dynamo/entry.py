@@ -24,7 +24,7 @@ _Function = Callable[..., Any]
 
 _LEAVES = torch.Tensor, bool, int, float, complex, str, torch.dtype
 _PARAMETER_COUNTS = {"transform_a": 1, "transform_b": 1, "index": 2, "add": 2, "multiply": 2}
-_HOST_ATTRIBUTES = "_home", "_places"  # a BlockSparse has these only to convert itself
+_HOST_ATTRIBUTES = "_location", "_coordinates"  # a BlockSparse has these only to convert itself
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
