@@ -181,14 +181,15 @@ STATIC = {"targets": ["Linear"], "weights": FP8, "input_activations": FP8 | {"dy
         {"quant_method": "modelopt", "quant_algo": "FP8"},
     ],
 )
-def test_fixed_scales_leave_the_activations_as_they_are(settings, tmp_path):
+def test_static_scales_give_way_to_a_scale_for_each_token(settings, tmp_path):
     reference = written(tmp_path, name="fp8_tensor")
     names = "q_proj.input_scale", "q_proj.activation_scale", "k_proj.output_scale", "q_scale", "k_scale"
-    folder = edited(tmp_path, {f"model.layers.0.self_attn.{x}": torch.ones(()) for x in names}, **settings)
-    assert_matches(from_pretrained(folder, dtype=torch.float32), reference)
-    assert (
-        from_pretrained(folder, activations="fp8").model.layers[0].mlp.up_proj.operand().activations == "fp8"
-    )
+    clipping = {f"model.layers.0.self_attn.{x}": torch.full((), 1e-6) for x in names}
+    folder = edited(tmp_path, clipping, **settings)
+    assert_matches(from_pretrained(folder, dtype=torch.float32, activations=None), reference)
+    logits = from_pretrained(folder, dtype=torch.float32)(IDS).logits
+    assert torch.equal(logits, opened(tmp_path, activations="fp8")(IDS).logits)
+    assert 1e-3 < error_of(logits, reference(IDS).logits) < 0.2
 
 
 def test_awqs_scaled_activation_is_refused(tmp_path):

@@ -1,8 +1,7 @@
 """Other projects' quantization methods: what a checkpoint's config says about reading each layer.
 
-Our kernels find the scales of fp8 activations for each token or block. Where a checkpoint fixes those scales,
-ours would round differently, which is further from its results than no rounding. So its activations stay as
-they are.
+A checkpoint that asks for fp8 activations gets them, with the scales that our kernel finds for each token or
+block. Those also replace a static scale, which would clip the outliers that its calibration didn't see.
 """
 
 from __future__ import annotations
@@ -76,8 +75,7 @@ def _gptq(config: Config) -> Method:
 
 def _fp8(config: Config) -> Method:
     _require("FP8", "fmt", config.get("fmt", "e4m3"), "e4m3")
-    activations = None if str(config.get("activation_scheme")).lower() == "static" else "fp8"
-    return lambda name: ("fp8", {"block": config.get("weight_block_size"), "activations": activations})
+    return lambda name: ("fp8", {"block": config.get("weight_block_size"), "activations": "fp8"})
 
 
 def _bitsandbytes(config: Config) -> Method:
@@ -87,14 +85,12 @@ def _bitsandbytes(config: Config) -> Method:
 
 def _modelopt(config: Config) -> Method:
     _require("ModelOpt", "quant_algo", algorithm := str(config.get("quant_algo")), "nvfp4", "fp8")
-    return lambda name: (algorithm.lower(), {})  # the activations of both have fixed scales
+    return lambda name: (algorithm.lower(), {"activations": "fp8"} if algorithm.lower() == "fp8" else {})
 
 
 def _compressed_tensors(config: Config) -> Method:
-    method, schemes = "compressed-tensors", (config.get("config_groups") or {}).values()
-    groups = [
-        x if isinstance(x, Mapping) else {"targets": x} for x in schemes
-    ]  # a preset has only its targets
+    method, schemes = "compressed-tensors", (config.get("config_groups") or {}).items()
+    groups = [x if isinstance(x, Mapping) else _preset(name, x) for name, x in schemes]
     _require(
         method, "a sparsity format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense"
     )
@@ -110,12 +106,17 @@ def _compressed_tensors(config: Config) -> Method:
         is_in_bytes_or_words = weights.get("type") == "int" or weights.get("num_bits") == 8
         if is_in_bytes_or_words and weights.get("strategy") == "group" and (named or len(groups) == 1):
             keywords["group_size"] = weights.get("group_size")  # shapes don't show a short last group
-        is_fp8 = all((x.get("type"), x.get("num_bits")) == ("float", 8) for x in (weights, inputs))
-        if is_fp8 and inputs.get("dynamic") is True and inputs.get("strategy") != "tensor":
+        if (inputs.get("type"), inputs.get("num_bits")) == ("float", 8):
             keywords["activations"] = "fp8"
         return method, keywords
 
     return reading
+
+
+def _preset(name: str, targets: Any) -> Config:
+    """A preset's name stands for its settings. The tensors tell all but the type of the activations."""
+    is_fp8 = name.upper() in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    return {"targets": targets, "input_activations": {"type": "float", "num_bits": 8} if is_fp8 else None}
 
 
 def _matches(target: str, name: str) -> bool:
