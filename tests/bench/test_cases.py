@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from gemmsmith.bench import dense  # noqa: E402
-from gemmsmith.bench.cases import NAMES, cases_of, runner  # noqa: E402
+from gemmsmith.bench.cases import NAMES, cases_of, libraries, runner, suites_of  # noqa: E402
 from gemmsmith.bench.cases.tensors import compare, sample  # noqa: E402
 from gemmsmith.bench.corners import MOST_ELEMENTS, Corner, drawn  # noqa: E402
 from gemmsmith.bench.dtypes import DTYPES  # noqa: E402
@@ -57,7 +57,8 @@ SHRUNK = {
     "mma_sync.SIZES": [(40, 24, 64)],
     "invariant.SHAPES": [Shape(name="layer", m=16, n=24, k=64, trans_b=True)],
 }
-FULL_SIZE = cases_of(NAMES)
+ON_TENSORS = [x for x in suites_of(NAMES) if x != "libraries"]
+FULL_SIZE = cases_of(ON_TENSORS)
 NEUTRAL = {"max-plus": -math.inf, "min-plus": math.inf, "max-min": -math.inf, "log-sum-exp": -math.inf}
 
 
@@ -70,7 +71,7 @@ def shrink(monkeypatch):
         replace(c, peers=c.peers[:1])
         if c.suite in ("sparse", "reductions", "mma_sync", "formats", "block_scales")
         else c
-        for c in cases_of(NAMES)
+        for c in cases_of(ON_TENSORS)
     ]
 
 
@@ -123,7 +124,7 @@ def test_peers_run_and_compute_what_they_claim(case):
 
 @pytest.mark.exhaustive
 def test_every_case_goes_through_a_race(shrunk, monkeypatch):
-    def race(contenders, mode, device, queued):
+    def race(contenders, mode, device, clocks):
         return {name: Timed(10.0, len(calls) - 1, calls[-1]()) for name, calls in contenders.items()}
 
     def peak_bytes(call):
@@ -147,6 +148,21 @@ def test_every_case_goes_through_a_race(shrunk, monkeypatch):
         ("training", [2 * (2 * 40 + 3 * 128) * 32] * 2),
     ]
     assert not [peer.refusal for row in rows for peer in row.peers if peer.refusal]
+
+
+def test_a_product_through_jax_is_checked_and_timed_by_the_wall_clock(monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(dense, "DEVICE", "cpu")
+    monkeypatch.setattr(libraries, "drawn", lambda seed, count: [Corner("fp64", 3, 5, 16, 2, "TN")])
+    monkeypatch.setattr(libraries, "find_spec", lambda name: name == "jax")
+    had_64_bits = jax.config.jax_enable_x64
+    try:
+        (row,) = runner.measure_cases(libraries.cases(0), ["burst"], 1)
+    finally:
+        jax.config.update("jax_enable_x64", had_64_bits)
+    assert row.problem is None
+    assert max(row.relative_error, row.peers[0].relative_error) < 1e-15
+    assert row.ratio(row.peers[0]) > 0
 
 
 def test_a_seed_draws_the_same_extremes_from_one_element_to_the_most():

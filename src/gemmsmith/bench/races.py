@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from gemmsmith.timing import timer
 from gemmsmith.timing.timer import Call, Clock, Contender, Loop, Timed
-from gemmsmith.timing.torch_clocks import GRAPH, QUEUE, captured
+from gemmsmith.timing.torch_clocks import GRAPH, captured
 
 NEIGHBOUR_ELEMENTS = 4096
 
@@ -23,11 +23,15 @@ SCREEN_ROUNDS = 3
 
 
 def race(
-    contenders: Mapping[str, Sequence[Call]], mode: str, *, device: str = "cuda", queued: Collection[str] = ()
+    contenders: Mapping[str, Sequence[Call]],
+    mode: str,
+    *,
+    device: str = "cuda",
+    clocks: Mapping[str, Clock] = {},
 ) -> dict[str, Timed]:
     """Time each contender, which is a list with one call for each input set.
 
-    The contenders named in `queued` are timed without a CUDA graph.
+    Each is timed in a CUDA graph, unless `clocks` has another clock for it.
     """
     if mode == "neighbours":
         counter = torch.zeros(NEIGHBOUR_ELEMENTS, device=device)
@@ -39,7 +43,7 @@ def race(
         contenders = {
             name: [partial(after_neighbour, x) for x in calls] for name, calls in contenders.items()
         }
-    entered = {name: Contender(QUEUE if name in queued else GRAPH, x) for name, x in contenders.items()}
+    entered = {name: Contender(clocks.get(name, GRAPH), x) for name, x in contenders.items()}
     return timer.race(entered, sustained=mode == "sustained")
 
 

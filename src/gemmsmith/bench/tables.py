@@ -163,12 +163,22 @@ def case_tables(reports: Sequence[Report]) -> Iterator[Table]:
         if rows := [[mean.dtype, mean.peer, *_mean_cells(mean)] for mean in means(cases)]:
             yield Table(f"Geometric mean of the ratio, {title}", columns, rows)
 
-        drawn = [(case, peer) for case in cases for peer in case.peers if case.suite == DRAWN]
-        if ratios := sorted(ratio for case, peer in drawn if (ratio := case.ratio(peer))):
-            columns = [Column(name, numeric=True) for name in ("rows", *_QUANTILES, f"below {_SLOW}")]
-            cells = [f"{ratios[round(x * (len(ratios) - 1))]:.2f}" for x in _QUANTILES.values()]
-            slow = sum(ratio < _SLOW for ratio in ratios)
-            yield Table(f"Spread of the ratio, {title}", columns, [[str(len(ratios)), *cells, str(slow)]])
+        drawn: dict[str, list[float]] = {}
+        for case in cases:
+            for peer in case.peers:
+                if case.suite in DRAWN and (ratio := case.ratio(peer)):
+                    drawn.setdefault(peer.name, []).append(ratio)
+        if drawn:
+            names = "rows", *_QUANTILES, f"below {_SLOW}"
+            columns = [Column("Peer"), *(Column(name, numeric=True) for name in names)]
+            yield Table(
+                f"Spread of the ratio, {title}", columns, [[x, *_spread(y)] for x, y in drawn.items()]
+            )
+
+
+def _spread(ratios: Sequence[float]) -> list[str]:
+    cells = [f"{sorted(ratios)[round(x * (len(ratios) - 1))]:.2f}" for x in _QUANTILES.values()]
+    return [str(len(ratios)), *cells, str(sum(ratio < _SLOW for ratio in ratios))]
 
 
 def model_tables(reports: Sequence[Report]) -> Iterator[Table]:

@@ -71,7 +71,8 @@ def bench(
         typer.Option(metavar="COUNT", help=f"For --tuned: candidates for each shape ({BUDGET} by default)."),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="NUMBER", help="For fresh and extremes. The default is random.")
+        int | None,
+        typer.Option(metavar="NUMBER", help="For the suites that are drawn. The default is random."),
     ] = None,
     output: Output = None,
     plot: Plot = None,
@@ -140,11 +141,11 @@ def bench(
     else:
         chosen, typed, overheads = choose_shapes(shapes, suite or ["all"], [*NAMES, *models.NAMES, FRESH])
         names = [] if shapes else split_commas(suite or [])
-        if FRESH in names or DRAWN in suites_of(names):
+        if FRESH in names or {*DRAWN} & {*suites_of(names)}:
             seed = new_seed() if seed is None else seed
             chosen += fresh_shapes(seed) if FRESH in names else []
         elif seed is not None:
-            raise ValueError(f"--seed draws the suite {FRESH} or {DRAWN}. Add it to --suite.")
+            raise ValueError(f"--seed draws the suites {', '.join([FRESH, *DRAWN])}. Add one to --suite.")
         if (triton or tuned) and not chosen:
             raise ValueError("--triton and --tuned are for the suites of shapes, and --suite chooses none.")
         cases = _choose_cases(names, skip_slow, seed or 0)

@@ -55,10 +55,11 @@ class Loop:
         results: list[Any] = [None]
         *earlier, last = (contender.calls[i % len(contender.calls)] for i in range(repeats))
 
-        def work() -> None:
+        def work() -> Any:
             for call in earlier:
                 call()
             results[0] = last()
+            return results[0]
 
         self._results, self._replay = results, resources.enter_context(contender.clock.start(work))
         self.first_us = self.us()  # a graph's first replay also uploads it

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -76,19 +76,22 @@ def synchronize() -> None:
 
 
 @contextmanager
-def _on_the_host(work: Call, *, waits_for_gpu: bool) -> Iterator[Replay]:
+def _on_the_host(wait: Callable[[Any], object], work: Call) -> Iterator[Replay]:
     def replay() -> float:
         synchronize()
         began = time.perf_counter()
-        work()
-        if waits_for_gpu:
-            synchronize()
+        wait(work())
         return (time.perf_counter() - began) * 1e6
 
     yield replay
 
 
+def wall_clock(wait: Callable[[Any], object]) -> Clock:
+    """Return a clock that runs until `wait` returns. That function takes the last call's result."""
+    return Clock(partial(_on_the_host, wait))
+
+
 GRAPH = Clock(captured)
 QUEUE = Clock(_queued, MOST_QUEUED)  # the GPU's time, for calls that can't be captured
-WALL = Clock(partial(_on_the_host, waits_for_gpu=True))  # the host's and the GPU's time together
-HOST = Clock(partial(_on_the_host, waits_for_gpu=False))  # the time until the last call returns
+WALL = wall_clock(lambda result: synchronize())  # the host's and the GPU's time together
+HOST = wall_clock(lambda result: None)  # the time until the last call returns

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gemmsmith.bench.cases.case import Case
 
-DRAWN = "extremes"  # the suite that takes a seed
+DRAWN = "extremes", "libraries"  # the suites that take a seed
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
     "structured": ("quantized", "formats", "block_scales", "grouped", "moe", "sparse"),
@@ -17,7 +17,7 @@ GROUPS = {
     "reducing": ("reductions",),
     "emulation": ("residues",),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
-    "science": ("corners", "wide_types", DRAWN, "symmetric"),
+    "science": ("corners", "wide_types", *DRAWN, "symmetric"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]
 
@@ -32,5 +32,5 @@ def cases_of(names: Collection[str], seed: int = 0) -> list[Case]:
     found = []
     for suite in suites_of(names):
         module = importlib.import_module(f"{__name__}.{suite}")
-        found += module.cases(seed) if suite == DRAWN else module.cases()
+        found += module.cases(seed) if suite in DRAWN else module.cases()
     return found

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemmsmith.bench.accuracy import MOST_RELATIVE_ERROR, Accuracy
+from gemmsmith.timing.timer import Clock
 
 Inputs = tuple[Any, ...]  # each has `nbytes`, unless the case has `bytes_read`
 
@@ -37,4 +38,5 @@ class Case:
     most_relative_error: float = MOST_RELATIVE_ERROR
     measures_memory: bool = False  # report one call's peak memory, for us and for each peer
     peers: Sequence[Peer] = ()
+    clock: Clock | None = None  # times every contender, in place of a CUDA graph
     parameters: dict[str, float] = field(default_factory=dict)  # the values that the suite varies, for plots

@@ -17,6 +17,7 @@ from gemmsmith.bench.kinds import KINDS
 from gemmsmith.bench.operands import peer_settings
 from gemmsmith.bench.races import peak_bytes, race
 from gemmsmith.bench.rows import failure
+from gemmsmith.timing.torch_clocks import QUEUE
 
 FEW_INPUT_SETS = 8  # enough if each result is larger than the L2, and so evicts the inputs
 LONGEST_REFUSAL = 200  # characters
@@ -83,8 +84,10 @@ def _measure(case: Case, mode: str, l2_bytes: int, refusals: _Refusals) -> CaseR
                 refusals[peer] = failure(error)[:LONGEST_REFUSAL]
 
         peaks = {name: peak_bytes(calls[0]) for name, calls in contenders.items() if case.measures_memory}
-        queued = [peer.name for peer in case.peers if not peer.in_graph]
-        times = race(contenders, mode, device=dense.DEVICE, queued=queued)
+        clocks = {peer.name: QUEUE for peer in case.peers if not peer.in_graph}
+        if case.clock:
+            clocks = dict.fromkeys(contenders, case.clock)
+        times = race(contenders, mode, device=dense.DEVICE, clocks=clocks)
         ours = times[""]
         if fault := case.check(ours.last_result, *sets[ours.last_set]).fault(case.most_relative_error):
             return replace(row, problem=f"wrong result in the timed graph: {fault}")
