@@ -137,6 +137,40 @@ def test_codebooks(target):
     assert abs(target.read(found).astype(F32)).max() > 4
 
 
+@on("torch_cpu", "torch_gpu")
+def test_a_repeated_call_sees_new_arrays_and_numbers(target):
+    gate, _, down = layer()
+    for seed, limit in enumerate((1.0, 0.5, 2.0)):
+        (ids, weights), x, up = routed(6, seed=seed), small((6, K), seed), small((G, N), seed)
+        factors, out, shared = target.input(up), target.output((6, K), F32), target.input(gate)
+        version = out._version
+        gs.moe(
+            target.input(x), (shared, shared), *map(target.input, (down, ids, weights)), out=out,
+            epilogue=lambda g, _, y=factors, z=limit: gs.relu(g) * gs.per_group(y) * z,
+        )  # fmt: skip
+        target.check(out, limit * expected(x, gate, 0 * gate, down, ids, weights, (0, up, 0)))
+        assert out._version > version
+    with pytest.raises(ValueError, match="same first axes"):
+        gs.moe(target.input(x), shared, *map(target.input, (down, ids, weights[:, :2])))
+
+
+@on("torch_cpu", "torch_gpu")
+def test_a_repeated_call_follows_gradients_and_autocast(target):
+    torch, (floats, ids) = target.torch, tensors(target, target.torch.float32)
+    for _ in range(2):
+        assert not ours(*[x.detach() for x in floats], ids).requires_grad
+        assert_same_gradients(target, ours, floats, ids, 1e-4)
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast(ids.device.type, dtype):
+                assert gs.moe(floats[0], floats[1], floats[3], ids, floats[4]).dtype == dtype
+
+
+def test_an_error_points_at_the_line_that_reads_a_bad_array():
+    (ids, weights), x, (gate, _, down), wide = routed(6), small((6, K), 0), layer(), np.ones(N + 1, F32)
+    with pytest.raises(ValueError, match=r"used at .*acc \* wide"):
+        gs.moe(x, gate, down, ids, weights, epilogue=lambda acc: acc * wide)
+
+
 def test_bad_arguments_are_refused():
     (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
     rows = np.ones((6, 1), F32)
@@ -146,6 +180,10 @@ def test_bad_arguments_are_refused():
         (ValueError, "same first axes", (x[1:], gate, down, ids, weights), {}),
         (ValueError, r"must be \[g, n, k\]", (x, down, down, ids, weights), {}),
         (ValueError, "down_bias must", (x, gate, down, ids, weights), {"down_bias": np.ones(K)}),
+        (TypeError, "bias must be an array", (x, gate, down, ids, weights), {"bias": [1.0]}),
+        (TypeError, "x must be an array", (x.tolist(), gate, down, ids, weights), {}),
+        (TypeError, "experts must be an array", (x, gate, down, ids.tolist(), weights), {}),
+        (TypeError, "can't be a list", (x, [gate, up], down, ids, weights), {}),
         (TypeError, "one value", (x, gate, down, ids, weights), {"epilogue": lambda a: (a, a)}),
         (TypeError, "elementwise", (x, gate, down, ids, weights), {"epilogue": lambda a: gs.sum(a, axis=-1)}),
         (ValueError, "sorted order", (x, gate, down, ids, weights), {"epilogue": lambda a: a * rows}),

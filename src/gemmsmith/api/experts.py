@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import lru_cache
 from typing import Any
 
-from gemmsmith.api.calls import call_of, check_function, checked_sms, right_operands, run_call
+from gemmsmith.api.calls import call_of, check_function, checked_sms, point_at_line, right_operands, with_out
 from gemmsmith.api.codebook import Codebook
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.grouped import with_group_rows
+from gemmsmith.api.grouped import check_group_rows
 from gemmsmith.api.keywords import Function
 from gemmsmith.api.products import PLUS_BIAS
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.arrays import is_complex, numpy_dtype
 from gemmsmith.core.arithmetic import rank
-from gemmsmith.core.call import Formatted
+from gemmsmith.core.call import DEFAULTS, PLAIN, Call, Formatted, Options
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression.functions import per_group
 from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.expression.traced import apply
-from gemmsmith.formats.gathers import gathered
-from gemmsmith.formats.groups import group_rows, in_groups
-from gemmsmith.formats.row_sums import routing
-from gemmsmith.frontends.routing import dispatch, expert_steps_for
+from gemmsmith.formats.groups import group_rows
+from gemmsmith.frontends.routing import dispatch_layer, expert_steps_for
 from gemmsmith.kernels.copies.top_experts import LANES, MOST_EXPERTS
 from gemmsmith.lang import BF16, F16, F32, I32, I64
 
@@ -80,35 +77,36 @@ def moe(
     each. `bias` is [g, n] or a tuple likewise. `down` is [g, k, n], and `down_bias` is [g, k].
     The stacks can be quantized. A Codebook holds a stack as one matrix, of [g * n, k] or [g * k, n].
     """
-    keywords: dict[str, Any] = {"batch_invariant": batch_invariant, "max_sms": max_sms}
     if under_dynamo():
-        keywords |= {"epilogue": epilogue, "bias": bias, "down_bias": down_bias, "out_dtype": out_dtype}
+        keywords = {"epilogue": epilogue, "bias": bias, "down_bias": down_bias, "out_dtype": out_dtype}
+        keywords |= {"batch_invariant": batch_invariant, "max_sms": max_sms}
         return dynamo().call(moe, x, first, down, experts, weights, out=out, **keywords)
-    check_function("epilogue", epilogue)
     stacks, _ = right_operands(first, epilogue)
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)
-    _check_routing(x, experts, weights)
-    groups = _group_count(x.shape[-1], stacks, biases, down, down_bias)
-    activation = _recorded_activation(epilogue, biases, len(stacks))
-    max_sms = None if max_sms is None else checked_sms(max_sms)
+    activation, leading = _recorded_activation(epilogue, biases, len(stacks)), None
+    if getattr(x, "ndim", None) != 2:
+        _check_routing(x, experts, weights)
+        if out is not None:
+            raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
+        leading, x, experts, weights = tuple(x.shape[:-1]), *map(_as_matrix, (x, experts, weights))
 
-    leading = tuple(x.shape[:-1])
-    if out is not None and len(leading) != 1:
-        raise ValueError(f"with out, x must be [t, k], not {tuple(x.shape)}. Reshape both.")
-    x, experts, weights = _as_matrix(x), _as_matrix(experts), _as_matrix(weights)
-    offsets, tokens, rows, choices = expert_steps_for(experts).sort_by_expert(experts, groups, max_sms)
-    # These are `grouped_matmul`'s Calls. Its checks would only repeat those above, at a cost to every call.
-    if batch_invariant is False and max_sms is None:
-        keywords = {}
-    firsts = tuple([in_groups(_transposed(stack), offsets) for stack in stacks])
-    call = with_group_rows(call_of(gathered(x, tokens), firsts, activation, None, None, None, keywords))
-    hidden = run_call(call, None, epilogue, keywords)
-    plus_bias = None if down_bias is None else Recording(PLUS_BIAS, (group_rows(down_bias),), ())
-    downs = (in_groups(_transposed(down), offsets),)
-    results = dispatch(call_of(hidden, downs, plus_bias, None, None, None, keywords))
-    limit = None if max_sms is None else {"max_sms": max_sms}  # a row's sum is always batch-invariant
-    y = dispatch(call_of(routing(weights, rows, choices), (results,), None, out, out_dtype, None, limit))
-    return _with_axes(y, leading) if out is None else out
+    def checked_groups() -> int:
+        _check_routing(x, experts, weights)
+        groups, n = _checked_sizes(x.shape[-1], stacks, biases, down, down_bias)
+        _check_activation(activation, groups, n)
+        return groups
+
+    is_usual = batch_invariant is False and max_sms is None
+    options = DEFAULTS if is_usual else _checked_options(batch_invariant, max_sms)
+    call = Call(x, stacks, activation, options)
+    plus_bias = PLAIN if down_bias is None else Recording(PLUS_BIAS, (group_rows(down_bias),), ())
+    rest = Call(experts, (weights, down), plus_bias, DEFAULTS if out_dtype is None else Options(out_dtype))
+    try:
+        y = dispatch_layer(call, rest if out is None else with_out(rest, out), checked_groups)
+    except (TypeError, ValueError) as error:
+        point_at_line(error, call, epilogue, {})
+        raise
+    return out if out is not None else y if leading is None else _with_axes(y, leading)
 
 
 def _as_matrix(x: Any) -> Any:
@@ -119,10 +117,9 @@ def _with_axes(x: Any, leading: tuple[int, ...]) -> Any:
     return x if len(leading) == 1 else x.reshape(*leading, x.shape[-1])
 
 
-def _transposed(stack: Any) -> Any:
-    if isinstance(stack, Formatted):
-        return stack.T if isinstance(stack, Codebook) else stack.mT  # type: ignore[attr-defined]
-    return stack.swapaxes(1, 2)
+def _checked_options(batch_invariant: bool, max_sms: int | None) -> Options:
+    keywords = {"batch_invariant": batch_invariant, "max_sms": max_sms}
+    return call_of(None, (), None, None, None, None, keywords).options
 
 
 def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Function:
@@ -169,7 +166,6 @@ def _check_routing(x: Any, experts: Any, weights: Any) -> None:
         raise ValueError(f"`gs.moe` takes up to {_MOST_CHOICES:,} ids, not {count:,}. Take fewer tokens.")
 
 
-@lru_cache(maxsize=256)
 def _check_dtypes(x: Any, experts: Any, weights: Any) -> None:
     if numpy_dtype(experts) not in (I32, I64):
         raise TypeError(f"experts must be int32 or int64, not {experts}. It comes before weights.")
@@ -178,8 +174,10 @@ def _check_dtypes(x: Any, experts: Any, weights: Any) -> None:
             raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
 
 
-def _group_count(k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any) -> int:
-    """Check the experts' shapes against each other, and return their number."""
+def _checked_sizes(
+    k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any
+) -> tuple[int, int]:
+    """Check the experts' shapes against each other, and return their number and their width."""
     last = _shape_of_stack(down, "down")
     if isinstance(down, Codebook) and k and last[0] % k == 0:
         last = last[0] // k, k, last[1]
@@ -193,39 +191,47 @@ def _group_count(k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down:
                 f"x has K={k} and down has the shape {last}, so the first weights must be [g, n, k] = "
                 f"{(groups, n, k)}, not {shape}. Pass gate and up as a tuple of views."
             )
-    if biases and len(biases) != len(stacks):
-        raise TypeError(f"with {len(stacks)} first weights, bias must be None or a tuple of as many arrays")
     for name, x, wanted in (*[("bias", x, n) for x in biases], ("down_bias", down_bias, width)):
         if x is not None and _shape_of(x, name) != (groups, wanted):
             raise ValueError(f"{name} must have the shape {(groups, wanted)}, not {tuple(x.shape)}")
     if down_bias is not None and is_complex(down_bias.dtype):
         raise TypeError(f"in `gs.moe`, down_bias must hold real numbers, not {down_bias.dtype}")
-    return groups
+    return groups, n
 
 
-def _recorded_activation(epilogue: Function | None, biases: tuple[Any, ...], count: int) -> Recording | None:
-    """Check and return the first product's epilogue, which adds the biases and then applies the user's."""
+def _recorded_activation(epilogue: Function | None, biases: tuple[Any, ...], count: int) -> Recording:
+    """Return the first product's epilogue, which adds the biases and then applies the user's."""
+    check_function("epilogue", epilogue)
     if epilogue is None and count > 1:
         raise TypeError(
             f"{count} first weights need an epilogue that joins them, such as `lambda g, u: gs.silu(g) * u`"
         )
-    if (function := _after_biases(epilogue, biases) if biases else epilogue) is None:
-        return None
+    if not biases:
+        return PLAIN if epilogue is None else record(epilogue, 0, count)
+    if len(biases) != count:
+        raise TypeError(f"with {count} first weights, bias must be None or a tuple of as many arrays")
     try:
-        expression, arrays, _ = recording = record(function, 0, count)
-    except TypeError:
-        if biases and epilogue:
-            record(epilogue, 0, count)  # so that the error describes the user's function
+        return record(_after_biases(epilogue, biases), 0, count)
+    except TypeError:  # so that the error describes the user's own arguments
+        for x in (x for x in biases if x is not None):
+            _shape_of(x, "bias")
+        if epilogue:
+            record(epilogue, 0, count)
         raise
+
+
+def _check_activation(activation: Recording, groups: int, n: int) -> None:
+    expression, arrays, _ = activation
     if expression.returns_tuple:
         raise TypeError("the epilogue of `gs.moe` must return one value, and this one returned a tuple")
     if reduces(expression):
         raise TypeError("the epilogue of `gs.moe` must be elementwise, and this one reduces rows or columns")
     by_expert = without_per_group(expression)[1]
     for place, x in enumerate(arrays):
-        if place not in by_expert and math.prod(x.shape[:-1]) != 1:
+        if place in by_expert:
+            check_group_rows(x, groups, n)
+        elif math.prod(x.shape[:-1]) != 1:
             raise ValueError(
                 f"the epilogue of `gs.moe` sees tokens in sorted order, so it can't read an array of shape "
                 f"{tuple(x.shape)}. It can read one row, or a row for each expert through `gs.per_group`."
             )
-    return recording

@@ -108,16 +108,19 @@ def with_group_rows(call: Call) -> Call:
     experts, arrays = call.bs[0], list(call.epilogue.arrays)
     groups, n = experts.structure.arrays[0].shape[0], experts.shape[1]
     for place in places:
-        x = arrays[place]
-        if isinstance(x, Formatted) or is_complex(x.dtype):
-            raise TypeError("`gs.per_group` takes a plain array of real numbers")
-        if tuple(x.shape) not in ((groups, n), (groups, 1), (groups,)):
-            raise ValueError(
-                f"with {groups} groups and {n} columns, `gs.per_group` takes the shape ({groups}, {n}), "
-                f"({groups}, 1) or ({groups},), not {tuple(x.shape)}"
-            )
-        arrays[place] = group_rows(x)
+        check_group_rows(arrays[place], groups, n)
+        arrays[place] = group_rows(arrays[place])
     return call._replace(epilogue=Recording(expression, tuple(arrays), call.epilogue.numbers))
+
+
+def check_group_rows(x: Any, groups: int, n: int) -> None:
+    if isinstance(x, Formatted) or is_complex(x.dtype):
+        raise TypeError("`gs.per_group` takes a plain array of real numbers")
+    if tuple(x.shape) not in ((groups, n), (groups, 1), (groups,)):
+        raise ValueError(
+            f"with {groups} groups and {n} columns, `gs.per_group` takes the shape ({groups}, {n}), "
+            f"({groups}, 1) or ({groups},), not {tuple(x.shape)}"
+        )
 
 
 def _codebook_shape(x: Codebook, groups: int, k: int) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gemmsmith.core.call import Formatted, Operand, Part
+from gemmsmith.core.call import Operand, Part, as_operand
 from gemmsmith.core.formats import Format, Role, Storage
 from gemmsmith.core.view import View
 from gemmsmith.lang.types import Array, DType
@@ -114,11 +114,8 @@ def group_rows(x: Any) -> Operand:
     return Operand(x, structure=Part(_GROUP_ROWS))
 
 
-def in_groups(experts: Any, offsets: Any, *, transposed: bool = False) -> Operand:
-    structure = Part(_GROUPS, (offsets,))
-    if isinstance(experts, Formatted):
-        return Operand(*experts.as_operand()[:-1], structure)
-    return Operand(experts, transposed, structure=structure)
+def in_groups(experts: Any, offsets: Any) -> Operand:
+    return Operand(*as_operand(experts)[:-1], Part(_GROUPS, (offsets,)))
 
 
 def spread(tokens: Any, offsets: Any) -> Operand:

@@ -11,6 +11,7 @@ from typing import Any
 from gemmsmith.arrays import is_foreign
 from gemmsmith.core.call import Call, Spec
 from gemmsmith.runtime.context import Signature
+from gemmsmith.runtime.expert_layer import ExpertLayer
 
 # Each module has `run(spec, arrays, numbers)` and `signature_of(spec, arrays)`. A framework's is imported
 # only when one of its arrays comes, since the frameworks are optional.
@@ -60,6 +61,18 @@ def dispatch(call: Call) -> Any:
     return RUNNERS[type(arrays[0]) if arrays else object](spec, arrays, numbers)
 
 
+def dispatch_layer(first: Call, rest: Call, checked_groups: Callable[[], int]) -> Any:
+    """Run the ExpertLayer of these two Calls. `checked_groups` checks it, and counts its experts."""
+    (first_spec, arrays, numbers), (rest_spec, more, _) = first.flatten(), rest.flatten()
+    layer = ExpertLayer(first_spec, rest_spec, len(arrays), len(arrays) + len(more))
+    arrays += more
+    steps = expert_steps_for(rest.a)
+    if _module_for(type(rest.a)) == _PYTORCH:
+        return steps.run_layer(layer, arrays, numbers, checked_groups)
+    sorted_choices = steps.sort_by_expert(rest.a, checked_groups(), first.options.max_sms)
+    return layer.run(arrays, numbers, sorted_choices, _run_any)
+
+
 def expert_steps_for(x: Any) -> Any:
     """Return the module that has `route` and `sort_by_expert` for this array. Those aren't Calls."""
     kind: type = type(x)
@@ -73,6 +86,7 @@ def _expert_steps_for(kind: type) -> Any:
         raise TypeError(
             f"a layer of experts takes NumPy's, PyTorch's, CuPy's or JAX's arrays, not a {kind.__name__}"
         )
+    importlib.import_module(name)  # which registers the operators of the layer's products
     return importlib.import_module(f"{name.rpartition('.')[0]}.experts")
 
 

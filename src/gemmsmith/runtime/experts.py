@@ -21,6 +21,8 @@ from gemmsmith.runtime.context import MOST_PLANS, backend_for, current
 from gemmsmith.runtime.on_numpy import array_at
 
 Outline = tuple[tuple[int, ...], DType]  # a result's shape and type
+# A plan takes the address of the step's array, and returns the results and their addresses.
+StepPlan = Callable[[int], tuple[tuple[Any, ...], tuple[int, ...]]]
 
 
 class Step(NamedTuple):
@@ -82,14 +84,19 @@ def route(logits: Any, top: int, renormalize: bool, max_sms: int | None) -> tupl
 
 
 def _run(step: Step, x: Any, settings: tuple[Any, ...], max_sms: int | None) -> tuple[Any, ...]:
-    context, library = current.get(), library_of(type(x))
+    library = library_of(type(x))
     x, address, description = library.inspect(x)
-    key = step, library, description, settings, max_sms
+    return plan_of(step, library, description, settings, max_sms)(address)[0]
+
+
+def plan_of(*key: Any) -> StepPlan:
+    """Return the plan for a step, a library, an array's description, the settings and `max_sms`."""
+    context = current.get()
     if (plan := context.shortcuts.get(key)) is None:
         if len(context.shortcuts) >= MOST_PLANS:
             context.shortcuts.clear()
         plan = context.shortcuts[key] = _bound(context.simulator, *key)
-    return plan(address)
+    return plan
 
 
 def _bound(
@@ -99,7 +106,7 @@ def _bound(
     description: Description,
     settings: tuple[Any, ...],
     max_sms: int | None,
-) -> Callable[[int], tuple[Any, ...]]:
+) -> StepPlan:
     given = View.of(library, description)
     outlines = enumerate(step.results(given, *settings), start=1)
     results = [View.row_major(*outline, given.device, slot).region for slot, outline in outlines]
@@ -115,9 +122,9 @@ def _bound(
         launch = step.launch(given.region, *settings, results)
         start = backend.bind([launch if max_sms is None else within(launch, max_sms)])
 
-    def run(address: int) -> tuple[Any, ...]:
+    def run(address: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
         arrays, addresses = zip(*[allocate() for allocate in allocators], strict=True)
         start([address, *addresses], stream())
-        return arrays
+        return arrays, addresses
 
     return run

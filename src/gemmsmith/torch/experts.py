@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 from torch import nn
@@ -30,11 +31,15 @@ def is_experts(module: Any) -> bool:
 
 
 def arrangements_of(experts: Any) -> dict[str, Arrangement]:
-    transposed = experts.is_transposed
+    return _arrangements(experts.is_transposed, experts.has_gate, experts.is_concatenated)
+
+
+@cache
+def _arrangements(transposed: bool, has_gate: bool, is_concatenated: bool) -> dict[str, Arrangement]:
     down = Arrangement(("down_matrix",), transposed)
-    if not experts.has_gate:
+    if not has_gate:
         return {"up_proj": Arrangement(("up_matrix",), transposed), "down_proj": down}
-    gate_up = Arrangement(("gate_matrix", "up_matrix"), transposed, not experts.is_concatenated)
+    gate_up = Arrangement(("gate_matrix", "up_matrix"), transposed, not is_concatenated)
     return {"gate_up_proj": gate_up, "down_proj": down}
 
 

@@ -1,17 +1,83 @@
-"""The steps of `runtime/experts.py` on tensors. Tracers and dispatch modes see them as two operators."""
+"""A layer of experts on tensors.
+
+A layer like an earlier one passes one guard, and then runs that layer's four plans. Tracers and dispatch
+modes see its three products, and the steps of `runtime/experts.py` as two more operators.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from gemmsmith.arrays import library_of
 from gemmsmith.arrays.torch_tensors import native_dtype
-from gemmsmith.frontends.torch.guards import mode_count
+from gemmsmith.core.call import Spec
+from gemmsmith.frontends.torch import dispatch
+from gemmsmith.frontends.torch.guards import is_autocasting, mode_count, recognizer
 from gemmsmith.frontends.torch.operator import LIBRARY
 from gemmsmith.runtime import experts
+from gemmsmith.runtime.binding import BoundPlan
+from gemmsmith.runtime.context import current
+from gemmsmith.runtime.expert_layer import ExpertLayer, products_of
+from gemmsmith.runtime.overlaps import written_slots
+
+_MOST_PER_KEY = 16  # shortcuts, which are tried from the newest to the oldest
+
+
+def run_layer(
+    layer: ExpertLayer, tensors: list[Any], numbers: Sequence[Any], checked_groups: Callable[[], int]
+) -> Any:
+    shortcuts, ids = current.get().shortcuts, tensors[layer.ids_slot]
+    try:
+        key = layer, ids.shape, torch.is_grad_enabled()
+        known = shortcuts.get(key, ())
+    except (RuntimeError, TypeError):  # a nested tensor, or symbolic sizes
+        key, known = None, ()
+    for recognize, plan in known:
+        if addresses := recognize(tensors):
+            return plan(tensors, addresses, numbers)
+    groups, max_sms = checked_groups(), layer.first.options.max_sms
+    recognize = key and recognizer(tensors, [layer.ids_slot + i for i in written_slots(layer.rest)])
+    if not recognize:
+        return layer.run(tensors, numbers, sort_by_expert(ids, groups, max_sms), dispatch.run)
+    library, plans = library_of(type(ids)), []
+    sort = experts.plan_of(experts.SORT, library, library.describe(ids), (groups,), max_sms)
+
+    def plan_and_run(spec: Spec, given: list[Any], numbers: Sequence[Any]) -> Any:
+        result = dispatch.run(spec, given, numbers)
+        plans.append(partial(_in_autocast, spec) if is_autocasting() else dispatch.plan_for(spec, given))
+        return result
+
+    result = layer.run(tensors, numbers, sort(ids.data_ptr())[0], plan_and_run)
+    dispatch.remember(shortcuts, key, ((recognize, _chain(layer, sort, plans)), *known[: _MOST_PER_KEY - 1]))
+    return result
+
+
+def _in_autocast(spec: Spec, tensors: Sequence[Any], _: list[int], numbers: Sequence[Any]) -> Any:
+    """The layer's guard doesn't know autocast's dtype, so each product is looked up again."""
+    return dispatch.run(spec, list(tensors), numbers)
+
+
+def _chain(layer: ExpertLayer, sort: experts.StepPlan, plans: Sequence[BoundPlan]) -> BoundPlan:
+    """Return a plan that runs the others. What they allocate is alike every time, so it needs no guard."""
+    (first, down, combine), ids_slot = plans, layer.ids_slot
+    of_first, of_down, of_combine = (itemgetter(*x.slots) for x in products_of(layer))
+
+    def run(tensors: list[Any], addresses: list[int], numbers: Sequence[Any]) -> Any:
+        sorted_choices, their_addresses = sort(addresses[ids_slot])
+        tensors += sorted_choices
+        addresses += their_addresses
+        for plan, pick, own in ((first, of_first, numbers), (down, of_down, ())):
+            tensors.append(result := plan(pick(tensors), [*pick(addresses)], own))
+            addresses.append(result.data_ptr())
+        return combine(of_combine(tensors), [*of_combine(addresses)], ())
+
+    return run
 
 
 def _is_watched(x: Any) -> bool:

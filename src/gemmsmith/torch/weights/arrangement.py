@@ -29,7 +29,7 @@ class Arrangement(NamedTuple):
             return (x,)
         if self.interleaved:
             return tuple(x.unflatten(axis, (-1, count)).unbind(axis))
-        return tuple(x.unflatten(axis, (count, -1)).unbind(axis - 1))
+        return x.chunk(count, axis)  # type: ignore[no-any-return]
 
     def join(self, pieces: Sequence[Any]) -> Any:
         """Return the parameter, contiguous."""
