@@ -7,10 +7,13 @@ from support.codebooks import BYTES, coded
 from support.compiling import complaints
 from support.layouts import AWKWARD, ROWS, Layout
 from support.numbers import BF16, F16, F32, assert_equal, integers
+from support.quantized import quantized
 from support.targets import Target, cases, everywhere, on
 
 import gemmsmith as gs
+from gemmsmith.api.quantized_weight import quantization_of
 from gemmsmith.backends.device import H200
+from gemmsmith.planner.families import grouped
 
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
@@ -27,9 +30,9 @@ def slow(x):
     return pytest.param(x, marks=pytest.mark.exhaustive)
 
 
-def expected(tokens, experts):
+def expected(tokens, experts, offsets=OFFSETS):
     sums = np.zeros((len(tokens), experts.shape[2]))
-    for expert, start, stop in zip(experts, [0, *OFFSETS], OFFSETS, strict=False):
+    for expert, start, stop in zip(experts, [0, *offsets], offsets, strict=False):
         sums[start:stop] = tokens[start:stop].astype(float) @ expert.astype(float)
     return sums
 
@@ -162,6 +165,50 @@ def test_each_kind_of_codebook(target, bits, group, params):
 @cases("params", {"packed": gs.Params(pack=True), "mma": gs.Params(kernel="mma")})
 def test_a_codebook_is_decoded_first_for_other_kernels(target, params):
     check_codebook(target, 4, 16, shape=(20, 40), params=params, fuses=False)
+
+
+@cases("offsets", {"rising": [3, 3, 20, 28], "clamped": [9, -1, 4, 99], "many": np.arange(70) // 2 - 3})
+def test_each_expert_may_store_k_in_an_order_of_its_own(target, offsets):
+    (w, values), x = quantized(target, "int4_ordered", (len(offsets), 16, 128)), integers((12, 128))
+    assert not (target.read(w.arrays["places"]) == target.read(w.arrays["places"])[0]).all()
+    index, offsets = np.arange(30, dtype=I32) % 13, np.array(offsets, np.int64)
+    given, ends = (gs.gather(target.input(x), target.input(index)), w.mT), target.input(offsets)
+    result = gs.grouped_matmul(*given, ends, out_dtype=F32)
+    tokens = np.concatenate([x, 0 * x[:1]])[index]
+    target.check(result, expected(tokens, values.swapaxes(1, 2), np.maximum.accumulate(offsets).clip(0)), F32)
+    assert gs.explain(*given, offsets=ends, device=H200).scratch_bytes == tokens.nbytes
+
+
+@pytest.mark.parametrize("kernel", ["persistent", "mma", slow("portable")])
+@pytest.mark.parametrize("kind", ["int4_ordered", slow("nf4_nested")])
+def test_a_product_along_the_rows_decodes_a_few_experts_at_a_time(target, monkeypatch, kind, kernel):
+    monkeypatch.setattr(grouped, "_MOST_COPIED_BYTES", 3 * 24 * 64 * 2)
+    offsets, x, values = np.int32([3, 3, 9, 10, 20]), integers((22, 24)), integers((5, 64), F32)
+    (w, weights), bias = quantized(target, kind, (5, 24, 64)), target.input(values)
+    keywords = {"epilogue": lambda acc: acc + gs.per_group(bias), "params": gs.Params(kernel=kernel)}
+    result = gs.grouped_matmul(target.input(x), w, target.input(offsets), out_dtype=F32, **keywords)
+    wanted = expected(x, weights, offsets) + expected(np.ones((22, 1)), values[:, None], offsets)
+    target.check(result, wanted, F32)
+    assert not target.simulator or [y.name for y in target.simulator.launches[-4::2]] == ["pack"] * 2
+
+
+@on("torch_simulator", "torch_gpu")
+def test_the_tokens_gradient_decodes_a_codebook_in_turns(target, monkeypatch):
+    monkeypatch.setattr(grouped, "_MOST_COPIED_BYTES", 1)
+    (q, factors), offsets, d = coded(target, (2 * 24, 64), 4, 32), np.int32([3, 9]), integers((9, 24))
+    x = target.input(integers((9, 64))).requires_grad_()
+    gs.grouped_matmul(x, q.T, target.input(offsets)).backward(target.input(d))
+    weights = np.multiply(*(y.astype(F32) for y in factors)).reshape(2, 24, 64)
+    assert_equal(target.read(x.grad), expected(d, weights, offsets).astype(BF16))
+
+
+def test_the_copy_of_many_experts_is_bounded():
+    one, _ = quantized(Target(), "int4", (1, 16, 128))
+    metadata = one.metadata | {"shape": (128, 768, 2048)}
+    shapes = quantization_of(*list(metadata.values())[:-1]).array_shapes
+    w = one.from_arrays(metadata, {name: np.empty(shapes[name], x.dtype) for name, x in one.arrays.items()})
+    plan = gs.explain(np.empty((512, 768), BF16), w, offsets=np.zeros(128, I32), device=H200)
+    assert 0 < plan.scratch_bytes <= 2**27
 
 
 def test_a_block_takes_tiles_of_several_groups(target):

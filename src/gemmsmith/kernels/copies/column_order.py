@@ -15,31 +15,36 @@ from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
+from gemmsmith.kernels.schedulers.groups import Groups, group_of
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import I32, I64, Arguments, Program, loop, when
+from gemmsmith.lang import I32, I64, Arguments, DType, Program, loop, when
 from gemmsmith.lang.deferred import defer
 
 _THREADS, _AT_ONCE = 512, 8  # each thread has this many loads in flight
 _WIDTH = 2**14  # the columns that a block writes
 
 
-def launch(source: Matrix, places: Matrix, target: Matrix) -> Launch:
-    """`target` is row-major, and all its rows are the same distance apart."""
+def launch(source: Matrix, places: Matrix, target: Matrix, offsets: Matrix | None = None) -> Launch:
+    """`target` is row-major, and all its rows are the same distance apart.
+
+    With the `offsets` of a grouped product, each group of rows has its own row of `places`.
+    """
     parts = ceil_div(source.cols, _WIDTH)
     arguments = access.arguments("x", source) | batches.size_arguments(source)
     arguments |= Divisor.arguments("rows", source.rows) | Divisor.arguments("parts", parts)
     pitch = min((x for x in target.strides[:-1] if x), default=0)
     arguments |= {"places": places.region, "out": target.region, "pitch": pitch, "cols": source.cols}
-    program = _program(Access.of(source, 1), len(source.shape) - 2)
+    arguments |= Groups.arguments(offsets, source.rows) if offsets else {}
+    program = _program(Access.of(source, 1), len(source.shape) - 2, offsets.dtype if offsets else None)
     return Launch(program, source.batches * source.rows * parts, arguments)
 
 
 @cache
-def _program(source: Access, batch_axes: int) -> Program:
-    return defer(partial(reorder, source, batch_axes), "reorder_columns", threads=_THREADS)
+def _program(source: Access, batch_axes: int, offsets_dtype: DType | None) -> Program:
+    return defer(partial(reorder, source, batch_axes, offsets_dtype), "reorder_columns", threads=_THREADS)
 
 
-def reorder(source: Access, batch_axes: int, args: Arguments) -> None:
+def reorder(source: Access, batch_axes: int, offsets_dtype: DType | None, args: Arguments) -> None:
     batch, staged = Batches(args, batch_axes), lang.shared(_WIDTH, source.dtype)
     x, places, out = (
         source.declare("x", args, batch),
@@ -52,10 +57,12 @@ def reorder(source: Access, batch_axes: int, args: Arguments) -> None:
     start = x.start(Place(batch.indices(matrix), row, lang.lift(0)))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
+    own = 0 if offsets_dtype is None else group_of(row, args, offsets_dtype).to(I64) * cols
     for first in loop(thread, cols, _THREADS * _AT_ONCE, unroll=1):
         columns = [first + i * _THREADS for i in range(_AT_ONCE)]
         loaded = [
-            (col, places.load(col, col < cols) - left, *x.load(start, 0, col, col < cols)) for col in columns
+            (col, places.load(own + col, col < cols) - left, *x.load(start, 0, col, col < cols))
+            for col in columns
         ]
         for col, place, value in loaded:
             with when((col < cols) & (place >= 0) & (place < _WIDTH)):

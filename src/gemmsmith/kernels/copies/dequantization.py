@@ -26,6 +26,12 @@ def _as_one_matrix(x: Matrix) -> Matrix:
     return x
 
 
+def can_read(source: Matrix) -> bool:
+    """Return whether it can copy one coded matrix into scratch memory of the same type."""
+    run = VECTOR_BYTES // source.dtype.itemsize
+    return Access.of(source, run).vector == run
+
+
 def can_copy(source: Matrix, target: Matrix) -> bool:
     if not source.storage or target.indexing:
         return False
@@ -40,13 +46,15 @@ def can_copy(source: Matrix, target: Matrix) -> bool:
     )
 
 
-def launch(source: Matrix, target: Matrix) -> Launch:
+def launch(source: Matrix, target: Matrix, first_row: int = 0) -> Launch:
+    """`target` gets as many rows as it has, from `first_row` on. Rows count through a whole stack."""
     source, target = _as_one_matrix(source), _as_one_matrix(target)
     assert source.storage
     across = ceil_div(source.cols * target.dtype.itemsize, _LANES * VECTOR_BYTES)
     arguments = elements.arguments("x", source.storage) | Divisor.arguments("blocks_across", across)
-    arguments |= {"out": target.region, "pitch": target.strides[-2], "rows": source.rows, "cols": source.cols}
-    blocks = across * ceil_div(source.rows, _SQUADS * _ROWS)
+    arguments |= {"out": target.region, "pitch": target.strides[-2], "rows": target.rows, "cols": source.cols}
+    arguments["first_row"] = first_row
+    blocks = across * ceil_div(target.rows, _SQUADS * _ROWS)
     return Launch(_program(elements.kind_of(source.storage), source.dtype, target.dtype), blocks, arguments)
 
 
@@ -58,20 +66,20 @@ def _program(kind: Coded, computed: DType, dtype: DType) -> Program:
 
 def decode(kind: Coded, computed: DType, dtype: DType, args: Arguments) -> None:
     x, out, pitch = elements.declare("x", kind, args), args.pointer("out", dtype), args.scalar("pitch", I64)
-    rows, cols = args.scalar("rows", I32), args.scalar("cols", I32)
+    rows, cols, first_row = (args.scalar(name, I32) for name in ("rows", "cols", "first_row"))
     thread, run = lang.thread_index(), VECTOR_BYTES // dtype.itemsize
     down, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
     top, col = (down * _SQUADS + thread // _LANES) * _ROWS, (across * _LANES + thread % _LANES) * run
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
-    places = [(top + i, col, (top + i < rows) & (col < cols)) for i in range(_ROWS)]
+    places = [(first_row + top + i, col, (top + i < rows) & (col < cols)) for i in range(_ROWS)]
     if isinstance(x, codebook.Elements):
         runs = _looked_up(x, places, run, computed)
     else:
         runs = [x.load(*place, run, computed) for place in places]
-    for (row, _, inside), values in zip(places, runs, strict=True):
+    for i, ((_, _, inside), values) in enumerate(zip(places, runs, strict=True)):
         with when(inside):
-            out.store_vector(pitch * row + col, [value.to(dtype) for value in values])
+            out.store_vector(pitch * (top + i) + col, [value.to(dtype) for value in values])
 
 
 def _looked_up(

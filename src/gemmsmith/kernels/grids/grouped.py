@@ -29,18 +29,19 @@ def grid(args: Arguments, output: Output, tile: Tile, dtype: DType, threads: int
     group, start, stop, across = found
     has_tile, corner = number < groups.tiles, Place([group], start, across * tile.block_n)
     k = args.scalar("k", I32)
-    return Window(cut_short(arrays, rows=stop), corner, stop, arrays.cols, lang.lift(0), k, has_tile)
+    arrays, expert = cut_short(arrays, rows=stop), group - groups.first_chosen
+    return Window(arrays, corner, stop, arrays.cols, lang.lift(0), k, has_tile, [expert])
 
 
-def launch(kernel: TiledKernel, problem: Problem, offsets: Matrix, band: int) -> Launch:
-    """b's batch axis counts the experts."""
+def launch(kernel: TiledKernel, problem: Problem, offsets: Matrix, chosen: range, band: int) -> Launch:
+    """b's batch axis counts the experts of the `chosen` groups."""
     (body, more), across = kernel.body(problem, "groups"), ceil_div(problem.n, kernel.block_n)
     arguments = {
         **Output.arguments(problem.result),
-        **Groups.arguments(offsets, problem.m, across, band),
+        **Groups.arguments(offsets, problem.m, across, band, chosen),
         **Operand.arguments("a", problem.a),
         **Operand.arguments("b", problem.b.transposed()),
         "k": problem.k,
     }
-    blocks = across * most_pieces(problem.m, offsets.shape[0], kernel.block_m)
+    blocks = across * most_pieces(problem.m, len(chosen), kernel.block_m)
     return Launch(program(body, "grouped_", grid, offsets.dtype, body.threads), blocks, arguments | more)

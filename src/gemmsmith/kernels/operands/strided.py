@@ -36,6 +36,7 @@ class Window:
     first: Value
     stop: Value
     has_tile: Value | None = None  # false in a block that has nothing to multiply, if there can be one
+    operand_batch: list[Value] | None = None  # which matrix of a strided operand, if not the result's batch
 
 
 class Operand:
@@ -46,7 +47,8 @@ class Operand:
     ) -> None:
         """`unit` names the stride, "down" or "along", that is known to be 1."""
         self.data = args.pointer(name, dtype)
-        self.start = batches.offset(window.corner.batch, window.arrays.batch.strides(name, I64))
+        batch = window.operand_batch or window.corner.batch
+        self.start = batches.offset(batch, window.arrays.batch.strides(name, I64))
         self.down, self.along = (
             lang.lift(1, I64) if axis == unit else args.scalar(f"{name}_{axis}", I64)
             for axis in ("down", "along")

@@ -9,7 +9,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
 from gemmsmith.kernels.division import divide
-from gemmsmith.lang import I32, I64, Arguments, DType, Index, Value, Var, loop, where
+from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, loop, where
 
 LANES = 32
 
@@ -32,13 +32,19 @@ class Groups:
         self.offsets, self.stride = args.pointer("offsets", dtype), args.scalar("offsets_stride", I64)
         self.count, self.tokens = args.scalar("groups", I32), args.scalar("tokens", I32)
         self.across, self.band = args.scalar("tiles_across", I32), args.scalar("band", I32)
+        self.first_chosen, self._chosen = args.scalar("first_chosen", I32), args.scalar("chosen", U32)
         self.lane = lang.thread_index() % LANES
         self.end, self.tiles = Var(0), Var(0)  # of the groups so far
 
     @staticmethod
-    def arguments(offsets: Matrix, tokens: int, across: int = 1, band: int = 1) -> dict[str, Argument]:
-        """`band` rows of tiles are visited together."""
+    def arguments(
+        offsets: Matrix, tokens: int, across: int = 1, band: int = 1, chosen: range | None = None
+    ) -> dict[str, Argument]:
+        """`band` rows of tiles are visited together. If some groups are `chosen`, only those have tiles."""
+        chosen = chosen or range(offsets.shape[0])
         return {
+            "first_chosen": chosen.start,
+            "chosen": len(chosen),
             "offsets": offsets.region,
             "offsets_stride": offsets.strides[0],
             "groups": offsets.shape[0],
@@ -56,7 +62,8 @@ class Groups:
             self.first, before = first, self.tiles + 0
             self._stops = self._scan(lang.maximum(clamped, self.end), lang.maximum)
             self._starts = where(self.lane == 0, self.end, lang.shuffle(self._stops, (self.lane - 1) % LANES))
-            own = self._pieces(self._stops - self._starts) * self.across
+            is_chosen = (first + self.lane - self.first_chosen).view(U32) < self._chosen
+            own = where(is_chosen, self._pieces(self._stops - self._starts) * self.across, 0)
             through = before + self._scan(own, lambda x, y: x + y)
             self._first_tiles = through - own
             self.end.set(lang.shuffle(self._stops, LANES - 1))
@@ -118,6 +125,17 @@ class GroupBounds:
             self.start.set(self.stop)
             self.stop.set(lang.maximum(self.stop, clamped))
         self.seen.set(group + 1)
+
+
+def group_of(row: Value, args: Arguments, dtype: DType) -> Value:
+    """Return the first group that ends after `row`, or else the last. A whole warp asks for the same row."""
+    offsets, stride = args.pointer("offsets", dtype), args.scalar("offsets_stride", I64)
+    found, thread = Var(last := args.scalar("groups", I32) - 1), lang.thread_index()
+    for group in loop(thread % LANES, last, LANES, unroll=4):
+        found.set(where(offsets[stride * group] > row, lang.minimum(found, group), found))
+    for step in (1, 2, 4, 8, 16):
+        found.set(lang.minimum(found, lang.shuffle(found, (thread ^ step) % LANES)))
+    return found
 
 
 def most_pieces(tokens: int, groups: int, height: int) -> int:

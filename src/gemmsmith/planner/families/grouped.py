@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,9 +11,11 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.arithmetic import is_fp8
 from gemmsmith.core.gathers import row_gather
 from gemmsmith.core.params import Params
-from gemmsmith.core.problem import ROW_STRIDE, Matrix, Problem, Result
+from gemmsmith.core.problem import ROW_STRIDE, FormatArrays, Matrix, Problem, Result
 from gemmsmith.expression import IDENTITY
+from gemmsmith.formats.quantization import Quantization
 from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.copies import column_order, dequantization
 from gemmsmith.kernels.epilogue import elementwise, grouped_elementwise
 from gemmsmith.kernels.epilogue.group_edges import zeroing_launch
 from gemmsmith.kernels.epilogue.output import Output
@@ -35,6 +38,8 @@ from gemmsmith.planner.products import product_of
 
 KERNELS: tuple[str, ...] = (*grouped.KERNELS, "mma", "portable")
 _PURPOSE = "the groups' products and their epilogue"
+# Of decoded experts at a time. Fewer bytes would leave a product too few tiles to keep every SM busy.
+_MOST_COPIED_BYTES = 2**27
 
 
 def _experts(x: Matrix) -> Matrix:
@@ -118,14 +123,17 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
         )
     is_changed = bool(plain.transforms[1] or plain.b.storage)
     packs = is_changed and (bool(pins.pack) or name != "persistent" or not _can_fuse(plain))
+    turns: Iterable[range] = [range(groups)]
     if packs:
-        plain = _with_plain_experts(launches, plain)
+        plain, turns = _with_plain_experts(launches, plain, groups)
+    elif places_of(plain.b):
+        plain = _in_stored_order(launches, plain, offsets)
     if name == "persistent":
         if whole := _whole_stack(problem, pins):
             plain = plain.with_matrices(plain.a, [whole])
-        choice = _add_persistent(launches, plain, offsets, device, pins)
+        choice = _add_persistent(launches, plain, offsets, turns, device, pins)
     else:
-        choice = _add_tiled(launches, plain, offsets, device, updated(pins, kernel=name))
+        choice = _add_tiled(launches, plain, offsets, turns, device, updated(pins, kernel=name))
     return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
 
 
@@ -142,30 +150,70 @@ def _can_fuse(problem: Problem) -> bool:
     """Return whether the Hopper kernel can decode or transform the experts as it loads them."""
     experts, transform = problem.b.transposed(), problem.transforms[1]
     if not transform:
-        return _can_decode(experts)
+        return can_decode(_without_places(experts))
     return not experts.storage and transform.out.dtype == experts.dtype and can_apply(transform.transposed())
 
 
-def _with_plain_experts(launches: Launches, problem: Problem) -> Problem:
-    """Copy the one stack of experts, decoded and transformed."""
+def _without_places(x: Matrix) -> Matrix:
+    """Return the experts with their columns in the order in which they are stored."""
+    if not (x.storage and isinstance(form := x.storage.format, Quantization) and "places" in form.extras):
+        return x
+    arrays = [y for name, y in form.named(x.storage.arrays).items() if name != "places"]
+    form = replace(form, extras=tuple([name for name in form.extras if name != "places"]))
+    return replace(x, indexing=FormatArrays(form, tuple(arrays)))
+
+
+def _in_stored_order(launches: Launches, problem: Problem, offsets: Matrix) -> Problem:
+    """Copy each group's tokens with K in the order in which its expert stores it."""
+    places, tokens = places_of(problem.b), launches.scratch_rows(problem.a)
+    assert places
+    launch = column_order.launch(problem.a, places, tokens, offsets)
+    launches.add(launch, "put K in the order of each expert's groups")
+    return problem.with_matrices(tokens, [_without_places(problem.b)])
+
+
+def _with_plain_experts(launches: Launches, problem: Problem, groups: int) -> tuple[Problem, Iterable[range]]:
+    """Copy the one stack of experts, decoded and transformed. Also return the groups in each turn's copy."""
     experts, transform = problem.b, problem.transforms[1]
+    turns: Iterable[range] = [range(groups)]
     if experts.storage:
         stack = experts.transposed() if experts.is_transposed else experts
-        groups, rows, cols = stack.shape
-        dense = launches.readable(
-            stack.viewed((1, groups * rows, cols), (0, ROW_STRIDE, 1)), "the experts", by_rows=True
-        )
-        dense = dense.viewed(stack.shape, (rows * dense.strides[-2], *dense.strides[-2:]))
+        _, rows, cols = stack.shape
+        coded = stack.viewed((1, groups * rows, cols), (0, ROW_STRIDE, 1))
+        most = max(1, _MOST_COPIED_BYTES // (rows * cols * stack.dtype.itemsize))
+        if groups > most and not transform and dequantization.can_read(coded):
+            at_once = ceil_div(groups, ceil_div(groups, most))
+            dense = launches.scratch_rows(coded.viewed((1, at_once * rows, cols)))
+            turns = _decoded_in_turns(launches, coded, dense, rows)
+        else:
+            dense = launches.readable(coded, "the experts", by_rows=True)
+        shape, strides = (dense.rows // rows, rows, cols), dense.strides[-2:]
+        dense = dense.viewed(shape, (rows * strides[0], *strides))
         experts = dense.transposed() if experts.is_transposed else dense
     if transform:
         experts = launches.transformed(
             experts, transform.map(lambda x: x.viewed(experts.shape)), "the experts"
         )
-    return replace(problem, bs=(experts,), transforms=(None, None))
+    return replace(problem, bs=(experts,), transforms=(None, None)), turns
+
+
+def _decoded_in_turns(launches: Launches, coded: Matrix, dense: Matrix, rows: int) -> Iterator[range]:
+    """Add a launch that fills `dense` with the next experts, each of `rows`, and yield their groups."""
+    for first in range(0, coded.rows, dense.rows):
+        part = dense.viewed((1, min(dense.rows, coded.rows - first), dense.cols))
+        chosen = range(first // rows, (first + part.rows) // rows)
+        purpose = f"decode the experts {chosen.start} to {chosen.stop - 1}"
+        launches.add(dequantization.launch(coded, part, first), purpose)
+        yield chosen
 
 
 def _add_persistent(
-    launches: Launches, problem: Problem, offsets: Matrix, device: Device, pins: Params
+    launches: Launches,
+    problem: Problem,
+    offsets: Matrix,
+    turns: Iterable[range],
+    device: Device,
+    pins: Params,
 ) -> Choice:
     a = problem.a if problem.a.indexing else launches.readable(problem.a, "the tokens", by_rows=True)
     by_rows = a.dtype.itemsize == 1  # wgmma transposes only 16-bit values
@@ -183,17 +231,25 @@ def _add_persistent(
             device.clusters[t.multicast_size - 1], t.block_n * t.cluster_n, width
         )
 
-    def launch_of(x: KernelSpec) -> Launch:
-        return grouped_scheduler.launch(
-            x, problem, offsets, band_for(x.tiling), device.clusters[x.cluster - 1]
-        )
+    def launch_of(chosen: range, x: KernelSpec | None = None) -> Launch:
+        x = x or prices.stand_in
+        room = device.clusters[x.cluster - 1]
+        return grouped_scheduler.launch(x, problem, offsets, chosen, band_for(x.tiling), room)
 
-    launches.add(launch := launch_of(kernel), _PURPOSE, lambda: launch_of(prices.stand_in))
+    for chosen in turns:
+        launches.add(launch := launch_of(chosen, kernel), _PURPOSE, partial(launch_of, chosen))
     params = updated(params, group=band_for(kernel.tiling))
     return Choice(params, launch, partial(prices.reason, problem.m), problem)
 
 
-def _add_tiled(launches: Launches, problem: Problem, offsets: Matrix, device: Device, pins: Params) -> Choice:
+def _add_tiled(
+    launches: Launches,
+    problem: Problem,
+    offsets: Matrix,
+    turns: Iterable[range],
+    device: Device,
+    pins: Params,
+) -> Choice:
     if pins.swap:
         raise ValueError(f"params: the {pins.kernel} kernel can't swap a grouped product")
     a, b = problem.a, problem.b
@@ -210,11 +266,13 @@ def _add_tiled(launches: Launches, problem: Problem, offsets: Matrix, device: De
     _, params, kernel, _ = prices.table[typical.m]
     band = band_of(kernel, device, pins)
 
-    def stand_in() -> Launch:
+    def stand_in(chosen: range) -> Launch:
         other, _ = prices.stand_in_for(kernel)
-        return grouped_grid.launch(other, problem, offsets, band)
+        return grouped_grid.launch(other, problem, offsets, chosen, band)
 
-    launches.add(launch := grouped_grid.launch(kernel, problem, offsets, band), _PURPOSE, stand_in)
+    for chosen in turns:
+        launch = grouped_grid.launch(kernel, problem, offsets, chosen, band)
+        launches.add(launch, _PURPOSE, partial(stand_in, chosen))
     return Choice(updated(params, group=band), launch, partial(prices.reason, typical.m), problem)
 
 

@@ -64,18 +64,20 @@ class Grouped(SchedulerSpec):
         return _GroupScheduler(block, args, arrays, memory, self.offsets_dtype)
 
 
-def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, most_clusters: int) -> Launch:
-    """The right operands' batch axis counts the experts."""
+def launch(
+    kernel: KernelSpec, problem: Problem, offsets: Matrix, chosen: range, band: int, most_clusters: int
+) -> Launch:
+    """The right operands' batch axis counts the experts of the `chosen` groups."""
     t, transposed = kernel.tiling, problem.with_matrices(problem.a, (problem.b,)).transposed()
     across = ceil_div(problem.n, t.block_m * t.cluster_m)
-    arguments = t.arguments(transposed) | Groups.arguments(offsets, problem.m, across, band)
+    arguments = t.arguments(transposed) | Groups.arguments(offsets, problem.m, across, band, chosen)
     for name, experts in zip(t.operand_names, problem.bs, strict=False):
         arguments |= t.left.arguments(name, experts.transposed())
     arguments |= gather.arguments(problem.a) | {"expert_rows": problem.n}
     arguments["experts_stream"] = int(_reads_experts_once(t, problem.m, offsets.shape[0]))
     for width in () if t.gather else mma_widths(t):
         arguments |= t.b.arguments(f"tokens_{width}", problem.a, width // t.cluster_m)
-    pieces = most_pieces(problem.m, offsets.shape[0], t.block_n * t.cluster_n)
+    pieces = most_pieces(problem.m, len(chosen), t.block_n * t.cluster_n)
     clusters = min(most_clusters, across * pieces)
     return kernel.launch(clusters, transposed.result, arguments)
 
@@ -210,11 +212,11 @@ class _GroupScheduler(Scheduler):
     def _loads_of(self, row: Value, start: Value, tokens: Value, group: Value) -> Iterator[Sequence[Load]]:
         """Loop over a tile's K tiles. Gathered tokens have a loader of their own."""
         t, (of_a, of_b) = self.block.tiling, self.block.shares()
-        policy = lang.cache_policy(self.experts_stream != 0)
+        policy, expert = lang.cache_policy(self.experts_stream != 0), group - self.groups.first_chosen
         for width in [0] if t.gather else _narrowest(self.widths, tokens):
             for k_tile in loop(0, self.k_tiles, unroll=1):
                 loads = [
-                    Load(t.left, x, group * step, row, k_tile, t.left.stage_bytes, *of_a, policy=policy)
+                    Load(t.left, x, expert * step, row, k_tile, t.left.stage_bytes, *of_a, policy=policy)
                     for x, step in self.experts
                 ]
                 if width:
