@@ -123,6 +123,25 @@ def test_our_matrices_take_the_operator_and_are_no_object_arrays(name):
         np.asarray(ours)
 
 
+@pytest.mark.parametrize("name", MATRICES)
+def test_an_array_is_multiplied_in_place_by_our_matrices(name):
+    ours, dense = MATRICES[name]()
+    for array in SQUARE.copy(), SQUARE[0].copy():
+        alias, expected = array, array @ dense
+        alias @= ours
+        np.testing.assert_allclose(array, expected, atol=1e-4)
+    with pytest.raises(TypeError):
+        SQUARE * ours
+
+
+def test_a_product_in_place_keeps_the_arrays_shape_and_kind():
+    whole, row = np.ones((2, 3), int), np.ones((1, 3))
+    with pytest.raises(TypeError, match="same_kind"):
+        whole @= gs.Diagonal(np.full(3, 0.5))
+    with pytest.raises(ValueError, match="can't replace"):
+        row @= gs.Zeros((3, 1), float)
+
+
 @on("torch_cpu", "cupy_gpu")
 def test_other_libraries_leave_the_operator_to_us(target):
     x = target.input(SQUARE)

@@ -122,6 +122,19 @@ def test_values_and_gradients(anywhere, ours, theirs, shapes):
     check(ours, theirs, drawn(*shapes))
 
 
+def test_a_diagonal_on_either_side(anywhere):
+    def products(diagonal, linear):
+        def of(x, v):
+            scaled = jax.vmap(lambda row: x @ diagonal(row))(x)
+            return x @ diagonal(v), diagonal(v) @ x.T, linear(diagonal(v), x), scaled
+
+        return of
+
+    arrays = drawn((3, 4), (4,))
+    expected = on_host(products(jnp.diag, lambda x, w: x @ w.T), *arrays)
+    same(jax.jit(products(gs.Diagonal, gs.linear))(*arrays), expected)
+
+
 @exhaustive
 @cases(("ours", "theirs", "shapes"), MORE_FUNCTIONS)
 def test_more_values_and_gradients(on_cpu, ours, theirs, shapes):
@@ -273,7 +286,7 @@ MISTAKES = {
         NotImplementedError,
         "complex",
     ),
-    "diagonal": (lambda x: gs.matmul(x, gs.Diagonal(x[0])), TypeError, "Diagonal"),
+    "diagonal": (gradient(lambda x: x @ gs.Diagonal(x[0])), NotImplementedError, "Diagonal"),
     "sparse": (
         lambda x: gs.matmul(x, gs.BlockSparse.from_dense(np.eye(4, dtype="f"))),
         TypeError,

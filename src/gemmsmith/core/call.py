@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
+import numpy as np
+
 from gemmsmith.core.view import transposed_axes
 from gemmsmith.expression import IDENTITY, Expression, Recording
 from gemmsmith.expression.rewrites import with_positions_swapped
@@ -59,10 +61,35 @@ class Operand(NamedTuple):
 _NOT_ARRAYS: set[type] = {Operand}  # every leaf is looked up here, and `isinstance` would be slow
 
 
+class _Ufuncs:
+    """`__array_ufunc__`, by which `array @= matrix` works in place and every other ufunc fails at once.
+
+    NumPy reads it from the class. CuPy reads it from the instance, and leaves `@` to us only if it is None.
+    """
+
+    _IN_PLACE_AXES = None, [(-2, -1)] * 3, [(-1,), (-2, -1), (-1,)]  # what `@=` passes
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self._apply if instance is None else None
+
+    def _apply(
+        self, _: Any, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (), axes: Any = None, **more: Any
+    ) -> Any:
+        if ufunc is not np.matmul or method != "__call__" or more or axes not in self._IN_PLACE_AXES:
+            return NotImplemented
+        result = Formatted.matmul(*inputs)
+        if not out:
+            return result
+        if result.shape != out[0].shape:
+            raise ValueError(f"the product has shape {result.shape}, so it can't replace {out[0].shape}")
+        np.copyto(out[0], result)
+        return out[0]
+
+
 class Formatted:
     """The base of the matrices that users hold: Codebook, BlockSparse, Layout, Diagonal and the others."""
 
-    __array_ufunc__ = None  # makes `array * matrix` fail at once
+    __array_ufunc__ = _Ufuncs()
 
     attributes: ClassVar[tuple[str, ...]]  # the names that `replaced` copies. A dataclass needs none.
     matmul: ClassVar[Any]  # `gs.matmul`. The api layer sets this, since core can't import it.

@@ -29,6 +29,7 @@ from gemmsmith.formats.coding import Coding
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
 from gemmsmith.formats.quantization import Quantization
 from gemmsmith.formats.row_sums import Routing, Selection
+from gemmsmith.formats.structures import OnlyDiagonal
 
 FORMAT = 2
 
@@ -39,7 +40,7 @@ _CLASSES: dict[str, Any] = {
         *(BlockPattern, Blocks, BlockScales, Coding, GroupRows, Groups, IndexedLayout, SpreadGroups),
         *(Quantization, SampledColumns, SampledRows),
         RecordedMmaOperator,
-        *(GatheredRows, Routing, Selection),
+        *(GatheredRows, OnlyDiagonal, Routing, Selection),
     )
 }
 

@@ -29,6 +29,7 @@ from gemmsmith.core.semirings import has_indices
 from gemmsmith.expression import integer_outputs, with_weak_arrays
 from gemmsmith.formats.groups import GroupRows, Groups, SpreadGroups
 from gemmsmith.formats.row_sums import Routing, Selection
+from gemmsmith.formats.structures import OnlyDiagonal
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax import linear_maps
 from gemmsmith.frontends.jax.jobs import Buffer, Workspace
@@ -36,7 +37,7 @@ from gemmsmith.frontends.jax.primitive import product_p, results_of
 from gemmsmith.lang import F32, I32, DType
 from gemmsmith.runtime.context import Signature, current
 
-_FORMATS = BlockScales, GatheredRows, GroupRows, Groups, Routing, Selection, SpreadGroups
+_FORMATS = BlockScales, GatheredRows, GroupRows, Groups, OnlyDiagonal, Routing, Selection, SpreadGroups
 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
