@@ -10,6 +10,7 @@ from support.targets import cases
 
 import gemmsmith as gs
 from gemmsmith.lowering import split_pieces
+from gemmsmith.planner import moduli
 
 F64 = np.dtype(np.float64)
 HOPPER = gs.Params(kernel="persistent", block_m=64, block_n=64, cluster_m=1)
@@ -89,6 +90,19 @@ INPUTS = {
 @cases(("change", "is_safe"), INPUTS)
 def test_every_element_keeps_its_bound(target, change, is_safe):
     a, b = change(normal(3, K), normal(K, 4))
+    got, by_residues = with_witness(target, a, b)
+    assert errors(got, a, b).max() <= 1
+    assert by_residues == is_safe
+
+
+@pytest.mark.parametrize("name", ["normal", "badly scaled along K", "one outlier"])
+def test_a_sample_is_checked_first(target, monkeypatch, name):
+    """The sample has the first and the last row, so it misses the outlier, which the whole check finds."""
+    monkeypatch.setattr(moduli, "_SAMPLED_ROWS", 2)
+    change, is_safe = INPUTS[name]
+    a, b = change(normal(4, K), normal(K, 6))
+    steps = gs.explain(a, b, precision="split", params=HOPPER, device="sm_90").steps
+    assert any("for a sample" in x for x in steps)
     got, by_residues = with_witness(target, a, b)
     assert errors(got, a, b).max() <= 1
     assert by_residues == is_safe

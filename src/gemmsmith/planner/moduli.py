@@ -1,5 +1,6 @@
 """The launches of `precision="split"` for float64, which multiplies residues on the tensor cores for bytes.
 
+0. Steps 1 to 3 run on a few rows and columns. If those fail the check, so would the whole, which is skipped.
 1. A pass finds each row's and each column's sum of squares, which give their scales.
 2. A pass converts each operand to planes of residues, and a plane of magnitudes.
 3. The product of the magnitudes shows whether every element will keep its bound. A flag says if one won't.
@@ -9,6 +10,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from gemmsmith.backends.device import Device
@@ -31,6 +33,7 @@ from gemmsmith.planner.families import families_for, hopper, mma
 from gemmsmith.planner.launches import Launches
 
 _RESULT_OPERATIONS, _OPERAND_OPERATIONS = 80, 12  # in float64, for each element
+_SAMPLED_ROWS = 32  # of each operand, if both have at least the square of this
 _MARGIN = 1.1  # by which the residues must seem to win, since the cost models err
 
 _FALLS_SHORT = Expression(f"t0 = less acc0 #{moduli.LEAST_MAGNITUDE_SUM}; return t0")
@@ -92,9 +95,11 @@ def _obstacle(problem: Problem, device: Device) -> str | None:
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> tuple[Region, Choice]:
     """Return a flag that is 1 if these launches wrote nothing, and else 0, and the main product's choice."""
     table = _unpadded(launches, (len(MODULI),), U64)
-    a = _converted(launches, problem.a, table, "a")
-    bs = [_converted(launches, x.transposed(), table, "b") for x in problem.bs]
-    flag, check_us = _add_check(launches, problem, a, bs, device)
+    flag, sides = launches.scratch_flag(), [problem.a, *(x.transposed() for x in problem.bs)]
+    sample_fails = _add_sample(launches, problem, sides, table, flag, device)
+    with launches.only_if(sample_fails, 0) if sample_fails else nullcontext():
+        a, *bs = [_converted(launches, x, table, "b" if i else "a") for i, x in enumerate(sides)]
+        check_us = _add_check(launches, problem, a, bs, problem.result.out, [flag], device)
     out, accumulators = problem.result.out, []
     shape = (len(MODULI), *out.shape)
     with launches.only_if(flag, 0):
@@ -152,21 +157,47 @@ def _add_bytes(
     return families_for(product, device, pins)[0].add(launches, product, device, pins)
 
 
+def _add_sample(
+    launches: Launches, problem: Problem, sides: list[Matrix], table: Matrix, flag: Region, device: Device
+) -> Region | None:
+    """Check some evenly spaced rows and columns. Write the outcome to `flag`, and to a new one."""
+    if min(problem.m, problem.n) < _SAMPLED_ROWS**2:
+        return None
+    start, own, samples = len(launches.purposes), launches.scratch_flag(), []
+    for i, x in enumerate(sides):
+        *batch, down, along = x.strides
+        strides = *batch, down * ((x.rows - 1) // (_SAMPLED_ROWS - 1)), along
+        rows = x.viewed((*x.shape[:-2], _SAMPLED_ROWS, x.cols), strides)
+        samples.append(_converted(launches, rows, table, "b" if i else "a"))
+    shape = *problem.a.shape[:-2], _SAMPLED_ROWS, _SAMPLED_ROWS
+    _add_check(
+        launches, problem, samples[0], samples[1:], problem.result.out.viewed(shape), [own, flag], device
+    )
+    launches.purposes[start:] = [f"{x}, for a sample" for x in launches.purposes[start:]]
+    return own
+
+
 def _add_check(
-    launches: Launches, problem: Problem, a: _Converted, bs: list[_Converted], device: Device
-) -> tuple[Region, float]:
-    """Return the flag, and the time of the products."""
+    launches: Launches,
+    problem: Problem,
+    a: _Converted,
+    bs: list[_Converted],
+    out: Matrix,
+    flags: list[Region],
+    device: Device,
+) -> float:
+    """Set the flags to 1 if an element fails, and else to 0. Return the time of the products."""
     # The right operands are checked one at a time, and each one's failures include the earlier ones'.
-    out, time_us, failures = problem.result.out, 0.0, list[Matrix]()
+    time_us, failures = 0.0, list[Matrix]()
     for b in bs:
         earlier, failures = failures, [launches.scratch_rows(Matrix(0, U8, out.shape, out.strides))]
         result = Result(failures[0], _EITHER if earlier else _FALLS_SHORT, tuple(earlier), acc_dtype=I32)
         time_us += _add_bytes(launches, problem, a.magnitudes, b.magnitudes, result, device).time_us
         launches.purposes[-1] = "a lower bound on |A| @ |B|, to compare with the error"
-    by_row, flag = _unpadded(launches, (*out.shape[:-1], 1), U8), launches.scratch_flag()
+    by_row = _unpadded(launches, (*out.shape[:-1], 1), U8)
     reductions.add_passes(launches, _ANY, failures, by_row.viewed(out.shape), are_states=False)
     rows = by_row.viewed((1, 1, out.batches * out.rows), (0, 0, 1))
-    reductions.add_passes(
-        launches, _ANY, [rows], Matrix(flag.slot, I32, rows.shape, (0, 0, 0)), are_states=False
-    )
-    return flag, time_us
+    for flag in flags:
+        target = Matrix(flag.slot, I32, rows.shape, (0, 0, 0))
+        reductions.add_passes(launches, _ANY, [rows], target, are_states=False)
+    return time_us
