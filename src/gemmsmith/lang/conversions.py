@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from gemmsmith.lang.machine import AMPERE, HOPPER
+from gemmsmith.lang.machine import ADA, AMPERE, HOPPER
 from gemmsmith.lang.program import Instruction
 from gemmsmith.lang.types import (
     BF16,
@@ -87,6 +87,12 @@ def converting_function(name: str, source: DType, target: DType) -> str:
         ptx = f"cvt{'' if target == F32 else '.rn'}.{ptx_target}.{ptx_source} %0, %1;"
         assembly = f'  {C_NAMES[target]} y; asm("{ptx}" : "={writes}"(y) : "{reads}"(x)); return y;'
         body = where_available(_IN_PTX[source, target], assembly, body)
+    elif source in _BYTE_FORMATS:  # PTX widens these in pairs, and only as far as F16
+        ptx = f"{{.reg .f16x2 p; .reg .f16 h; cvt.rn.f16x2.{C_NAMES[source]}x2 p, %1; mov.b32 {{h, _}}, p; "
+        ptx += "cvt.f32.f16 %0, h;}"
+        body = where_available(
+            ADA, f'  float y; asm("{ptx}" : "=f"(y) : "h"((unsigned short)x)); return y;', body
+        )
     return f"DEVICE {C_NAMES[target]} {name}({C_NAMES[source]} x) {{\n{body}\n}}"
 
 
