@@ -32,7 +32,7 @@ def check_linear(target, kind, m, n, k, params, dtype=BF16):
 
 
 @kinds("int4", "int4_ordered", "int8", "fp8", "nvfp4", "nf4_nested")
-@pytest.mark.parametrize("n", [41, 42])  # with an even n, a lane takes neighbouring rows
+@pytest.mark.parametrize("n", [41, 44])  # with 44, a lane takes neighbouring rows and a block moves back
 def test_streaming(target, kind, n):
     check_linear(target, kind, 9, n, 1109, gs.Params(kernel="streaming", block_m=32))
 

@@ -90,22 +90,26 @@ class BlockFactors:
         ]
         return self.arrays[names[0]].load(matrix, inside) if names else None
 
-    def starts(self, matrix: Value, row: Value, together: int = 1) -> dict[str, Value]:
-        """Return where each array has a row's first group, if `together` rows are loaded at once.
+    def starts(self, matrix: Value, row: Value) -> dict[str, Value]:
+        """Return where each array has a row's first group.
 
         A row past the edge gets the last one's, which is quicker than a mask.
         """
-        block, line = lang.minimum(self._block_of(row), self.down - together), matrix * self.across
-        starts = {"scales": (line * self.down + block) // together}
+        block, line = lang.minimum(self._block_of(row), self.down - 1), matrix * self.across
+        starts = {"scales": line * self.down + block}
         if "zero_points" in self.arrays:
             starts["zero_points"] = line * self._zero_point_bytes() + block // (8 // self.kind.bits)
-        if "outer_scales" in self.arrays:  # this counts nested scales
-            count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
-            starts["outer_scales"] = matrix * count * NESTED_BLOCK + block * self.across
+        if "outer_scales" in self.arrays:
+            starts["outer_scales"] = self.outer_start(matrix, block)
         return starts
 
-    def places(self, starts: Mapping[str, Value], group: Value, together: int = 1) -> dict[str, Value]:
-        steps = {"scales": self.down // together, "zero_points": self._zero_point_bytes()}
+    def outer_start(self, matrix: Value, block: Value) -> Value:
+        """Return where a row of blocks starts, in nested scales. Each matrix has whole outer scales."""
+        count = (self.down * self.across + (NESTED_BLOCK - 1)) // NESTED_BLOCK
+        return matrix * count * NESTED_BLOCK + block * self.across
+
+    def places(self, starts: Mapping[str, Value], group: Value) -> dict[str, Value]:
+        steps = {"scales": self.down, "zero_points": self._zero_point_bytes()}
         return {
             name: start + group * steps[name] if name in steps else (start + group) // NESTED_BLOCK
             for name, start in starts.items()
@@ -121,20 +125,23 @@ class BlockFactors:
     def _block_of(self, row: Value) -> Value:
         return row if self.kind.by_row else self.block_rows.divide(row)[0]
 
-    def scale(self, loaded: Loaded, of_matrix: Value | None, *, is_exact: bool = False) -> Value:
-        """Return a block's scale in float32."""
+    def scale(
+        self, loaded: Loaded, of_matrix: Value | None, power: Value | float = 1.0, *, is_exact: bool = False
+    ) -> Value:
+        """Return a block's scale in float32, times a `power` of two."""
         code, dtype = loaded["scales"], E4M3 if self.kind.format == "nvfp4" else self.kind.scales
         if "outer_scales" in loaded:
             assert of_matrix is not None
-            return self.arrays["scale_table"][code.view(I32)] * loaded["outer_scales"].view(F32) + of_matrix
+            inner = self.arrays["scale_table"][code.view(I32)]
+            return (inner * loaded["outer_scales"].view(F32) + of_matrix) * power
         if self.kind.format == "mxfp4":  # the least, 2 ** -127, is subnormal
-            return lang.apply("fmax", (code << 23).view(F32), 2.0**-127)
+            return lang.apply("fmax", (code << 23).view(F32), 2.0**-127) * power
         scale = code.to(unsigned(dtype.itemsize)).view(dtype).to(F32)
         if of_matrix is None or "largest_scale" in self.arrays:
-            return scale
+            return scale * power
         if "tensor_scale" in self.arrays:
-            return scale * of_matrix
-        return scale / of_matrix if is_exact else scale * (1.0 / of_matrix)
+            return scale * (of_matrix * power)
+        return scale / of_matrix * power if is_exact else scale * (1.0 / of_matrix * power)
 
     def zero_point(self, loaded: Loaded, row: Value) -> Value:
         """Return the code of a block's zero, as a U32."""

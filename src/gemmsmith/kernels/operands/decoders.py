@@ -75,8 +75,8 @@ class Decoder(ABC):
         return None
 
     @abstractmethod
-    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
-        """Return where the factors of a fragment's two rows start. They may be past the edge."""
+    def starts(self, matrix: Value, row: Value, down: int) -> list[dict[str, Value]]:
+        """Return where the factors start for the two rows of a fragment that lies `down` below `row`."""
 
     @abstractmethod
     def load(self, starts: Mapping[str, Value], group: Value) -> Loaded: ...
@@ -101,16 +101,19 @@ class Decoder(ABC):
 def decoder_for(
     name: str, codes: Codes, dtype: DType, args: Arguments, *, neighbours: bool = False
 ) -> Decoder:
-    """A fragment's two rows are 8 apart, or else `neighbours`, whose factors one load brings."""
+    """A fragment's two rows are 8 apart, or else `neighbours`, whose factors one load brings.
+
+    Neighbours must lie inside the matrix.
+    """
     if codes.quantized:
         return _QuantizedDecoder(name, codes, dtype, args, neighbours=neighbours)
     return _CodebookDecoder(name, codes, dtype, args)
 
 
 def can_pair_rows(x: Matrix) -> bool:
-    """Return whether a decoder can take `neighbours`."""
+    """Return whether a decoder can take `neighbours`, and a block can move back by whole runs of rows."""
     kind = (codes := Codes.of(x)) and codes.quantized
-    if not (x.storage and kind and kind.by_row) or x.rows % 2 or "scale_table" in kind.extras:
+    if not (x.storage and kind and kind.by_row) or x.rows % 4:
         return False
     is_aligned = x.storage.arrays[1].alignment >= 2 * kind.scales.itemsize
     return kind.bits == 4 and kind.scales.itemsize <= 2 and is_aligned
@@ -145,8 +148,8 @@ class _CodebookDecoder(Decoder):
             place = (matrix * self.rows + row) * self.down + group * self.across
             lang.prefetch(self.scales, place, (row < self.rows) & (group < self.groups))
 
-    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
-        rows = (lang.minimum(row + down, self.rows - 1) for down in (0, 8))
+    def starts(self, matrix: Value, row: Value, down: int) -> list[dict[str, Value]]:
+        rows = (lang.minimum(row + down + x, self.rows - 1) for x in (0, 8))
         return [{"scales": (matrix * self.rows + x) * self.down} for x in rows]
 
     def load(self, starts: Mapping[str, Value], group: Value) -> Loaded:
@@ -187,16 +190,23 @@ class _QuantizedDecoder(Decoder):
     def of_matrix(self, matrix: Value) -> Value | None:
         return self.blocks.of_matrix(matrix)
 
-    def starts(self, matrix: Value, row: Value) -> list[dict[str, Value]]:
-        if self.scale_pairs:
-            return [self.blocks.starts(matrix, row, together=2)]
-        return [self.blocks.starts(matrix, row + down) for down in (0, 8)]
+    def starts(self, matrix: Value, row: Value, down: int) -> list[dict[str, Value]]:
+        if not self.scale_pairs:
+            return [self.blocks.starts(matrix, row + down + x) for x in (0, 8)]
+        # The fragments' addresses differ by constants, which cost a load no instructions.
+        pair = matrix * self.groups * (self.blocks.down // 2) + row // 2 + down // 2
+        starts = {"scales": pair}
+        if "outer_scales" not in self.blocks.arrays:
+            return [starts]
+        outer = ({"outer_scales": self.blocks.outer_start(matrix, row + down + x)} for x in range(2))
+        return [starts, *outer]
 
     def load(self, starts: Mapping[str, Value], group: Value) -> Loaded:
-        if not self.scale_pairs:
+        if not self.scale_pairs or "scales" not in starts:
             return self.blocks.load(self.blocks.places(starts, group))
-        places = self.blocks.places(starts, group, together=2)
-        return {"scales": self.scale_pairs[places.pop("scales")].to(U32)} | self.blocks.load(places)
+        place = starts["scales"] + group * (self.blocks.down // 2)
+        zero_points = self.blocks.load({"zero_points": place} if self.codes.has_zero_points else {})
+        return {"scales": self.scale_pairs[place].to(U32)} | zero_points
 
     def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
         if self.kind.bits == 4:
@@ -261,15 +271,13 @@ class _QuantizedDecoder(Decoder):
 
     def factors(self, loaded: Sequence[Loaded], row: Value, of_matrix: Value | None) -> Factors:
         if self.scale_pairs:
-            (both,), bits = loaded, 8 * self.kind.scales.itemsize
-            loaded = [both | {"scales": x} for x in (both["scales"] & 2**bits - 1, both["scales"] >> bits)]
-        low, high = (self.blocks.scale(x, of_matrix) for x in loaded)
+            (both, *outer), bits = loaded, 8 * self.kind.scales.itemsize
+            scales = both["scales"] & 2**bits - 1, both["scales"] >> bits
+            loaded = [both | {"scales": x} | own for x, own in zip(scales, outer or [{}, {}], strict=True)]
+        power: Value | float = 2.0**self.shift
         if (excess := self._excess(of_matrix)) is not None:
-            low, high = (
-                x * (127 + _MISSING_POWERS[self.kind.format] - excess << 23).view(F32) for x in (low, high)
-            )
-        elif self.shift:
-            low, high = low * 2.0**self.shift, high * 2.0**self.shift
+            power = (127 + _MISSING_POWERS[self.kind.format] - excess << 23).view(F32)
+        low, high = (self.blocks.scale(x, of_matrix, power) for x in loaded)
         scale = lang.round_pair(low, high, self.dtype)
         if not self.codes.has_zero_points:
             return Factors(scale)
@@ -300,7 +308,7 @@ class FactorsAhead:
         keeps: bool = False,
     ) -> None:
         self.decoder, self.row, self.alongs, self.of_matrix = decoder, row, alongs, decoder.of_matrix(matrix)
-        self.starts = {down: decoder.starts(matrix, row + down) for down in downs}
+        self.starts = {down: decoder.starts(matrix, row, down) for down in downs}
         self.coming = {
             place: [{name: Var(x) for name, x in one.items()} for one in loaded]
             for place, loaded in self._load(k).items()

@@ -31,6 +31,7 @@ from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.gemv_operands import Shape, Stream
 from gemmsmith.lang import (
     F32,
+    I32,
     Arguments,
     Program,
     Registers,
@@ -104,6 +105,8 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     memory, arrays, shape = lang.shared(kernel.data_bytes, align=1024), Arrays(output, args), kernel.shape
     decoder = decoder_for("a", kernel.codes, shape.dtype, args, neighbours=shape.neighbours)
     top, thread, zero = lang.block_index() * kernel.block_m, lang.thread_index(), lang.lift(0)
+    if shape.neighbours:  # the last block moves back inside the matrix
+        top = lang.minimum(top, arrays.cols.to(I32) - kernel.block_m)
     stream = kernel.stream(shape, args, memory, kernel.warps, top)
     decoder.prefetch(
         ScaleRegion(zero, top, kernel.block_m, zero, zero + kernel.stride), thread, kernel.threads
@@ -188,4 +191,5 @@ def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, sums: _Sum
         places = ((warp * kernel.block_n + row) * pitch + col for warp in range(kernel.warps))
         parts = [memory.load_vector(place, _RUN) for place in places]
         cursor = Cursor(arrays, Place([lang.lift(0)] * arrays.batch.axes, row, top + col))
-        cursor.store_each(cursor.finish([[reduce(add, terms) for terms in zip(*parts, strict=True)]]))
+        with when(top + col >= lang.block_index() * kernel.block_m):  # the block before has any other rows
+            cursor.store_each(cursor.finish([[reduce(add, terms) for terms in zip(*parts, strict=True)]]))

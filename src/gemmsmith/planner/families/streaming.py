@@ -77,7 +77,9 @@ def _best(a: Matrix, columns: int, swap: bool, device: Device, pins: Params) -> 
     half = device.shared_bytes_per_multiprocessor // 2
     for rows in range(16, MOST_ROWS + 1, 16):
         for stages in [pins.stages] if pins.stages else range(max(1, round(_ROWS_IN_FLIGHT / rows)), 0, -1):
-            shape = Shape(a.dtype, codes.bits, rows, width, stages, _PIECE_ROWS, can_pair_rows(a))
+            shape = Shape(
+                a.dtype, codes.bits, rows, width, stages, _PIECE_ROWS, can_pair_rows(a) and rows <= a.rows
+            )
             kernel = Streaming(codes, shape, _WARPS, BoxStream if has_boxes else Stream, half)
             if _fits(kernel, device) and pins.block_m in (None, rows):
                 fitting.append(kernel)
