@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.layouts import COLUMNS
 from support.numbers import BF16, F32, assert_same_bits, integers, normal, operands, product
+from support.quantized import quantized
 from support.targets import cases
 
 import gemmsmith as gs
@@ -36,6 +37,20 @@ def test_the_bits_are_the_persistent_kernels(target, params, waves):
         multiply(target, a, b, x, out_dtype=F32) for x in (params, replace(params, kernel="persistent"))
     )
     assert_same_bits(target.read(got), target.read(expected))
+
+
+@pytest.mark.parametrize(("kind", "block_n"), [("fp8", 16), ("nf4", 32)])
+def test_quantized_weights_have_the_persistent_kernels_bits(target, kind, block_n):
+    """An fp8 weight's accumulators are scaled at the end of a tile, and must not be scaled twice."""
+    target.simulate(multiprocessors=2 * SMS)
+    params = replace(SINGLE, swap=True, block_n=block_n, pack=False)
+    (w, values), x = quantized(target, kind, (64 * 11, 776), exact=False), normal((13, 776), BF16)
+    got, expected = (
+        target.read(gs.linear(target.input(x), w, out_dtype=F32, params=y, max_sms=SMS))
+        for y in (params, replace(params, kernel="persistent"))
+    )
+    assert (abs(got - product(x, values.T)) <= 2**-6 * product(abs(x), abs(values.T))).all()
+    assert_same_bits(got, expected)
 
 
 @pytest.mark.parametrize("k", [8, 72, 136])

@@ -160,7 +160,7 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
             "The split_k kernel also takes the multiples of 8 below those."
         )
     # A tile of two wgmmas decodes each weight half as often. Each block of a pair fetches the B of one.
-    is_pair = (config.kernel, config.block_m, config.cluster_m) == ("persistent", 128, 2)
+    is_pair = config.kernel in ("persistent", "stream_k") and (config.block_m, config.cluster_m) == (128, 2)
     may_be_wide = form.codes and form.b_k_major and is_pair and config.block_n <= 384
     if config.block_n % step or (config.block_n > 256 and not may_be_wide):
         raise ValueError(f"block_n must be a multiple of {step} up to 256, not {config.block_n}")
@@ -173,10 +173,10 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
         raise ValueError(f"the {config.kernel} kernel doesn't split K. Use kernel='split_k'.")
     if config.kernel == "ping_pong" and (config.block_m > 128 or config.block_m * config.block_n > 128 * 192):
         raise ValueError("in the ping_pong kernel one warpgroup holds a tile: up to 64 x 256 or 128 x 192")
-    is_direct = not (form.types.promotes or form.types.sums == F16 or form.transform or form.codes)
+    is_direct = not (form.types.promotes or form.types.sums == F16 or form.transform)
     if config.kernel == "stream_k" and (form.gather or not is_direct):
         raise ValueError(
-            "the stream_k kernel takes no fp8, codes, transform, gather, fp16 sums or precision='split'"
+            "the stream_k kernel takes no fp8, transform, gather, fp16 sums or precision='split'"
         )
     if config.kernel == "split_k" and (form.b_count > 1 or form.staged_output.tile):
         raise ValueError("the split_k kernel takes no tile epilogue, and one right operand at a time")

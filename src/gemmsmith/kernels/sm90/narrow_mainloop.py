@@ -22,7 +22,7 @@ _WIDEST = 16  # columns. A wider tile takes wgmma.
 class NarrowMainloop(RegisterMainloop):
     def add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
         t, lane, columns = self.tiling, self.block.thread % 32, 2 * len(acc[0])
-        if columns > _WIDEST or not t.b_k_major:
+        if columns > _WIDEST or not t.b_k_major or work.resumes is not None:
             return super().add_up(acc, source, work, overlap)
         sums = [{x: Registers.filled(4, 0.0) for x in range(0, columns, 8)} for _ in acc]
         byte = kept(lang.lift(swizzled(Shared(0, U8), ROW_BYTES, lane % 8, lane // 8 * 16).address))

@@ -36,6 +36,7 @@ class Work(NamedTuple):
     columns: Value | None = None  # how many of the tile's columns count, if that differs between tiles
     rows_before: Index = 0  # of A's codebook, which belong to the matrices before this tile's
     resumes: Value | None = None  # true if the accumulators already hold the sums of the earlier K tiles
+    pauses: bool = False  # true if another block will go on from these accumulators
 
     def corner(self) -> Place:
         """Return the first element of this block's part. Working it out again spares registers."""

@@ -57,6 +57,10 @@ class _Wide(Registers):
         half, place = divmod(int(index), len(self.halves[0]))
         return self.halves[half][place]
 
+    def __setitem__(self, index: Index, value: Index | float) -> None:
+        half, place = divmod(int(index), len(self.halves[0]))
+        self.halves[half][place] = value
+
 
 def _halves(sums: Registers) -> list[Registers]:
     return sums.halves if isinstance(sums, _Wide) else [sums]
@@ -84,11 +88,10 @@ class RegisterMainloop(Mainloop):
         row = corner.row + tile.first_row(0) + tile.lane_row(tile.thread % 32)
         source = self.operand.fragments(Place(corner.batch, row, lang.lift(0)), work)
         self.add_up(acc, source, work, overlap)
-        if factors := source.corrections():
+        if not work.pauses and (factors := source.corrections()):
             for sums, factor in zip(acc, factors, strict=True):
-                for half in _halves(sums):
-                    for i, value in enumerate(half):
-                        half[i] = value * factor
+                for i in range(len(sums)):
+                    sums[i] = sums[i] * factor
 
     def add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
         t, first = self.tiling, work.first_k_tile

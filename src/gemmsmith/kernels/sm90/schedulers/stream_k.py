@@ -140,7 +140,7 @@ class _StreamKScheduler(dense.DenseScheduler):
     def _head(self) -> Iterator[Work]:
         tile = self.head_place * self.members + self.member
         with when((self.head_k_tiles > 0) & (tile < self.count)):
-            yield Work(tile, self.corner, self.head_k_tiles)
+            yield Work(tile, self.corner, self.head_k_tiles, pauses=True)
 
     def _others(self, *, decides: bool) -> Iterator[Work]:
         """Loop over the tiles that this cluster finishes: those of its share, and then the whole waves."""
