@@ -13,6 +13,7 @@ import torch
 from torch import _inductor
 from torch._inductor import config
 
+from gemmsmith.torch.compiler.attention import simplify_attention
 from gemmsmith.torch.compiler.fusion import FusionPass
 from gemmsmith.torch.compiler.losses import fuse_losses
 from gemmsmith.torch.compiler.returned_logits import with_logits
@@ -32,5 +33,6 @@ def backend(
     settings = dict(_inductor.list_mode_options(mode)) if mode else {}
     settings |= {name.replace("-", "_"): x for name, x in (options or {}).items()}
     settings[_HOOK] = FusionPass(simulated_architecture(), settings.get(_HOOK, getattr(config, _HOOK)))
+    simplify_attention(graph)
     deferrals = fuse_losses(graph)
     return with_logits(_inductor.compile(graph, list(inputs), settings), deferrals)

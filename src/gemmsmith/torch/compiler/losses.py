@@ -20,6 +20,7 @@ from gemmsmith.api.cross_entropy import linear_cross_entropy
 from gemmsmith.frontends.torch.dynamo import node as our_nodes
 from gemmsmith.torch import fusion_report
 from gemmsmith.torch.choice import is_ours_faster
+from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of
 from gemmsmith.torch.compiler.nodes import are_same
 from gemmsmith.torch.compiler.returned_logits import Deferral, deferral_for
 from gemmsmith.torch.fusion.losses import pays
@@ -42,30 +43,17 @@ def fuse_losses(module: GraphModule) -> list[Deferral]:
     deferrals: list[Deferral] = []
     # After a graph break, more compiled code would read the logits.
     is_last = not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            losses = part.graph.find_nodes(op="call_function", target=functional.cross_entropy)
-            if sum(_fuse(x, deferrals if is_last and part is module else None) for x in losses):
-                part.recompile()
+    for part in graphs_in(module):
+        losses = part.graph.find_nodes(op="call_function", target=functional.cross_entropy)
+        if sum(_fuse(x, deferrals if is_last and part is module else None) for x in losses):
+            part.recompile()
     return deferrals
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def _name(node: Node) -> str:
-    """Return the name of a method, or of one of PyTorch's or Python's own functions."""
-    if node.op != "call_function":
-        return str(node.target) if node.op == "call_method" else ""
-    is_known = str(getattr(node.target, "__module__", "")).partition(".")[0] in ("torch", "_operator")
-    return str(getattr(node.target, "__name__", "")) if is_known else ""
 
 
 def _has_one_reader(node: Node) -> bool:
     """Return whether exactly one node reads the tensor, not counting the output and shape queries."""
-    readers = [x for x in node.users if x.op != "output" and _name(x) not in ("size", "dim", "numel")]
-    return len(readers) == 1 and isinstance(_example(node), torch.Tensor)
+    readers = [x for x in node.users if x.op != "output" and name_of(x) not in ("size", "dim", "numel")]
+    return len(readers) == 1 and isinstance(example_of(node), torch.Tensor)
 
 
 def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
@@ -73,11 +61,11 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
     given.apply_defaults()
     logits, target, class_weights, size_average, ignore_index, reduce, reduction, smoothing = given.args
     is_constant = not any(isinstance(x, Node) for x in (ignore_index, smoothing))
-    if not is_constant or (size_average, reduce) != (None, None) or _example(target).is_floating_point():
+    if not is_constant or (size_average, reduce) != (None, None) or example_of(target).is_floating_point():
         return False
     path = [logits]
-    if _example(logits).ndim != 2:  # the classes must have been the last axis
-        if not (_example(logits).ndim == 3 and _has_one_reader(logits) and _swaps_last_axes(logits)):
+    if example_of(logits).ndim != 2:  # the classes must have been the last axis
+        if not (example_of(logits).ndim == 3 and _has_one_reader(logits) and _swaps_last_axes(logits)):
             return False
         path.insert(0, logits := logits.args[0])
     steps, softcap, layer = _way_back(path)
@@ -85,9 +73,11 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
         return False
     graph, output, deferral = loss.graph, loss.graph.output_node(), None
     if returned := [i for i, x in enumerate(path) if output in x.users]:
-        if deferrals is None or returned[1:] or layer.is_transposed or not _example(loss).requires_grad:
+        if deferrals is None or returned[1:] or layer.is_transposed or not example_of(loss).requires_grad:
             return False
-        deferral = deferral_for(path[: returned[0] + 1], layer.weight, layer.bias, _example(layer.node).dtype)
+        deferral = deferral_for(
+            path[: returned[0] + 1], layer.weight, layer.bias, example_of(layer.node).dtype
+        )
         if deferral is None:
             return False
         deferrals.append(deferral)
@@ -104,13 +94,13 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
                 x = graph.call_function(_rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
         settings |= {"label_smoothing": smoothing, "softcap": softcap}
-        dtypes = _example(layer.node).dtype, _example(loss).dtype
+        dtypes = example_of(layer.node).dtype, example_of(loss).dtype
         fused = graph.call_function(_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings)
     fused.meta = dict(loss.meta)
     loss.replace_all_uses_with(fused)
     graph.erase_node(loss)
-    *rows, classes = _example(logits).shape
-    shape = "x".join(map(str, (*rows, classes, _example(layer.x).shape[-1])))
+    *rows, classes = example_of(logits).shape
+    shape = "x".join(map(str, (*rows, classes, example_of(layer.x).shape[-1])))
     fusion_report.note(Fusion(1, f"{shape} {str(dtypes[0]).removeprefix('torch.')}", ("cross_entropy",)))
     return True
 
@@ -118,31 +108,34 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
 def _swaps_last_axes(node: Node) -> bool:
     axes = node.args[1:]
     axes = tuple(axes[0]) if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
-    if _name(node) == "transpose":
+    if name_of(node) == "transpose":
         return all(type(x) is int for x in axes) and {x % 3 for x in axes} == {1, 2}
-    return _name(node) == "permute" and axes == (0, 2, 1)
+    return name_of(node) == "permute" and axes == (0, 2, 1)
 
 
 def _way_back(path: list[Node]) -> tuple[list[Node], float | None, _Layer | None]:
     """Extend the path backwards. Return its steps that pick or reshape rows, any soft cap, and the layer."""
-    steps, softcap, node, classes = list[Node](), None, path[0], _example(path[0]).shape[-1:]
+    steps, softcap, node, classes = list[Node](), None, path[0], example_of(path[0]).shape[-1:]
     while (
         _has_one_reader(node)
-        and _example(node).is_floating_point()
-        and are_same(_example(node).shape[-1:], classes)
+        and example_of(node).is_floating_point()
+        and are_same(example_of(node).shape[-1:], classes)
     ):
-        name, source = _name(node), node.args[0] if node.args else None
+        name, source = name_of(node), node.args[0] if node.args else None
         if layer := _layer_at(node):
             return steps, softcap, layer
         if softcap is None and (capped := _soft_cap(node)):
             path[:0], softcap = capped
             node = path[0]
             continue
-        if not isinstance(before := _example(source), torch.Tensor) or before.device != _example(node).device:
+        if (
+            not isinstance(before := example_of(source), torch.Tensor)
+            or before.device != example_of(node).device
+        ):
             break
-        is_cast = name in _CASTS and _example(node).dtype in (before.dtype, torch.float32)
-        is_cast &= _example(node).itemsize >= before.itemsize
-        is_reshape = name in _RESHAPES and _example(node).dtype == before.dtype
+        is_cast = name in _CASTS and example_of(node).dtype in (before.dtype, torch.float32)
+        is_cast &= example_of(node).itemsize >= before.itemsize
+        is_reshape = name in _RESHAPES and example_of(node).dtype == before.dtype
         if is_reshape or (node.target is operator.getitem and _picks_rows(node.args[1], before.ndim)):
             steps.append(node)
         elif not is_cast:
@@ -162,13 +155,13 @@ def _picks_rows(index: Any, rank: int) -> bool:
 
 def _soft_cap(node: Node) -> tuple[list[Node], float] | None:
     """Match `cap * tanh(z / cap)`, and return its nodes from z on, and the cap."""
-    if _name(node) != "mul" or len(node.args) != 2:
+    if name_of(node) != "mul" or len(node.args) != 2:
         return None
     tanh, cap = node.args if isinstance(node.args[0], Node) else node.args[::-1]
-    if not (isinstance(cap, int | float) and cap > 0 and _name(tanh) == "tanh" and _has_one_reader(tanh)):
+    if not (isinstance(cap, int | float) and cap > 0 and name_of(tanh) == "tanh" and _has_one_reader(tanh)):
         return None
     ratio = tanh.args[0]
-    is_ratio = _name(ratio) in ("truediv", "div") and ratio.args[1:] == (cap,) and not ratio.kwargs
+    is_ratio = name_of(ratio) in ("truediv", "div") and ratio.args[1:] == (cap,) and not ratio.kwargs
     return ([ratio.args[0], ratio, tanh], float(cap)) if is_ratio and _has_one_reader(ratio) else None
 
 
@@ -179,17 +172,17 @@ def _layer_at(node: Node) -> _Layer | None:
         return _Layer(node, *args) if is_plain else None
     if node.target is functional.linear and not node.kwargs:
         return _Layer(node, *node.args)
-    if _name(node) in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
+    if name_of(node) in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
         return _Layer(node, node.args[0], node.args[1], is_transposed=True)
     return None
 
 
 def _is_worth_it(layer: _Layer, logits: Node) -> bool:
-    x, weight, result, value = map(_example, (layer.x, layer.weight, layer.node, logits))
-    inputs = [y for y in map(_example, layer[1:4]) if y is not None]
+    x, weight, result, value = map(example_of, (layer.x, layer.weight, layer.node, logits))
+    inputs = [y for y in map(example_of, layer[1:4]) if y is not None]
     if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
         return False
-    has_plain_bias = layer.bias is None or are_same(_example(layer.bias).shape, result.shape[-1:])
+    has_plain_bias = layer.bias is None or are_same(example_of(layer.bias).shape, result.shape[-1:])
     if not (has_plain_bias and is_ours_faster(result, result)):
         return False
     sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
@@ -200,7 +193,7 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
 
 def _changes_grad_mode(first: Node, last: Node) -> bool:
     while (first := first.next) is not last:
-        if _name(first) == "_set_grad_enabled":
+        if name_of(first) == "_set_grad_enabled":
             return True
     return False
 
