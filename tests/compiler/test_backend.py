@@ -308,12 +308,19 @@ BY_NAME = """
 import torch
 from torch._dynamo.utils import counters
 
-compiled = torch.compile(lambda x, w: torch.relu(x @ w), backend="gemmsmith")
+
+def loss(x, w, target):
+    return torch.nn.functional.cross_entropy(gs.linear(torch.relu(x @ w), w), target)
+
+
+compiled = torch.compile(loss, backend="gemmsmith")
 import gemmsmith as gs
 
+x, w, target = torch.ones(8, 16).bfloat16(), torch.eye(16).bfloat16().requires_grad_(), torch.arange(8)
 with gs.simulate("sm_90") as simulator:
-    assert (compiled(torch.ones(8, 16).half(), torch.ones(16, 8).half()) == 16).all()
-print(len(simulator.launches), counters["inductor"]["fxgraph_cache_hit"])
+    found = torch.autograd.grad(compiled(x, w, target), w)
+torch.testing.assert_close(found, torch.autograd.grad(loss(x, w, target), w), atol=0.005, rtol=0.02)
+print(len(simulator.launches) > 0, counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
@@ -328,4 +335,4 @@ def test_the_entry_point_names_it_and_inductor_caches_it(tmp_path):
     outputs = [
         subprocess.check_output([sys.executable, "-c", BY_NAME], env=os.environ | paths) for _ in range(2)
     ]
-    assert [x.split() for x in outputs] == [[b"1", b"0"], [b"1", b"1"]]
+    assert [x.split() for x in outputs] == [[b"True", b"0"], [b"True", b"1"]]

@@ -91,11 +91,13 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
             if step.target is operator.getitem:
                 x = graph.call_function(operator.getitem, (x, step.args[1]))
             else:
-                x = graph.call_function(_rows_like, (x, step))
+                x = graph.call_function(rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
         settings |= {"label_smoothing": smoothing, "softcap": softcap}
         dtypes = example_of(layer.node).dtype, example_of(loss).dtype
-        fused = graph.call_function(_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings)
+        fused = graph.call_function(
+            fused_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings
+        )
     fused.meta = dict(loss.meta)
     loss.replace_all_uses_with(fused)
     graph.erase_node(loss)
@@ -198,11 +200,11 @@ def _changes_grad_mode(first: Node, last: Node) -> bool:
     return False
 
 
-def _rows_like(x: Any, logits: Any) -> Any:
+def rows_like(x: Any, logits: Any) -> Any:
     return x.reshape(*logits.shape[:-1], x.shape[-1])
 
 
-def _loss(
+def fused_loss(
     x: Any,
     weight: Any,
     bias: Any,
