@@ -128,20 +128,22 @@ def test_a_few_queries_take_two_products(device, queries, dtype, is_boolean):
     def decode(q, k, v, mask):
         return attend(q, expanded(k), expanded(v), attn_mask=mask)
 
-    assert rewritten(decode, *inputs, mask) == ("as_products", 2)
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN doesn't give zeros for a query that sees no key
+        assert rewritten(decode, *inputs, mask) == ("as_products", 2)
 
 
 @pytest.mark.exhaustive
 def test_decoding_through_the_backend(device):
     def decode(q, k, v, mask):
         with torch.autocast(device, torch.bfloat16):
-            return attend(q, k, v, mask, enable_gqa=True)
+            return attend(q, interleaved(k), interleaved(v), mask)
 
     inputs = *inputs_of(device, 1, dtype=torch.float32), torch.arange(TOKENS, device=device)[None] < 9
     with gt.fusions() as report:
         found = torch.compile(decode, backend=backend, fullgraph=True)(*inputs)
     torch.testing.assert_close(found, decode(*inputs), atol=0.02, rtol=0.02)
-    assert [x.is_ours for x in report] == [True, True]
+    assert str(report[0]) == "2x4x1x24x16 bfloat16 attention as products"
+    assert [x.products for x in report if x.is_ours] == [0, 1, 1]
 
 
 @pytest.mark.exhaustive

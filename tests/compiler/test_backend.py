@@ -19,6 +19,7 @@ from torch.nn import functional as f  # noqa: E402
 import gemmsmith.torch as gt  # noqa: E402
 from gemmsmith.torch.compiler import backend  # noqa: E402
 from gemmsmith.torch.compiler.fusion import FusionPass  # noqa: E402
+from gemmsmith.torch.compiler.tables import store_tables  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 X, W, NARROW, BIAS = (2, 12, 32), (48, 32), (16, 32), (48,)
@@ -136,6 +137,63 @@ def test_our_own_calls_are_merged_and_their_derivatives_folded(device):
     assert check(ours, tensors(device, GATED), reference=theirs) == [(2, "silu", "mul"), (1, "add")]
     calls = check(ours, tensors(device, GATED, requires_grad=True), gradients=True, reference=theirs)
     assert any("a backward pass" in x for x in calls)
+
+
+def llama_norm(h, gain):
+    wide = h.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 0.01)).to(h.dtype)
+
+
+def gemma_norm(h, gain):
+    wide = h.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 0.01) * (1.0 + gain.float())).type_as(h)
+
+
+NORMS = {
+    "Llama's": (llama_norm, True),
+    "Gemma's": (gemma_norm, True),
+    "PyTorch's": (lambda h, gain: f.rms_norm(h, gain.shape, gain, 0.01), True),
+    "over the tokens": (lambda h, gain: h * h.pow(2).mean(1, keepdim=True).rsqrt() * gain, False),
+    "of other values": (lambda h, gain: h * (h + 1).pow(2).mean(-1, keepdim=True).rsqrt() * gain, False),
+    "fourth powers": (lambda h, gain: h * h.pow(4).mean(-1, keepdim=True).rsqrt() * gain, False),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (i > 0)) for i, x in enumerate(NORMS)]
+)
+def test_a_norm_between_two_products_is_ours(device, name):
+    norm, is_ours = NORMS[name]
+
+    def layers(x, first, gain, second):
+        return f.linear(norm(x + f.linear(x, first), gain), second)
+
+    assert check(layers, tensors(device, [X, (32, 32), (32,), W])) == [(1, "add"), (1,), *[(0,)] * is_ours]
+
+
+@pytest.mark.exhaustive
+def test_a_shared_table_of_sines_is_stored(device, monkeypatch):
+    def rotated(x, w, angles):
+        return f.linear(x, w).view(2, 12, 4, 12) * (angles.float().sin() * 2).to(x.dtype)[:, None]
+
+    monkeypatch.setattr("gemmsmith.torch.compiler.tables._LEAST_ELEMENTS", 1)
+    inputs, graphs = tensors(device, [X, W, (12, 12)]), []
+    monkeypatch.setattr(
+        "gemmsmith.torch.compiler.fusion.store_tables",
+        lambda x: (store_tables(x), graphs.append(str(x.graph))),
+    )
+    check(rotated, inputs)
+    assert graphs[0].count("force_stride_order.default") == 1
+
+
+@pytest.mark.gpu
+def test_a_product_that_would_copy_a_large_operand_stays_pytorchs(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch._dynamo.reset()
+    a, b = torch.randn(2, 2048, 2048, device="cuda")
+    with gt.fusions() as report:
+        torch.compile(lambda: (a @ b.T, a.T @ b), backend=backend)()
+    assert [x.is_ours for x in report] == [True, False]  # tf32 needs K to be the contiguous axis
 
 
 def test_integer_sums_are_rounded_before_anything_is_folded(device):

@@ -39,7 +39,7 @@ def test_training(device, name, converts):
     assert distance(found, expected) < (0.05 if device == "cuda" else 1e-5)
     assert any(x.is_ours and x.folded for x in report)
     if device == "cpu":  # on a GPU, what PyTorch multiplies as fast is left to it
-        assert all(x.is_ours for x in report)
+        assert all(x.is_ours for x in report if x.products)
         assert any("cross_entropy" in x.folded for x in report)
 
 

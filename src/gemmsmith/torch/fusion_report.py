@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _LOG = logging.getLogger("gemmsmith.compile")
 class Fusion(NamedTuple):
     """One call in a compiled graph."""
 
-    products: int  # of the program, which this call computes
+    products: int  # of the program, which this call computes. A norm or a rewritten attention has none.
     shape: str  # as in "64x(128, 32, 32)x256 bfloat16", which is M, N and K
     folded: tuple[str, ...] = ()  # the operations that became its epilogue
     is_ours: bool = True  # false if it was left to PyTorch
@@ -43,6 +43,10 @@ def fusions() -> Iterator[FusionReport]:
         yield report
     finally:
         active[:] = [x for x in active if x is not report]
+
+
+def described(sizes: Iterable[object], dtype: object) -> str:
+    return f"{'x'.join(map(str, sizes))} {str(dtype).removeprefix('torch.')}"
 
 
 def note(fusion: Fusion) -> None:

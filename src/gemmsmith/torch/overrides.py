@@ -199,13 +199,18 @@ def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
 
 
 def _plan(signature: Signature) -> BoundPlan | None:
-    context, views = current.get(), signature.views
     with contextlib.suppress(ValueError):  # PyTorch then raises its own error, or resizes `out`
-        backend = backend_for(views[0].device, context.simulator)
-        assert backend
-        program = lower(signature.spec, views, backend.device)
-        steps = [plan_of(x, backend.device, None) for x in program.steps if isinstance(x, Product)]
-        if sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES:
-            plan: BoundPlan = context.bound_plan(*signature)
+        if needs_little_scratch(signature):
+            plan: BoundPlan = current.get().bound_plan(*signature)
             return plan
     return None
+
+
+def needs_little_scratch(signature: Signature) -> bool:
+    """Return whether our kernels can replace PyTorch's for this product without using more memory."""
+    views = signature.views
+    backend = backend_for(views[0].device, current.get().simulator)
+    assert backend
+    program = lower(signature.spec, views, backend.device)
+    steps = [plan_of(x, backend.device, None) for x in program.steps if isinstance(x, Product)]
+    return sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES

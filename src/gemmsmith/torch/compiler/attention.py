@@ -4,7 +4,7 @@ With a mask, PyTorch has only slow kernels for it, and those need a copy of the 
 that shares them. Two common cases can do without:
 
 - A mask that the graph builds from sizes alone may prove to be causal, or to hide nothing.
-- With a few queries, as in decoding, attention is two products that each read the cache once.
+- With a few queries, as in decoding, the heads that share keys become the rows of two products.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from gemmsmith.torch.choice import is_on_hopper
 from gemmsmith.torch.compiler.constants import constant_at
 from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of
 from gemmsmith.torch.compiler.nodes import are_same
-from gemmsmith.torch.fusion_report import Fusion
+from gemmsmith.torch.fusion_report import Fusion, described
 
-_MOST_ROWS = 16  # queries, of all the heads that share their keys. Further ones make the scores large.
+_MOST_QUERIES = 8  # so that the scores take less memory than the copies of the keys and values did
 
 
 class _Attention(NamedTuple):
@@ -65,14 +65,15 @@ def _simplify(node: Node, causality: Any) -> bool:
         return False
     if len(query) != len(key) or 0 in query.shape or not (result.is_cpu or result.itemsize == 2):
         return False
-    if query.shape[1] != key.shape[1] and not given.enable_gqa:
+    if query.shape[1] != key.shape[1] and not given.enable_gqa:  # one head is broadcast
         return False
-    repeats = min(counts) if len(counts := {_repeats(given.key), _repeats(given.value)}) == 1 else 1
-    rows = query.shape[1] * query.shape[2] * repeats // key.shape[1]
+    repeats = count if (count := _repeats(given.key)) == _repeats(given.value) else 1
     if (is_causal := causality(given.attn_mask, query.shape[2], key.shape[2])) is not None:
         function, settings = without_mask, (given.dropout_p, is_causal)
         repeats = repeats if _flash_takes(query, key, value, result.dtype, is_causal) else 1
-    elif rows <= _MOST_ROWS and given.dropout_p == 0 and not result.requires_grad:
+    elif (
+        repeats > 1 and query.shape[2] <= _MOST_QUERIES and given.dropout_p == 0 and not result.requires_grad
+    ):
         function, settings = as_products, (given.attn_mask,)
     else:
         return False
@@ -80,10 +81,11 @@ def _simplify(node: Node, causality: Any) -> bool:
     is_transposed = result.transpose(1, 2).is_contiguous()
     node.target, node.kwargs = function, {}
     node.args = given.query, *shared, given.scale, result.dtype, is_transposed, *settings
-    shape = "x".join(map(str, (*query.shape[:3], key.shape[2], query.shape[3])))
-    shape += " " + str(result.dtype).removeprefix("torch.")
-    if function is without_mask:
-        fusion_report.note(Fusion(1, f"{shape} attention without its mask", is_ours=False))
+    shape = described((*query.shape[:3], key.shape[2], query.shape[3]), result.dtype)
+    is_ours = function is as_products
+    fusion_report.note(
+        Fusion(0, f"{shape} attention {'as products' if is_ours else 'without its mask'}", (), is_ours)
+    )
     return True
 
 

@@ -16,7 +16,7 @@ _PURE = frozenset(
     to bool int long float half bfloat16 type_as contiguous clone detach
     getitem unsqueeze squeeze expand view reshape flatten transpose repeat cat
     add sub mul floordiv neg abs diff cumsum tril triu where masked_fill
-    eq ne lt le gt ge and_ or_ invert logical_and logical_or logical_not
+    eq ne lt le gt ge and and_ or or_ invert logical_and logical_or logical_not
     """.split()  # noqa: SIM905 (a list would take a line for each)
 )
 
@@ -26,8 +26,8 @@ def constant_at(node: Node) -> Any:
     needed, waiting = set[Node](), [node]
     while waiting:
         x = waiting.pop()
-        example = example_of(x)
-        if name_of(x) not in _PURE or not isinstance(example, torch.Tensor) or example.requires_grad:
+        example, name = example_of(x), name_of(x).removeprefix("__").removesuffix("__")
+        if name not in _PURE or not isinstance(example, torch.Tensor) or example.requires_grad:
             return None
         if example.is_inference() or example._version:  # a write through any view counts
             return None

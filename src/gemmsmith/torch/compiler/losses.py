@@ -21,10 +21,10 @@ from gemmsmith.frontends.torch.dynamo import node as our_nodes
 from gemmsmith.torch import fusion_report
 from gemmsmith.torch.choice import is_ours_faster
 from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of
-from gemmsmith.torch.compiler.nodes import are_same
+from gemmsmith.torch.compiler.nodes import are_same, hints
 from gemmsmith.torch.compiler.returned_logits import Deferral, deferral_for
 from gemmsmith.torch.fusion.losses import pays
-from gemmsmith.torch.fusion_report import Fusion
+from gemmsmith.torch.fusion_report import Fusion, described
 
 _CASTS = "float", "to", "type", "type_as", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
@@ -101,9 +101,8 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
     fused.meta = dict(loss.meta)
     loss.replace_all_uses_with(fused)
     graph.erase_node(loss)
-    *rows, classes = example_of(logits).shape
-    shape = "x".join(map(str, (*rows, classes, example_of(layer.x).shape[-1])))
-    fusion_report.note(Fusion(1, f"{shape} {str(dtypes[0]).removeprefix('torch.')}", ("cross_entropy",)))
+    shape = described((*example_of(logits).shape, example_of(layer.x).shape[-1]), dtypes[0])
+    fusion_report.note(Fusion(1, shape, ("cross_entropy",)))
     return True
 
 
@@ -188,7 +187,7 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
     if not (has_plain_bias and is_ours_faster(result, result)):
         return False
     sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
-    tokens, classes, features = (y.node.hint if isinstance(y, torch.SymInt) else y for y in sizes)
+    tokens, classes, features = hints(sizes)
     is_known = None not in (tokens, classes, features) and result.itemsize == 2
     return bool(x.is_cpu or (is_known and pays(tokens, classes, features, result.dtype == torch.float16)))
 

@@ -31,6 +31,11 @@ def are_same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(sizes) == len(others) and all(map(statically_known_true, map(operator.eq, sizes, others)))
 
 
+def hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the values that the graph was traced with, or None for each that is unknown."""
+    return tuple([x.node.hint if isinstance(x, torch.SymInt) else x for x in sizes])
+
+
 def call_of(node: Node) -> Call | None:
     """Return a node of our operator as a Call whose arrays are nodes, or None if its numbers can change."""
     if node.target is not PRODUCT:

@@ -9,15 +9,19 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from gemmsmith.arrays import library_of
 from gemmsmith.core.branches import has_branches
 from gemmsmith.core.call import PLAIN, Call, Options, formats_of, leaves, transposed
 from gemmsmith.core.dtypes import types_for
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.lang import F32
+from gemmsmith.runtime.context import Signature
 from gemmsmith.torch.choice import is_ours_faster
-from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, value_of
+from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, hints, value_of
 from gemmsmith.torch.compiler.pointwise import FLOATS
+from gemmsmith.torch.fusion_report import described
+from gemmsmith.torch.overrides import needs_little_scratch
 from gemmsmith.torch.precision import allows_tf32
 
 
@@ -47,7 +51,7 @@ class Product(NamedTuple):
         *lead, n = self.shape
         a = value_of(next(leaves(self.call.a)))
         k = a.shape[-2 if getattr(self.call.a, "transposed", False) else -1]
-        return "x".join(map(str, lead)), str(n), f"{k} {str(a.dtype).removeprefix('torch.')}"
+        return "x".join(map(str, lead)), str(n), described([k], a.dtype)
 
 
 def product_at(node: Node) -> Product | None:
@@ -70,7 +74,29 @@ def product_at(node: Node) -> Product | None:
 
 def is_taken(product: Product) -> bool:
     """Return whether our kernels will compute it."""
-    return product.is_ours or is_ours_faster(*map(value_of, product.node.args[-2:]))
+    if product.is_ours:
+        return True
+    a, b = map(value_of, product.node.args[-2:])
+    return is_ours_faster(a, b) and (a.is_cpu or fits_in_memory(a, b, product.call.options))
+
+
+def fits_in_memory(a: Any, b: Any, options: Options) -> bool:
+    """Return whether we would copy no large operand, at the sizes that the graph was traced with."""
+    if free_unbacked_symbols([a, b]):
+        return True
+    descriptions = [
+        (
+            x.dtype,
+            hints(x.shape),
+            hints(x.stride()),
+            x.get_device(),
+            hints([x.storage_offset()])[0] * x.itemsize % 16,
+        )
+        for x in (a, b)
+    ]
+    return needs_little_scratch(
+        Signature(Call(0, (1,), PLAIN, options), library_of(torch.Tensor), tuple(descriptions))
+    )
 
 
 def _call_for_aten(node: Node) -> Call:
