@@ -6,6 +6,7 @@ Each runs as one kernel, or on the CPU as NumPy that picks the same experts and 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +58,17 @@ def _route_on_numpy(logits: Array, top: int, renormalize: bool, results: Sequenc
         weights[:] = np.exp(chosen - chosen[:, :1]) / terms.sum(1, keepdims=True)
 
 
-def _route_results(logits: Any, top: int, renormalize: bool) -> list[Outline]:
-    return [((logits.shape[0], top), dtype) for dtype in (I32, F32)]
+def _route_results(dtypes: Sequence[DType], logits: Any, top: int, renormalize: bool) -> list[Outline]:
+    return [((logits.shape[0], top), dtype) for dtype in dtypes]
+
+
+@cache
+def _routing(*dtypes: DType) -> Step:
+    return Step(partial(_route_results, dtypes), top_experts.launch, _route_on_numpy)
 
 
 SORT = Step(_sort_results, expert_sort.launch, _sort_on_numpy)
-ROUTE = Step(_route_results, top_experts.launch, _route_on_numpy)
+ROUTE = _routing(I32, F32)
 
 
 def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> tuple[Any, ...]:
@@ -81,6 +87,11 @@ def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> tuple[Any, ...
 def route(logits: Any, top: int, renormalize: bool, max_sms: int | None) -> tuple[Any, ...]:
     """Return the experts and their weights, for logits of [t, g]."""
     return _run(ROUTE, logits, (top, renormalize), max_sms)
+
+
+def route_as(logits: Any, top: int, renormalize: bool, *dtypes: DType) -> tuple[Any, ...]:
+    """Return those two results in other types."""
+    return _run(_routing(*dtypes), logits, (top, renormalize), None)
 
 
 def _run(step: Step, x: Any, settings: tuple[Any, ...], max_sms: int | None) -> tuple[Any, ...]:

@@ -80,20 +80,20 @@ def _chain(layer: ExpertLayer, sort: experts.StepPlan, plans: Sequence[BoundPlan
     return run
 
 
-def _is_watched(x: Any) -> bool:
+def is_watched(x: Any) -> bool:
     is_traced = mode_count() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
     return bool(is_traced or type(x) is not torch.Tensor or x.is_meta)
 
 
 def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> Any:
-    run = torch.ops.gemmsmith.sort_by_expert if _is_watched(ids) else experts.sort_by_expert
+    run = torch.ops.gemmsmith.sort_by_expert if is_watched(ids) else experts.sort_by_expert
     return run(ids, groups, max_sms)
 
 
 def route(logits: Any, top: int, renormalize: bool, max_sms: int | None) -> Any:
     """Return the experts and their weights. PyTorch computes the weights if they may be differentiated."""
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    run = torch.ops.gemmsmith.route if _is_watched(logits) else experts.route
+    run = torch.ops.gemmsmith.route if is_watched(logits) else experts.route
     if not (is_transformed or (logits.requires_grad and torch.is_grad_enabled())):
         return run(logits, top, renormalize, max_sms)
     ids, _ = run(logits.detach(), top, renormalize, max_sms)

@@ -21,13 +21,13 @@ def launch(logits: Region, top: int, renormalize: bool, results: list[Region]) -
     (tokens, groups), (down, across) = logits.shape, logits.strides
     arguments: dict[str, Argument] = {"logits": logits, "down": down, "across": across, "top": top}
     arguments |= {"tokens": tokens, "groups": groups, "experts": results[0], "weights": results[1]}
-    program = _program(logits.dtype, ceil_div(groups, LANES), renormalize)
+    program = _program(logits.dtype, ceil_div(groups, LANES), renormalize, *[x.dtype for x in results])
     return Launch(program, max(1, ceil_div(tokens, _THREADS // LANES)), arguments)
 
 
 @cache
-def _program(dtype: DType, each: int, renormalize: bool) -> Program:
-    return defer(partial(top_experts, dtype, each, renormalize), "top_experts", threads=_THREADS)
+def _program(dtype: DType, each: int, renormalize: bool, *results: DType) -> Program:
+    return defer(partial(top_experts, dtype, each, renormalize, results), "top_experts", threads=_THREADS)
 
 
 def _over_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -65,7 +65,9 @@ class _Keys:
         return MOST_EXPERTS - 1 - key.to(I32) % MOST_EXPERTS
 
 
-def top_experts(dtype: DType, each: int, renormalize: bool, args: Arguments) -> None:
+def top_experts(
+    dtype: DType, each: int, renormalize: bool, results: tuple[DType, ...], args: Arguments
+) -> None:
     source, down, across = args.pointer("logits", dtype), args.scalar("down", I64), args.scalar("across", I64)
     tokens, groups, top = (args.scalar(name, I32) for name in ("tokens", "groups", "top"))
     lane, token = (
@@ -97,5 +99,5 @@ def top_experts(dtype: DType, each: int, renormalize: bool, args: Arguments) -> 
     total = _over_lanes(reduce(Value.__add__, terms), Value.__add__)
     with when((token < tokens) & (lane < top)):
         place = token.to(I64) * top + lane
-        args.pointer("experts", I32)[place] = kind.expert(own)
-        args.pointer("weights", F32)[place] = weight / total
+        args.pointer("experts", results[0])[place] = kind.expert(own).to(results[0])
+        args.pointer("weights", results[1])[place] = (weight / total).to(results[1])

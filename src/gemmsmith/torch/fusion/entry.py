@@ -11,11 +11,11 @@ from torch.nn.utils import parametrize
 
 from gemmsmith.torch.classes import rebind_forward
 from gemmsmith.torch.eligibility import is_ours
-from gemmsmith.torch.fusion import blocks, losses, projections
+from gemmsmith.torch.fusion import blocks, losses, projections, routers
 from gemmsmith.torch.fusion.plans import PLANS
 
 # Each has `recognizes(module, forward)` and `wrap(forward)`. A module gets the first that recognizes it.
-_WAYS: dict[str, Any] = {"loss": losses, "block": blocks, "projections": projections}
+_WAYS: dict[str, Any] = {"loss": losses, "block": blocks, "projections": projections, "router": routers}
 
 
 def fuse(module: Any) -> None:

@@ -61,10 +61,11 @@ def trace(
     guards: Guards,
     takes: Callable[[Any], bool],
     is_autocasting: bool,
+    kind: type[Tracer] | None = None,
 ) -> tuple[list[Node], Node] | None:
     """Return the operations in order and the result, or None. `takes` says which layers may be fused."""
     with _disable_current_modes():
-        tracer = _Tracer(guards, takes, is_autocasting)
+        tracer = (kind or Tracer)(guards, takes, is_autocasting)
         inputs = [tracer.add(Node("input", dtype=dtype)) for dtype in dtypes]
         try:
             with tracer:
@@ -74,7 +75,7 @@ def trace(
             return None
 
 
-class _Tracer(TorchFunctionMode):  # type: ignore[misc]
+class Tracer(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, guards: Guards, takes: Callable[[Any], bool], is_autocasting: bool) -> None:
         super().__init__()
         self.guards, self.takes, self.is_autocasting = guards, takes, is_autocasting
@@ -115,14 +116,14 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
                 cast = Node("cast", torch.Tensor.to, (first, dtype), dtype=dtype)
                 return args[0] if dtype == first.dtype else self.add(cast)
         if func is nn.functional.dropout:
-            settings = _settings(node, "p", "training", "inplace")
+            settings = settings_of(node, "p", "training", "inplace")
             if not (settings.get("p", 0.5) and settings.get("training", True)):
                 return args[0]
             if not settings.get("inplace"):
                 return self.add(Node("dropout", func, given, keywords, first.dtype))
-        if name == "mean" and _settings(node, "dim", "keepdim") == {"dim": -1, "keepdim": True}:
+        if name == "mean" and settings_of(node, "dim", "keepdim") == {"dim": -1, "keepdim": True}:
             return self.add(Node("mean", func, given, keywords, first.dtype))
-        if name == "chunk" and _settings(node, "chunks", "dim") == {"chunks": 2, "dim": -1}:
+        if name == "chunk" and settings_of(node, "chunks", "dim") == {"chunks": 2, "dim": -1}:
             return tuple([self.add(Node("half", _half, (first, i), dtype=first.dtype)) for i in range(2)])
         raise UntraceableError
 
@@ -174,7 +175,7 @@ _TENSOR_TO_TENSOR = nn.Linear, nn.LayerNorm, nn.RMSNorm, Layer
 class _StandIn:
     """A module or a config, as a traced method sees it. Each attribute that is read gets a guard."""
 
-    def __init__(self, real: Any, tracer: _Tracer) -> None:
+    def __init__(self, real: Any, tracer: Tracer) -> None:
         object.__setattr__(self, "_held", (real, tracer))
 
     def __getattribute__(self, name: str) -> Any:
@@ -208,8 +209,8 @@ class _StandIn:
         return iter([_attribute(self, real._modules, name) for name in real._modules])
 
 
-def _held(stand_in: _StandIn) -> tuple[Any, _Tracer]:
-    held: tuple[Any, _Tracer] = object.__getattribute__(stand_in, "_held")
+def _held(stand_in: _StandIn) -> tuple[Any, Tracer]:
+    held: tuple[Any, Tracer] = object.__getattribute__(stand_in, "_held")
     return held
 
 
@@ -227,7 +228,7 @@ def _attribute(owner: _StandIn, entries: dict[str, Any], name: str) -> Any:
     return _StandIn(x, tracer) if isinstance(x, nn.Module) or not callable(x) else tracer.pure(x)
 
 
-def _settings(node: Node, *names: str) -> dict[str, Any]:
+def settings_of(node: Node, *names: str) -> dict[str, Any]:
     return dict(zip(names, node.args[1:], strict=False)) | node.kwargs
 
 
