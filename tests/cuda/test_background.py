@@ -98,6 +98,18 @@ def test_no_new_m_compiles_or_traces_in_the_caller(fake, jobs, monkeypatch):
     assert 10 < len(jobs) < 60
 
 
+def test_a_first_call_starts_no_worker_and_prepares_other_rows_even_after_a_pinned_one(jobs):
+    jobs.held = True
+    with fake_cuda(compiles=True) as driver:
+        bound(4096, gs.Params(block_m=128, block_n=256))
+        bound(4096)
+        assert not jobs
+        compiled = jobs.compiled
+        for m in (1, 7, 100, 777):
+            kernel_run_by(bound(m), driver)
+    assert jobs.compiled == compiled > 2
+
+
 def test_a_graph_never_captures_a_stand_in(fake, jobs):
     start, stream = bound(4096), fake.new_stream(fake.primary())
     assert kernel_run_by(start, fake, stream) == STAND_IN

@@ -31,7 +31,7 @@ class Product:
     """
 
     problem: Problem
-    is_planned = False
+    is_planned = is_prepared = False  # the second is true once it has had a plan with no pins
 
 
 _latest: tuple[Problem | None, Product] = None, Product()  # one plan asks several times about its problem

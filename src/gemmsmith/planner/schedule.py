@@ -37,7 +37,9 @@ class Plan(Launches):
         product = product_of(problem)
         if not product.is_planned:
             _check_types(problem)
-            self.is_first = product.is_planned = True
+            product.is_planned = True
+        if not (product.is_prepared or self.is_pinned):
+            self.is_first = product.is_prepared = True
         if problem.batch_invariant and (pins.split or 1) > 1:
             raise ValueError(
                 f"params: batch_invariant=True sums K in one part, so split can't be {pins.split}"

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 
+from gemmsmith.backends import workers
 from gemmsmith.backends.cuda import binaries
 from gemmsmith.backends.cuda.capture import is_capturing
 from gemmsmith.backends.cuda.context import Context
 from gemmsmith.backends.interface import Launch, Launcher, StandIns
+from gemmsmith.lang import Program
 
 # Kernels for other Ms are compiled ahead for only this many products. A process with more has a varying N or
 # K, and may never see the same product again.
 _MOST_PREPARED = 64
-# After this long, the caller compiles a stand-in itself, since a busy machine starves the workers.
-_WORKER_TIMEOUT_S = 1
 
 _first_calls = itertools.count()
 
@@ -40,16 +40,16 @@ def bind(
             missing.append(launch.program)
         else:
             must_wait = True
-    prepared = {}
+
+    def needed() -> Iterator[Program]:
+        yield from (x.program for x in interim if x.program not in context.functions)
+        yield from (x for x in stand_ins.programs_for_other_rows() if x not in context.functions)
+
     if must_wait or (stand_ins.is_first and next(_first_calls) < _MOST_PREPARED):
-        own = {x.program for x in interim}
-        others = (x for x in stand_ins.programs_for_other_rows() if x not in own)
-        prepared = {x: binaries.request(x, architecture) for x in others}
+        # This call waits anyway, and a worker would take longer to start than these take to compile.
+        binaries.compile_together(needed(), architecture, 2 * workers.limit())
     compiles = [binaries.request(x, architecture) for x in missing]
     start = bind_now(interim)
-    for program, future in prepared.items():
-        if futures.wait([future], _WORKER_TIMEOUT_S).not_done:
-            context.function(program)
     return _switching_launcher(start, compiles, lambda: bind_now(launches)) if compiles else start
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -97,6 +98,31 @@ def request(program: Program, architecture: str) -> Future[Binary]:
             job = partial(_from_source, to_cuda(program), architecture, toolchain, without_code)
         future = _requests[program, architecture] = workers.submit(job)
         return future
+
+
+def compile_together(programs: Iterable[Program], architecture: str, most_at_once: int) -> None:
+    """Compile those that aren't finished, in threads, and wait. An error stays in its program's future.
+
+    NVRTC releases the GIL, so each program compiles while the next one is traced.
+    """
+    room, threads = threading.Semaphore(most_at_once), dict[Program, threading.Thread]()
+
+    def run(program: Program) -> None:
+        future = Future[Binary]()
+        with room:
+            try:
+                future.set_result(binary_of(program, architecture))
+            except Exception as reason:
+                future.set_exception(reason)
+        _requests[program, architecture] = future
+
+    for program in programs:
+        if program not in threads and not finished(program, architecture):
+            _ = program.body  # traces it
+            threads[program] = threading.Thread(target=run, args=(program,), name="gemmsmith compile")
+            threads[program].start()
+    for thread in threads.values():
+        thread.join()
 
 
 def finished(program: Program, architecture: str) -> Binary | None:
