@@ -22,6 +22,7 @@ class Framework(NamedTuple):
     arange: Callable[[int, Any], Any]
     broadcast_to: Callable[[Any, tuple[int, ...]], Any]
     concatenate: Callable[[Sequence[Any], int], Any]
+    sum: Callable[[Any, tuple[int, ...], DType], Any]  # over those axes. It adds in float32 at least.
     conjugate: Callable[[Any], Any] | None  # None if its gradients of complex values aren't conjugated
 
 

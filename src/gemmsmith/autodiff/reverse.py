@@ -171,6 +171,15 @@ class _Backward(Passes):
         letters, sizes = ascii_letters[: len(x.shape)], (1,) * len(x.shape) + tuple(matrix.shape)
         triples = zip(letters, sizes[len(matrix.shape) :], x.shape, strict=True)
         kept = [i if size != 1 or whole == 1 else "" for i, size, whole in triples]
+        own = numpy_dtype(x.dtype)
+        is_plain = type(x) is not Operand and not (is_transposed or is_complex(own) or own.itemsize == 1)
+        if is_plain and "" in kept and not self.options.max_sms:
+            # The framework's sum is one launch, where a product with ones takes three.
+            axes = tuple([axis for axis, i in enumerate(kept) if not i])
+            wide = dtype if dtype == own else max(F32, own, dtype, key=lambda y: y.itemsize)
+            add_up = self.ops.framework.sum
+            total = self.ops.apply(lambda y: add_up(y, axes, wide), x)
+            return self.converted(self.ops.reshape(total, stored.shape), dtype)
         if is_transposed:
             kept[-2:] = reversed(kept[-2:])
         options = Options(dtype, subscripts=f"{letters}->{''.join(kept)}", max_sms=self.options.max_sms)

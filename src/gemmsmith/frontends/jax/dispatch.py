@@ -144,6 +144,7 @@ def _framework(simulator: Backend | None) -> Framework:
         arange=lambda count, like: jnp.arange(count),
         broadcast_to=jnp.broadcast_to,
         concatenate=jnp.concatenate,
+        sum=lambda x, axes, dtype: x.astype(jnp.promote_types(dtype, "float32")).sum(axes).astype(dtype),
         conjugate=None,
     )
 

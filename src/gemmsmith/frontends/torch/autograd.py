@@ -31,6 +31,7 @@ def framework_with(run: Callable[[Spec, list[Any], Sequence[Any]], Any]) -> Fram
         arange=lambda count, like: torch.arange(count, device=like.device),
         broadcast_to=torch.broadcast_to,
         concatenate=torch.cat,
+        sum=lambda x, axes, dtype: x.sum(axes, dtype=native_dtype(dtype)),
         conjugate=torch.conj,
     )
 
