@@ -26,6 +26,10 @@ MOST_ERROR = 0.05
 MOST_ERROR_WITH_EXPERTS = 0.25  # one rounding can send a token to another expert
 MOST_QUANTIZED_ERROR = 0.8  # each layer of random weights adds about 0.1
 
+# A host's speed can change by half within a second. Where it limits a workload, the sides take many short
+# turns, so that each meets the same mix of speeds.
+SHORT_TURNS = 41
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
@@ -198,11 +202,13 @@ def host(setup: Setup) -> Iterator[Workload]:
         with torch.no_grad(), torch.autocast(setup.device, torch.bfloat16):
             yield
 
-    on_host = partial(Workload, clock=HOST, repeats=200, rounds=15)
+    on_host = partial(Workload, clock=HOST, repeats=100, rounds=SHORT_TURNS)
     yield on_host("a layer", forward, variants=(DENSE, QUANTIZED))
     yield on_host("a layer under autocast", forward, context=autocast)
     yield on_host("a layer that records gradients", forward, context=torch.enable_grad)
-    yield Workload("10 layers, forward and backward", backward, WALL, 20, context=torch.enable_grad)
+    yield on_host(
+        "10 layers, forward and backward", backward, clock=WALL, repeats=3, context=torch.enable_grad
+    )
     yield on_host("gs.matmul", matmul)
     yield on_host("gs.plan with out", planned)
     yield on_host("bias and ReLU", bias_and_relu)
@@ -263,7 +269,8 @@ def _inference(setup: Setup, config: Mapping[str, Any], most_error: float) -> It
     workload = partial(Workload, variants=(DENSE, QUANTIZED), most_error=most_error)
     yield workload(f"prefill of {setup.long_prompt:,} tokens", decoder.prefill, WALL, 5)
     for batch in batches:
-        yield workload(f"decoding at batch {batch}", partial(decoder.with_growing_cache, batch), WALL, 15)
+        step = partial(decoder.with_growing_cache, batch)
+        yield workload(f"decoding at batch {batch}", step, WALL, 3, rounds=SHORT_TURNS)
     for batch in batches:  # these come last, since a capture that fails can spoil PyTorch's allocator
         step = partial(decoder.with_static_cache, batch)
         yield workload(f"decoding at batch {batch}, CUDA graph", step, GRAPH, 10)
@@ -279,7 +286,7 @@ def experts(setup: Setup) -> Iterator[Workload]:
 
 def compiled(setup: Setup) -> Iterator[Workload]:
     step = cache(partial(_Decoder(setup, setup.llama, compiles=True).with_static_cache, 1))
-    yield Workload("decoding at batch 1", step, WALL, 20, (DENSE, QUANTIZED))
+    yield Workload("decoding at batch 1", step, WALL, 5, (DENSE, QUANTIZED), SHORT_TURNS)
     yield Workload("decoding at batch 1, CUDA graph", step, GRAPH, 10, (DENSE, QUANTIZED))
 
 
@@ -318,7 +325,7 @@ def encoder(setup: Setup) -> Iterator[Workload]:
         return lambda: model(sequences).last_hidden_state
 
     for batch in (1, setup.encoder_batch):
-        yield Workload(f"batch {batch}", partial(encode, batch), WALL, 8)
+        yield Workload(f"batch {batch}", partial(encode, batch), WALL, 2, rounds=SHORT_TURNS)
 
 
 # The section `prompts` has its own file, since each of its measurements needs a new process.
