@@ -46,6 +46,18 @@ def test_each_product_is_one_call_of_ours(target, name, kernel_calls):
 
 
 @anywhere
+def test_a_small_complex_product_is_ours_with_any_conjugates(target, kernel_calls):
+    a, b = (torch.complex(*whole(2, 8, n, dtype=torch.float32, device=target.device)) for n in (8, 12))
+    pairs = [(a, b), (a.conj(), b), (a, b.conj()), (a.mH, b.conj())]
+    expected = [x @ y for x, y in pairs]
+    with gt.enable():
+        found = [x @ y for x, y in pairs]
+        assert len(kernel_calls) == 4
+        found.append(torch.mm(a, b, out=torch.empty_like(b).conj()))
+    torch.testing.assert_close(found, [*expected, expected[0]], rtol=0, atol=0)
+
+
+@anywhere
 def test_a_layer_trains_under_autocast(target, kernel_calls):
     layer, x = (
         torch.nn.Linear(16, 8, device=target.device),
@@ -109,7 +121,6 @@ def test_what_we_would_lose_stays_with_pytorch(kernel_calls):
             x @ x
         with gs.simulate():
             x.long() @ x.long()
-            x.cfloat().mH @ x.cfloat()
             unaligned @ unaligned.T[:, :64]  # we would copy it
             x[:0] @ x
             assert torch.mm(x, x, out=x.new_empty(0)).shape == x.shape

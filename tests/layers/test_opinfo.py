@@ -68,7 +68,7 @@ def check(name, dtype, device, kernel_calls, with_gradients, *, is_enabled=False
         before = len(kernel_calls or ())
         with gt.enable(is_enabled):
             results = results_of(theirs if is_enabled else OURS[name], inputs, keywords, cotangent)
-        is_left = is_enabled and keywords.get("alpha") == 0
+        is_left = is_enabled and (keywords.get("alpha") == 0 or complex in map(type, keywords.values()))
         if kernel_calls is not None and all(x.numel() for x in inputs) and not is_left:
             assert len(kernel_calls) - before >= (3 if with_gradients else 1), sample
         terms = max(x.numel() for x in inputs) if with_gradients else inputs["add" in name].shape[-1]
@@ -127,6 +127,6 @@ def test_samples_in_the_simulator(name, dtype, with_gradients, kernel_calls):
 @pytest.mark.exhaustive
 @on("torch_simulator", "torch_gpu")
 @pytest.mark.parametrize("name", ["mm", "addmm", "bmm", "baddbmm"])
-@pytest.mark.parametrize("dtype", DTYPES[:4])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_samples_under_enable(target, name, dtype, kernel_calls):
-    check(name, dtype, target.device, kernel_calls, dtype == "bfloat16", is_enabled=True)
+    check(name, dtype, target.device, kernel_calls, dtype in ("bfloat16", "complex64"), is_enabled=True)

@@ -20,13 +20,14 @@ from gemmsmith.api import simulation
 from gemmsmith.arrays import library_of
 from gemmsmith.core.call import PLAIN, Call, Options, Spec
 from gemmsmith.expression import Expression, Recording
+from gemmsmith.frontends.torch.dispatch import without_conjugates
 from gemmsmith.lowering.entry import lower
 from gemmsmith.lowering.program import Product
 from gemmsmith.runtime.binding import BoundPlan
 from gemmsmith.runtime.context import MOST_PLANS, Signature, backend_for, current
 from gemmsmith.runtime.steps import plan_of
 from gemmsmith.torch.choice import FLOATS, is_hopper, is_on_hopper, is_ours_faster
-from gemmsmith.torch.precision import allows_tf32
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
 
 # Each operator's operands have this many axes.
 _RANKS = {
@@ -46,8 +47,9 @@ _EPILOGUES = {
     ),
 }
 _MOST_SCRATCH_BYTES = 2**22  # A product that needs more, as to copy an operand, stays with PyTorch.
-_FEW_TERMS = 2**27  # The host's time decides such a product, and handing it back would add to that.
-_FLOAT32 = torch.float32
+# Handing a product back to PyTorch costs the host about 5 µs. Only one with more terms than this hides it.
+_FEW_TERMS = 2**30
+_COMPLEX = torch.complex64, torch.complex128
 
 
 class enable:  # noqa: N801 (it is called as a function is)
@@ -163,19 +165,21 @@ def _run(rank: int, form: str, tensors: list[Any], numbers: Sequence[float], out
     for x in tensors:
         addresses.append(address := x.data_ptr())
         descriptions.append((x.dtype, x.shape, x.stride(), x.get_device(), address & 15))
-    is_tf32 = descriptions[0][0] is _FLOAT32 and allows_tf32(tensors[0])
-    plans, key = current.get().shortcuts, (rank, form, is_tf32, *descriptions)
+    dtype = descriptions[0][0]
+    is_tf32 = dtype in TF32_TYPES and allows_tf32(tensors[0])
+    conjugated = dtype in _COMPLEX and tuple([x.is_conj() for x in tensors])
+    plans, key = current.get().shortcuts, (rank, form, is_tf32, conjugated, *descriptions)
     try:
         plan = plans[key]
     except KeyError:
         if len(plans) >= MOST_PLANS:
             plans.clear()
         spec = _spec(form, is_tf32, out is not None)
-        plan = plans[key] = (
-            _plan(Signature(spec, library_of(torch.Tensor), tuple(descriptions)))
-            if _is_ours(rank, tensors)
-            else None
-        )
+        plan = None
+        if _is_ours(rank, tensors) and not (out is not None and out.is_conj()):
+            spec, _ = without_conjugates(spec, tensors)
+            plan = _plan(Signature(spec, library_of(torch.Tensor), tuple(descriptions)))
+        plans[key] = plan
     if plan is None:
         return None
     found = plan(tensors, addresses, numbers)
@@ -191,7 +195,7 @@ def _spec(form: str, is_tf32: bool, has_out: bool) -> Spec:
 def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
     """Return whether our kernels take the call. Calls that PyTorch refuses go to it, to keep its errors."""
     a, b, *_ = tensors
-    if not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.dtype in FLOATS):
+    if not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.dtype in FLOATS + _COMPLEX):
         return False
     if any(x.dtype != a.dtype for x in tensors) or 0 in (*a.shape[:-1], b.shape[-1]):
         return False
@@ -213,4 +217,6 @@ def needs_little_scratch(signature: Signature) -> bool:
     assert backend
     program = lower(signature.spec, views, backend.device)
     steps = [plan_of(x, backend.device, None) for x in program.steps if isinstance(x, Product)]
-    return sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES
+    returned = {x.slot for x in program.results}
+    buffers = [x.region.extent[1] for x in program.buffers if x.slot not in returned]
+    return sum(buffers) + sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES

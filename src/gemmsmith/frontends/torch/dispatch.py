@@ -71,7 +71,7 @@ def signature_of(spec: Spec, tensors: list[Any]) -> Signature | None:
             spec, tensors = casts.spec, casts.applied(tensors)
         if all(map(torch.is_tensor, tensors)):
             spec, tensors = promoted(spec, tensors)
-        return dispatch.signature_of(*_without_conjugates(spec, tensors))
+        return dispatch.signature_of(*without_conjugates(spec, tensors))
 
 
 def _shortcut(spec: Spec, tensors: list[Any], recognize: Recognizer) -> tuple[Any, BoundPlan]:
@@ -92,7 +92,7 @@ def plan_for(spec: Spec, tensors: list[Any]) -> BoundPlan:
     def bind(own: Spec) -> BoundPlan:
         with torch.no_grad():
             plan: BoundPlan = current.get().bound_plan(
-                *dispatch.signature_of(*_without_conjugates(own, tensors))
+                *dispatch.signature_of(*without_conjugates(own, tensors))
             )
         return plan
 
@@ -164,7 +164,7 @@ def run_with_gradient(
 
 
 def run_on_values(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
-    return dispatch.run(*_without_conjugates(spec, tensors), numbers)
+    return dispatch.run(*without_conjugates(spec, tensors), numbers)
 
 
 def _counted(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
@@ -190,7 +190,7 @@ def _overrides_operators(kind: Any) -> bool:
     return has_function or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _without_conjugates(spec: Spec, tensors: list[Any]) -> tuple[Spec, list[Any]]:
+def without_conjugates(spec: Spec, tensors: list[Any]) -> tuple[Spec, list[Any]]:
     """Move each lazy conjugation into the spec, which saves a copy."""
     written = written_slots(spec)
     slots = [i for i, x in enumerate(tensors) if torch.is_tensor(x) and x.is_conj() and i not in written]
