@@ -379,3 +379,16 @@ def test_an_input_of_another_type_is_refused_as_by_pytorch(make):
             assert layer(x.half()).dtype == torch.bfloat16
             with pytest.raises(TypeError, match="Convert one of them"):
                 layer(x.double())
+
+
+def test_the_last_token_of_any_prompt_takes_one_plan(monkeypatch):
+    from gemmsmith.frontends.torch import dispatch
+
+    layer, made, plan_for = gt.Linear(8, 4, bias=False), [], dispatch.plan_for
+    layer.load_state_dict({"weight": torch.arange(32.0).view(4, 8)})
+    monkeypatch.setattr(dispatch, "plan_for", lambda *given: made.append(1) or plan_for(*given))
+    with gs.simulate(), torch.no_grad():
+        for length in (2, 3, 9):
+            x = torch.arange(length * 8.0).view(1, length, 8)[:, -1:]
+            assert torch.equal(layer(x), x @ layer.weight.T)
+    assert len(made) == 1

@@ -27,6 +27,8 @@ def is_ours_faster(a: Any, b: Any) -> bool:
 
 def leads_on(x: Any) -> bool:
     """Return whether our kernels should compute a dense layer of this input, which autocast may narrow."""
+    if x.dtype in _NARROW_FLOATS:
+        return is_on_hopper(x)
     is_narrowed = x.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
     return is_on_hopper(x) if is_narrowed else is_ours_faster(x, x)
 

@@ -65,10 +65,10 @@ class Layer(nn.Module):  # type: ignore[misc]
             and (y := intercept(self, input)) is not None
         ):
             return y
-        parameters, matrix = self._parameters, None
+        parameters, matrix, is_transposed = self._parameters, None, False
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if "weight" in parameters:
-            operand = parameters["weight"].T if self.is_transposed else parameters["weight"]
+            operand, is_transposed = parameters["weight"], self.is_transposed
         elif (matrix := self._modules.get("matrix")) is None:
             operand = self.operand()
         elif "forward" in matrix.__dict__:  # accelerate has put its hook there
@@ -78,15 +78,18 @@ class Layer(nn.Module):  # type: ignore[misc]
         else:
             operand = matrix.get()
 
-        if is_eager and self.is_left_to_pytorch(input) and input.shape[-1:] == operand.shape[1:]:
-            return nn.functional.linear(input, operand, bias)
-        if (matrix is None or type(operand) is BlockSparse) and input.dtype != operand.dtype:
+        if is_eager and self.is_left_to_pytorch(input):
+            weight = operand.T if is_transposed else operand
+            if input.shape[-1:] == weight.shape[1:]:
+                return nn.functional.linear(input, weight, bias)
+        dtype = input.dtype
+        if (matrix is None or type(operand) is BlockSparse) and dtype != operand.dtype:
             check_mixed_types(input, operand.dtype)
-        is_tf32 = input.dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
+        is_tf32 = dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
         precision, batch_invariant = "tf32" if is_tf32 else None, self.batch_invariant
         if self.epilogue is None and is_eager and (matrix is not None or operand.ndim == 2):
             if matrix is None:
-                specs, arrays = DENSE, [input, operand]
+                specs, arrays = DENSE[is_transposed], [input, operand]
             else:
                 specs = specs_of(operand)
                 arrays = [input, *specs.arrays]
@@ -99,7 +102,9 @@ class Layer(nn.Module):  # type: ignore[misc]
         keywords: Any = {"precision": precision} if is_tf32 else {}
         if batch_invariant:
             keywords["batch_invariant"] = True
-        return linear(input, operand, bias, epilogue=self.epilogue, **keywords)
+        return linear(
+            input, operand.T if is_transposed else operand, bias, epilogue=self.epilogue, **keywords
+        )
 
     def _overrides_linear(self, x: Any) -> bool:
         """Return whether `x` has a `__torch_function__` of its own, which expects to see `F.linear`."""

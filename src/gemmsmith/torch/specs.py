@@ -25,13 +25,18 @@ class Specs(dict[Settings, Spec]):
         return spec
 
 
-@lru_cache(maxsize=4096)  # so that like layers share one object, which is quick to compare
+@lru_cache(maxsize=4096)
+def interned(spec: Spec) -> Spec:
+    """Return one object for all equal specs, so that like layers' specs are quick to compare."""
+    return spec
+
+
 def _spec(bs: Any, bias_slot: int, has_bias: bool, precision: str | None, batch_invariant: bool) -> Spec:
     epilogue = Recording(PLUS_BIAS, (bias_slot,), ()) if has_bias else PLAIN
-    return Call(0, bs, epilogue, Options(precision=precision, batch_invariant=batch_invariant))
+    return interned(Call(0, bs, epilogue, Options(precision=precision, batch_invariant=batch_invariant)))
 
 
-DENSE = Specs(object())
+DENSE = Specs(object()), Specs(transposed(object()))  # for a weight of [out, in], and one of [in, out]
 _of_matrices: WeakKeyDictionary[Any, Specs] = WeakKeyDictionary()
 
 

@@ -68,7 +68,13 @@ def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
         guards = [_guard([x]) for x in tensors]
         return lambda *given: all(map(operator.call, guards, given))
-    guard = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    # An axis of one element may have any stride, as a prompt's last token has at each length.
+    strides = [
+        [None if n == 1 else step for n, step in zip(x.shape, x.stride(), strict=True)] for x in tensors
+    ]
+    guard = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=strides
+    )
     check: Callable[..., bool] = guard.check
     return check
 

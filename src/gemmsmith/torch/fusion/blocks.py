@@ -52,9 +52,12 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         if (plan := plan_for(self, tuple(key), make, args)) is None:
             return forward(self, *args)
         for position, width in plan.widths:
-            shape = args[position].shape
-            if shape[-1:] != (width,) or any(x.shape[:-1] != shape[:-1] for x in args):
+            *rows, last = args[position].shape or (None,)
+            if last != width:
                 return forward(self, *args)
+            for x in args:
+                if x is not args[position] and [*x.shape][:-1] != rows:
+                    return forward(self, *args)
         return plan.function(*args)
 
     return fused

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from torch.nn.modules import module as modules
@@ -12,6 +13,7 @@ from gemmsmith.torch.stored import Stored
 
 MISSING = object()
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_evaluated = lru_cache(maxsize=1024)(eval)  # A model's like modules share their code.
 
 
 class Guards:
@@ -22,36 +24,31 @@ class Guards:
     """
 
     def __init__(self, module: Any) -> None:
-        self._own_id, self._own_entries = id(vars(module)), list[tuple[str, Any]]()
-        self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
-        self._tensors: list[tuple[Any, ...]] = []
-        self._counted: list[Any] = []
-        self._counts: list[int] = []
-        self._seen: set[Any] = set()  # what is checked already
+        self._own_id = id(vars(module))
+        self._conditions: dict[str, None] = {}  # Python expressions, in the order in which they are checked
+        self._values: dict[int, tuple[str, Any]] = {}  # each value that they read, with its name, by its id
         self._has_global_hooks = self.count(*[getattr(modules, f"_global{name}") for name in _HOOKS])
 
-    def hold(self, own: Mapping[str, Any]) -> bool:
-        """Return whether every guard still holds. `own` is the module's `__dict__`."""
-        for key, value in self._own_entries:
-            if own.get(key, MISSING) is not value:
-                return False
-        for entries, key, value in self._entries:
-            if entries.get(key, MISSING) is not value:
-                return False
-        for entries, key, kind, dtype, shape in self._tensors:
-            if type(x := entries.get(key)) is not kind or x.dtype is not dtype or x.shape != shape:
-                return False
-        return list(map(len, self._counted)) == self._counts
+    def checker(self) -> Callable[[Mapping[str, Any]], bool]:
+        """Return a function that says whether every guard still holds. It takes the module's `__dict__`."""
+        names, values = zip(*self._values.values(), strict=True)
+        bind = _evaluated(f"lambda {', '.join(names)}: lambda own: {' and '.join(self._conditions)}")
+        return bind(*values)  # type: ignore[no-any-return]
+
+    def _name(self, x: Any) -> str:
+        if id(x) == self._own_id:
+            return "own"
+        return self._values.setdefault(id(x), (f"v{len(self._values)}", x))[0]
+
+    def _require(self, condition: str, *values: Any) -> None:
+        self._conditions[condition.format(*map(self._name, values))] = None
 
     def read(self, entries: Mapping[str, Any], key: str) -> Any:
         """Return an entry, or MISSING, and add a guard that it stays the same."""
-        value = entries.get(key, MISSING)
-        if not self._is_new(id(entries), key):  # the lists keep it alive, so its id stays its own
-            return value
-        if id(entries) == self._own_id:
-            self._own_entries.append((key, value))
+        if (value := entries.get(key, MISSING)) is MISSING:
+            self._require("{1} not in {0}", entries, key)
         else:
-            self._entries.append((entries, key, value))
+            self._require("{1} in {0} and {0}[{1}] is {2}", entries, key, value)
         return value
 
     def read_method(self, owner: Any, name: str) -> Any:
@@ -63,21 +60,15 @@ class Guards:
 
     def read_tensor(self, entries: Mapping[str, Any], key: str) -> Any:
         """Return a tensor, and add a guard on the entry's class, dtype and shape."""
-        x = entries[key]
-        self._tensors.append((entries, key, type(x), x.dtype, x.shape))
+        x, condition = entries[key], "type(x := {0}.get({1})) is {2} and x.dtype is {3} and x.shape == {4}"
+        self._require(condition, entries, key, type(x), x.dtype, x.shape)
         return x
 
     def count(self, *collections: Any) -> bool:
         """Return whether any of the collections has an item, and add guards on their lengths."""
-        new = [x for x in collections if self._is_new(id(x))]
-        self._counted += new
-        self._counts += map(len, new)
+        for x in collections:
+            self._require(f"len({{0}}) == {len(x)}" if x else "not {0}", x)
         return any(collections)
-
-    def _is_new(self, *key: Any) -> bool:
-        is_new = key not in self._seen
-        self._seen.add(key)
-        return is_new
 
     def has_hooks(self, module: Any) -> bool:
         """Return whether calling the module does more than call its forward method."""

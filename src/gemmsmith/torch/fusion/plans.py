@@ -29,12 +29,12 @@ def plan_for(module: Any, key: Any, make: Callable[[Any, Any, Guards], Any], giv
     if "_is_replica" in own:  # DataParallel makes new ones for each call
         return None
     plans = own.get(PLANS) or own.setdefault(PLANS, {})
-    guards, plan, misses = entry = plans.get(key) or [None, None, 0]
+    holds, plan, misses = entry = plans.get(key) or [None, None, 0]
     if misses == _MOST_MISSES:
         return None
-    if guards is not None and guards.hold(own):
+    if holds is not None and holds(own):
         entry[2] = 0
         return plan
-    guards = Guards(module)
-    plans[key] = [guards, plan := make(module, given, guards), misses + 1]
+    plan = make(module, given, guards := Guards(module))
+    plans[key] = [guards.checker(), plan, misses + 1]
     return plan

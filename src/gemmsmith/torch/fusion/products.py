@@ -11,7 +11,7 @@ from gemmsmith.expression.traced import apply
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
-from gemmsmith.torch.specs import specs_of
+from gemmsmith.torch.specs import interned, specs_of
 from gemmsmith.torch.stored import Stored
 
 
@@ -39,37 +39,43 @@ class FusedProduct:
     ) -> None:
         self.layers, self.epilogue, self.extras, self.halves = layers, epilogue, extras, halves
         self.is_stored = isinstance(layers[0], Stored)
-        self.specs: dict[
-            Any, tuple[Spec, Any, Any]
-        ] = {}  # each with its numbers, and what its key's ids are of
-        self._spec([None] * (2 if halves else len(layers)), None)  # which raises if it is no epilogue
+        self.specs: dict[Any, tuple[Spec, Any, Any]] = {}  # each with its numbers, and its key's objects
+        self._spec(None, None)  # which raises if it is no epilogue
 
     def __call__(self, x: Any, *extras: Any) -> Any:
-        arrays, weights, biases, key = [x], [], [], list[Any]()
+        # The key has a bit for each layer's bias, and the id of each stored weight's spec.
+        arrays, biases, weights, forms, key = [x], [], [], [], 0
         for layer in self.layers:
             parameters = layer._parameters
             if self.is_stored:
                 weights.append(weight := layer._modules["matrix"].get())
                 specs = specs_of(weight)
                 arrays += specs.arrays
-                key.append(specs[False, None, False])
+                forms.append(specs[False, None, False])
             else:
-                arrays.append(parameters["weight"].T if layer.is_transposed else parameters["weight"])
-            key.append((bias := parameters["bias"]) is None)
-            if bias is not None:
+                arrays.append(parameters["weight"])
+            key *= 2
+            if (bias := parameters["bias"]) is not None:
                 biases.append(bias)
-        first = weights[0] if self.is_stored else arrays[1]
-        if (not self.is_stored or type(first) is BlockSparse) and x.dtype != first.dtype:
+                key += 1
+        first, dtype = weights[0] if weights else arrays[1], x.dtype
+        if (not weights or type(first) is BlockSparse) and dtype != first.dtype:
             check_mixed_types(x, first.dtype)
         if self.halves:
-            arrays[1:], biases = arrays[1].chunk(2), biases and list(biases[0].chunk(2))
-        precision = "tf32" if x.dtype in TF32_TYPES and allows_tf32(x) else None
-        if (found := self.specs.get(known := (precision, *map(id, key)))) is None:
-            found = self.specs[known] = (*self._spec(weights or arrays[1:], precision), key)
-        return run(found[0], [*arrays, *biases, *extras], found[1])
+            arrays[1:] = first.chunk(2, int(self.layers[0].is_transposed))
+            biases = biases and list(biases[0].chunk(2))
+        precision = "tf32" if dtype in TF32_TYPES and allows_tf32(x) else None
+        known = (key, precision, *map(id, forms)) if forms or precision else key
+        if (found := self.specs.get(known)) is None:
+            found = self.specs[known] = (*self._spec(weights, precision), forms)
+        arrays += biases
+        arrays += extras
+        return run(found[0], arrays, found[1])
 
-    def _spec(self, weights: Sequence[Any], precision: str | None) -> tuple[Spec, Any]:
-        has_bias = [x.bias is not None for x in self.layers] * (2 if self.halves else 1)
+    def _spec(self, stored: Sequence[Any] | None, precision: str | None) -> tuple[Spec, Any]:
+        layers = [*self.layers] * (2 if self.halves else 1)
+        has_bias = [x.bias is not None for x in layers]
+        weights = stored or [transposed(object()) if x.is_transposed else object() for x in layers]
         count, arrays = len(weights), sum(has_bias) + self.extras
 
         def after_biases(*values: Any) -> Any:
@@ -82,6 +88,5 @@ class FusedProduct:
         expression, _, numbers = record(after_biases, arrays, count)
         epilogue = Recording(expression, tuple([object() for _ in range(arrays)]), numbers)
         options = Options(precision=precision, batch_invariant=self.layers[0].batch_invariant)
-        stand_ins = [x if self.is_stored and x is not None else object() for x in weights]
-        spec, _, listed = Call(object(), tuple(map(transposed, stand_ins)), epilogue, options).flatten()
-        return spec, listed
+        spec, _, listed = Call(object(), tuple(map(transposed, weights)), epilogue, options).flatten()
+        return interned(spec), listed

@@ -36,7 +36,7 @@ class _Group(NamedTuple):
 
     def is_starting(self) -> bool:
         """Return whether the first layer is being called from an analyzed line, and not, say, by a helper."""
-        frame: Any = sys._getframe(1)
+        frame: Any = sys._getframe(3)  # the caller of the layer's forward method
         while frame.f_code is not self.code and frame.f_globals.get("__name__", "").startswith(_CALLERS):
             frame = frame.f_back
         return frame.f_code is self.code and frame.f_lineno in self.lines
@@ -54,16 +54,17 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
 
         def shared(layer: Any, x: Any) -> Any:
             if layer not in results:
-                product = groups[layer].product
+                product = (group := groups[layer]).product
                 if layer is not product.layers[0] or place_of(x) is None or layer.is_left_to_pytorch(x):
                     return None
-                if not groups[layer].is_starting():
+                if not group.is_starting():
                     return None
                 try:
                     ys = product(x)
                 except (TypeError, ValueError):
                     return None  # the layer raises it again, in its own words
-                results.update({each: (x, y) for each, y in zip(product.layers, ys, strict=True)})
+                for i, each in enumerate(product.layers):
+                    results[each] = x, ys[i]
             given, y = results.pop(layer)
             return y if given is x else None  # an adapter may have cast it
 
