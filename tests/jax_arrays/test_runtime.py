@@ -35,6 +35,7 @@ def test_the_structs_are_the_headers(tmp_path):
         "XLA_FFI_ExecutionStage_EXECUTE": ffi.EXECUTE_STAGE,
         "XLA_FFI_AttrType_STRING": ffi.STRING_ATTRIBUTE,
         "XLA_FFI_Error_Code_INTERNAL": ffi.INTERNAL_ERROR,
+        "XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE": ffi.CAPTURABLE,
         "XLA_FFI_Stream_Get_Args_STRUCT_SIZE": ctypes.sizeof(ffi.StreamArguments),
     }
     for name, kind in vars(ffi).items():
@@ -97,6 +98,36 @@ def test_wrong_stream():
         return gs.matmul(a, a) + 1
 
     assert np.unique(np.asarray(late(jnp.zeros((8192, 8192))))).tolist() == [65]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n", "k"), [(64, 256, 256), (24, 8, 20_003)])
+def test_xlas_graphs_replay_products_on_new_arrays_without_python(m, n, k, monkeypatch):
+    """The second size packs its operands and splits K, so it takes several launches and scratch memory."""
+
+    @jax.jit
+    def chain(x, ws):
+        return [gs.linear(x + i, w, out_dtype="float32") - i for i, w in enumerate(ws)]
+
+    rng, calls = np.random.default_rng(0), []
+    monkeypatch.setattr(ffi, "stream", lambda frame, real=ffi.stream: calls.append(0) or real(frame))
+    for _ in range(3):
+        x, ws = rng.integers(-3, 4, (m, k)), rng.integers(-3, 4, (6, n, k))
+        arrays = jnp.asarray(x, "float16"), [jnp.asarray(w, "float16") for w in ws]
+        calls.clear()
+        for _ in range(10):
+            results = list(map(np.array, chain(*arrays)))
+        assert np.array_equal(results, [(x + i) @ w.T - i for i, w in enumerate(ws)])
+        assert len(calls) < 30
+
+
+def test_the_first_calls_come_from_several_threads():
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as pool:
+            print(*[y[0, 0] for y in pool.map(gs.matmul, [x] * 4, [x] * 4)])
+    """
+    assert run_python(PRELUDE, program).split() == ["8.0"] * 4
 
 
 def test_the_gpus_handler_with_the_simulator_for_a_gpu(on_cpu, monkeypatch):

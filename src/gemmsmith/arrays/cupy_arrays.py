@@ -25,8 +25,10 @@ class _CuPy(Library):
         size = math.prod(shape) * dtype.itemsize
 
         def allocate() -> tuple[Any, int]:
-            with cupy.cuda.Device(device):
-                x = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))  # `cupy.empty` refuses fp8
+            if cupy.cuda.runtime.getDevice() != device:
+                with cupy.cuda.Device(device):
+                    return allocate()
+            x = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))  # `cupy.empty` refuses fp8
             return x, x.data.ptr
 
         return allocate

@@ -29,6 +29,7 @@ def _find_module(kind: type) -> str:
 
 
 _module_for: Callable[[type], str] = cache(_find_module)
+_imported = cache(importlib.import_module)  # `sys.modules` also has what another thread is still importing
 
 
 def _frontend_for(arrays: Sequence[Any]) -> Any:
@@ -36,7 +37,7 @@ def _frontend_for(arrays: Sequence[Any]) -> Any:
     modules = [_module_for(type(x)) for x in arrays]
     name = _PYTORCH if modules[:1] == [_PYTORCH] else _JAX if _JAX in modules else _RUNTIME
     name = _FOREIGN if name == _RUNTIME and _FOREIGN in modules else name
-    return sys.modules.get(name) or importlib.import_module(name)
+    return _imported(name)
 
 
 def _run_any(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:

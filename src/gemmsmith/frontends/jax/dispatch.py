@@ -41,8 +41,22 @@ _FORMATS = BlockScales, GatheredRows, GroupRows, Groups, OnlyDiagonal, Routing, 
 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
-    spec, arrays = _promoted(spec, _checked(spec, arrays))
-    return _run(current.get().simulator, _with_jax_types(spec, arrays), arrays, numbers)
+    simulator: Any = current.get().simulator
+    arrays = _checked(spec, arrays)
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return _run_promoted(simulator, spec, numbers, *arrays)
+    return _jitted(simulator, serial.serialized(spec, numbers))(*arrays)
+
+
+@lru_cache(maxsize=4096)
+def _jitted(simulator: Backend | None, call: str) -> Any:
+    """An eager call goes through `jit`, so that only the first one on such arrays is checked in Python."""
+    return jax.jit(partial(_run_promoted, simulator, *serial.parsed(call)))
+
+
+def _run_promoted(simulator: Backend | None, spec: Spec, numbers: Sequence[Any], *arrays: Any) -> Any:
+    spec, promoted = _promoted(spec, list(arrays))
+    return _run(simulator, _with_jax_types(spec, promoted), promoted, numbers)
 
 
 def signature_of(spec: Spec, arrays: list[Any]) -> Signature:

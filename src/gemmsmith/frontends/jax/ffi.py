@@ -11,6 +11,7 @@ from typing import Any
 
 MAJOR, MINOR = 0, 4  # of the header. A later minor version only adds fields at the ends of structs.
 METADATA_EXTENSION, EXECUTE_STAGE, STRING_ATTRIBUTE, INTERNAL_ERROR = 1, 3, 4, 13
+CAPTURABLE = 1  # the trait of a handler whose launches XLA may capture in a CUDA graph, and replay without it
 
 Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)  # takes a struct, and gives an error or null
 _HEAD = [("struct_size", c_size_t), ("extension_start", c_void_p)]
@@ -84,7 +85,9 @@ def _checked(x: Any) -> Any:
 def buffers(frame: Any) -> list[Any]:
     """Return the arguments' buffers, and then the results'."""
     args, rets = _checked(frame.args), _checked(frame.rets)
-    return [_checked(x[0]) for x in (*args.args[: args.size], *rets.rets[: rets.size])]
+    found = [x[0] for x in args.args[: args.size] + rets.rets[: rets.size]]
+    _checked(found[0])
+    return found
 
 
 def attribute(frame: Any) -> bytes:
@@ -104,11 +107,11 @@ def stream(frame: Any) -> int:
     return arguments.stream or 0
 
 
-def _describe(frame: Any, metadata: Any) -> None:
+def _describe(frame: Any, metadata: Any, traits: int) -> None:
     version = frame.api[0].api_version
     minor = min(MINOR, version.minor_version)
     metadata.api_version = Version(_size(Version), None, MAJOR, minor)  # XLA refuses another major version
-    metadata.traits = 0  # so XLA never calls us while it captures a graph, and a kernel can be loaded
+    metadata.traits = traits
 
 
 class _Server(threading.local):
@@ -126,7 +129,7 @@ class _Server(threading.local):
     __call__ = property(operator.attrgetter("send"))
 
 
-def handler(execute: Callable[[Any], None]) -> Any:
+def handler(execute: Callable[[Any], None], traits: int = 0) -> Any:
     """Return a C function that calls `execute(frame)`, and reports to XLA whatever that raises."""
     api: Any = None  # known from XLA's first call, which asks for the metadata
 
@@ -136,7 +139,7 @@ def handler(execute: Callable[[Any], None]) -> Any:
         if frame.extension_start:
             extension = MetadataExtension.from_address(frame.extension_start)
             if extension.extension_base.type == METADATA_EXTENSION:
-                return _describe(frame, _checked(extension.metadata[0]))
+                return _describe(frame, _checked(extension.metadata[0]), traits)
         if _checked(frame).stage != EXECUTE_STAGE:
             raise RuntimeError(f"XLA called it at stage {frame.stage}, and it only executes")
         return execute(frame)

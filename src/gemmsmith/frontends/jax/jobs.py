@@ -141,8 +141,15 @@ class Workspace(Library):
     inspect = view = to_host = from_host = _has_no_arrays
 
 
-def bound_job(job: Job, backend: Backend | None, device: int) -> tuple[Callable[..., None], int]:
-    """Compile and load the job's kernels. Return their launcher and their bytes of scratch memory."""
+class BoundJob(NamedTuple):
+    run: Callable[[Sequence[int], int, int], None]  # takes the addresses, the scratch's size and the stream
+    shapes: list[list[int]]  # of the inputs and the outs
+    scratch_bytes: int
+    has_fixed_launches: bool  # false if the addresses decide whether the product is symmetric
+
+
+def bound_job(job: Job, backend: Backend | None, device: int) -> BoundJob:
+    """Compile and load the job's kernels."""
     order = [*job.order, *range(len(job.inputs), len(job.inputs) + len(job.outs))]
     spec, buffers, library = (
         job.spec.with_outs(len(job.order), len(job.outs)),
@@ -151,14 +158,17 @@ def bound_job(job: Job, backend: Backend | None, device: int) -> tuple[Callable[
     )
     views = Signature(spec, library, tuple([buffers[i].description(device) for i in order])).views
     gpu = backend.device if backend else None
-    plan = bind(lower(spec, views, gpu), spec, library, backend, waits=True)
+    general = bind(lower(spec, views, gpu), spec, library, backend, waits=True)
     # XLA lends no scratch memory for a plan that is bound later, so a symmetric product allocates its own.
     plan = unless_symmetric(
-        plan, lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True), spec, views
+        general,
+        lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True),
+        spec,
+        views,
     )
 
     def run(addresses: Sequence[int], scratch_bytes: int, stream: int) -> None:
         _running.scratch, _running.scratch_bytes, _running.stream = addresses[-1], scratch_bytes, stream
         plan(None, [addresses[i] for i in order], job.numbers)
 
-    return run, library.scratch_bytes
+    return BoundJob(run, [list(x.shape) for x in buffers], library.scratch_bytes, plan is general)

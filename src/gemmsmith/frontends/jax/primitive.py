@@ -23,13 +23,19 @@ from gemmsmith.lowering.entry import lower
 from gemmsmith.runtime.context import Signature
 
 TARGET = "gemmsmith_product"
+# XLA captures calls to this one in its CUDA graphs, whose replays don't run Python.
+CAPTURED_TARGET = "gemmsmith_product_in_graph"
 _LEAST_SCRATCH = 16  # bytes. Its address tells the handler which GPU it is on.
 
 # Its parameters are a call's serial form and the simulator, if any, in which the call was traced.
 product_p = Primitive(TARGET)
 product_p.multiple_results = True
 
-_HANDLERS = {"cpu": ffi.handler(handler.on_cpu), "CUDA": ffi.handler(handler.on_gpu)}  # XLA doesn't own them
+_HANDLERS = {  # XLA doesn't own them
+    (TARGET, "cpu"): ffi.handler(handler.on_cpu),
+    (TARGET, "CUDA"): ffi.handler(handler.on_gpu),
+    (CAPTURED_TARGET, "CUDA"): ffi.handler(handler.on_gpu, ffi.CAPTURABLE),
+}
 _used: set[str] = set()  # platforms
 
 
@@ -87,16 +93,21 @@ def _lowered(context: Any, *values: Any, call: str, simulator: Backend | None) -
     inputs, outs = tuple(map(Buffer.of, avals, orders)), tuple(map(Buffer.of, context.avals_out))
     simulator = simulator if platforms == {"cpu"} else None
     attribute = attribute_of(call, inputs, outs, handler.label_of(simulator) if simulator else None)
-    sizes = [_LEAST_SCRATCH]
+    jobs = []
     if simulator:
         context.module_context.add_keepalive(simulator)
         bound_job(job_of(attribute.encode()), simulator, CPU)  # so that the planner's errors come now
     elif "cuda" in platforms:
-        sizes += [handler.bound_on(attribute.encode(), device)[1] for device in _gpus()]
+        jobs = [handler.bound_on(attribute.encode(), device) for device in _gpus()]
     _used.update(platforms)
-    scratch = jax.core.ShapedArray((max(sizes),), np.uint8)
+    scratch = jax.core.ShapedArray((max([_LEAST_SCRATCH, *(x.scratch_bytes for x in jobs)]),), np.uint8)
+    # An exported call may meet another GPU and have to allocate more scratch, which XLA's graphs don't allow.
+    is_exported = context.module_context.lowering_parameters.for_export
+    is_captured = jobs and not is_exported and all(x.has_fixed_launches for x in jobs)
     context = context.replace(avals_in=avals, avals_out=[*context.avals_out, scratch])
-    return jax.ffi.ffi_lowering(TARGET)(context, *operands, job=attribute)[:-1]
+    return jax.ffi.ffi_lowering(CAPTURED_TARGET if is_captured else TARGET)(
+        context, *operands, job=attribute
+    )[:-1]
 
 
 @atexit.register
@@ -111,7 +122,7 @@ def _finish() -> None:
 
 product_p.def_impl(_eagerly)
 product_p.def_abstract_eval(_result_types)
-for _platform, _handler in _HANDLERS.items():
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handler), platform=_platform)
+for (_target, _platform), _handler in _HANDLERS.items():
+    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform=_platform)
 # A cached rule would be lowered in a function of its own, and not see the transposes.
 mlir.register_lowering(product_p, _lowered, cacheable=False)
