@@ -1,4 +1,4 @@
-"""Products with anything complex in them: their types, their results, and whether NumPy takes them."""
+"""Find the types and results of a product that has complex values, and whether NumPy can compute it."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def multiply(program: Program, call: Call) -> tuple[Any, ...]:
 
 
 def _resolved(program: Program, x: Any) -> Any:
-    """Return a value whose memory holds its values as they are."""
+    """Return `x`, or a plain copy of it if it is lazily conjugated."""
     if type(x) is not View or not x.conjugated:
         return x
     copy_values(program, x, copy := program.temporary(x.shape, x.dtype))

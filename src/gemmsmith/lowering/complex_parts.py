@@ -1,4 +1,8 @@
-"""A real, interleaved or split array as real views, and copies of it in other arrangements."""
+"""The real and imaginary parts of an array, as real views and as rearranged copies.
+
+A complex array is *interleaved* if each imaginary part follows its real part in memory, as in NumPy. A
+*plane* is a real array that has only the real parts, or only the imaginary ones.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +27,18 @@ from gemmsmith.lowering.values import as_column, is_column_major, part_dtype
 from gemmsmith.planner.launches import Launches, Overlap, Recipe
 from gemmsmith.planner.schedule import Plan
 
-Block: TypeAlias = Sequence[Sequence[Term]]  # what each element becomes, by rows
-REAL, IMAG = "array0", "array1"  # in a Block: the parts as they lie in memory
+Block: TypeAlias = Sequence[Sequence[Term]]  # the small real matrix that replaces each element
+REAL, IMAG = "array0", "array1"  # these name an element's stored parts in a Block
 
 
 class Parts:
+    """A real array, an interleaved one or a SplitComplex, seen as real arrays."""
+
     def __init__(self, x: Any) -> None:
         self.shape, self.dtype = tuple(x.shape), part_dtype(x.dtype)
         self.conjugated = False
         self.whole: View | None = None  # the array, if it is interleaved
-        self.strides: tuple[int, ...] = ()  # of that array, counted in parts
+        self.strides: tuple[int, ...] = ()  # that array's strides, counted in real numbers
         self._planes: tuple[Any, ...] = ()
         self.is_complex = type(x) is SplitComplex or is_complex(x.dtype)
         if not self.is_complex:
@@ -76,7 +82,7 @@ class Parts:
         )
 
     def transposed(self) -> Parts:
-        """Return the same for the transposed product. A vector was a row of the product."""
+        """Return the array as the transposed product sees it. A vector was a row, and becomes a column."""
         other = copy.copy(self)
         if self.shape:
             shape, strides = (1, *self.shape), (0, *self.strides)
@@ -88,9 +94,9 @@ class Parts:
 
 @dataclass(frozen=True)
 class InPairs(Recipe):
-    """The kernel for a call that reads no operand.
+    """Choose the elementwise kernel that moves both parts of a complex number in one access.
 
-    The arrays and outs at these places interleave with the next.
+    `arrays` and `outs` list the planes that are interleaved with the plane after them.
     """
 
     arrays: tuple[int, ...]
@@ -113,14 +119,14 @@ def in_pairs(call: Call, arrays: tuple[int, ...], outs: tuple[int, ...]) -> Call
 
 
 def pair_places(values: Sequence[Parts]) -> tuple[int, ...]:
-    """Return the places, among all their planes, of the real parts that are interleaved."""
+    """Number all the values' planes in order, and return the numbers of the interleaved real ones."""
     return tuple(
         [i + sum(y.is_complex for y in values[:i]) for i, x in enumerate(values) if x.whole is not None]
     )
 
 
 def expanded(program: Program, x: Parts, blocks: Sequence[Block]) -> list[Any]:
-    """For each block, make a real copy of `x` with that block for each element, in the same order."""
+    """Return a real copy of `x` for each block, in which that block replaces every element."""
     copies: list[Any] = []
     outs: list[Any] = []
     terms: list[Term] = []

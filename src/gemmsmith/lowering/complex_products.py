@@ -1,4 +1,4 @@
-"""A complex product as real ones. Each way takes four real multiplications for a complex one."""
+"""Rewrite a complex product as real ones. Every method takes four real multiplications for each term."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from gemmsmith.planner.schedule import Plan
 
 _FP64_TENSOR_CORES = "sm_80", "sm_90", "sm_100"
 _LEAST_SPLIT_SIDE, _LEAST_SPLIT_TERMS = 192, 2**28
-_SCATTERED = 8  # the cost of storing an element's parts one at a time, in parts copied
+_SCATTERED = 8  # storing an element's parts one at a time costs as much as copying this many parts
 
 
 @dataclass(frozen=True)
 class ComplexProduct:
     program: Program
-    call: Call  # for its options, and its epilogue's expression and numbers
-    types: Types  # of a product of real matrices like the operands
+    call: Call  # only its options and its epilogue's expression and numbers are used
+    types: Types  # the types that the product would have if its operands were real
     a: Parts
     bs: tuple[Parts, ...]
     arrays: tuple[Parts, ...]
@@ -45,12 +45,12 @@ class ComplexProduct:
         elif self.call.options.batch_invariant:  # the one way that suits every shape and layout
             self._by_planes()
         elif not (a.is_complex and b.is_complex):
-            self._half_real()
+            self._real_by_complex()
         elif self._loses_by_halves() or self._loses_by_residues():
             replace(self, call=self.call.with_options(precision=None)).add()
         elif self._is_read_in_place():
             operator = Part(complex_operator(a.conjugated, b.conjugated))
-            last = self._finishing(a.whole, (b.whole,), ()).with_options(acc_dtype=None)
+            last = self._last_call(a.whole, (b.whole,), ()).with_options(acc_dtype=None)
             is_interleaved = len(self.outs) == 1 and self.outs[0].whole is not None
             self.program.multiply(
                 last._replace(operator=operator).with_options(is_interleaved=is_interleaved)
@@ -64,10 +64,10 @@ class ComplexProduct:
             else:
                 best._by_expansion()
 
-    def _finishing(self, a: Any, bs: tuple[Any, ...], accs: tuple[Term, ...], *stored: Any) -> Call:
-        """Return the last pass.
+    def _last_call(self, a: Any, bs: tuple[Any, ...], accs: tuple[Term, ...], *stored: Any) -> Call:
+        """Return the real call that applies the user's epilogue and writes the outs.
 
-        `accs` are the product's parts, and call the `stored` arrays `self._stored(i)`.
+        `accs` are expressions for the complex accumulators' parts. In them, `self._stored(i)` is `stored[i]`.
         """
         expression, _, numbers = self.call.epilogue
         is_complex = self.a.is_complex or self.bs[0].is_complex
@@ -90,7 +90,7 @@ class ComplexProduct:
 
     def _only_epilogue(self) -> None:
         a, b = (self.program.unread(x.shape, x.dtype) for x in (self.a, self.bs[0]))
-        last = self._finishing(a, (b,), ("acc0",) * (2 * len(self.bs))).with_options(reads_operands=False)
+        last = self._last_call(a, (b,), ("acc0",) * (2 * len(self.bs))).with_options(reads_operands=False)
         self.program.multiply(in_pairs(last, pair_places(self.arrays), pair_places(self.outs)))
 
     def _loses_by_halves(self) -> bool:
@@ -129,7 +129,7 @@ class ComplexProduct:
             return False
         return not self.call.options.precision and self.types.sums == a.dtype
 
-    def _half_real(self) -> None:
+    def _real_by_complex(self) -> None:
         """Multiply a real and a complex matrix. Interleaved rows count as real rows, twice as long."""
         for x in (self, self._transposed):
             if x is None or x.a.is_complex or not x._writes_long_rows():
@@ -169,7 +169,7 @@ class ComplexProduct:
                     last[0],
                 )
                 accs += real, imag
-        self.program.multiply(self._finishing(a[-1], bs, tuple(accs), *stored))
+        self.program.multiply(self._last_call(a[-1], bs, tuple(accs), *stored))
 
     def _expansion_cost(self) -> int:
         """Return how many parts are read or written beside the product's own."""
@@ -192,7 +192,7 @@ class ComplexProduct:
         if is_long:
             self._into_long_rows(a, tuple(bs))
         else:
-            self.program.multiply(self._finishing(a, tuple(bs), ()))
+            self.program.multiply(self._last_call(a, tuple(bs), ()))
 
     def _writes_long_rows(self) -> bool:
         """Return whether the caller's own epilogue can write the result as a real [M, 2N]."""
@@ -247,7 +247,7 @@ def _real_numbers(expression: Expression, numbers: tuple[Number, ...]) -> tuple[
 
 @lru_cache(maxsize=1024)
 def _treats_parts_alike(expression: Expression, complex_arrays: tuple[bool, ...]) -> bool:
-    """Return whether it only adds complex values and scales them by real ones."""
+    """Return whether the expression only adds complex values and scales them by real ones."""
     if expression.has_complex_values or expression.uses("column"):
         return False
     return is_linear(expression, frozenset(i for i, x in enumerate(complex_arrays) if x))

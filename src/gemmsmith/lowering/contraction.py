@@ -1,4 +1,4 @@
-"""A contraction of two tensors: any copies, then one batched product of strided views."""
+"""Rewrite a contraction of two tensors as one batched product of strided views, with copies if needed."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ def _with_dense_arrays(call: Call) -> Call:
 
 
 def _unread(program: Program, x: Any) -> Any:
-    """Return an operand with the shape, the type and the kind of `x`, which decide the result's."""
+    """Return a placeholder for `x`. It is never read, but it decides the result's shape, type and kind."""
     array, kind = program.unread(x.shape, x.dtype), kind_of(x)
     return kind(array, array) if kind in (SplitComplex, Dual) else array
 

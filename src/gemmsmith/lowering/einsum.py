@@ -1,4 +1,4 @@
-"""An einsum as a chain of contractions of two tensors."""
+"""Rewrite an einsum as a chain of contractions of two tensors."""
 
 from __future__ import annotations
 

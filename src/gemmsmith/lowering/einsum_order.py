@@ -1,4 +1,4 @@
-"""Which pairs of an einsum's operands to multiply, and in what order."""
+"""Choose which pairs of an einsum's operands to multiply, and in what order."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 def steps_for(
     terms: tuple[str, ...], output: str, shapes: tuple[tuple[int, ...], ...], is_plain: bool
 ) -> list[Step]:
-    """Return the contractions in order. With an operator or a transform, `is_plain` is false: one step."""
+    """Return the contractions in order. There is only one unless `is_plain` (no operator or transform)."""
     sizes, known = extents(terms, shapes), list(terms)
     live, steps = list(range(len(terms))), []
 

@@ -22,7 +22,7 @@ from gemmsmith.planner.joint import MOST_BRANCHES
 
 
 def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap: bool = False) -> Program:
-    """`views[i]` must have the slot i. With no `gpu`, the program is for NumPy."""
+    """Return a call's steps. `views[i]` must have the slot i. With no `gpu`, the steps are for NumPy."""
     program = Program(views, gpu, spec.options.max_sms, _rewrite)
     program.outs_overlap = outs_overlap
     if _quantizes_activations(spec, views):
@@ -43,7 +43,7 @@ def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap
 
 
 def lower_symmetric(spec: Spec, views: Sequence[View], gpu: Device | None) -> Program:
-    """Lower a call whose `twins_of` hold."""
+    """Lower a call that multiplies a matrix by its own transpose."""
     ordinary, program = lower(spec, views, gpu), Program(views, gpu, spec.options.max_sms, _rewrite)
     call = _as_call(spec, views)
     program.results = symmetry.multiply(program, call, call.outs or ordinary.results)

@@ -20,7 +20,7 @@ from gemmsmith.lang import DType
 
 Number: TypeAlias = Callable[[Sequence[Any]], Any]  # computes one of a step's numbers from the call's
 
-NOWHERE = -1  # the slot of a view that is never read
+NOWHERE = -1  # this slot marks a view that is never read
 _LINE_BYTES = 128  # of the L2. A row of a TMA box that straddles two lines costs two requests.
 
 
@@ -163,7 +163,7 @@ class Program:
 
     @contextmanager
     def lending_buffers(self) -> Iterator[None]:
-        """The steps that are added inside are the last to read the buffers that they make."""
+        """Let later steps reuse the buffers that are made inside this block."""
         spare, start = list(self._spare), len(self.buffers)
         yield
         self._spare = spare + self.buffers[start:]

@@ -56,6 +56,6 @@ def rewired(
 
 @lru_cache(maxsize=256)
 def returning(terms: tuple[Term, ...]) -> Expression:
-    """Return the expression whose outputs are these."""
+    """Return an expression that has these terms as its outputs."""
     accs = " ".join(f"acc{i}" for i in range(len(terms)))
     return rewired(Expression(f"return {accs}"), terms, results=tuple(range(len(terms))))
