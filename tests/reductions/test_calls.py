@@ -172,3 +172,14 @@ def test_other_functions_and_wrong_outs_are_refused():
         gs.matmul(A, B, epilogue=lambda x: x.sum(1), out=C.copy())
     with pytest.raises(ValueError, match="is neither"):
         gs.matmul(A[None], B, epilogue=lambda x: x.sum(0))
+
+
+def test_pytorch_takes_its_operands_by_keyword():
+    torch = pytest.importorskip("torch")
+
+    def function(x):
+        chosen = torch.where(x > 0, input=torch.add(input=x, other=x), other=x)
+        return *torch.max(input=x, dim=-1), torch.sum(input=chosen, dim=0)
+
+    a, b = torch.from_numpy(A), torch.from_numpy(B)
+    torch.testing.assert_close(gs.matmul(a, b, epilogue=function), function(a @ b))

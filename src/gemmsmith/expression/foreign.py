@@ -53,6 +53,7 @@ _TORCH_NAMES = {**_NAMES, "clip": "clamp", "fmax": "fmax.first", "fmin": "fmin.f
 _METHOD_NAMES = {**_TORCH_NAMES, "clip": "clip_method"}  # NumPy's and JAX's arrays have a `.clip` too
 _WITH_INDICES = {"max": "max_with_indices", "min": "min_with_indices"}
 _TORCH_NAMES |= _WITH_INDICES
+_OPERAND_KEYWORDS = "condition", "input", "other"  # in the order of PyTorch's parameters
 _UFUNC_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _CAST_METHODS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool",
@@ -117,6 +118,8 @@ def from_numpy(apply: Apply, function: Any, args: tuple[Any, ...], kwargs: dict[
 def from_torch(apply: Apply, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
     bare = name[2:-2] if name.startswith("__") else name.removeprefix("special_")
+    args = (*args, *[kwargs[key] for key in _OPERAND_KEYWORDS if key in kwargs])
+    kwargs = {key: x for key, x in kwargs.items() if key not in _OPERAND_KEYWORDS}
     if bare in _REFLECTED or (name == "where" and len(args) == 3 and "Tensor" in function.__qualname__):
         args = (args[1], args[0], *args[2:])  # the method is `x.where(condition, y)`
     # `torch.equal` compares whole tensors.
