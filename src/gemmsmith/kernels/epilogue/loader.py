@@ -1,4 +1,4 @@
-"""Load an epilogue's arrays on Hopper ahead of their use, through shared memory, in 16-byte copies.
+"""Load an epilogue's arrays on Hopper ahead of their use, through shared memory, in asynchronous copies.
 
 A warp applies the epilogue to one epilogue subtile at a time, which is 16 rows by 32 columns. Loads in the
 accumulators' own layout would be narrow, and the warp would wait for them at every subtile.
@@ -20,6 +20,7 @@ from gemmsmith.kernels.wgmma import MMA_M, WarpTile
 from gemmsmith.lang import BF16, F16, Shared, Value, where
 
 EPILOGUE_COLS = Fragment.WIDTH  # the width of an epilogue subtile
+_NARROWEST_COPY = 4  # bytes
 _LINE_BYTES = 128  # the L2's line
 
 
@@ -37,12 +38,9 @@ class EpilogueInputs:
     def size(self, x: Access) -> int:
         """Return how many bytes a warp keeps for an array, or 0 if the threads load it directly."""
         itemsize = x.dtype.itemsize
-        if (
-            not self.load_stages
-            or x.lookup
-            or x.vector * itemsize != VECTOR_BYTES
-            or not (itemsize == 4 or x.dtype in (F16, BF16))
-        ):
+        least = VECTOR_BYTES if x.varies_down else _NARROWEST_COPY
+        can_copy = x.across == "next" and x.vector * itemsize >= least and not x.lookup
+        if not (self.load_stages and can_copy and (itemsize == 4 or x.dtype in (F16, BF16))):
             return 0
         elements = self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS if x.varies_down else self.columns
         return round_up(elements * itemsize, _LINE_BYTES)
@@ -155,5 +153,6 @@ class EpilogueLoader:
         self, x: Strided, to: Shared, place: Place, down: int, across: int, mask: Value | None = None
     ) -> None:
         inside = self._inside(place, down, across)
-        size = where(inside if mask is None else inside & mask, VECTOR_BYTES, 0)
-        lang.copy_async(to, x.data, x.index(x.start(place), down, across), size)
+        size = x.access.vector * x.access.dtype.itemsize
+        count = where(inside if mask is None else inside & mask, size, 0)
+        lang.copy_async(to, x.data, x.index(x.start(place), down, across), count, size=size)
