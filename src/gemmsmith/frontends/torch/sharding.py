@@ -15,9 +15,10 @@ from gemmsmith.core.arithmetic import is_fp8, rank
 from gemmsmith.core.call import Call, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.formats import BlockScales
+from gemmsmith.core.reductions import output_shapes, reductions_of, unreduced
 from gemmsmith.core.shapes import checked_shape
 from gemmsmith.expression import Recording
-from gemmsmith.expression.reductions import reduces
+from gemmsmith.expression.reductions import Reduction, reduces, split
 from gemmsmith.expression.shards import is_linear, shifted
 from gemmsmith.frontends.torch.shards import Axes, Division, K, axes_of, sharded_axis
 from gemmsmith.lang import F32, F64
@@ -28,13 +29,37 @@ class _Product:
     """The axes of a call's operands, and of its result."""
 
     def __init__(self, call: Call) -> None:
-        a, b, shape = call.a, call.bs[0], checked_shape(call)
+        a, b, is_reducing = call.a, call.bs[0], reduces(call.epilogue.expression)
+        shape = checked_shape(unreduced(call) if is_reducing else call)
         self.call, self.sizes = call, dict(enumerate(shape)) | {K: a.shape[-1]}
         self.of_result = tuple(range(len(shape)))
         batch = self.of_result[: len(shape) - (a.ndim > 1) - (b.ndim > 1)]
         self.row, self.column = len(batch) if a.ndim > 1 else None, len(shape) - 1 if b.ndim > 1 else None
         self.of_a = axes_of(a, (*batch, self.row, K))
         self.of_b = axes_of(b, (*batch, K, self.column) if b.ndim > 1 else (K,))
+        self.of_arrays: list[Axes] = [axes_of(x, self.of_result) for x in call.epilogue.arrays]
+        self.reductions: dict[int, Reduction] = {}  # by the output's place. Axes count from the start.
+        if is_reducing:
+            self._find_reductions()
+
+    def _find_reductions(self) -> None:
+        """An array that meets a reduced value has the axes of that value."""
+        call, parts = self.call, split(self.call.epilogue.expression)
+        output_shapes(call, checked=True)
+        reductions, seen = reductions_of(call), set(parts.values.arrays)
+        for place, read, arithmetic in parts.reduced:
+            x = reductions[read[0]]
+            self.reductions[place] = x = x._replace(axis=x.axis % len(self.of_result))
+            for i in arithmetic.arrays if arithmetic else ():
+                axes = axes_of(
+                    call.epilogue.arrays[i], [y for y in self.of_result if x.keepdims or y != x.axis]
+                )
+                if i in seen and axes != self.of_arrays[i]:
+                    raise ValueError(
+                        "an epilogue of DTensors can't read one array along two axes. Copy it for one."
+                    )
+                self.of_arrays[i] = axes
+                seen.add(i)
 
     def cut(self, mesh_dim: int) -> int | None:
         """Return the axis that this mesh dimension shards, or None.
@@ -43,10 +68,13 @@ class _Product:
         """
         call = self.call
         operands = [*((x, self.of_b) for x in call.bs), (call.a, self.of_a)]
-        others = [(x, axes_of(x, self.of_result)) for x in (*call.outs, *call.epilogue.arrays)]
+        others = [(x, axes_of(x, self.of_result)) for x in (() if self.reductions else call.outs)]
+        others += zip(call.epilogue.arrays, self.of_arrays, strict=True)
+        # Only + adds up parts of K, and a reduction would have to store them. A rank reduces whole lines.
+        whole = [K] * bool(call.operator or self.reductions) + [x.axis for x in self.reductions.values()]
         for x, axes in (*sorted(operands, key=lambda pair: -pair[0].numel()), *others):
             axis = sharded_axis(x, axes, mesh_dim)
-            if axis is not None and not (axis == K and call.operator):  # only + adds up parts
+            if axis is not None and axis not in whole:
                 return axis
         return None
 
@@ -74,7 +102,7 @@ class _Product:
 
     def epilogue(self, division: Division) -> Recording:
         given = self.call.epilogue
-        arrays = tuple([division.part_of(x, axes_of(x, self.of_result)) for x in given.arrays])
+        arrays = tuple(map(division.part_of, given.arrays, self.of_arrays))
         return _counting_from(given._replace(arrays=arrays), division, self.row, self.column)
 
     def emptied(self, local: Call, axes: Collection[int]) -> Call:
@@ -98,8 +126,6 @@ def _mesh_of(call: Call) -> Any:
     remedy = "Call it on each rank's `to_local()`."
     if call.options.subscripts is not None:
         raise TypeError("einsum takes no DTensor. Use `gs.matmul`, or call it on each `to_local()`.")
-    if reduces(call.epilogue.expression):
-        raise TypeError(f"a product of DTensors takes no reduction in its epilogue. {remedy}")
     forms = [form for x in call.matrices for form in formats_of(x)]
     if call.tile_epilogue or BlockScales() in forms:
         what = "tile_epilogue" if call.tile_epilogue else "scales by blocks"
@@ -172,7 +198,7 @@ def run(framework: Framework, call: Call) -> Any:
     has_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in call.matrices)
     if (
         outs
-        and not has_gradients
+        and not (has_gradients or product.reductions)
         and all(getattr(x, "placements", None) == division.placements for x in outs)
     ):
         parts = tuple([x.to_local() for x in outs])
@@ -182,7 +208,10 @@ def run(framework: Framework, call: Call) -> Any:
     if outs:
         local = local._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
     found = multiply(local)
-    results = tuple(map(division.joined, found if returns_tuple else (found,)))
+    own = {i: division.reduced(x.axis, keepdims=x.keepdims) for i, x in product.reductions.items()}
+    results = tuple(
+        [own.get(i, division).joined(x) for i, x in enumerate(found if returns_tuple else (found,))]
+    )
     for out, x in zip(outs, results, strict=False):
         out.copy_(x.redistribute(placements=out.placements) if isinstance(out, DTensor) else x.full_tensor())
     return None if outs else results if returns_tuple else results[0]

@@ -60,6 +60,13 @@ class Division:
     def summed(self) -> Division:
         return replace(self, cuts=tuple(None if x == K else x for x in self.cuts))
 
+    def reduced(self, axis: int, *, keepdims: bool) -> Division:
+        """Return the division of a result that is reduced along an axis, which must not be cut."""
+        if keepdims:
+            return replace(self, sizes={**self.sizes, axis: 1})
+        cuts = tuple(x - 1 if x is not None and x > axis else x for x in self.cuts)
+        return replace(self, cuts=cuts, sizes={i - (i > axis): x for i, x in self.sizes.items() if i != axis})
+
     def start(self, axis: int | None) -> int:
         """Return where this rank's part starts, as `torch.chunk` cuts."""
         if axis is None:
