@@ -188,6 +188,7 @@ SPECIAL = {
     "mirror": lambda: gs.matmul(x := zeros(2048, 2048), x.T),
     "thin": lambda: gs.matmul(zeros(1, 512), zeros(512, 512), params=gs.Params(kernel="thin")),
     "small": lambda: gs.matmul(zeros(999, 3, 3), zeros(999, 3, 3), params=gs.Params(kernel="small")),
+    "short_k": lambda: gs.matmul(zeros(512, 3), zeros(3, 99), epilogue=lambda acc: acc.argmax(-1)),
     "reduce": lambda: gs.matmul(zeros(512, 64), zeros(64, 4096), epilogue=lambda acc: acc.argmax(-1)),
     "portable": lambda: gs.linear(gs.gather(zeros(99, 256), np.arange(512)), zeros(256, 256)),
 }

@@ -80,6 +80,19 @@ def test_the_kernels_give_a_cross_entropy_its_gradients(target, dtype, monkeypat
     assert_follows(ours, theirs, randoms([(24, 16), (520, 16), (520,)], dtype, target.device), 2**-7)
 
 
+@cases("keywords", {"codebook": {"bits": 8}, "nf4": {"format": "nf4"}})
+def test_the_backward_pass_cuts_a_quantized_weight(keywords, monkeypatch):
+    monkeypatch.setattr(reductions, "MOST_PIECE_BYTES", 1024)
+    x, dense = randoms([(3, 128), (601, 128)], torch.float32)
+    w = gs.quantize(dense.detach() / 16, **keywords)
+    assert_follows(
+        lambda x: gs.linear(x, w, epilogue=lambda acc: acc.logsumexp(-1)),
+        lambda x: (x @ w.dequantize().to(x.dtype).T).logsumexp(-1),
+        [x],
+        1e-4,
+    )
+
+
 def test_the_forward_pass_saves_nothing_of_the_products_size():
     x, w, sizes = *randoms([(50, 2), (60, 2)]), []
     with torch.autograd.graph.saved_tensors_hooks(lambda y: sizes.append(y.numel()) or y, lambda y: y):

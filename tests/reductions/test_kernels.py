@@ -246,3 +246,29 @@ def test_batch_invariant_sums_do_not_depend_on_m(target):
         return run(target, a[:rows], b, lambda x: x * x, [("sum", -1)], batch_invariant=True)[0]
 
     np.testing.assert_array_equal(sums(130)[:3], sums(3))
+
+
+WEIGHTS = {"codebook": {"bits": 4}, **{x: {"format": x} for x in ("int4", "fp8", "mxfp4", "nvfp4", "nf4")}}
+
+
+@on("simulator", "torch_gpu")
+@cases("keywords", WEIGHTS)
+@pytest.mark.exhaustive
+def test_a_quantized_weight_is_cut_into_pieces(target, monkeypatch, keywords):
+    x, w = (
+        target.input(normal((3, 128), BF16)),
+        gs.quantize(target.input(normal((601, 128), BF16)), **keywords),
+    )
+    values = target.result(gs.linear(x, w, out_dtype=F32))
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 1024)
+    found = gs.linear(x, w, epilogue=lambda acc: (acc.argmax(-1), acc.float().amax(0)))
+    target.check(found[0], values.argmax(-1))
+    np.testing.assert_allclose(target.result(found[1]), values.max(0), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["codebook", "int4"])
+def test_scratch_is_bounded_for_a_few_rows_times_a_large_quantized_weight(monkeypatch, name):
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 2**15)
+    x, w = np.zeros((32, 128), BF16), gs.quantize(normal((2048, 128), BF16), **WEIGHTS[name])
+    found = gs.explain(x, w.T, epilogue=lambda acc: acc.argmax(-1), device="sm_90", params=PARAMS["split_k"])
+    assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES < 4 * 32 * 2048

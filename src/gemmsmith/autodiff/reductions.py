@@ -161,9 +161,7 @@ class _Rule:
             like = function.arrays[0]
             return _Leaf(self.run(self.elementwise(function, like.shape, numpy_dtype(like.dtype))))
 
-        return (
-            cut.with_own_offsets(cut.piece(call, *bounds, self.sliced), bounds[0], compute) if cut else call
-        )
+        return cut.with_own_arrays(cut.piece(call, *bounds, self.sliced), bounds[0], compute) if cut else call
 
     def sliced(self, x: _Leaf, axis: int, start: int, stop: int) -> _Leaf:
         index = (..., slice(start, stop), *[slice(None)] * (-1 - axis))

@@ -11,6 +11,7 @@ from gemmsmith.expression import Expression
 from gemmsmith.lang.types import Array, DType
 
 Role: TypeAlias = Literal["a", "b", "out", "array"]  # an "array" is one that a user's function reads
+Range: TypeAlias = tuple[int, int, int]  # an axis, counted from the end, with a start and a stop
 
 
 class Format:
@@ -28,6 +29,7 @@ class Format:
     # True if, as b, it sets some rows of the result to zero. Its family then takes K = 0 too.
     leaves_zeros: ClassVar[bool] = False
     takes_transform: ClassVar[bool] = False  # true if its family can apply a transform to it
+    needs_contiguous_arrays: ClassVar[bool] = False
     can_slice: ClassVar[bool] = False  # true if `core.pieces` can take some of its rows or columns
 
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
@@ -36,6 +38,13 @@ class Format:
 
     def matrix_dtype(self, data: Any, arrays: Sequence[Any]) -> Any:
         return data.dtype
+
+    def rows(self, start: int, stop: int) -> tuple[Format, list[Range | None]] | None:
+        """Return the format of some rows, and the part of its data and of each array that they need.
+
+        None means that it can't be cut so. `start` is a multiple of `core.pieces.GRAIN`.
+        """
+        return None
 
     def check_role(self, role: Role) -> None:
         """Raise a TypeError if a matrix in this format can't have that role in a call."""

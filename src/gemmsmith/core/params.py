@@ -15,6 +15,7 @@ KERNELS = (
     "streaming",
     "thin",
     "small",
+    "short_k",
 )
 
 
@@ -24,13 +25,13 @@ class Params:
 
     kernel: str | None = None  # one of KERNELS
     swap: bool | None = None  # compute (B.T @ A.T).T, so that `block_m` runs along N and `block_n` along M
-    block_m: int | None = None  # a block's tile of the result, or in the thin and small kernels a thread's
+    block_m: int | None = None  # a block's tile of the result, or a thread's in thin, small and short_k
     block_n: int | None = None
     stages: int | None = None  # pipeline stages: the K tiles that shared memory holds
     cluster_m: int | None = None  # neighbouring tiles that share their loads by multicast
     cluster_n: int | None = None
     split: int | None = None  # split-K: the blocks that share a tile, each with a part of K
-    lanes: int | None = None  # in the thin kernel, threads that share a tile and take K in turn
+    lanes: int | None = None  # threads that share a tile's K in the thin kernel, or a row in short_k
     pack: bool | None = None  # apply transforms and layouts in a copy, not as the product reads
     group: int | None = None  # rows of tiles that are visited together, to share B in L2
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith.core import subscripts
-from gemmsmith.core.call import Call, Operand, formats_of, leaves
+from gemmsmith.core.call import Call, Operand, Part, formats_of, leaves
 from gemmsmith.core.gathers import is_gathered
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.reductions import matrix_axes
@@ -21,6 +21,7 @@ GRAIN = 256
 Slicer: TypeAlias = Callable[[Any, int, int, int], Any]  # takes an array, an axis, a start and a stop
 _Position: TypeAlias = tuple[int | None, int | None]  # the axes that `gs.row()` and `gs.column()` count
 
+_COPY = Expression("return array0")
 # Offsets that count from a piece's first row. The maximum keeps a very negative one from wrapping around.
 _OFFSETS_FROM = Expression("t0 = maximum array0 int0; t1 = subtract t0 int0; return t1")
 
@@ -73,8 +74,22 @@ class Cut(NamedTuple):
             outs=tuple(map(partial(part, axis=self.axis), call.outs)),
         )
 
-    def with_own_offsets(self, piece: Call, start: Any, compute: Callable[[Recording], Any]) -> Call:
-        """Return a piece whose groups count from its first row. `compute` gives a function's values."""
+    def with_own_arrays(self, piece: Call, start: Any, compute: Callable[[Recording], Any]) -> Call:
+        """Return a piece whose groups count from its first row, and whose scales are contiguous if need be.
+
+        `compute` gives a function's values, in a contiguous array.
+        """
+
+        def contiguous(x: Any, axis: int | None) -> Any:
+            if axis is None or not any(form.needs_contiguous_arrays for form in formats_of(x)):
+                return x
+            arrays = [
+                compute(Recording(_COPY, (y,), ())) if len(y.shape) > 1 else y for y in x.encoding.arrays
+            ]
+            return x._replace(encoding=x.encoding._replace(arrays=tuple(arrays)))
+
+        a, *bs = map(contiguous, piece.operands, self.operand_axes)
+        piece = piece._replace(a=a, bs=tuple(bs))
         if not self.splits_groups:
             return piece
         groups = piece.bs[0].structure
@@ -101,7 +116,7 @@ def cuts_of(call: Call) -> list[Cut]:
         if (operand_axes := _operand_axes(call, axis)) is not None:
             grain = GRAIN if axis in matrix_axes(call) else 1
             cut = Cut(axis, shape[axis], operand_axes, grain, is_grouped and axis == -2)
-            if cut.size > cut.grain and all(i is None or _can_slice(x) for x, i in cut.axes_of(call)):
+            if cut.size > cut.grain and all(i is None or _can_slice(x, i) for x, i in cut.axes_of(call)):
                 found.append(cut)
     return sorted(found, key=lambda x: -(x.size // x.grain))
 
@@ -142,14 +157,22 @@ def _unless_broadcast(x: Any, axis: int | None) -> int | None:
     return None if axis is None or len(shape) < -axis or shape[axis] == 1 else axis
 
 
-def _can_slice(x: Any) -> bool:
-    return all(form.can_slice for form in formats_of(x))
+def _can_slice(x: Any, axis: int) -> bool:
+    if all(form.can_slice for form in formats_of(x)):
+        return True
+    is_only_coded = x.encoding and len(x.parts) == 1 and type(x.data) is not Operand
+    return bool(is_only_coded and _stored_axis(x, axis) == -2 and x.encoding.kind.rows(GRAIN, 2 * GRAIN))
 
 
 def _sliced(x: Any, axis: int, start: int, stop: int, slicer: Slicer) -> Any:
     if type(x) is not Operand:
         return slicer(x, axis, start, stop)
     own, encoding = _stored_axis(x, axis), x.encoding
+    if encoding and (rows := encoding.kind.rows(start, stop)):
+        form, ranges = rows
+        pairs = zip((x.data, *encoding.arrays), ranges, strict=True)
+        data, *arrays = [slicer(y, *part) if part else y for y, part in pairs]
+        return x._replace(data=data, encoding=Part(form, tuple(arrays)))
     if encoding and _unless_broadcast(scales := encoding.arrays[0], own):
         step = 1 if scales.shape[own] == x.shape[axis] else SCALE_BLOCK
         encoding = encoding._replace(arrays=(_sliced(scales, own, start // step, -(-stop // step), slicer),))

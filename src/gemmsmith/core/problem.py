@@ -146,6 +146,8 @@ class Reducing(NamedTuple):
     # The partial reductions that a product's kernel writes for each part of the axis. There is a matrix for
     # each field of the reduction's state.
     partials: tuple[Matrix, ...] = ()
+    # If the axis has only one part, the kernel writes the result, and `partials` holds only the out.
+    final_dtypes: tuple[DType, ...] = ()  # that out's type, in that case
 
     def transposed(self) -> Reducing:
         return self._replace(axis=-3 - self.axis, partials=tuple([x.transposed() for x in self.partials]))

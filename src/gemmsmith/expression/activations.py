@@ -78,6 +78,11 @@ def scaled(x: Any, first: Any, second: Any) -> Any:
     return x * inside * second * outside
 
 
+def flushed_exp(x: Value) -> Value:
+    """Return `exp(x)` for a softmax. In float32 that is two instructions, and a subnormal becomes 0."""
+    return lang.exp2_approx(x * math.log2(math.e)) if x.dtype == lang.F32 else lang.apply("exp", x)
+
+
 def quick_sigmoid(x: Value) -> Value:
     return lang.reciprocal_approx(1.0 + lang.exp2_approx(x * -math.log2(math.e)))
 

@@ -14,12 +14,13 @@ _SLOW = (
     *("divide", "floor_divide", "remainder", "fmod", "gelu", "silu", "sigmoid", "softplus"),
 )
 _QUICK = {"gelu": 11, "gelu_tanh": 7, "silu": 12, "sigmoid": 12}  # a MUFU instruction counts as several
+_OTHERS = {"flushed_exp": 4}
 
 
 def instructions(operations: Iterable[str]) -> int:
     """Estimate the instructions that these steps of an expression or a kernel take."""
     return sum(
-        20 if x.startswith(_SLOW) and not x.startswith("logical") else not x.startswith(_FREE)
+        20 if x.startswith(_SLOW) and not x.startswith("logical") else _OTHERS.get(x, not x.startswith(_FREE))
         for x in operations
     )
 

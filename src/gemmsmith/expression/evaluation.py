@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.expression.form import POSITION, Expression, parse
 from gemmsmith.expression.operations import CASTS, OPERATIONS
 from gemmsmith.expression.promotion import Typed, assign_types
-from gemmsmith.lang import F32, I64, DType, Value, lift
+from gemmsmith.lang import F32, I32, I64, DType, Value, apply_wrapping, lift
 from gemmsmith.lang.types import NARROW_FLOATS, Array
 
 # For each operation, these are the operands in which a small error stays small and decides no branch.
@@ -74,11 +74,13 @@ def replay(
     numbers: Sequence[Value],
     position: tuple[Value, Value] | None = None,
     rounded_to: Sequence[DType] = (),
+    offsets: tuple[int, int] = (0, 0),
 ) -> list[Value]:
     """Compute one element's outputs in the kernel being traced, without their last rounding.
 
     `arrays` are elements in their arrays' own types, and `numbers` have the types of `number_dtypes`.
     `rounded_to` is the type that each output will be rounded to, which may allow approximate activations.
+    `offsets` are the constant parts of `position`, by which it differs from the thread's other elements'.
     """
     typed, values = _bind(expression, accs, arrays, numbers, position)
     tolerant, redundant = _shortcuts(expression.text, tuple(rounded_to))
@@ -94,6 +96,14 @@ def replay(
         if name == "subtract" and set(operands) == set(POSITION):  # this fits in the positions' own 32 bits
             values[target] = values[operands[0]] - values[operands[1]]
             continue
+        if name in ("equal", "not_equal") and dtypes == (I64, I64) and operands[0] in POSITION:
+            place, other = values[operands[0]], values[operands[1]]
+            if isinstance(other, Value) and other.dtype in (I32, I64):
+                # The elements then share one difference, and no register holds each one's position.
+                offset = offsets[POSITION.index(operands[0])]
+                distance = apply_wrapping("subtract", other, (place - offset).to(other.dtype))
+                values[target] = apply_wrapping(name, distance, lift(offset, other.dtype))
+                continue
         operation = OPERATIONS[name]
         converted = [read(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
         if target in redundant and dtypes == (F32,):

@@ -155,6 +155,7 @@ OPERATIONS = {
     "where": Operation(3, np.where, lang.where),
     "erf": Operation(1, lang.erf_of_array, partial(lang.apply, "erf"), "cbrt"),
     "erfc": Operation(1, lang.erfc_of_array, partial(lang.apply, "erfc"), "cbrt"),
+    "flushed_exp": Operation(1, np.exp, activations.flushed_exp, "exp"),
     "rsqrt": Operation(1, activations.rsqrt, activations.rsqrt, "sqrt"),
     "scaled": Operation(3, activations.scaled, activations.scaled),
     "relu": Operation(1, lambda x: np.maximum(x, 0), lambda x: lang.maximum(x, 0)),

@@ -30,7 +30,7 @@ class Weights(NamedTuple):
             return x / writer.number(int)
         known = arrays.pop(0)
         if self.kind == "logsumexp":
-            return x * apply("exp", value - known)
+            return x * apply("flushed_exp", value - known)
         return apply("where", writer.operand(self.position) == known, x, 0)
 
 

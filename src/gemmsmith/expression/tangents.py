@@ -136,7 +136,7 @@ RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "sqrt": (lambda d, r, x: d / (2 * r),),
     "rsqrt": (lambda d, r, x: -0.5 * d * r / x,),
     "cbrt": (lambda d, r, x: d / (3 * r * r),),
-    "exp": (lambda d, r, x: d * r,),
+    **dict.fromkeys(("exp", "flushed_exp"), (lambda d, r, x: d * r,)),
     "exp2": (lambda d, r, x: d * r * math.log(2),),
     "expm1": (lambda d, r, x: d * x.exp(),),
     "log": (lambda d, r, x: d / x,),

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from gemmsmith.core.formats import Format, Role, Storage
+from gemmsmith.core.formats import Format, Range, Role, Storage
 from gemmsmith.core.view import View
 from gemmsmith.lang.types import F32, U8, Array, DType
 
@@ -43,6 +43,13 @@ class Coding(Format):
 
     def matrix_dtype(self, data: Any, arrays: Sequence[Any]) -> Any:
         return arrays[0].dtype
+
+    def rows(self, start: int, stop: int) -> tuple[Format, list[Range | None]]:
+        return replace(self, shape=(stop - start, self.shape[1])), [
+            (-2, start, stop),
+            None,
+            (-2, start, stop),
+        ]
 
     def check_role(self, role: Role) -> None:
         if role == "array":

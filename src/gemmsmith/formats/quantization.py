@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import NormalDist
 from typing import Any, ClassVar, TypeVar
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from gemmsmith.arrays import numpy_dtype
-from gemmsmith.core.formats import Format, Role, Storage
+from gemmsmith.core.formats import Format, Range, Role, Storage
 from gemmsmith.core.view import View
 from gemmsmith.lang.types import E4M3, F16, F32, I32, U8, U32, Array, DType
 
@@ -83,6 +83,7 @@ class Quantization(Format):
 
     name: ClassVar[str] = "QuantizedWeight"
     takes_others_dtype: ClassVar[bool] = True
+    needs_contiguous_arrays: ClassVar[bool] = True
 
     format: str  # a key of BITS
     shape: tuple[int, ...]  # [n, k] or [g, n, k]
@@ -134,6 +135,26 @@ class Quantization(Format):
 
     def matrix_dtype(self, data: Any, arrays: Sequence[Any]) -> Any:
         return numpy_dtype(self.dtype)
+
+    def rows(self, start: int, stop: int) -> tuple[Format, list[Range | None]] | None:
+        (height, width), across = self.block, self.blocks[1]
+        is_one_block = height >= self.shape[-2]
+        first = 0 if is_one_block else start / height
+        units = {
+            "scales": 1,
+            "zero_points": self.bits / 8,
+            "outer_scales": across / NESTED_BLOCK,
+        }  # for a block
+        units = {name: x for name, x in units.items() if name in self.array_names}
+        if len(self.shape) > 2 or any(first * x % 1 for x in units.values()):
+            return None
+        piece = replace(
+            self, shape=(stop - start, self.shape[1]), block=(stop - start if is_one_block else height, width)
+        )
+        ranges = {"codes": (-2, start, stop)}
+        for name, x in units.items():
+            ranges[name] = -1, int(first * x), int(first * x) + piece.array_shapes[name][-1]
+        return piece, [ranges.get(name) for name in self.array_names]
 
     def check_role(self, role: Role) -> None:
         if role not in ("a", "b"):

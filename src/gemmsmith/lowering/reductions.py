@@ -90,14 +90,20 @@ def _types(call: Call) -> Types:
 def _write(program: Program, call: Call, outs: Sequence[Any], is_one_step: bool) -> None:
     parts, values, reductions = split(call.epilogue.expression), unreduced(call), reductions_of(call)
     shape, types = result_shape(call), _types(values)
-    # A reduction goes straight into an out, unless it is needed again.
+    # A reduction goes straight into an out, unless it is needed again and that out would round it.
     readers = [[x for x in parts.reduced if i in x.reductions] for i in range(len(reductions))]
     targets, value_dtypes = [], types.computed[len(parts.whole) :]
-    for reduction, dtype, (reader, *others) in zip(reductions, value_dtypes, readers, strict=True):
-        out = outs[reader.place]
-        is_direct = not (others or reader.arithmetic or is_complex(out.dtype)) and out.dtype.itemsize > 1
+    for reduction, dtype, own in zip(reductions, value_dtypes, readers, strict=True):
         exact = reduction_dtypes(reduction.kind, dtype, types.acc)[1]
-        targets.append(out if is_direct else program.new(reduced_shape(shape, reduction), exact))
+        plain = [outs[x.place] for x in own if not x.arithmetic]
+        direct = [
+            x
+            for x in plain
+            if (len(own) == 1 or numpy_dtype(x.dtype) == exact)
+            and x.dtype.itemsize > 1
+            and not is_complex(x.dtype)
+        ]
+        targets.append(direct[0] if direct else program.new(reduced_shape(shape, reduction), exact))
     values = values._replace(outs=tuple([outs[i] for i in parts.whole]))
     _Reductions(program, values, reductions, value_dtypes, types.acc, is_one_step).write(targets)
     for place, read, arithmetic in parts.reduced:
@@ -196,11 +202,11 @@ class _Reductions:
     def _piece(self, cut: Cut, start: int, stop: int) -> Call:
         def compute(function: Recording) -> View:
             like = function.arrays[0]
-            self._pass(function, out := self.program.temporary(like.shape, numpy_dtype(like.dtype)))
+            self._pass(function, out := self.program.new(like.shape, numpy_dtype(like.dtype)))
             return out
 
         piece = cut.piece(self.call, start, stop, View.sliced, constant)
-        return cut.with_own_offsets(piece, constant(start), compute)
+        return cut.with_own_arrays(piece, constant(start), compute)
 
     def _add_pieces(self, cut: Cut, count: int, targets: Sequence[View]) -> None:
         """Where the cut axis is reduced, each piece's result is merged into that of the earlier ones."""

@@ -35,29 +35,31 @@ def add_fused(
     problem: Problem,
     layout: WarpLayout,
     launch_of: Callable[[Problem], Launch],
-    row_parts: int | None = None,
 ) -> Launch:
     """Add a product whose warps each leave a partial state for their lines, and the passes that follow.
 
-    A row has a state for each warp along it, unless `row_parts` gives their number.
+    A line has a state for each warp along it. If that is one warp, it writes the result, and no pass follows.
     Another tile would add in another order, so no kernel can stand in for this one.
     """
     result, reductions = problem.result, []
     for reducing, out in _with_outs(problem):
-        count = (
-            row_parts
-            if row_parts and reducing.axis == ROWS
-            else ceil_div(out.cols, layout.side(reducing.axis))
-        )
-        states = _states(launches, reducing, out, count)
+        count = ceil_div(out.cols, layout.side(reducing.axis))
+        states = _states(launches, reducing, out, count) if count > 1 else [out.viewed((*out.shape[:-1], 1))]
+        reducing = reducing._replace(final_dtypes=() if count > 1 else (out.dtype,))
         reductions.append(reducing._replace(partials=tuple([_by_rows(x, reducing) for x in states])))
     result = replace(result, reductions=tuple(reductions))
     launch = launch_of(problem.with_matrices(problem.a, problem.bs, result))
     launches.add(launch, "the product, its epilogue, and the reductions of each tile")
-    for reducing, (_, out) in zip(reductions, _with_outs(problem), strict=True):
+    unfinished = [
+        (x, out) for x, (_, out) in zip(reductions, _with_outs(problem), strict=True) if not x.final_dtypes
+    ]
+    start = len(launches.launches)
+    for reducing, out in unfinished:
         add_passes(
             launches, reducing, [_by_rows(x, reducing) for x in reducing.partials], out, are_states=True
         )
+    if len(unfinished) == 2:
+        launches.join_pair(start)
     return launch
 
 

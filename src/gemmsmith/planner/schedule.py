@@ -17,10 +17,12 @@ from gemmsmith.lang.types import C_NAMES
 from gemmsmith.planner import reductions, split_precision, winners
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.costs import copies
-from gemmsmith.planner.families import Family, families_for, portable, small, thin
+from gemmsmith.planner.families import Family, families_for, portable, short_k, small, thin
 from gemmsmith.planner.launches import Fusion, Launches, Overlap, within
 from gemmsmith.planner.other_rows import programs_for_other_rows
 from gemmsmith.planner.products import product_of, with_rows
+
+_VALUES_WEIGHT = 8  # Values of an eighth of the operands' size add a quarter to a product's traffic.
 
 
 class Plan(Launches):
@@ -72,6 +74,8 @@ class Plan(Launches):
                 self.copy(copy, out, "copy the result into out, which overlaps an input")
 
     def _add_whole(self, problem: Problem, device: Device, pins: Params) -> Choice | None:
+        if problem.result.reductions and short_k.is_chosen(problem, device, pins):
+            return short_k.add(self, problem, device, pins)
         if problem.result.reductions and not _fuses_reductions(problem, device, pins):
             return reductions.add_unfused(self, problem, lambda x: self._add_result(x, device, pins))
         return self._add_result(problem, device, pins)
@@ -165,13 +169,18 @@ def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:
     """Return whether the kernel that suits the product holds whole sums, which it can then reduce."""
     if problem.format_family or epilogue_passes.are_needed(problem) or reductions.depend_on_tiles(problem):
         return False
+    if pins.kernel in short_k.KERNELS:  # it raises the kernel's refusal
+        return True
     sums = reductions.scratch_for_values(Launches(problem), problem, problem.result.acc_dtype)
     choice = Plan(problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums])), device, pins).choice
     if choice is None or (choice.params.split or 1) * (choice.params.lanes or 1) > 1:
         return False
-    # The thin and small kernels can't reduce, but a slower kernel that does saves storing the whole product.
-    is_replaceable = pins.kernel is None and choice.params.kernel in (*thin.KERNELS, *small.KERNELS)
-    return is_replaceable or choice.params.kernel in reductions.KERNELS
+    if choice.params.kernel in reductions.KERNELS:
+        return True
+    # A slower kernel that can reduce saves storing the values and reading them again.
+    is_heavy = _VALUES_WEIGHT * sums.distinct_bytes > problem.a.distinct_bytes + problem.b.distinct_bytes
+    is_replaceable = choice.params.kernel in (*thin.KERNELS, *small.KERNELS)
+    return pins.kernel is None and (is_replaceable or (choice.params.kernel == "split_k" and is_heavy))
 
 
 def _cheapest(families: Sequence[Family], problem: Problem, device: Device, pins: Params) -> Family:

@@ -16,6 +16,7 @@ import numpy as np
 from gemmsmith import lang
 from gemmsmith.core.moduli import LEAST_SQUARE
 from gemmsmith.core.problem import Reducing
+from gemmsmith.expression.activations import flushed_exp
 from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, where
 
 State: TypeAlias = list[Value]
@@ -241,12 +242,12 @@ class _LogSumExp(_Extreme):
     def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
         largest = _tree(self.better, values)
         shift = _shift(largest)
-        return [largest, _tree(_add, [_exp(x - shift) for x in values])]
+        return [largest, _tree(_add, [flushed_exp(x - shift) for x in values])]
 
     def combined(self, x: State, y: State) -> State:
         largest = self.better(x[0], y[0])
         shift = _shift(largest)
-        return [largest, x[1] * _exp(x[0] - shift) + y[1] * _exp(y[0] - shift)]
+        return [largest, x[1] * flushed_exp(x[0] - shift) + y[1] * flushed_exp(y[0] - shift)]
 
     def final(self, state: State, count: Value) -> Value:
         return lang.apply("log", state[1]) + _shift(state[0])
@@ -255,10 +256,6 @@ class _LogSumExp(_Extreme):
 def _shift(largest: Value) -> Value:
     """Two infinities would have no difference."""
     return where(abs(largest) < math.inf, largest, 0.0)
-
-
-def _exp(x: Value) -> Value:
-    return lang.exp2_approx(x * math.log2(math.e)) if x.dtype == F32 else lang.apply("exp", x)
 
 
 _MONOIDS: dict[str, Callable[[Reducing], Monoid]] = {

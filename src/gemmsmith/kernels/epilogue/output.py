@@ -21,7 +21,7 @@ from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access, Strided
-from gemmsmith.kernels.epilogue.monoids import monoid_of
+from gemmsmith.kernels.epilogue.monoids import State, monoid_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, minimum, otherwise, when
 from gemmsmith.lang.types import BYTE_FLOATS
@@ -121,13 +121,7 @@ class Arrays:
         self.rows, self.cols = args.scalar(f"{prefix}rows", I32), args.scalar(f"{prefix}cols", I32)
         outs = () if prefix else output.outs
         self.outs = [x.declare(out_name(i), args, self.batch) for i, x in enumerate(outs)]
-        self.partials = [
-            [
-                Access.strided(dtype).declare(f"partials{i}_{field}", args, self.batch)
-                for field, dtype in enumerate(monoid_of(x).fields)
-            ]
-            for i, x in enumerate(output.reductions)
-        ]
+        self.partials = [Partials(f"partials{i}", x, self, args) for i, x in enumerate(output.reductions)]
         self.operands, self.stored = (
             [x.declare(f"{prefix}{name}{i}", args, self.batch) for i, x in enumerate(accesses)]
             for name, accesses in (("x", output.operands), ("acc", output.stored))
@@ -152,6 +146,23 @@ class Arrays:
         return [*self.stored, *self.operands]
 
 
+class Partials:
+    """The arrays to which a kernel writes a reduction's states, or its results if the axis has one part."""
+
+    def __init__(self, name: str, reducing: Reducing, arrays: Arrays, args: Arguments) -> None:
+        self.monoid, self.is_final = monoid_of(reducing), bool(reducing.final_dtypes)
+        self.count = arrays.cols if reducing.axis == -1 else arrays.rows
+        dtypes = reducing.final_dtypes or self.monoid.fields
+        self.fields = [
+            Access.strided(x).declare(f"{name}_{i}", args, arrays.batch) for i, x in enumerate(dtypes)
+        ]
+
+    def store(self, corner: Place, down: Index, across: Index, inside: Value, state: State) -> None:
+        values = [self.monoid.final(state, self.count)] if self.is_final else state
+        for x, value in zip(self.fields, values, strict=True):
+            x.store(x.start(corner), down, across, inside, x.access.rounded(value))
+
+
 class Cursor:
     """A thread's position in the result. Its methods take runs that start `down` and `across` from there."""
 
@@ -174,14 +185,16 @@ class Cursor:
         )
         rounded_to, results = [x.dtype for x in output.outs] + [x.dtype for x in output.reductions], []
         for i in range(count):
-            position = None
+            position, offsets = None, (across + i, down) if output.is_transposed else (down, across + i)
             if output.expression.uses_position:
                 row, col = self.place.row + down, self.place.col + (across + i)
                 position = (col, row) if output.is_transposed else (row, col)
             accumulators = [run[i].to(output.acc_dtype) for run in (*stored, *accs)]
             values = [run[i] for run in operands]
             exact = () if output.tile else rounded_to  # a tile epilogue sees the values before rounding
-            results.append(replay(output.expression, accumulators, values, arrays.numbers, position, exact))
+            results.append(
+                replay(output.expression, accumulators, values, arrays.numbers, position, exact, offsets)
+            )
         return [list(run) for run in zip(*results, strict=True)]
 
     def finish_fragment(self, runs: Mapping[tuple[int, int], Runs], lanes: Sequence[int]) -> None:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.core.problem import Reducing
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.access import Strided
 from gemmsmith.kernels.epilogue.monoids import Running, State, monoid_of
-from gemmsmith.kernels.epilogue.output import Cursor, Output, Runs
+from gemmsmith.kernels.epilogue.output import Cursor, Output, Partials, Runs
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import BOOL, Index, Value, Var, lift, when, where
 
@@ -99,10 +98,8 @@ class RunningRows:
 class _Lines:
     """One reduction's lines in one thread."""
 
-    def __init__(
-        self, reducing: Reducing, partials: Sequence[Strided], cursor: Cursor, layout: WarpLayout
-    ) -> None:
-        self.axis, self.monoid, self.partials = reducing.axis, monoid_of(reducing), partials
+    def __init__(self, reducing: Reducing, partials: Partials, cursor: Cursor, layout: WarpLayout) -> None:
+        self.axis, self.monoid, self.partials = reducing.axis, partials.monoid, partials
         self.cursor, self.layout = cursor, layout
         place, sides = cursor.place, (cursor.rows_left, cursor.cols_left)
         self.first, (self.lines_left, self.items_left) = (
@@ -168,11 +165,9 @@ class _Lines:
             ]
         place = self.cursor.place
         corner = Place(place.batch, *((place.row, part) if self.axis == ROWS else (part, place.col)))
-        for field, partials in enumerate(self.partials):
-            start = partials.start(corner)
-            for line, state in lines:
-                down, across = (line, 0) if self.axis == ROWS else (0, line)
-                partials.store(start, down, across, leads & (self.lines_left > line), state[field])
+        for line, state in lines:
+            down, across = (line, 0) if self.axis == ROWS else (0, line)
+            self.partials.store(corner, down, across, leads & (self.lines_left > line), state)
 
     def _met(self, kept: State, sent: State, bit: int) -> State:
         return self.monoid.combined(kept, [lang.shuffle(x, lang.thread_index() ^ bit) for x in sent])

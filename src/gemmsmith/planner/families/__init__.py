@@ -16,6 +16,7 @@ from gemmsmith.planner.families import (
     mma,
     mma_f64,
     portable,
+    short_k,
     small,
     streaming,
     term_sums,
@@ -45,7 +46,8 @@ class Specialist(Family, Protocol):
 
 
 _FASTEST_FIRST: tuple[Family, ...] = (streaming, hopper, mma, booleans, term_sums, portable)
-_SPECIALISTS: tuple[Specialist, ...] = (thin, small, mma, mma_f64)  # priced against the fastest of the above
+# These are priced against the fastest of the above.
+_SPECIALISTS: tuple[Specialist, ...] = (thin, small, mma, mma_f64, short_k)
 
 
 @cache

@@ -22,7 +22,7 @@ from gemmsmith.lang import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from gemmsmith.planner import skew, stand_ins
 from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice
-from gemmsmith.planner.families import hopper_strips, partial_sums
+from gemmsmith.planner.families import hopper_reductions, partial_sums
 from gemmsmith.planner.families.hopper_fusion import fusion as fusion
 from gemmsmith.planner.families.hopper_fusion import would_copy_codebook
 from gemmsmith.planner.launches import Launches
@@ -100,8 +100,8 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
         problem.transposed() if params.swap else problem,
         partial(_stand_in_launch, best, count, search),
     )
-    if division := hopper_strips.division_for(best, oriented, search.device):
-        launch = hopper_strips.add(launches, best, oriented, search.device, division)
+    if division := hopper_reductions.division_for(best, oriented, search.device):
+        launch = hopper_reductions.add(launches, best, oriented, search.device, division)
     else:
         launch = partial_sums.add(
             launches, oriented, count, launch_of, stand_in, warp_layout(best.kernel.tiling.columns)
@@ -119,7 +119,7 @@ def _kind_at(prices: Prices, m: int) -> Hashable:
 
 def _launch(candidate: Candidate, count: int, group: int, device: Device, problem: Problem) -> Launch:
     """`problem` is as the kernel sees it. If `count` is above 1, its first batch axis counts parts of K."""
-    kernel = candidate.kernel
+    kernel = hopper_reductions.for_result(candidate.kernel, problem.result)
     if not isinstance(kernel.scheduler, SplitK):
         return dense.launch(kernel, problem, group, clusters_at_once(candidate, device))
     if count > 1:
@@ -136,7 +136,8 @@ def _stream_k_launch(
 ) -> Launch:
     clusters = clusters_at_once(best, device)
     scratch = launches.scratch_rows(Matrix(0, I32, (stream_k.scratch_words(best.kernel, clusters),), (1,)))
-    return stream_k.launch(best.kernel, problem, group, clusters, scratch)
+    kernel = hopper_reductions.for_result(best.kernel, problem.result)
+    return stream_k.launch(kernel, problem, group, clusters, scratch)
 
 
 @lru_cache(maxsize=1024)

@@ -1,13 +1,13 @@
-"""The choice to walk along strips, for a ping-pong kernel whose epilogue reduces rows."""
+"""The forms of a Hopper kernel whose epilogue reduces: it may walk along strips, or write the results."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import Problem, Reducing, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
@@ -26,6 +26,21 @@ from gemmsmith.planner.search import clusters_at_once
 _MOST_K_TILES = 6
 _MOST_STRIPS = 64  # in a row of tiles
 _ENDING = 0.5  # of a tile's time, for a warpgroup to shuffle and store its states
+_PASS_ELEMENTS = 18_000  # that a warpgroup reduces in the time of a second launch
+
+
+def for_result(kernel: KernelSpec, result: Result) -> KernelSpec:
+    """Return the kernel that finishes those of the result's reductions that have only one part."""
+    if not any(x.final_dtypes for x in result.reductions):
+        return kernel
+    return _with_reductions(kernel, tuple([x._replace(partials=()) for x in result.reductions]))
+
+
+@lru_cache(maxsize=256)
+def _with_reductions(kernel: KernelSpec, reductions: tuple[Reducing, ...]) -> KernelSpec:
+    x = kernel.epilogue
+    assert isinstance(x, Staged)
+    return replace(kernel, epilogue=replace(x, output=replace(x.output, reductions=reductions)))
 
 
 def division_for(candidate: Candidate, problem: Problem, device: Device) -> Division | None:
@@ -41,19 +56,24 @@ def division_for(candidate: Candidate, problem: Problem, device: Device) -> Divi
     rows = down * problem.a.batches
 
     def time(x: Division) -> float:
-        return ceil_div(rows * x.strips, room) * (x.length + strips.WARPGROUPS * _ENDING)
+        passing = _PASS_ELEMENTS / (t.rows * t.columns) if x.strips > 1 else 0
+        return ceil_div(rows * x.strips, room * strips.WARPGROUPS) * (x.length + _ENDING) + passing
 
     best = min((Division.of(across, x) for x in range(1, min(across, _MOST_STRIPS) + 1)), key=time)
-    return best if time(best) < ceil_div(rows * across, room) * (1 + _ENDING) else None
+    return best if time(best) < time(Division(across, 1)) else None
 
 
 def add(
     launches: Launches, candidate: Candidate, problem: Problem, device: Device, division: Division
 ) -> Launch:
-    kernel = _along_strips(candidate.kernel)
-    launch_of = partial(strips.launch, kernel, division, clusters_at_once(candidate, device))
-    layout, parts = warp_layout(kernel.tiling.columns), division.strips * strips.WARPGROUPS
-    return reductions.add_fused(launches, problem, layout, launch_of, row_parts=parts)
+    kernel, room = _along_strips(candidate.kernel), clusters_at_once(candidate, device)
+
+    def launch_of(x: Problem) -> Launch:
+        return strips.launch(for_result(kernel, x.result), division, room, x)
+
+    return reductions.add_fused(
+        launches, problem, warp_layout(kernel.tiling.columns * division.length), launch_of
+    )
 
 
 @lru_cache(maxsize=256)
