@@ -14,7 +14,7 @@ from gemmsmith.planner.conditions import IfFlagged
 torch = pytest.importorskip("torch")
 
 anywhere = on("torch_simulator", "torch_cpu", "torch_gpu")
-IN_CHUNKS = {"options": SimpleNamespace(batch_chunk_size=16)}
+IN_CHUNKS = {"options": SimpleNamespace(batch_chunk_size=24)}
 CLASS_WEIGHTS = torch.linspace(0, 2, 37, dtype=torch.float64)
 
 
@@ -89,6 +89,13 @@ def test_bfloat16_is_no_less_accurate_than_unfused(target, scale):
     check_error(inputs[:2], classes, **IN_CHUNKS)
 
 
+@on("torch_simulator", "torch_gpu")
+def test_tokens_that_share_a_target_add_to_one_row(target):
+    (x, w, bias), classes = drawn(20, 5, 8, torch.float64, target.device)
+    classes[0] = -100  # it is moved to class 0, which later tokens have
+    check([x.T.contiguous().T, w, bias], classes, options=SimpleNamespace(batch_chunk_size=14))
+
+
 @on("torch_cpu", "torch_gpu")
 @cases(
     ("dtype", "scale", "keywords"),
@@ -144,7 +151,7 @@ def test_wide_ranges_and_masked_classes(reduction):
 @on("simulator", "torch_gpu")
 @pytest.mark.parametrize("flag", [False, True])
 def test_the_gpu_skips_a_product_that_is_not_flagged(target, flag):
-    a, condition = integers((16, 16)), target.input(np.array([flag]))
+    a, condition = integers((16, 16)), target.input(np.array([flag], np.int32))
     x, out = target.input(a), target.updated(np.ones((16, 16), BF16))
     gs.matmul(x, x, epilogue=lambda acc: gs.where(condition, acc, 2), out=out, params=IfFlagged())
     target.check(out, a.astype(F32) @ a.astype(F32) if flag else np.ones((16, 16)))

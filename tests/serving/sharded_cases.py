@@ -220,6 +220,41 @@ def complex_sums(line, square):
     same(got, (a @ b) * (a @ b))
 
 
+def reductions(line, square):
+    def reduced(y, c, r):
+        return (y + c).sum(-1) * r + (y * y).sum(-1)
+
+    def ours(a, b, c, r):
+        return gs.matmul(a, b, epilogue=lambda acc: reduced(acc, c, r))
+
+    shapes = (9, 12), (12, 7), (7,), (9,)
+    for mesh, placements in [(line, (x, y, S0, R)) for x, y in itertools.product((R, S0, S1), repeat=2)] + [
+        (square, ((S0, S1), (S1, S0), (R, S0), (S0, R)))
+    ]:
+        compare(mesh, ours, lambda a, b, c, r: reduced(a @ b, c, r), shapes, placements, gradients=True)
+    a, b = whole(line, 9, 12), whole(line, 12, 7)
+    y, best, most = gs.matmul(
+        placed(a, line, R), placed(b, line, S1), epilogue=lambda y: (y, y.argmax(0), y.amax(0, keepdim=True))
+    )
+    assert (y.placements, best.placements, most.placements) == ((S1,), (S0,), (S1,))
+    same(best, (a @ b).argmax(0))
+    same(most, (a @ b).amax(0, keepdim=True))
+
+
+def cross_entropy(line, square):
+    values, target = [whole(line, *x).requires_grad_() for x in ((9, 12), (7, 12))], whole(line, 9).long() + 2
+    expected = nn.functional.cross_entropy(values[0] @ values[1].T, target)
+    for placements in (S0, R), (R, S0):
+        given = [
+            placed(x.detach(), line, p).requires_grad_() for x, p in zip(values, placements, strict=True)
+        ]
+        loss = gs.linear_cross_entropy(*given, placed(target, line, placements[0])).full_tensor()
+        torch.testing.assert_close(
+            [loss, *(x.full_tensor() for x in torch.autograd.grad(loss, given))],
+            [expected, *torch.autograd.grad(expected, values, retain_graph=True)],
+        )
+
+
 def refusals(line, square):
     x = whole(line, 4, 4)
     a = placed(x, line, S0)

@@ -21,6 +21,8 @@ SECOND = (
     "out_in_any_placement",
     "complex_sums",
     "kernels_run",
+    "reductions",
+    "cross_entropy",
 )
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import cache
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
 from gemmsmith.api.compiling import dynamo, under_dynamo
-from gemmsmith.api.logits import Loss, each_loss, of_probabilities
+from gemmsmith.api.logits import Loss, each_loss, of_probabilities, total_weight, wide_dtype
 from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import rank
@@ -18,6 +20,7 @@ from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.lang import F64, I64
 
 _REDUCTIONS = "mean", "sum", "none"
+_INTEGERS, _FLOATS = rank(I64), rank(F64)
 _IGNORED = -100  # PyTorch's default
 
 
@@ -60,61 +63,48 @@ def linear_cross_entropy(
         raise ValueError("ignore_index is for targets that are classes, and these are probabilities")
     smoothing, softcap = float(label_smoothing), None if softcap is None else float(softcap)
     (count, *extra, features), batch = linear_weight.shape, tuple(input.shape[:-1])
-    x, tokens, heads = input.reshape(math.prod(batch), features), math.prod(batch), math.prod(extra)
+    x, tokens, heads = _reshaped(input, (math.prod(batch), features)), math.prod(batch), math.prod(extra)
     per_token = (tokens, count) if has_probabilities else (tokens,)
     if extra:  # each position along those axes has its own logits, so it becomes a batch
         linear_weight = linear_weight.reshape(count, heads, features).swapaxes(0, 1)
         linear_bias = None if linear_bias is None else linear_bias.reshape(count, heads).T[:, None]
         target = xp.moveaxis(target.reshape(*per_token, heads), -1, 0)
     else:
-        target = target.reshape(per_token)
-    wide = xp.float64 if numpy_dtype(x.dtype) == F64 else xp.float32
-    weight = None if weight is None else _as_type(weight, wide)
+        target = _reshaped(target, per_token)
+    weight = None if weight is None else _as_type(weight, wide_dtype(x))
 
     if has_probabilities:
-        losses = of_probabilities(x, linear_weight, linear_bias, target, weight, smoothing, softcap)
-        divisor = tokens * heads
+        found = of_probabilities(x, linear_weight, linear_bias, target, weight, smoothing, softcap)
+        if reduction != "none":
+            with np.errstate(invalid="ignore"):  # the mean of no tokens is NaN, as in PyTorch
+                return found.sum() / (tokens * heads if reduction == "mean" else 1)
     else:
-        classes, is_counted, weights = _targets(
-            xp, target, count, _IGNORED if ignore_index is None else ignore_index, weight, wide
-        )
-        shares = weights * (1 - smoothing) if smoothing else weights
-        loss = Loss(
-            x, linear_weight, linear_bias, classes, is_counted, shares, weight, smoothing / count, softcap
-        )
-        losses = each_loss(loss) if reduction == "none" else _total(xp, loss, chunk_size)
-        divisor = weights.sum() if reduction == "mean" else 1
-    if reduction == "none":
-        return (losses.T if extra else losses).reshape((*batch, *extra))
-    total = losses.sum() if losses.shape else losses
-    with np.errstate(invalid="ignore"):  # the mean of no tokens is NaN, as in PyTorch
-        return total / divisor if reduction == "mean" else total
+        if target.dtype != xp.int64:  # `int` is each library's widest integer
+            target = _as_type(target, int)
+        weights = None if weight is None else xp.take(weight, xp.clip(target, 0, count - 1))
+        ignored = _IGNORED if ignore_index is None else operator.index(ignore_index)
+        loss = Loss(x, linear_weight, linear_bias, target, weights, weight, ignored, smoothing, softcap)
+        if reduction != "none":
+            return _total(xp, loss, reduction, chunk_size)
+        found = each_loss(loss)
+    return (found.T if extra else found).reshape((*batch, *extra))
 
 
-def _total(xp: Any, loss: Loss, chunk_size: int | None) -> Any:
-    """Return the sum of the losses if the chunked PyTorch path applies, and otherwise each token's loss."""
+def _total(xp: Any, loss: Loss, reduction: str, chunk_size: int | None) -> Any:
+    """Return the sum or the mean of the tokens' losses."""
     if xp.__name__ == "torch":
         from gemmsmith.api import cross_entropy_chunks
 
         if cross_entropy_chunks.suits(loss, chunk_size):
-            return cross_entropy_chunks.total(loss, chunk_size)
-    return each_loss(loss)
+            total = cross_entropy_chunks.total(loss, chunk_size)
+            return total / total_weight(loss)[0] if reduction == "mean" else total
+    total = each_loss(loss, total_weight(loss) if reduction == "mean" else None).sum()
+    return total * math.nan if reduction == "mean" and 0 in loss.target.shape else total  # as in PyTorch
 
 
-def _targets(
-    xp: Any, target: Any, count: int, ignored: int, class_weights: Any, wide: Any
-) -> tuple[Any, Any, Any]:
-    """Return each token's class, whether it counts, and its weight. None of this waits for the GPU."""
-    # The target must compare with a negative `ignored`. `int` is each library's widest integer.
-    if numpy_dtype(target.dtype) != I64:
-        target = _as_type(target, int)
-    classes, is_counted = xp.clip(target, 0, count - 1), target != ignored
-    weights = (
-        _as_type(is_counted, wide)
-        if class_weights is None
-        else xp.where(is_counted, xp.take(class_weights, classes), 0)
-    )
-    return classes, is_counted, xp.where(is_counted & (classes != target), math.nan, weights)
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """Leave an array as it is where that will do, since a view costs time in both of autograd's passes."""
+    return x if len(x.shape) == len(shape) else x.reshape(shape)
 
 
 def _as_type(x: Any, dtype: Any) -> Any:
@@ -136,6 +126,11 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, Real) or symbolic_kind(x) is not None
 
 
+@cache
+def _rank(dtype: Any) -> int:
+    return rank(numpy_dtype(dtype))
+
+
 def _check_arrays(x: Any, weight: Any, target: Any, bias: Any, class_weights: Any) -> bool:
     """Return whether the targets are probabilities."""
     given = {"linear_weight": weight, "target": target, "linear_bias": bias, "weight": class_weights}
@@ -147,7 +142,7 @@ def _check_arrays(x: Any, weight: Any, target: Any, bias: Any, class_weights: An
         own = next(leaves(array), None)
         if not hasattr(own, "shape") or namespace_of(own) not in libraries:
             raise TypeError(f"{name} must be an array of input's library, not a {type(array).__name__}")
-    if rank(numpy_dtype(x.dtype)) != rank(F64):
+    if _rank(x.dtype) != _FLOATS:
         raise TypeError(f"input must hold real floats, not {x.dtype}")
     if not x.shape or len(weight.shape) < 2 or x.shape[-1] != weight.shape[-1] or not weight.shape[0]:
         raise ValueError(
@@ -155,16 +150,16 @@ def _check_arrays(x: Any, weight: Any, target: Any, bias: Any, class_weights: An
             "[..., features] and [classes, features], with at least one class."
         )
     batch, logits = tuple(x.shape[:-1]), tuple(weight.shape[:-1])
-    kind = rank(numpy_dtype(target.dtype))
-    if kind not in (rank(I64), rank(F64)):
+    kind = _rank(target.dtype)
+    if kind not in (_INTEGERS, _FLOATS):
         raise TypeError(
             f"target must hold classes as integers, or probabilities as floats, not {target.dtype}"
         )
-    shapes = {"target": batch + logits[kind != rank(F64) :], "linear_bias": logits, "weight": logits[:1]}
+    shapes = {"target": batch + logits[kind != _FLOATS :], "linear_bias": logits, "weight": logits[:1]}
     for name, shape in shapes.items():
         if given[name] is not None and tuple(given[name].shape) != shape:
             raise ValueError(
                 f"{name} has shape {tuple(given[name].shape)} and type {given[name].dtype}. With input of "
                 f"shape {tuple(x.shape)} and linear_weight of {tuple(weight.shape)}, it must be {shape}."
             )
-    return kind == rank(F64)
+    return kind == _FLOATS

@@ -9,14 +9,18 @@ them. The logits' gradient is `softmax - one_hot`, and it is never formed, since
    gradient, and the small operand of the product for the weight's.
 3. The target's term is one row of the weight, or of x, and is added in float32.
 
-If the exponentials come near overflow, the GPU finds each row's logsumexp in another product, and repeats
-step 1 with a safe offset. float16 has so little range that it always needs that offset.
+If the exponentials come near overflow, the GPU finds each row's largest logit in another product, and repeats
+step 1 with a safe offset. float16 has so little range that it always needs a safe offset.
+
+The last tokens' product for the weight's gradient waits for the backward pass. Its epilogue then also applies
+the factor and rounds the gradient, which would otherwise take a pass of its own.
 """
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -25,29 +29,40 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from gemmsmith.api import cross_entropy_epilogues as epilogues
 from gemmsmith.api.cross_entropy_epilogues import recorded
-from gemmsmith.api.logits import Loss, each_loss
+from gemmsmith.api.kernel_launch import launch
+from gemmsmith.api.logits import Loss, each_loss, elementwise, wide_dtype
 from gemmsmith.api.products import linear, matmul
+from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.params import Params
+from gemmsmith.formats.gathers import gather
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.flops import register_formula
 from gemmsmith.frontends.torch.transforms import is_transformed
 from gemmsmith.kernels import ceil_div, round_up
+from gemmsmith.kernels.copies import target_rows
 from gemmsmith.planner.conditions import IfFlagged
+from gemmsmith.runtime.context import current
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _FEW_ELEMENTS = 2**24  # Logits or a weight with this few elements aren't worth saving memory on.
 # The number of tokens in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
-_TOKENS = 2048
+_TOKENS = 2560
 # With fewer tokens in all, a fourth product is faster than keeping a large gradient in float32.
 _LEAST_TOKENS = 2048
 # With fewer multiply-adds than this, a product takes a GPU less time than the small kernels here do.
 _LEAST_TERMS = 2**36
-# The limit on the sum of a row's exponentials, which keeps its reciprocal far from underflow.
-_MOST_SUM = math.exp(50)
-_FLOAT16_BOOST = 2.0**12  # an extra factor on x in the product for the weight's gradient
-_BY_ROWS = Params(group=4)  # Adding to the weight's gradient is 3% quicker in this order, on an H200.
+_LEAST_CLASSES = 4096  # With fewer, it takes less time than the passes over x do.
+# A weight with this many elements fills an H200 with any tile, and these params measured faster there.
+_LARGE = 2**27
+_EXPONENTIALS = Params(cluster_m=2, cluster_n=1, group=64)  # x stays in the L2, and the weight is read once
+_ADDING = Params(group=4)
+_LAST = Params(kernel="ping_pong", block_m=128, block_n=128, group=2)  # which waits for memory
+_NO_SCRATCH = Params(kernel="persistent")  # for x's gradient, when the memory in use is at its peak
+_FEW_ROWS = None
+_ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
+_TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its settings
 
 
 def suits(loss: Loss, chunk_size: int | None) -> bool:
@@ -57,21 +72,22 @@ def suits(loss: Loss, chunk_size: int | None) -> bool:
         return False
     if not wants_gradient(tensors) or is_transformed(tensors) or torch.compiler.is_exporting():
         return False
-    if loss.weight.ndim != 2 or loss.target_weights.requires_grad or (loss.smoothing and loss.softcap):
+    has_learned_weights = loss.class_weights is not None and loss.class_weights.requires_grad
+    if loss.weight.ndim != 2 or has_learned_weights or (loss.smoothing and loss.softcap):
         return False
     x, weight = loss.x, loss.weight
     is_large = weight.requires_grad and weight.numel() > _FEW_ELEMENTS
     is_alike = _dtype(x) == _dtype(weight) and x.dtype in _DTYPES and len({y.device for y in tensors}) == 1
     if not (is_alike and x.numel()):
         return False
-    is_small = x.is_cuda and x.shape[0] * weight.numel() < _LEAST_TERMS
+    is_small = x.is_cuda and (x.shape[0] * weight.numel() < _LEAST_TERMS or len(weight) < _LEAST_CLASSES)
     return bool(chunk_size) or not (is_small or (is_large and x.shape[0] < _LEAST_TOKENS))
 
 
 def total(loss: Loss, chunk_size: int | None) -> Any:
     """Return the sum of the tokens' losses."""
     x, weight = (y.to(_dtype(y)) for y in loss[:2])
-    return _Total.apply(x, weight, *loss[2:], chunk_size)
+    return _Total.apply(x, weight, *loss[2:], *_chunk_sizes(weight, chunk_size))
 
 
 def _dtype(x: Any) -> Any:
@@ -80,58 +96,72 @@ def _dtype(x: Any) -> Any:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
+def _chunk_sizes(weight: Any, asked: int | None) -> tuple[int, int]:
+    """Return the most tokens in a chunk, and the number of last tokens, which wait for the backward pass.
+
+    A chunk's exponentials take a little more memory than the weight, or up to five times as much if the
+    weight has few features. Those of the last tokens must leave room for the rounded gradient.
+    """
+    classes, depth = map(int, weight.shape)
+    least = ceil_div(5 * depth, 4)
+    most = asked or max(least, min(_TOKENS, 4 * least), _FEW_ELEMENTS // classes)
+    return most, max(0, most - depth) if weight.requires_grad else 0
+
+
+def _last_tokens(tokens: int, most: int) -> Any:
+    return torch.sym_min(most, tokens // 2)
+
+
 class _Total(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *fields, chunk_size = arguments
-        loss, wanted = Loss(*fields), list(ctx.needs_input_grad[:3])
+        loss, wanted = Loss(*arguments[:-2]), list(ctx.needs_input_grad[:3])
         register_formula(torch.ops.gemmsmith.cross_entropy, _flops)
-        found, *gradients = torch.ops.gemmsmith.cross_entropy(*loss, chunk_size, wanted)
-        ctx.save_for_backward(*loss[:-2], *gradients)
-        ctx.settings = loss[-2:]
+        found, *kept = torch.ops.gemmsmith.cross_entropy(*arguments, wanted)
+        ctx.save_for_backward(*loss[:_TENSORS], *kept)
+        ctx.settings = loss[_TENSORS:]
         return found
 
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
-        saved, count = ctx.saved_tensors, len(Loss._fields) - len(ctx.settings)
-        loss, places = Loss(*saved[:count], *ctx.settings), [i for i in range(3) if ctx.needs_input_grad[i]]
+        kept, places = list(ctx.saved_tensors), [i for i in range(3) if ctx.needs_input_grad[i]]
+        inputs, kept = kept[:_TENSORS], kept[_TENSORS:]
+        loss = Loss(*inputs, *ctx.settings)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The rounded gradients need the room.
         with torch._C._DisableAutocast():
             if torch.is_grad_enabled():  # a second derivative must see how the gradients were made
                 # These are views, so that a weight from which x was made gets only its own share.
-                views = {Loss._fields[i]: saved[i].view_as(saved[i]) for i in places}
+                views = {Loss._fields[i]: inputs[i].view_as(inputs[i]) for i in places}
                 again = each_loss(loss._replace(**views)).sum()
                 found = torch.autograd.grad(again, list(views.values()), cotangent, create_graph=True)
             else:
-                found = [
-                    _scaled(x, cotangent, saved[i].dtype) for i, x in zip(places, saved[count:], strict=True)
-                ]
+                exponentials, scaled = kept[len(places) :]
+                last = {1: (exponentials[:, : loss.class_count].T, scaled)}
+                found = [_finished(kept.pop(0), cotangent, inputs[i], last.get(i)) for i in places]
         by_place = dict(zip(places, found, strict=True))
-        return tuple([by_place.get(i) for i in range(len(loss) + 1)])
+        return tuple([by_place.get(i) for i in range(len(loss) + 2)])
 
 
-def _scaled(gradient: Any, factor: Any, dtype: Any) -> Any:
-    if isinstance(gradient, FunctionalTensor):  # the compiler can fuse this with whatever reads it
-        return torch.where(gradient == 0, 0, gradient * factor).to(dtype)
-    return _elementwise(recorded(epilogues.final_gradient, gradient=gradient, factor=factor), out_dtype=dtype)
+def _finished(gradient: Any, factor: Any, like: Any, last: tuple[Any, Any] | None) -> Any:
+    """Add the product of the `last` two matrices to a gradient, multiply it by `factor`, and round it."""
+    if not last and isinstance(gradient, FunctionalTensor):  # the compiler can fuse this with its reader
+        return torch.where(gradient == 0, 0, gradient * factor).to(like.dtype)
+    function = recorded(
+        epilogues.final_gradient, earlier=gradient, factor=factor, boost=_boost(like) if last else 1
+    )
+    if last:
+        return matmul(*last, epilogue=function, out_dtype=like.dtype, params=_on_hopper(like, _LAST))
+    return elementwise(gradient, function, out_dtype=like.dtype)
 
 
-def _elementwise(function: Any, **keywords: Any) -> Any:
-    """Run a function in one kernel, as the epilogue of a product with no K and its first array's shape."""
-    like = function.arrays[0]
-    a, b = like.new_empty((*like.shape[:-1], 0)), like.new_empty((0, like.shape[-1]))
-    return matmul(a, b, epilogue=function, **keywords)
+def _on_hopper(weight: Any, params: Params | None) -> Params | None:
+    is_large = weight.is_cuda and weight.dtype.itemsize == 2 and weight.numel() >= _LARGE
+    return params if is_large and torch.cuda.get_device_capability(weight.device)[0] == 9 else None
 
 
-def _chunk_size(tokens: int, classes: int, features: int) -> int:
-    """Return the number of tokens in a chunk.
-
-    A chunk's exponentials take as much memory as the weight, or up to four times as much if the weight has
-    few features.
-    """
-    if tokens * classes <= _FEW_ELEMENTS:
-        return tokens
-    most = max(features, min(_TOKENS, 4 * features), _FEW_ELEMENTS // classes)
-    return round_up(ceil_div(tokens, max(2, ceil_div(tokens, most))), 128)
+def _boost(x: Any) -> float:
+    """Return an extra factor on x in the product for the weight's gradient, against underflow."""
+    return 2.0**12 if x.dtype == torch.float16 else 1
 
 
 class _Tokens(NamedTuple):
@@ -141,7 +171,6 @@ class _Tokens(NamedTuple):
     classes: Any
     is_counted: Any
     weights: Any
-    target_rows: Any  # the weight's row for each target
     logits: Any  # the targets' logits, before the soft cap
     offsets: Any
     losses: Any
@@ -153,48 +182,47 @@ class _Chunks:
     """Computes one call's total loss and gradients, one chunk of tokens at a time."""
 
     def __init__(self, loss: Loss, wanted: list[bool]) -> None:
-        self.loss, (x, weight, bias), wide = loss, loss[:3], loss.target_weights.dtype
+        self.loss, (x, weight, bias, target), wide = loss, loss[:4], wide_dtype(loss.x)
+        self.elementwise, self.boost = partial(elementwise, x), _boost(x)
         self.gradients = [
             y.new_empty(y.shape, dtype=wide) if flag else None
             for y, flag in zip((x, weight, bias), wanted, strict=True)
         ]
-        self.boost = _FLOAT16_BOOST if x.dtype == torch.float16 else 1
-        classes, is_counted, weights = (
-            y[:, None] for y in (loss.classes.int(), loss.is_counted, loss.target_weights)
+        values = recorded(
+            epilogues.token_values,
+            dots=self.elementwise(
+                recorded(epilogues.row_dots, x=x, rows=gather(weight, target)), out_dtype=wide
+            ),
+            bias=None if bias is None else gather(bias[:, None], target),
+            smoothing=loss.smoothing,
+            softcap=loss.softcap,
+            **loss.targets((-1, 1)),
         )
-        rows = weight.index_select(0, loss.classes)
-        logits = _elementwise(recorded(epilogues.row_dots, x=x, rows=rows), out_dtype=wide)
-        logits = logits if bias is None else logits + bias[loss.classes, None]
-        offsets = _elementwise(
-            recorded(epilogues.first_offsets, logits=logits, is_counted=is_counted, softcap=loss.softcap)
-        )
-        results = torch.empty_like(logits), torch.empty_like(logits), self.gradients[0]
-        self.tokens = _Tokens(x, classes, is_counted, weights, rows, logits, offsets, *results)
+        columns = self.elementwise(values, out_dtype=(torch.int32, torch.bool, wide, wide, wide))
+        results = torch.empty_like(columns[-1]), torch.empty_like(columns[-1]), self.gradients[0]
+        self.tokens = _Tokens._make((x, *columns, *results))
         # Smoothing takes each class's share from the logits' gradient, which is a matrix of rank one.
-        self.shares = self.whole_share = self.shared_rows = self.counted_x = None
-        if loss.smoothing:
+        self.shares = self.whole_share = self.shared_rows = self.class_counted_x = None
+        if share := loss.smoothing / loss.class_count:
             shares = x.new_ones(len(weight), dtype=wide) if loss.class_weights is None else loss.class_weights
-            self.shares = shares * loss.smoothing
+            self.shares = shares * share
             self.whole_share = self.shares.sum()
-            self.shared_rows = matmul(shares.to(x.dtype), weight, out_dtype=wide) * loss.smoothing
-            self.counted_x = matmul(loss.is_counted.to(x.dtype), x, out_dtype=wide)
+            self.shared_rows = matmul(shares.to(x.dtype), weight, out_dtype=wide) * share
+            self.class_counted_x = matmul(self.tokens.is_counted[:, 0].to(x.dtype), x, out_dtype=wide)
 
-    def run(self, size: int) -> list[Any]:
-        loss, tokens, (_, of_weight, of_bias) = self.loss, self.tokens, self.gradients
-        count, classes = len(loss.x), len(loss.weight)
-        buffer = loss.x.new_empty(min(size, count), round_up(classes, 64))[:, :classes]
+    def run(self, most: int, most_last: int) -> list[Any]:
+        """Return the total, the gradients, and the two matrices whose product the weight's still lacks."""
+        loss, tokens, of_bias = self.loss, self.tokens, self.gradients[2]
+        count = len(loss.x) - _last_tokens(len(loss.x), most_last)
+        size = min(most, round_up(ceil_div(count, ceil_div(count, most)), 128))
         for start in range(0, count, size):
-            chunk = _Tokens(*[y if y is None else y[start : start + size] for y in tokens])
-            self.add_chunk(chunk, buffer[: count - start], is_first=not start)
-        del buffer
-        if of_weight is not None:
-            terms = recorded(epilogues.scaled_rows, x=loss.x, scales=tokens.target_slopes)
-            _add_rows(of_weight, loss.classes, _elementwise(terms, out_dtype=of_weight.dtype))
-        if of_bias is not None:
-            _add_rows(of_bias, loss.classes, tokens.target_slopes[:, 0])
-            if self.shares is not None:
-                of_bias -= self.shares * loss.is_counted.sum()
-        return [tokens.losses.sum(), *(y for y in self.gradients if y is not None)]
+            self.add_chunk(start, min(start + size, count))
+        last = _waiting(loss, len(loss.x) - count)
+        if count < len(loss.x):
+            self.add_chunk(count, len(loss.x), last)
+        if of_bias is not None and self.shares is not None:
+            of_bias -= self.shares * tokens.is_counted.sum()
+        return [tokens.losses.sum(), *(y for y in self.gradients if y is not None), *last]
 
     def exponentials(self, chunk: _Tokens, out: Any) -> dict[str, Any]:
         """Fill `out`, and return the rows' offsets and sums as the keywords of `row_results`."""
@@ -206,12 +234,15 @@ class _Chunks:
             offsets = torch.where(chunk.is_counted, others, math.inf)
         given = {"offsets": offsets, "classes": chunk.classes, **logit}
         outs = (out, sums) if self.shares is None else (out, sums, smoothed)
-        product(epilogue=recorded(epilogues.exponentials, **given, shares=self.shares), out=outs)
+        product(
+            epilogue=recorded(epilogues.exponentials, **given, shares=self.shares),
+            out=outs,
+            params=_on_hopper(self.loss.weight, _EXPONENTIALS),
+        )
         found = {"offsets": offsets, "sums": sums, "smoothed": None if self.shares is None else smoothed}
         if out.dtype == torch.float16:
             return found
-        is_safe = sums <= _MOST_SUM
-        is_needed = ~is_safe.all()
+        is_needed = self.elementwise(recorded(epilogues.any_unsafe, sums=sums[:, 0]), out_dtype=torch.int32)
         if out.is_cpu and not is_needed:
             return found
         product(
@@ -219,82 +250,138 @@ class _Chunks:
             out=others,
             params=_IF_FLAGGED,
         )
-        again = recorded(
-            epilogues.safe_exponentials, is_needed=is_needed, is_safe=is_safe, others=others, **given
-        )
+        again = recorded(epilogues.safe_exponentials, is_needed=is_needed, sums=sums, others=others, **given)
         product(epilogue=again, out=(out, other_sums), params=_IF_FLAGGED)
-        return found | {"is_safe": is_safe, "other_offsets": others, "other_sums": other_sums}
+        return found | {"other_offsets": others, "other_sums": other_sums}
 
-    def add_chunk(self, chunk: _Tokens, exponentials: Any, *, is_first: bool) -> None:
-        (_, of_weight, of_bias), boost, scales = self.gradients, self.boost, torch.empty_like(chunk.logits)
+    def add_chunk(self, start: int, stop: int, waiting: tuple[Any, Any] | None = None) -> None:
+        """With `waiting`, write the operands of the product for the weight's gradient there, and leave it."""
+        loss, (_, of_weight, of_bias), boost = self.loss, self.gradients, self.boost
+        chunk = _Tokens(*[y if y is None else y[start:stop] for y in self.tokens])
+        exponentials = (waiting[0] if waiting else _for_exponentials(loss, stop - start))[
+            :, : loss.class_count
+        ]
         rows = recorded(
             epilogues.row_results,
             logits=chunk.logits,
             is_counted=chunk.is_counted,
             weights=chunk.weights,
-            softcap=self.loss.softcap,
+            softcap=loss.softcap,
             whole_share=self.whole_share,
             **self.exponentials(chunk, exponentials),
         )
-        _elementwise(rows, out=(chunk.losses, chunk.target_slopes, scales))
+        self.elementwise(
+            rows, out=(chunk.losses, chunk.target_slopes, scales := torch.empty_like(chunk.logits))
+        )
+        if of_weight is not None:
+            scaled = waiting[1] if waiting else _room_for_x(chunk)
+            self.elementwise(
+                recorded(epilogues.scaled_rows, x=chunk.x, scales=scales, boost=boost), out=scaled
+            )
+        if of_weight is not None and not waiting:
+            earlier = {"earlier": of_weight if start else None}
+            if not start and self.shares is not None:
+                earlier |= {"shares": self.shares[:, None], "counted_x": self.class_counted_x}
+            added = recorded(epilogues.running_sum, boost=boost, **earlier)
+            matmul(
+                exponentials.T, scaled, epilogue=added, out=of_weight, params=_on_hopper(loss.weight, _ADDING)
+            )
         if chunk.x_gradient is not None:
             finish = recorded(
                 epilogues.x_gradient,
                 scales=scales,
-                target_rows=chunk.target_rows,
+                target_rows=gather(loss.weight, chunk.classes[:, 0]),
                 target_slopes=chunk.target_slopes,
                 is_counted=None if self.shares is None else chunk.is_counted,
                 smoothing=self.shared_rows,
             )
-            matmul(exponentials, self.loss.weight, epilogue=finish, out=chunk.x_gradient)
-        if of_weight is not None:
-            scaled = _elementwise(recorded(epilogues.scaled_rows, x=chunk.x, scales=scales, boost=boost))
-            start = {"earlier": None if is_first else of_weight}
-            if is_first and self.shares is not None:
-                start |= {"shares": self.shares[:, None], "counted_x": self.counted_x}
             matmul(
-                exponentials.T,
-                scaled,
-                epilogue=recorded(epilogues.running_sum, boost=boost, **start),
-                out=of_weight,
-                params=_BY_ROWS,
+                exponentials,
+                loss.weight,
+                epilogue=finish,
+                out=chunk.x_gradient,
+                params=_on_hopper(loss.weight, _FEW_ROWS if waiting else _NO_SCRATCH),
             )
         if of_bias is not None:
-            added = recorded(epilogues.running_sum, boost=boost, earlier=None if is_first else of_bias)
+            added = recorded(epilogues.running_sum, boost=boost, earlier=of_bias if start else None)
             matmul((scales[:, 0] * boost).to(chunk.x.dtype), exponentials, epilogue=added, out=of_bias)
+        pairs = [] if of_weight is None else [(of_weight, chunk.x)]
+        pairs += [] if of_bias is None else [(of_bias[:, None], chunk.x.new_ones(stop - start, 1))]
+        if pairs:
+            _add_target_rows(chunk, pairs)
 
 
-def _add_rows(array: Any, indices: Any, rows: Any) -> None:
-    """Add `rows` to `array[indices]` with the PyTorch function that is deterministic on this device."""
-    if array.is_cpu:
-        array.index_add_(0, indices, rows)
-    else:
-        array.index_put_((indices,), rows, accumulate=True)
+def _for_exponentials(loss: Loss, tokens: int) -> Any:
+    """Return a new matrix whose rows are padded, so that each starts at a line of the cache."""
+    return loss.x.new_empty(tokens, round_up(loss.class_count, 64))
+
+
+def _waiting(loss: Loss, tokens: int) -> tuple[Any, Any]:
+    return _for_exponentials(loss, tokens), loss.x.new_empty(tokens, loss.x.shape[1])
+
+
+def _room_for_x(chunk: _Tokens) -> Any:
+    """Return memory for a matrix like x. That of x's gradient is free until its product runs."""
+    if chunk.x_gradient is None:
+        return chunk.x.new_empty(chunk.x.shape)
+    return chunk.x_gradient.view(-1).view(chunk.x.dtype)[: chunk.x.numel()].view(chunk.x.shape)
+
+
+def _add_target_rows(chunk: _Tokens, pairs: list[tuple[Any, Any]]) -> None:
+    """For each gradient and its x, add the tokens' rows of x, times their slopes, to their targets' rows."""
+    classes, slopes = chunk.classes[:, 0], chunk.target_slopes
+    if classes.is_cpu and current.get().simulator is None:
+        for out, x in pairs:
+            out.index_add_(0, classes, x * slopes)
+        return
+    count = len(classes)
+    function = recorded(
+        epilogues.lists_by_class,
+        classes=chunk.classes.expand(count, count),
+        is_counted=chunk.is_counted,
+        others=classes,
+        are_counted=chunk.is_counted[:, 0],
+    )
+    firsts, links, lengths = elementwise(chunk.x, function, out_dtype=(torch.int32,) * 3)
+    for out, x in pairs:
+        sizes = {"tokens": count, "width": x.shape[1], "down": x.stride(0), "across": x.stride(1)}
+        add = _row_adder(x.dtype, out.dtype, min(_ROW_BLOCKS, 1 << count.bit_length()))
+        add(
+            x=x, out=out, scales=slopes, classes=classes, firsts=firsts, links=links, lengths=lengths, **sizes
+        )
+
+
+@cache
+def _row_adder(x_dtype: Any, dtype: Any, blocks: int) -> Callable[..., None]:
+    kernel = partial(target_rows.add_target_rows, numpy_dtype(x_dtype), numpy_dtype(dtype))
+    return launch(update_wrapper(kernel, kernel.func), blocks=blocks, threads=target_rows.THREADS)
 
 
 def _kernel(*arguments: Any) -> list[Any]:
-    *fields, chunk_size, wanted = arguments
-    loss = Loss(*fields)
+    *fields, most, most_last, wanted = arguments
     with torch.no_grad(), torch._C._DisableAutocast():
-        return _Chunks(loss, wanted).run(chunk_size or _chunk_size(len(loss.x), *loss.weight.shape))
+        return _Chunks(Loss(*fields), wanted).run(most, most_last)
 
 
 def _on_shapes(*arguments: Any) -> list[Any]:
-    like, wanted = Loss(*arguments[:-2]).target_weights, arguments[-1]
-    return [
-        like.new_empty(()),
-        *(like.new_empty(x.shape) for x, flag in zip(arguments, wanted, strict=False) if flag),
-    ]
+    *fields, _, most_last, wanted = arguments
+    loss = Loss(*fields)
+    shapes = [(), *(x.shape for x, flag in zip(fields, wanted, strict=False) if flag)]
+    last = _waiting(loss, _last_tokens(loss.x.shape[0], most_last))
+    return [*(loss.x.new_empty(shape, dtype=wide_dtype(loss.x)) for shape in shapes), *last]
 
 
 def _flops(x: Any, weight: Any, *arguments: Any, **_: Any) -> int:
-    return int(2 * x.shape[0] * weight.numel() * (1 + sum(arguments[-1][:2])))
+    most_last, wanted = arguments[-2:]
+    return int(
+        2 * weight.numel() * (x.shape[0] * (1 + sum(wanted[:2])) - _last_tokens(x.shape[0], most_last))
+    )
 
 
 _LIBRARY = torch.library.Library("gemmsmith", "FRAGMENT")
 _LIBRARY.define(
-    "cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor classes, Tensor is_counted, "
-    "Tensor target_weights, Tensor? class_weights, float smoothing, float? softcap, int? chunk_size, "
+    "cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? target_weights, "
+    "Tensor? class_weights, int ignored, float smoothing, float? softcap, int most, int most_last, "
     "bool[] wanted) -> Tensor[]"
 )
 _LIBRARY.impl("cross_entropy", _kernel, "CompositeExplicitAutograd")

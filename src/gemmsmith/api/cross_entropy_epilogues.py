@@ -1,4 +1,4 @@
-"""The epilogues of `cross_entropy_chunks.py`. An array with a value for each token is a column.
+"""The epilogues of `logits.py`, and then those of `cross_entropy_chunks.py`.
 
 They take their arrays and settings as keywords, so that each is recorded once and not at every call.
 """
@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
-from gemmsmith.api.logits import capped
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression import functions as fn
+from gemmsmith.expression.traced import apply
 
 _HEADROOM = 10.0  # A safe offset lies this far below the logsumexp, so that float16's whole range is used.
+# The limit on the sum of a row's exponentials, which keeps its reciprocal far from underflow.
+_MOST_SUM = math.exp(50)
 _SETTINGS = frozenset((type(None), bool, int, float))
 
 
@@ -36,33 +36,118 @@ def _recorded(function: Callable[..., Any], settings: tuple[Any, ...], names: tu
     )
 
 
+def capped(logit: Any, softcap: float | None) -> tuple[Any, Any]:
+    """Return a logit after its soft cap, and the cap's slope there."""
+    if softcap is None:
+        return logit, None
+    tanh = fn.tanh(logit * (1 / softcap))
+    return softcap * tanh, 1 - tanh * tanh
+
+
+def _logit(acc: Any, bias: Any, softcap: float | None) -> tuple[Any, Any]:
+    return capped(acc if bias is None else acc + bias, softcap)
+
+
+def _class_of(target: Any, count: int) -> Any:
+    """Return a target as an int32, which is quicker to compare. It is still out of range if it was."""
+    return fn.cast(fn.clip(target, -1, count), "int32")
+
+
+def weight_of(target: Any, weights: Any, count: int, ignored: int) -> Any:
+    """Return a token's weight, which is 0 if it is ignored and NaN if its target is out of range."""
+    weight = fn.where((target >= 0) & (target < count), 1.0 if weights is None else weights, math.nan)
+    return fn.where(target != ignored, weight, 0)
+
+
+def total_weight(_: Any, **targets: Any) -> Any:
+    return fn.sum(weight_of(**targets), axis=-1, keepdims=True)
+
+
+def token_loss(
+    acc: Any,
+    bias: Any,
+    class_weights: Any,
+    whole: Any,
+    smoothing: float,
+    softcap: float | None,
+    divisor: Any,
+    column: Any,
+    **targets: Any,
+) -> Any:
+    """`whole` is the sum of the class weights, and `column` is the targets as a column."""
+    z, target, count = _logit(acc, bias, softcap)[0], targets["target"], targets["count"]
+    logsumexp, row_sum = fn.logsumexp(z, axis=-1), partial(fn.sum, axis=-1)
+    loss = weight_of(**targets) * (
+        logsumexp - row_sum(fn.where(fn.column() == _class_of(column, count), z, 0))
+    )
+    if smoothing:
+        weighted = row_sum(z if class_weights is None else z * class_weights)
+        loss = (1 - smoothing) * loss + smoothing / count * (whole * logsumexp - weighted)
+    loss = fn.where(target != targets["ignored"], loss, 0)
+    return loss if divisor is None else loss / divisor
+
+
+def reduced_with_probabilities(
+    acc: Any,
+    bias: Any,
+    target: Any,
+    class_weights: Any,
+    count: int,
+    is_float64: bool,
+    smoothing: float,
+    softcap: float | None,
+) -> tuple[Any, ...]:
+    z, share = _logit(acc, bias, softcap)[0], fn.cast(target, "float64" if is_float64 else "float32")
+    share = share * (1 - smoothing) + smoothing / count if smoothing else share
+    share = share if class_weights is None else share * class_weights
+    return fn.logsumexp(z, axis=-1), fn.sum(share, axis=-1), fn.sum(share * z, axis=-1)
+
+
+# In the rest, an array with a value for each token is a column.
+
+
 def row_dots(_: Any, x: Any, rows: Any) -> Any:
     return fn.sum(x * rows, axis=-1, keepdims=True)
 
 
-def first_offsets(_: Any, logits: Any, is_counted: Any, softcap: float | None) -> Any:
-    """Return each target's logit as its offset. An ignored token gets infinity, so its exponentials are 0."""
-    return fn.where(is_counted, capped(logits, softcap)[0], math.inf)
+def token_values(
+    acc: Any, dots: Any, bias: Any, smoothing: float, softcap: float | None, **targets: Any
+) -> tuple[Any, ...]:
+    """Return a token's class, whether it counts, its weight, its target's logit and its first offset.
+
+    The offset is that logit. An ignored token gets infinity, so its exponentials are 0.
+    """
+    target, logit = targets["target"], dots if bias is None else dots + bias
+    classes, is_counted = fn.clip(target, 0, targets["count"] - 1), target != targets["ignored"]
+    weight = (acc + weight_of(**targets)) * (1 - smoothing)  # `acc` is a zero of the loss's type
+    offset = fn.where(is_counted, capped(logit, softcap)[0], math.inf)
+    return classes, is_counted, weight, logit, offset
 
 
 def safe_offsets(acc: Any, bias: Any, softcap: float | None, is_needed: Any = None) -> Any:
-    logit = capped(acc if bias is None else acc + bias, softcap)[0] - _HEADROOM
-    return fn.logsumexp(logit if is_needed is None else fn.where(is_needed, logit, 0), axis=-1, keepdims=True)
+    logit = _logit(acc, bias, softcap)[0] - _HEADROOM
+    if is_needed is None:
+        return fn.logsumexp(logit, axis=-1, keepdims=True)
+    return fn.max(fn.where(is_needed != 0, logit, 0), axis=-1, keepdims=True)
 
 
 def exponentials(
     acc: Any, offsets: Any, classes: Any, bias: Any, softcap: float | None, shares: Any = None
 ) -> tuple[Any, ...]:
     """Return the exponentials to store, their row sums and, with smoothing, those of `logit * shares`."""
-    logit, slope = capped(acc if bias is None else acc + bias, softcap)
-    e = fn.where(fn.column() == classes, 0, np.exp2((logit - offsets) * math.log2(math.e)))
+    logit, slope = _logit(acc, bias, softcap)
+    e = apply("flushed_exp", fn.where(fn.column() == classes, -math.inf, logit - offsets))
     summed = [e] if shares is None else [e, logit * shares]
     return e if slope is None else e * slope, *(fn.sum(x, axis=-1, keepdims=True) for x in summed)
 
 
-def safe_exponentials(acc: Any, is_needed: Any, is_safe: Any, offsets: Any, others: Any, **rest: Any) -> Any:
+def any_unsafe(_: Any, sums: Any) -> Any:
+    return fn.max(fn.where(sums <= _MOST_SUM, 0, 1), axis=-1)
+
+
+def safe_exponentials(acc: Any, is_needed: Any, sums: Any, offsets: Any, others: Any, **rest: Any) -> Any:
     """Compute the exponentials again, with the offsets `others` in the rows that came near overflow."""
-    return exponentials(acc, fn.where(fn.where(is_needed, is_safe, True), offsets, others), **rest)
+    return exponentials(acc, fn.where((is_needed == 0) | (sums <= _MOST_SUM), offsets, others), **rest)
 
 
 def row_results(
@@ -75,12 +160,12 @@ def row_results(
     softcap: float | None,
     whole_share: Any,
     smoothed: Any,
-    is_safe: Any = None,
     other_offsets: Any = None,
     other_sums: Any = None,
 ) -> tuple[Any, ...]:
     """Return a token's loss, the gradient of its target's logit, and the scale of its exponentials."""
-    if is_safe is not None:
+    if other_sums is not None:
+        is_safe = sums <= _MOST_SUM
         offsets, sums = fn.where(is_safe, offsets, other_offsets), fn.where(is_safe, sums, other_sums)
     logit, slope = capped(logits, softcap)
     own = fn.exp(logit - offsets)
@@ -97,6 +182,16 @@ def scaled_rows(_: Any, x: Any, scales: Any, boost: float = 1) -> Any:
     return scales * boost * x
 
 
+def lists_by_class(_: Any, classes: Any, is_counted: Any, others: Any, are_counted: Any) -> tuple[Any, ...]:
+    """Compare each token with the others. Return its class's first token, its next one, and their number."""
+    is_listed, other = (classes == others) & is_counted & are_counted, fn.column()
+    first, later = (
+        fn.cast(fn.where(x, other, 2**31 - 1), "int32")
+        for x in (is_listed, is_listed & (other - fn.row() > 0))
+    )
+    return fn.min(first, axis=-1), fn.min(later, axis=-1), fn.sum(is_listed, axis=-1)
+
+
 def x_gradient(
     acc: Any, scales: Any, target_rows: Any, target_slopes: Any, is_counted: Any, smoothing: Any
 ) -> Any:
@@ -110,6 +205,10 @@ def running_sum(acc: Any, boost: float, earlier: Any, shares: Any = None, counte
     return acc + earlier if earlier is not None else acc if shares is None else acc - shares * counted_x
 
 
-def final_gradient(_: Any, gradient: Any, factor: Any) -> Any:
-    """Multiply a gradient by `factor`. Zeros stay zeros, since a mean of no tokens has an infinite factor."""
+def final_gradient(acc: Any, earlier: Any, factor: Any, boost: float) -> Any:
+    """Add the last terms of a gradient, and multiply it by `factor`.
+
+    Zeros stay zeros, since a mean of no tokens has an infinite factor.
+    """
+    gradient = running_sum(acc, boost, earlier)
     return fn.where(gradient == 0, 0, gradient * factor)

@@ -2,84 +2,104 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from gemmsmith.api import cross_entropy_epilogues as epilogues
+from gemmsmith.api.cross_entropy_epilogues import recorded
 from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.api.products import linear, matmul
-from gemmsmith.arrays import numpy_dtype
-from gemmsmith.expression import functions as fn
-from gemmsmith.lang import F64
 
 
 class Loss(NamedTuple):
-    """A loss whose targets are classes, with its tokens as rows. A token that counts has the loss
+    """A loss whose targets are classes, with its tokens as rows. A token that isn't ignored has the loss
 
-    target_weight * (logsumexp - its target's logit) + smoothing * sum(class_weights * (logsumexp - logits)).
+    (1 - smoothing) * target_weight * (logsumexp - its target's logit)
+        + smoothing * mean(class_weights * (logsumexp - logits)).
     """
 
     x: Any
     weight: Any
     bias: Any
-    classes: Any  # each token's target, moved into range
-    is_counted: Any  # false for a token that is ignored
-    target_weights: Any  # NaN if the target was out of range
+    target: Any
+    target_weights: Any  # each target's class weight, or None for ones
     class_weights: Any  # None stands for ones
+    ignored: int
     smoothing: float
     softcap: float | None
 
+    @property
+    def class_count(self) -> int:
+        return int(self.weight.shape[-2])
 
-def capped(logit: Any, softcap: float | None) -> tuple[Any, Any]:
-    """Return a traced logit after its soft cap, and the cap's slope there."""
-    if softcap is None:
-        return logit, None
-    tanh = fn.tanh(logit * (1 / softcap))
-    return softcap * tanh, 1 - tanh * tanh
-
-
-def each_loss(loss: Loss) -> Any:
-    """Return each token's loss. Autograd differentiates it as it does any epilogue with reductions."""
-    xp, classes, class_weights = namespace_of(loss.x), loss.classes[..., None], loss.class_weights
-
-    def reduced(z: Any) -> tuple[Any, ...]:
-        found = fn.logsumexp(z, axis=-1), fn.sum(fn.where(fn.column() == classes, z, 0), axis=-1)
-        return (
-            (*found, fn.sum(z if class_weights is None else z * class_weights, axis=-1))
-            if loss.smoothing
-            else found
+    def targets(self, shape: tuple[int, ...] = ()) -> dict[str, Any]:
+        """Return the keywords of `epilogues.weight_of`, with the arrays in that shape if there is one."""
+        target, weights = (
+            x if x is None or shape in ((), x.shape) else x.reshape(shape)
+            for x in (self.target, self.target_weights)
         )
+        return {"target": target, "weights": weights, "count": self.class_count, "ignored": self.ignored}
 
-    logsumexp, of_target, *weighted = _reduced_logits(loss.x, loss.weight, loss.bias, loss.softcap, reduced)
-    with np.errstate(invalid="ignore"):
-        losses = loss.target_weights * (logsumexp - of_target)
-        if weighted:
-            whole = loss.weight.shape[-2] if class_weights is None else class_weights.sum()
-            losses = losses + loss.smoothing * (whole * logsumexp - weighted[0])
-    return xp.where(loss.is_counted, losses, 0)
+
+def wide_dtype(x: Any) -> Any:
+    """Return the type of a loss, in the library of its input."""
+    xp = namespace_of(x)
+    return xp.float64 if x.dtype.itemsize == 8 else xp.float32
+
+
+def elementwise(x: Any, function: Any, **keywords: Any) -> Any:
+    """Run a function in one kernel, as the epilogue of a product with no K and its first array's shape.
+
+    It computes in the type of the loss whose input is `x`.
+    """
+    empty = x.new_empty if hasattr(x, "new_empty") else namespace_of(x).zeros
+    (*rows, columns), dtype = function.arrays[0].shape, wide_dtype(x)
+    return matmul(
+        empty((*rows, 0), dtype=dtype), empty((0, columns), dtype=dtype), epilogue=function, **keywords
+    )
+
+
+def total_weight(loss: Loss) -> Any:
+    """Return the divisor of a mean, as an array of one element."""
+    function = recorded(epilogues.total_weight, **loss.targets((math.prod(loss.target.shape),)))
+    return elementwise(loss.x, function, out_dtype=wide_dtype(loss.x))
+
+
+def each_loss(loss: Loss, divisor: Any = None) -> Any:
+    """Return each token's loss. Autograd differentiates it as it does any epilogue with reductions."""
+    class_weights = loss.class_weights if loss.smoothing else None
+    function = recorded(
+        epilogues.token_loss,
+        bias=loss.bias,
+        class_weights=class_weights,
+        whole=loss.class_count if class_weights is None else class_weights.sum()[None],
+        smoothing=loss.smoothing,
+        softcap=loss.softcap,
+        divisor=divisor,
+        column=loss.target[..., None],
+        **loss.targets(),
+    )
+    return _reduced_logits(loss.x, loss.weight, function)
 
 
 def of_probabilities(
     x: Any, weight: Any, bias: Any, target: Any, class_weights: Any, smoothing: float, softcap: float | None
 ) -> Any:
-    def reduced(z: Any) -> tuple[Any, ...]:
-        share = fn.cast(target, _wide_name(x))
-        share = share * (1 - smoothing) + smoothing / target.shape[-1] if smoothing else share
-        share = share if class_weights is None else share * class_weights
-        return fn.logsumexp(z, axis=-1), fn.sum(share, axis=-1), fn.sum(share * z, axis=-1)
-
-    logsumexp, shares, weighted = _reduced_logits(x, weight, bias, softcap, reduced)
+    function = recorded(
+        epilogues.reduced_with_probabilities,
+        bias=bias,
+        target=target,
+        class_weights=class_weights,
+        count=int(target.shape[-1]),
+        is_float64=x.dtype.itemsize == 8,
+        smoothing=smoothing,
+        softcap=softcap,
+    )
+    logsumexp, shares, weighted = _reduced_logits(x, weight, function)
     return shares * logsumexp - weighted
 
 
-def _reduced_logits(x: Any, weight: Any, bias: Any, softcap: float | None, reduced: Any) -> Any:
-    def epilogue(acc: Any) -> Any:
-        return reduced(capped(acc if bias is None else acc + bias, softcap)[0])
-
+def _reduced_logits(x: Any, weight: Any, epilogue: Any) -> Any:
     if len(weight.shape) == 2:
-        return linear(x, weight, epilogue=epilogue, out_dtype=_wide_name(x))
-    return matmul(x, weight.swapaxes(1, 2), epilogue=epilogue, out_dtype=_wide_name(x))
-
-
-def _wide_name(x: Any) -> str:
-    return "float64" if numpy_dtype(x.dtype) == F64 else "float32"
+        return linear(x, weight, epilogue=epilogue, out_dtype=wide_dtype(x))
+    return matmul(x, weight.swapaxes(1, 2), epilogue=epilogue, out_dtype=wide_dtype(x))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,15 @@ from gemmsmith.core.call import leaves
 def namespace_of(x: Any) -> Any:
     if hasattr(x, "__array_namespace__"):
         return x.__array_namespace__()
-    for base in type(x).__mro__:
+    return _library_of(type(x))  # type: ignore[arg-type]
+
+
+@cache
+def _library_of(kind: type) -> Any:
+    for base in kind.__mro__:
         if (name := base.__module__.partition(".")[0]) in ("numpy", "torch", "cupy"):
             return sys.modules[name]
-    raise TypeError(f"this takes an array of NumPy, PyTorch, CuPy or JAX, not a {type(x).__name__}")
+    raise TypeError(f"this takes an array of NumPy, PyTorch, CuPy or JAX, not a {kind.__name__}")
 
 
 def without_lists(given: Sequence[Any]) -> list[Any]:
