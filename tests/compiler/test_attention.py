@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as attend  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import gemmsmith.torch as gt  # noqa: E402
 from gemmsmith.torch.compiler import attention, backend  # noqa: E402
@@ -110,6 +111,23 @@ def test_heads_share_their_keys_only_if_the_copies_are_equal(device, repeat, hea
     assert found == ("without_mask", heads)
 
 
+def test_dropout_and_masks_that_are_not_square(device):
+    def dropped(q, k, v):
+        return attend(q, expanded(k), expanded(v), below(q)[-q.shape[2] :], dropout_p=1e-9)
+
+    with torch.inference_mode():
+        assert rewritten(dropped, *inputs_of(device, TOKENS)) == ("without_mask", 2)
+        assert rewritten(dropped, *inputs_of(device, 2)) is None
+
+
+def test_attention_under_vmap_stays(device):
+    def mapped(q, k, v):
+        return torch.vmap(lambda x: attend(x, expanded(k), expanded(v), below(q)))(q[None])[0]
+
+    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels warn under vmap
+        assert rewritten(mapped, *inputs_of(device, TOKENS)) is None
+
+
 def test_a_program_that_chooses_its_kernels_keeps_them(device):
     def chosen(q, k, v):
         with sdpa_kernel(SDPBackend.MATH):
@@ -147,9 +165,17 @@ def test_decoding_through_the_backend(device):
 
 
 @pytest.mark.exhaustive
-def test_gradients_through_the_backend(device):
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_gradients_through_the_backend(device, recomputes):
+    def layer(q, k, v, mask):
+        return attend(q, expanded(k), expanded(v), mask)
+
     def causal(q, k, v):
-        return attend(q, expanded(k), expanded(v), below(q))
+        return (
+            checkpoint(layer, q, k, v, below(q), use_reentrant=False)
+            if recomputes
+            else layer(q, k, v, below(q))
+        )
 
     inputs = inputs_of(device, TOKENS, requires_grad=True)
     with gt.fusions() as report:

@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.backends import cuda
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
@@ -23,7 +24,7 @@ from gemmsmith.api.products import matmul
 from gemmsmith.torch import fusion_report
 from gemmsmith.torch.choice import is_on_hopper
 from gemmsmith.torch.compiler.constants import constant_at
-from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of
+from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of, outer_nodes
 from gemmsmith.torch.compiler.nodes import are_same
 from gemmsmith.torch.fusion_report import Fusion, described
 
@@ -47,7 +48,11 @@ def simplify_attention(module: GraphModule) -> None:
     parts = list(graphs_in(module))
     if any(name_of(x) == "_sdpa_kernel" for part in parts for x in part.graph.nodes):
         return  # the program chose its own kernels
-    causality = cache(_causality)  # the layers share their mask
+    outer, known = outer_nodes(module), cache(_causality)  # the layers share their mask
+
+    def causality(mask: Node, queries: int, keys: int) -> bool | None:
+        return known(outer.get(mask, mask), queries, keys)
+
     for part in parts:
         nodes = part.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
         if sum(_simplify(x, causality) for x in nodes):
@@ -59,7 +64,8 @@ def _simplify(node: Node, causality: Any) -> bool:
     if given.attn_mask is None or given.is_causal is not False or not is_on_hopper(result):
         return False
     tensors = query, key, value, _ = [example_of(x) for x in given[:4]]
-    if has_free_symbols(tensors) or any(hasattr(x, "__tensor_flatten__") for x in tensors):
+    # The examples of subclasses, and of the tensors under `torch.func`, have other types.
+    if any(type(x) is not FakeTensor for x in tensors) or has_free_symbols(tensors):
         return False
     if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3] or 0 in key.shape:
         return False
