@@ -20,6 +20,7 @@ from gemmsmith.core.call import (
     formats_of,
     transposed,
 )
+from gemmsmith.core.gathers import is_gathered
 from gemmsmith.expression import Expression, Recording
 from gemmsmith.formats.blocks import BlockPattern, Blocks, sampled
 from gemmsmith.formats.gathers import gathered
@@ -68,6 +69,8 @@ class OperandGradients:
         if has_structure(self.call.a, SpreadGroups):
             return self._of_spread(accs.pop())
         a = self.passes.multiplied(0) if any(map(reaches, range(1, len(operands)))) else None
+        if len(operands) > 2 and is_gathered(a) and has_structure(operands[1], Groups):
+            a = self._strided(a)  # each stack's gradient would otherwise make this copy
         for place in range(1, len(operands)):
             if (d := accs.pop(0)) is None:
                 continue
