@@ -61,7 +61,7 @@ def test_uneven_groups(target, params):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("tile", [*MENU, (64, 32, 2), (64, 16, 1), (64, 96, 2, 2)], ids=str)
+@pytest.mark.parametrize("tile", [*(x[:5] for x in MENU), (64, 32, 2), (64, 16, 1), (64, 96, 2, 2)], ids=str)
 def test_every_width_of_every_tile(target, tile):
     layout = ROWS if tile[1] in (16, 128) else COLUMNS
     most = tile[1] * (tile[3] if len(tile) > 3 else 1)
@@ -301,7 +301,7 @@ def test_the_tile_grows_with_the_groups():
 
 BIAS, GATE, RESIDUAL = np.empty(4096, BF16), np.empty((8192, 1), F32), np.empty((8192, 4096), BF16)
 COMPILED = {
-    **{str(tile): {"params": hopper(*tile)} for tile in MENU},
+    **{str(tile): {"params": hopper(*tile[:5])} for tile in MENU},
     "bias": {"epilogue": lambda acc: gs.gelu(acc + BIAS)},
     "residual": {"epilogue": lambda acc: acc * GATE + RESIDUAL},
     "two_outputs": {"epilogue": lambda acc: (acc, gs.gelu(acc))},

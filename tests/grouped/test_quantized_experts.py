@@ -203,12 +203,35 @@ def test_the_tokens_gradient_decodes_a_codebook_in_turns(target, monkeypatch):
 
 
 def test_the_copy_of_many_experts_is_bounded():
-    one, _ = quantized(Target(), "int4", (1, 16, 128))
-    metadata = one.metadata | {"shape": (128, 768, 2048)}
-    shapes = quantization_of(*list(metadata.values())[:-1]).array_shapes
-    w = one.from_arrays(metadata, {name: np.empty(shapes[name], x.dtype) for name, x in one.arrays.items()})
+    w = like(quantized(Target(), "int4", (1, 16, 128))[0], (128, 768, 2048))
     plan = gs.explain(np.empty((512, 768), BF16), w, offsets=np.zeros(128, I32), device=H200)
     assert 0 < plan.scratch_bytes <= 2**27
+
+
+@pytest.mark.parametrize("stacks", [1, 2])
+@pytest.mark.parametrize("kind", ["mxfp4", "int4"])
+def test_two_blocks_share_an_sm_for_few_tokens(target, kind, stacks):
+    (w, values), x = quantized(target, kind, (3, 136, 320)), integers((40, 320))
+    offsets, weights = np.int32([1, 12, 38]), values.swapaxes(1, 2)
+    large = like(w, (128, 1024, 2048)).mT
+    keywords = {"epilogue": lambda *accs: sum(accs), "out_dtype": F32}
+    plan = gs.explain(
+        np.empty((256, 2048), BF16), (large,) * stacks, offsets=np.zeros(128, I32), device=H200, **keywords
+    )
+    assert f"({2 * H200.multiprocessors} blocks" in plan.steps[0]
+    result = gs.grouped_matmul(
+        target.input(x), (w.mT,) * stacks, target.input(offsets), params=plan.params, **keywords
+    )
+    target.check(result, stacks * expected(x, weights, offsets), F32)
+
+
+def like(w, shape):
+    """Return a weight of the same format with another shape, whose memory is never touched."""
+    metadata = w.metadata | {"shape": shape}
+    shapes = quantization_of(*list(metadata.values())[:-1]).array_shapes
+    return w.from_arrays(
+        metadata, {name: np.empty(shapes[name], x.dtype) for name, x in w.to(None).arrays.items()}
+    )
 
 
 def test_a_block_takes_tiles_of_several_groups(target):
@@ -342,3 +365,13 @@ def large(kind, m):
 @pytest.mark.parametrize("kind", ["fp8", "blocks", "columns", "int8", "transform", "codes"])
 def test_the_compiler_has_no_complaint(kind, m):
     assert not complaints(large(kind, m).source)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4"])
+def test_the_tiles_of_a_decoding_layer_compile_cleanly(kind):
+    w = like(quantized(Target(), kind, (1, 16, 128))[0], (128, 1024, 2048)).mT
+    x, offsets = np.empty((256, 2048), BF16), np.zeros(128, I32)
+    for given in (x, w), (gs.gather(x, np.zeros(256, I32)), (w, w)):
+        plan = gs.explain(*given, offsets=offsets, epilogue=lambda *accs: sum(accs), device=H200)
+        assert not complaints(plan.source)

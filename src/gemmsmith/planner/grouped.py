@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmsmith.backends.device import Device
+from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.batches import fits_tma
@@ -36,11 +36,12 @@ class Shape(NamedTuple):
     cluster_m: int = 1  # blocks that share those tokens
     cluster_n: int = 1  # blocks that share those columns of an expert
     kernel: str = "persistent"
+    blocks: int = 1  # that share an SM. Params pins that only through the stages.
 
 
 MENU = (
-    *(Shape(128, 256, 2), Shape(128, 256), Shape(128, 192, 2), Shape(128, 160, 1, 2)),
-    *(Shape(128, 160, 1, 2, "ping_pong"), Shape(128, 160, 2, 1, "ping_pong"), Shape(128, 160)),
+    *(Shape(128, 256, 2), Shape(128, 256), Shape(128, 192, 2), Shape(128, 160, 1, 2), Shape(128, 160)),
+    *(Shape(128, 160, *cluster, "ping_pong") for cluster in ((1, 1), (1, 2), (2, 1))),
     *(Shape(128, 128, 2), Shape(128, 128), Shape(128, 64), Shape(64, 64)),
 )
 # For two stacks, these are the widest that leave registers for a scale for each token.
@@ -48,8 +49,16 @@ _SCALED_MENU = Shape(128, 96, 2), Shape(128, 96, 1, 2), Shape(128, 96)
 _CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only a few widths of MMA
 # For one stack, these take the place of 128 tokens, which are slower and may spill.
 _QUANTIZED_MENU = Shape(128, 96), Shape(128, 160, 2)
-_ALLOWED = (64, 128), (16, 32, 64, 96, 128, 144, 160, 192, 256), (1, 2), (1, 2), KERNELS  # for each field
+_ALLOWED = (
+    (64, 128),
+    (16, 32, 64, 96, 128, 144, 160, 192, 256),
+    (1, 2),
+    (1, 2),
+    KERNELS,
+)  # for each field
 _MOST_SUMS = 192  # of a thread
+# The order of the mean of a kernel's slowdowns. A model's routing has a pattern, so the worst count most.
+_CAUTION = 24
 
 
 class Priced(NamedTuple):
@@ -69,8 +78,15 @@ class Prices:
         self.table = Table(self._best)
 
     def _times(self, ms: Array) -> Array:
-        given = self.problem, ms, self.groups, self.device
-        return np.array([grouped.microseconds(kernel, *given) for _, kernel in self.ways])
+        """Return each kernel's price over likely offsets. Those vary so much that near Ms share a price."""
+        grain = 2 ** np.maximum(0, np.floor(np.log2(ms)) - 2)
+        points, places = np.unique(np.round(ms / grain) * grain, return_inverse=True)
+        groups = grouped.Groups.of(np.array([grouped.likely_sizes(int(m), self.groups) for m in points]))
+        counts = (grouped.count(kernel, self.problem, groups, self.device) for _, kernel in self.ways)
+        times = np.array([grouped.microseconds(x, self.device.rates.grouped)[..., 0] for x in counts])
+        best = times.min(0)
+        slowdown = ((times / best) ** _CAUTION).mean(-1) ** (1 / _CAUTION)
+        return (slowdown * best.mean(-1))[:, places]  # type: ignore[no-any-return]
 
     def _best(self, ms: Array) -> list[Priced]:
         times = self._times(ms)
@@ -89,13 +105,32 @@ class Prices:
 prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
 
 
+def _menu_for(problem: Problem) -> tuple[Shape, ...]:
+    stacks, codes = len(problem.bs), Codes.of(problem.b.transposed())
+    if problem.scales[0]:
+        return MENU + _SCALED_MENU
+    if not codes:
+        return MENU
+    menu = MENU + _CODED_MENU
+    if stacks == 1 and codes.quantized:
+        menu = (*(x for x in menu if x.block_n != 128), *_QUANTIZED_MENU)
+    if problem.max_sms:  # two blocks might each take an SM
+        return menu
+    # With few tokens a warp waits for its own decoding, so a second block fills the gaps.
+    if stacks > 1:
+        return (*menu, Shape(64, 16, blocks=2))
+    has_simple_scales = codes.quantized and codes.span >= 32 and not codes.has_zero_points
+    has_spare_registers = has_simple_scales and not (problem.a.indexing or problem.result.operands)
+    return (*menu, Shape(128, 32 if has_spare_registers else 16, blocks=2))
+
+
 def _ways(
     problem: Problem, scheduler: Grouped, device: Device, pins: Params
 ) -> list[tuple[Params, KernelSpec]]:
     if pins.swap is False:
         raise ValueError("params: on Hopper a grouped product is swapped")
     pinned = {name: value for name, value in pins.pinned().items() if name in Shape._fields}
-    for name, allowed in zip(Shape._fields, _ALLOWED, strict=True):
+    for name, allowed in zip(Shape._fields, _ALLOWED, strict=False):
         if pinned.get(name) not in (None, *allowed):
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
     if problem.a.indexing and pinned.setdefault("cluster_m", 1) != 1:
@@ -110,21 +145,18 @@ def _ways(
         raise ValueError(f"params: a cluster of {size} blocks doesn't fit in these SMs. Use a smaller one.")
     if 2 in (pins.cluster_m, pins.cluster_n):
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
-    stacks, found = len(problem.bs), []
-    menu = MENU + (_SCALED_MENU if problem.scales[0] else _CODED_MENU if problem.b.storage else ())
-    if stacks == 1 and (codes := Codes.of(problem.b.transposed())) and codes.quantized:
-        menu = (*(x for x in menu if x.block_n != 128), *_QUANTIZED_MENU)
-    for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
+    stacks, found = len(problem.bs), {}
+    for x in dict.fromkeys(x._replace(**pinned) for x in _menu_for(problem)):  # type: ignore[arg-type]
         mma_tiles = stacks * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
         is_possible = (
             mma_tiles * x.block_n // 2 <= _MOST_SUMS and device.clusters[x.cluster_m * x.cluster_n - 1]
         )
         if is_possible and (kernel := _fitted(problem, scheduler, x, device, pins.stages)):
-            params = Params(swap=True, stages=kernel.tiling.stages, split=1, **x._asdict())
-            found.append((params, kernel))
+            settings = {name: value for name, value in x._asdict().items() if name != "blocks"}
+            found[Params(swap=True, stages=kernel.tiling.stages, split=1, **settings)] = kernel
     if not found:
         raise ValueError("params: this GPU has no room for that grouped kernel. Lower block_n or stages.")
-    return found
+    return list(found.items())
 
 
 def _fitted(
@@ -163,10 +195,11 @@ def _fitted(
     is_safe = tiling.is_plain and not gather  # the registers' estimate is generous for these
     if not (is_safe or epilogue.warps(tiling).fit):
         return None
+    room = device.shared_bytes_per_multiprocessor // shape.blocks - RESERVED_SHARED_BYTES
     for count in [stages] if stages else range(MOST_STAGES, 1, -1):
         tiling = replace(tiling, stages=count)
         for slots in (2, 1):
-            kernel = KernelSpec(tiling, scheduler, replace(epilogue, slots=slots))
-            if 2 <= count <= MOST_STAGES and kernel.shared_bytes <= device.shared_bytes:
+            kernel = KernelSpec(tiling, scheduler, replace(epilogue, slots=slots), shape.blocks)
+            if 2 <= count <= MOST_STAGES and kernel.shared_bytes <= room:
                 return kernel
     return None

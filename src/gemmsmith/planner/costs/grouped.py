@@ -1,89 +1,168 @@
-"""How long Hopper's grouped kernel will take. The offsets are unknown, so this prices typical groups."""
+"""How long Hopper's grouped kernel will take for groups of certain sizes, and some sizes that are likely.
+
+Small groups wait for memory and large ones for the tensor cores, so each size is priced by itself. The last
+axis of every array has a few of the sizes, or has length 1.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.rates import Rates
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.grouped import GroupEpilogue, mma_widths
 from gemmsmith.kernels.wgmma import MMA_M
-from gemmsmith.planner.costs import coded, effort, hopper
-from gemmsmith.planner.costs.arithmetic import ceil_div
-from gemmsmith.planner.costs.work import Count, Round, Work
+from gemmsmith.planner.costs import coded, effort
+from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 
-_SAMPLES = 16  # sizes of group
-_SHAPE = 2  # of the sizes' Weibull distribution, whose deviation is then half its mean
-
-
-def typical_sizes(tokens: Any, groups: int) -> tuple[Any, Any]:
-    """Return how many groups have each size, and the sizes. Those have a column for each number of tokens."""
-    if groups == 1:
-        return 1, tokens[None]
-    used = groups * (1 - (1 - 1 / groups) ** tokens)  # as if each token chose at random
-    shares = (-np.log(1 - (np.arange(_SAMPLES) + 0.5) / _SAMPLES)) ** (1 / _SHAPE)
-    scale = tokens / used * _SAMPLES / shares.sum()
-    return used / _SAMPLES, np.clip(np.round(shares[:, None] * scale), 1, tokens)
+_SAMPLES = 8  # sizes that stand for all the groups
+# In each draw the experts' popularity is log-normal, with one of these deviations.
+_UNEVENNESS = np.linspace(0.05, 0.9, 12)
+_SHARP = 8  # the order of a norm that is nearly a maximum
 
 
-def microseconds(kernel: KernelSpec, problem: Problem, ms: Any, groups: int, device: Device) -> Any:
-    """Price a dense product with as many tiles, each of the mean width. `ms` replace the problem's M."""
-    t, x, rates = kernel.tiling, kernel.epilogue, device.rates.hopper
-    assert isinstance(x, GroupEpilogue)
-    count, sizes = typical_sizes(ms, groups)
-    pieces, widths = ceil_div(sizes, t.block_n * t.cluster_n), np.array(mma_widths(t))
-    places = widths.searchsorted(ceil_div(sizes, pieces * t.cluster_n))
-    # The builtin adds the rows in order, so a column's sum doesn't depend on how many columns there are.
-    width, down = sum(pieces * widths[places]) / sum(pieces), count * sum(pieces)
+class Work(NamedTuple):
+    """A step is 128 bytes of each token, and a row is 128 bytes of a stage."""
+
+    # Of one step in one block
+    area: Any  # of the MMAs
+    operand_rows: Any  # that they read from shared memory
+    received_rows: Any
+    fetched_rows: Any  # its share of those
+    gathered_rows: Any
+    decoding_us: Any  # by the dense kernel's rates
+    scaled_area: Any  # whose sums are added up in float32
+    # Of one tile
+    steps: Any
+    stored: Any  # elements
+    instructions: Any  # of the epilogue
+    # Of all the groups of one size
+    tiles: Any  # for each SM
+    memory_us: Any  # for their arrays to cross the memory bus once, at its peak
+    reread_us: Any  # the same for the experts, times the logarithm of how often they are fetched
+    # Of the whole product. Each factor is the busiest one's number of tiles over the mean number.
+    sm_factor: Any
+    block_factor: Any
+    idle_factor: Any  # the part of the last that is due to blocks with no tile at all
+    groups_at_once: Any
+    l2_loads: Any  # how often the operands of the tiles that run together would fill the L2
+    # Of the kernel
+    blocks: Any  # on an SM
+    steps_ahead: Any  # that the pipeline holds
+    is_lone: Any  # 1 if a block has one consumer warpgroup
+    ping_pong: Any
+    defers_store: Any
+    multicasts: Any
+    gathers: Any
+    decodes: Any
+
+
+class Groups(NamedTuple):
+    sizes: Any  # of all the groups, in rising order
+    used: Any  # the number that aren't empty
+    samples: Any  # evenly spaced among those
+
+    @classmethod
+    def of(cls, sizes: Any) -> Groups:
+        sizes, used = np.sort(sizes).astype(float), _total(sizes > 0)
+        places = sizes.shape[-1] - used + (np.arange(_SAMPLES) + 0.5) / _SAMPLES * used
+        return cls(sizes, used, np.take_along_axis(sizes, places.astype(int), -1))
+
+
+@lru_cache(maxsize=256)
+def likely_sizes(tokens: int, groups: int) -> Any:
+    """Return a row of sizes for each of several draws, which are the same at every call."""
+    rng = np.random.default_rng(groups)
+    popularity = np.exp(_UNEVENNESS[:, None] * rng.standard_normal((len(_UNEVENNESS), groups)))
+    return rng.multinomial(tokens, popularity / _total(popularity))
+
+
+def _total(x: Any) -> Any:
+    return x.sum(-1)[..., None]
+
+
+def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) -> Work:
+    t, epilogue, blocks = kernel.tiling, kernel.epilogue, kernel.blocks_per_multiprocessor
+    assert isinstance(epilogue, GroupEpilogue)
+    sizes, used, height = groups.samples, groups.used, t.block_n * t.cluster_n
+    pieces, widths = ceil_div(sizes, height), np.array(mma_widths(t))
+    width = widths[widths.searchsorted(ceil_div(sizes, pieces * t.cluster_n))]
     across, room = ceil_div(problem.n, t.block_m * t.cluster_m), device.clusters[t.multicast_size - 1]
-    tiles, rows, used = down * across, t.a_count * t.block_m, count * len(sizes)
-    at_once, rounds = np.minimum(tiles, room), np.maximum(1, tiles / room + 0.5)  # the last is half full
-
-    def round_of(clusters: Any) -> Round:
-        blocks = clusters * t.multicast_size
-        is_paired = 2 * blocks > device.multiprocessors
-        return Round(blocks, 1, device.multiprocessors / blocks, is_paired, clusters / tiles)
-
-    size = t.types.a.itemsize
+    all_tiles, each = across * _total(ceil_div(groups.sizes, height)), used / _SAMPLES
+    size, rows, byte_us = t.types.a.itemsize, t.a_count * t.block_m, 1e6 / device.memory_bytes_per_s
     weight_size = t.codes.bits / 8 if t.codes else size
-    weight_rows, byte_us = rows * weight_size / size, 1e6 / device.memory_bytes_per_s
-    weights_us = t.a_count * used * problem.k * problem.n * weight_size * byte_us
-    tokens_us, result_us = (
-        ms * y * byte_us for y in (size * problem.k, x.output.out.dtype.itemsize * problem.n)
-    )
-    stored, instructions = t.block_m * ms / (down * t.cluster_n), effort.of_epilogue(x.output)
-    decoding_us = rows * t.types.block_k * coded.weight_us(t.codes, width, device) if t.codes else 0
-    if t.consumers == 1:  # no other warp decodes while this one waits
-        decoding_us = decoding_us * device.rates.coded.lone_factor
-    work = Work(*[0] * len(Work._fields))._replace(
+    weight_rows, stored = rows * weight_size / size, t.block_m * sizes / (pieces * t.cluster_n)
+    weights_us = each * t.a_count * problem.k * problem.n * weight_size * byte_us
+    token_bytes = size * problem.k + epilogue.output.out.dtype.itemsize * problem.n
+    at_once = np.minimum(all_tiles, room * blocks)
+    return Work(
         area=rows * width,
-        operand_rows=rows / MMA_M * (MMA_M + width),
+        operand_rows=rows / MMA_M * (MMA_M * (not t.codes) + width),
         received_rows=weight_rows + width,
         fetched_rows=weight_rows / t.cluster_n + width / t.cluster_m,
-        cold=1,
+        gathered_rows=t.block_n * bool(t.gather),
+        decoding_us=rows * t.types.block_k * coded.weight_us(t.codes, width, device)
+        if t.codes
+        else 0 * width,
+        scaled_area=rows * width * t.types.promotes,
         steps=t.k_tiles(problem) * t.layers,
         stored=stored,
-        thread_columns=t.mma_tiles * width,
-        rounds=rounds,
-        exposed_stores=1 if t.ping_pong or x.defers(t) else rounds,
-        memory_us=weights_us + tokens_us + result_us,
-        a_reread_us=weights_us * np.log2(np.maximum(1, down / used)),
-        b_reread_us=tokens_us * np.log2(across),
-        stages=t.stages * t.layers,
+        instructions=stored * effort.of_epilogue(epilogue.output),
+        tiles=all_tiles / room * pieces / _total(pieces),
+        memory_us=weights_us + each * sizes * token_bytes * byte_us,
+        reread_us=weights_us * np.log2(pieces),
+        sm_factor=round_up(all_tiles, room) / all_tiles,
+        block_factor=round_up(all_tiles, room * blocks) / all_tiles,
+        idle_factor=room * blocks / at_once,
+        groups_at_once=at_once * used / all_tiles,
+        l2_loads=at_once * t.multicast_size * weight_rows * size * problem.k / device.l2_bytes,
+        blocks=blocks,
+        steps_ahead=(t.stages - 1) * t.layers,
+        is_lone=t.consumers == 1,
         ping_pong=t.ping_pong,
-        promotes=t.types.promotes,
+        defers_store=epilogue.defers(t),
         multicasts=t.multicast_size > 1,
-        turns=1,
-        split=1,
-        exposed_epilogue=stored * instructions * (not t.ping_pong),
-        hidden_epilogue=stored * instructions * t.ping_pong,
-        transform=decoding_us / rates.transform,
+        gathers=bool(t.gather),
+        decodes=bool(t.codes),
     )
-    last = np.maximum(1, tiles - (rounds - 1) * at_once)
-    us = hopper.microseconds(Count(work, round_of(at_once), round_of(last)), rates)
-    # Without multicast, uneven groups measure slower than these rates say, probably as blocks drift apart.
-    drifts = t.multicast_size == 1 and t.types.is_plain and not t.codes
-    return us * (1 + rates.drift_factor * drifts * (width >= MMA_M / 2))
+
+
+def microseconds(w: Work, r: Rates) -> Any:
+    """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
+    step = norm(_SHARP, r.mma * w.area, r.operand_row * w.operand_rows, r.decoding_factor * w.decoding_us)
+    step = step + r.promotion * w.scaled_area
+    hidden = r.ping_pong_factor**w.ping_pong * r.deferred_factor**w.defers_store
+    store = (r.store * w.stored + r.instruction * w.instructions) * hidden
+    receiving = r.received_row * w.received_rows + r.gathered_row * w.gathered_rows
+    on_sm = w.steps * norm(r.sm_order, step, receiving) + store
+
+    # A block that waits leaves its SM to the others there.
+    latency = r.latency + r.multicast_latency * w.multicasts + r.gather_latency * w.gathers
+    alone = r.step + step * (r.block_factor + r.lone_factor * w.is_lone + r.coded_factor * w.decodes)
+    in_block = w.steps * norm(r.sm_order, alone, latency / w.steps_ahead) + store
+    in_block = in_block + r.tile + r.coded_tile * w.decodes
+    block_factor = w.idle_factor + r.tail_factor * (w.block_factor - w.idle_factor)
+    sm_factor = 1 + r.sm_tail_factor * (w.sm_factor - 1)
+    busy = w.tiles * norm(r.sm_order, on_sm * sm_factor, in_block * block_factor / w.blocks)
+    # Blocks take tiles in a fixed order, so one may get more than its share of the wide ones.
+    rounds = _total(w.tiles)
+    variance = _total(w.tiles * (on_sm - _total(w.tiles * on_sm) / rounds) ** 2) + 1e-6
+    unlike = w.groups_at_once / (w.groups_at_once + r.unlike_groups)
+    spread = r.spread_factor * variance**0.5 * unlike
+
+    rereads = r.reread_factor * w.reread_us * w.l2_loads**r.l2_order
+    memory = w.memory_us * (r.memory_factor + r.imbalance_factor * (w.sm_factor - 1)) + rereads
+    # Under load the clock falls until the power fits, so energy limits the whole GPU as time does.
+    energy = r.mma_energy * w.area + r.fetch_energy * w.fetched_rows + r.operand_energy * w.operand_rows
+    energy = w.tiles * w.steps * energy + r.memory_energy_factor * memory
+
+    # One group's wait for memory hides behind another's MMAs only if they run at the same time.
+    apart = _total(norm(r.order, busy, memory, energy))
+    together = norm(r.order, _total(busy), _total(memory), _total(energy))
+    mixing = w.groups_at_once / (w.groups_at_once + r.mixed_groups)
+    return r.launch + r.multicast * w.multicasts + spread + apart + mixing * (together - apart)

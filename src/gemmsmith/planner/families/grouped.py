@@ -233,7 +233,7 @@ def _add_persistent(
 
     def launch_of(chosen: range, x: KernelSpec | None = None) -> Launch:
         x = x or prices.stand_in
-        room = device.clusters[x.cluster - 1]
+        room = device.clusters[x.cluster - 1] * x.blocks_per_multiprocessor
         return grouped_scheduler.launch(x, problem, offsets, chosen, band_for(x.tiling), room)
 
     for chosen in turns:

@@ -95,8 +95,8 @@ def grain_of(tiling: Tiling) -> int:
 def mma_widths(tiling: Tiling) -> list[int]:
     """Return the widths that a tile's MMAs can have. Each is a main loop to compile."""
     block_n = tiling.block_n
-    if tiling.codes and tiling.codes.quantized and block_n == 32:
-        return [8, 16, 32]
+    if tiling.codes and tiling.codes.quantized and block_n <= 32:
+        return [x for x in (8, 16, 32) if x <= block_n]
     if tiling.codes and tiling.codes.quantized and block_n > 64:
         if tiling.gather and tiling.a_count * block_n > 256:  # which leaves the fewest registers
             return [block_n - _GRAIN, block_n]
