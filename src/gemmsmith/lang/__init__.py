@@ -37,6 +37,7 @@ from gemmsmith.lang.instructions.matrices import (
     unpack_pair,
 )
 from gemmsmith.lang.instructions.mma import mma, mma_f64
+from gemmsmith.lang.instructions.opaque import opaque
 from gemmsmith.lang.instructions.packed import dot_bytes, fma_pairs, multiply_pairs, repeat_half
 from gemmsmith.lang.instructions.permutes import permute_bytes
 from gemmsmith.lang.instructions.saturation import saturate, saturate_pair
@@ -183,6 +184,7 @@ __all__ = [
     "mma",
     "mma_f64",
     "multiply_pairs",
+    "opaque",
     "otherwise",
     "pack_pair",
     "permute_bytes",

@@ -42,24 +42,30 @@ _WHOLE, _PADDED = (
 
 
 def copy_async(
-    to: Shared, source: Global, index: Index, byte_count: Index = CHUNK_BYTES, *, size: int = CHUNK_BYTES
+    to: Shared,
+    source: Global,
+    index: Index,
+    byte_count: Index = CHUNK_BYTES,
+    *,
+    size: int = CHUNK_BYTES,
+    in_l1: bool = False,
 ) -> None:
     """Start to fill `size` bytes at `to`: `byte_count` bytes from `source[index]` on, and then zeros.
 
     `size` is 4, 8 or 16, and both addresses are multiples of it. With a count of 0 nothing is read, and
-    `index` may be anything.
+    `index` may be anything. A copy of 16 bytes bypasses the L1 cache, unless `in_l1` is true.
     """
     if size not in (4, 8, CHUNK_BYTES):
         raise mistake(f"copy_async fills 4, 8 or {CHUNK_BYTES} bytes, not {size}")
     if isinstance(byte_count, int) and not 0 <= byte_count <= size:
         raise mistake(f"copy_async reads 0 to {size} bytes, not {byte_count}")
     instruction = _WHOLE if isinstance(byte_count, int) and byte_count == CHUNK_BYTES else _PADDED
-    instruction = instruction if size == CHUNK_BYTES else _narrow(size)
+    instruction = instruction if size == CHUNK_BYTES and not in_l1 else _through_l1(size)
     execute(instruction, to.pointer, source, as_index(index), lift(byte_count, I32))
 
 
 @cache
-def _narrow(size: int) -> Instruction:
+def _through_l1(size: int) -> Instruction:
     def meaning(machine: Machine, address: Array, source: Handle, index: Array, counts: Array) -> None:
         _copy(machine, address, source, index, counts, size)
 
