@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from support.layouts import Layout
+from support.layouts import DENSE, Layout
 from support.numbers import BF16, F32, assert_within_bound, integers, normal
 
 import gemmsmith as gs
 
 TILES = (128, 32), (128, 16), (64, 64), (32, 128), (32, 64), (32, 32), (16, 128), (16, 16)
+TILES += (128, 64), (64, 128), (64, 32), (64, 16), (16, 64)
 KINDS = ("mma", BF16), ("mma", np.dtype("float64")), ("mma_f64", F32)
 
 
@@ -35,11 +36,29 @@ def test_every_tile_reads_its_operands_in_place(target, tile, kernel, dtype, lay
     assert target.on_gpu or len(target.simulator.launches) == 2
 
 
+@pytest.mark.parametrize("layouts", range(4))
+def test_16_bit_rows_at_odd_addresses_need_no_copy(target, layouts):
+    tile = TILES[2 * layouts + 2]
+    params = gs.Params(kernel="mma", block_m=tile[0], block_n=tile[1], swap=False, split=1)
+    a, b = integers((35, 141), BF16), integers((141, 21), BF16, seed=1)
+    orders = [Layout(column_major=bool(layouts & bit), grain=1, gap=2) for bit in (1, 2)]
+    target.check_product(a, b, orders, DENSE, params=params)
+    assert target.on_gpu or len(target.simulator.launches) == 1
+
+
+@pytest.mark.parametrize("stages", [2, 3, 7])
+def test_k_may_end_anywhere_in_the_pipeline(target, stages):
+    params = gs.Params(kernel="mma", block_m=16, block_n=16, stages=stages, split=1)
+    for k in 1, 16, 25, 16 * stages, 16 * stages + 1, 32 * stages + 8:
+        a, b = integers((5, k), "float64"), integers((k, 9), "float64", seed=1)
+        target.check_product(a, b, params=params)
+
+
 def complex_variants():
     for i, tile in enumerate(TILES):
         for j, (kernel, dtype) in enumerate([("mma_f64", "complex64"), ("mma", "complex128")]):
             for layouts in range(4):
-                marks = [] if (i + j) % 8 == layouts else [pytest.mark.exhaustive]
+                marks = [] if (i + j) % 12 == layouts else [pytest.mark.exhaustive]
                 yield pytest.param(tile, kernel, dtype, layouts, id=f"{tile}-{dtype}-{layouts}", marks=marks)
 
 

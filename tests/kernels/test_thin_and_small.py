@@ -25,7 +25,7 @@ def variants(tiles):
 @pytest.mark.parametrize(("tile", "transposes", "dtype"), list(variants(thin.TILES)))
 def test_every_thin_tile(target, tile, transposes, dtype):
     params = gs.Params(kernel="thin", block_m=tile[0], block_n=tile[1], lanes=4, split=1)
-    for m, n, k in (8, 16, 80), (5, 9, 37):  # whole vectors, and not
+    for m, n, k in (8, 16, 80), (5, 9, 37), (9, 22, 5):  # whole vectors, and not, and runs of columns
         a, b = integers((m, k), dtype), integers((k, n), dtype, seed=1)
         target.check_product(a, b, TRANSPOSES[transposes], out_dtype=F32, params=params)
 
@@ -108,6 +108,15 @@ def test_max_sms_and_batch_invariant(target, kernel):
     assert target.on_gpu or target.simulator.launches[-1].blocks <= 2
     with pytest.raises(ValueError, match="batch_invariant"):
         gs.matmul(x, y, batch_invariant=True, params=params)
+
+
+@on("torch_gpu")
+def test_an_operand_of_more_than_2_to_the_31_elements(target):
+    torch = pytest.importorskip("torch")
+    a = torch.zeros(2**11 + 1, 2**20, dtype=torch.int8, device="cuda")
+    a[-1, -3:], a[0, 0] = 2, 5
+    result = gs.matmul(a, torch.ones_like(a[0]), params=gs.Params(kernel="thin"))
+    assert result.tolist() == [5, *[0] * (2**11 - 1), 6]
 
 
 def test_a_dot_product_keeps_the_bound(target):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import problems
 from support.codebooks import coded
-from support.layouts import COLUMNS
+from support.layouts import COLUMNS, DENSE, ROWS
 from support.numbers import BF16, F16, F32
 from support.targets import cases, on_gpu
 
@@ -102,6 +102,27 @@ def test_a_codebook_whose_kernel_takes_longer_steps_than_the_stand_in(target, as
     weight, _ = coded(target, (72, 640), bits, 128, values=normal)
     x, params = target.input(normal((24, 640))), split_k(split, 128, 32)
     assert_same_bits(lambda: gs.linear(x, weight, out_dtype=F32, params=params))
+
+
+@cases(
+    ("dtype", "pins"),
+    {
+        "one lane": (F32, {"block_m": 4, "block_n": 4, "lanes": 1, "split": 1}),
+        "lanes": (BF16, {"block_m": 1, "block_n": 2, "lanes": 64, "split": 1}),
+        "parts": (F32, {"block_m": 2, "block_n": 2, "lanes": 8, "split": 3, "swap": True}),
+        "complex": (np.dtype(np.complex64), {"block_m": 2, "block_n": 2, "lanes": 4, "split": 1}),
+    },
+)
+@cases("layout", {"rows": ROWS, "columns": COLUMNS})
+def test_the_thin_kernel(target, assert_same_bits, dtype, pins, layout):
+    a, b = (normal(x, dtype) * dtype.type(1 + 1j if dtype.kind == "c" else 1) for x in [(3, 603), (603, 20)])
+    x, y, params = target.input(a), target.input(b, layout), gs.Params(kernel="thin", **pins)
+    assert_same_bits(lambda: gs.matmul(x, y, out_dtype=F32 if dtype == BF16 else None, params=params))
+
+
+def test_the_small_kernel(target, assert_same_bits):
+    a, b = (target.input(normal(x, F32), DENSE) for x in [(9, 5, 12), (9, 12, 7)])
+    assert_same_bits(lambda: gs.matmul(a, b, epilogue=gs.silu, params=gs.Params(kernel="small")))
 
 
 def test_a_tuple(target, assert_same_bits):

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gemmsmith.backends.device import Device
-from gemmsmith.core.operators import is_sum_of_products
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels import ceil_div, round_up
@@ -52,15 +51,26 @@ class Prices:
             oriented = problem.transposed() if swap else problem
             for x in menu(oriented, device, pins):
                 tile = (x.block_n, x.block_m) if swap else (x.block_m, x.block_n)
-                rates = x.block_k, x.stages, x.resident_blocks, x.operations_per_us, x.lone_slowdown
+                rates = (
+                    x.block_k,
+                    steps_of(x)[1],
+                    x.stages,
+                    x.resident_blocks,
+                    x.operations_per_us,
+                    x.threads,
+                    name == "portable",
+                )
                 for parts, span in _splits(x, oriented, pins):
                     self.ways.append((swap, x, parts, span))
                     traits.append((parts, span, *tile, oriented.result.out.is_column_major, *rates))
         self.traits = tiled.Traits(*np.array(traits, float).T[:, :, None])
         self.table = Table(self._best)
 
+    def count(self, ms: Array) -> tiled.Work:
+        return tiled.count(self.traits, self.problem, ms, self.device)
+
     def _times(self, ms: Array) -> Array:
-        times: Array = tiled.microseconds(self.traits, self.problem, ms, self.device)
+        times: Array = tiled.microseconds(self.count(ms), self.device.rates.tiled)
         if not self.pins.split:
             parts = self.traits.parts
             times[(parts > 1) & (copies.partial_bytes(self.problem, parts, ms) > _MOST_PARTIAL_BYTES)] = (
@@ -95,8 +105,7 @@ class Prices:
 
     def kind_at(self, m: int) -> Hashable:
         best = self.table[m]
-        parts = best.params.split or 1
-        return steps_of(best.kernel), parts == 1, adds_in_lanes(self.problem, parts), math.gcd(m, 256) >> 6
+        return steps_of(best.kernel), best.params.split == 1, math.gcd(m, 256) >> 6
 
     def stand_in_for(self, kernel: TiledKernel) -> tuple[TiledKernel, bool]:
         """Return the kernel, and its swap, that stands in for all those that take K in the same steps."""
@@ -104,15 +113,9 @@ class Prices:
         return min(alike, key=lambda x: (x[1], abs(x[0].block_m * x[0].block_n - _STAND_IN_AREA)))
 
 
-def adds_in_lanes(problem: Problem, parts: int) -> bool:
-    return (
-        parts > tiled.MOST_ADDED_IN_ORDER and is_sum_of_products(problem.operator) and not problem.result.tile
-    )
-
-
-def steps_of(kernel: TiledKernel) -> Hashable:
+def steps_of(kernel: TiledKernel) -> tuple[int, int]:
     """Return all of a kernel that its bits depend on. Its `span` is an argument."""
-    return kernel.block_k, getattr(kernel, "mma_k", None)
+    return kernel.block_k, getattr(kernel, "mma_k", kernel.block_k)
 
 
 _prices = lru_cache(maxsize=REMEMBERED)(Prices)

@@ -5,18 +5,14 @@ Where K is split, the problem's first batch axis counts the parts, and `out` hol
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Output
-from gemmsmith.kernels.grids.parts import Tile, TiledKernel
+from gemmsmith.kernels.grids.parts import Tile
 from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.kernels.schedulers.tile_order import TileOrder, Tiles
 from gemmsmith.lang import I32, Arguments, Program
-
-_LONG_BLOCK_US = 8
 
 
 def grid(args: Arguments, output: Output, tile: Tile) -> Window:
@@ -29,12 +25,6 @@ def grid(args: Arguments, output: Output, tile: Tile) -> Window:
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     return Window(arrays, corner, arrays.rows, arrays.cols, first, stop)
-
-
-def without_crowding(launch: Launch, kernel: TiledKernel, span: int) -> Launch:
-    """Blocks that start early crowd onto the SMs that are free first, so long ones mustn't."""
-    block_us = 2 * kernel.block_m * kernel.block_n * span / kernel.operations_per_us
-    return replace(launch, may_start_early=block_us < _LONG_BLOCK_US)
 
 
 def launch(

@@ -52,8 +52,7 @@ class TiledKernel(Tile, Protocol):
         """The rough rate of one SM that is full of these blocks."""
 
     @property
-    def lone_slowdown(self) -> float:
-        """How much slower than that a block is when it has the SM to itself."""
+    def threads(self) -> int: ...
 
     @property
     def warp_layout(self) -> WarpLayout: ...

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -54,6 +54,7 @@ class Portable:
     operator: Operator = PLUS_TIMES
     stages: int = 2
     may_fetch_early: bool = True  # AMD's compiler spills if it does
+    operations_per_us: float = field(default=0, compare=False)
 
     @property
     def run(self) -> int:
@@ -97,13 +98,8 @@ class Portable:
         return max(2, 2**16 // (THREADS * (self.sum_registers + _OTHER_REGISTERS)))
 
     @property
-    def operations_per_us(self) -> float:
-        # Loads from shared memory take the slots of multiply-adds, and small tiles need more of them.
-        return 4.5e5 * 4 / self.dtype.itemsize / (self.operator.cost + 10 / self.block_m + 10 / self.block_n)
-
-    @property
-    def lone_slowdown(self) -> float:
-        return 1.45  # a warp that is alone with its scheduler has none to fill its waits
+    def threads(self) -> int:
+        return THREADS
 
     @property
     def warp_layout(self) -> WarpLayout:
@@ -125,8 +121,7 @@ class Portable:
         if problem.a.dtype == BOOL and not problem.reads_through:  # C++ assumes that a bool is 0 or 1
             problem = problem.map_operands(lambda x: replace(x, dtype=U8))
         body, more = self.body(problem)
-        launch = dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
-        return dense.without_crowding(launch, self, span)
+        return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
 
 
 class Accumulators:

@@ -19,7 +19,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.runs import load_run, store_run
+from gemmsmith.kernels.runs import load_run, load_shared_run, store_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
 from gemmsmith.lang import I32, I64, Arguments, Program, Shared, Value, loop, when
@@ -177,19 +177,12 @@ class _Copy:
         start = self.memory + self.skipped
 
         def read(index: Value, count: int, mask: Value | bool) -> Sequence[Value]:
-            return _load(start, index, count)
+            return load_shared_run(start, index, count)
 
         def row_start(row: Value) -> Value:
             return self.between * matrix + self.down * row
 
-        return Rows(self.reading, read, row_start, self.along, range(count), top, self.rows)
-
-
-def _load(memory: Shared, index: Value, count: int) -> list[Value]:
-    vector = min(count, VECTOR_BYTES // memory.dtype.itemsize)
-    if vector == 1:
-        return [memory[index]]
-    return [x for i in range(0, count, vector) for x in memory.load_vector(index + i, vector)]
+        return Rows(self.reading, read, row_start, self.along, [top], count, self.rows)
 
 
 def _copy(copies: Sequence[_Copy], threads: int) -> None:
@@ -263,4 +256,4 @@ def _finish(
             matrix, row = block.m.divide(line)
             place = Place([block.first_matrix + matrix], block.top + row, col)
         cursor = Cursor(arrays, place)
-        cursor.store_each(cursor.finish([_load(x, i, stored) for x in planes]))
+        cursor.store_each(cursor.finish([load_shared_run(x, i, stored) for x in planes]))

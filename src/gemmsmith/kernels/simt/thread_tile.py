@@ -65,8 +65,9 @@ class ThreadTile(NamedTuple):
     to_tf32: bool
 
     @classmethod
-    def of(cls, problem: Problem, height: int, width: int, step_k: int) -> ThreadTile:
-        a, b = Reading.of(problem.a, height, step_k), Reading.of(problem.b.transposed(), width, step_k)
+    def of(cls, problem: Problem, height: int, width: int, step_k: int, run: int = 0) -> ThreadTile:
+        """The tile's columns are neighbours, or else runs of `run` neighbours."""
+        a, b = Reading.of(problem.a, height, step_k), Reading.of(problem.b.transposed(), run or width, step_k)
         rest = working_dtype(problem.sum_dtype), problem.operator, problem.swapped
         return cls(height, width, step_k, a, b, *rest, problem.precision == "tf32")
 
@@ -75,12 +76,16 @@ class Rows:
     """A thread's rows of A, or of B's transpose. Those past the edge read the last ones again."""
 
     def __init__(
-        self, reading: Reading, read: Read, row_start: Callable[[Value], Value], along: Value, rows: range,
-        top: Value, edge: Value,
+        self, reading: Reading, read: Read, row_start: Callable[[Value], Value], along: Value,
+        tops: Sequence[Value], count: int, edge: Value,
     ) -> None:  # fmt: skip
-        """`row_start` gives the index of a row's first element, and `along` is the stride of K."""
+        """Take `count` rows from each of `tops` on.
+
+        `row_start` gives the index of a row's first element, and `along` is the stride of K.
+        """
         self.reading, self.read, self.along = reading, read, along
-        self.starts = [row_start(lang.minimum(top + i, edge - reading.down)) for i in rows[:: reading.down]]
+        rows = [top + i for top in tops for i in range(0, count, reading.down)]
+        self.starts = [row_start(lang.minimum(row, edge - reading.down)) for row in rows]
 
     def load(self, k: Index, step_k: int, mask: Value | bool) -> list[list[Element]]:
         """Return the rows' elements for each of `step_k` values of K."""
@@ -88,7 +93,7 @@ class Rows:
         found: list[list[Element]] = [[] for _ in range(step_k)]
         for first in range(0, step_k, along):
             for start in self.starts:
-                index = (start + self.along * k + self.along * first) * planes
+                index = (start + self.along * (k + first)) * planes
                 values = list(self.read(index, along * self.reading.down * planes, mask))
                 for i in range(len(values) // planes):
                     found[first + i % along].append(values[i * planes : (i + 1) * planes])

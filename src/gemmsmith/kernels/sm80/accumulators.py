@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.core.fragments import Fragment
-from gemmsmith.core.problem import VECTOR_BYTES
+from gemmsmith.core.problem import VECTOR_BYTES, Result
+from gemmsmith.kernels.epilogue.access import Access
+from gemmsmith.kernels.epilogue.edges import store_together
 from gemmsmith.kernels.epilogue.output import Cursor
 from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, TileReduction, WarpLayout
 from gemmsmith.kernels.operands.strided import Window
+from gemmsmith.kernels.runs import load_shared_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import F16, F32, F64, U32, DType, Registers, Shared, Value
+
+_PADDING = 8  # after each row of a subtile, which puts the rows that are stored together in different banks
 
 
 class Tile(NamedTuple):
@@ -24,6 +29,10 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
+
+    def subtile_bytes(self, dtype: DType) -> int:
+        """Return the shared memory through which all the warps' sums of that type leave."""
+        return self.threads // 32 * 16 * (self.warp_n + _PADDING) * dtype.itemsize
 
     def warp_layout(self, dtype: DType) -> WarpLayout:
         """Return how sums of that type lie in a warp once they have passed through shared memory."""
@@ -39,6 +48,17 @@ class Tile(NamedTuple):
 def stored_dtype(sum_dtype: DType) -> DType:
     """Return the type of the accumulators as they pass through shared memory."""
     return F32 if sum_dtype == F16 else sum_dtype
+
+
+def stored_run(result: Result, dtype: DType) -> int:
+    """Return how many neighbours in a row a thread finishes together, if its sums have that type.
+
+    That is only as many as one instruction can store, so that each of a warp's stores fills whole sectors.
+    """
+    longest, out = VECTOR_BYTES // dtype.itemsize, result.out
+    if result.tile or result.reductions or out.indexing or out.is_column_major:
+        return longest
+    return Access.of(out, longest, written=True).vector
 
 
 class Accumulators:
@@ -75,15 +95,17 @@ class Accumulators:
             return [value.to(F32) for value in lang.unpack_pair(part[half], F16)]
         return [part[2 * half], part[2 * half + 1]]
 
-    def store(self, window: Window, memory: Shared, row: Value, col: Value) -> None:
-        """Each warp passes 16 rows at a time through its own subtile of `memory`."""
+    def store(self, window: Window, memory: Shared, row: Value, col: Value, run: int | None = None) -> None:
+        """Each warp passes 16 rows at a time through its own subtile of `memory`, and takes them in runs."""
         dtype, width, thread = self.stored_dtype, self.tile.warp_n, lang.thread_index()
-        run, lane = VECTOR_BYTES // dtype.itemsize, thread % 32
-        pitch = width + 8  # which puts the rows that are stored together in different banks
+        run, lane = run or VECTOR_BYTES // dtype.itemsize, thread % 32
+        abreast = min(width // run, 32)  # lanes in a row
+        pitch = width + _PADDING
         subtile = memory.view(dtype) + thread // 32 * (16 * pitch)
-        down, across = lane // (width // run), lane % (width // run) * run
+        down, across = lane // abreast, lane % abreast * run
         into, out_of = subtile + (lane // 4 * pitch + lane % 4 * 2), subtile + (down * pitch + across)
-        corner, downs = window.corner, range(0, 16, 32 * run // width)
+        corner = window.corner
+        places = [(i, j) for i in range(0, 16, 32 // abreast) for j in range(0, width, abreast * run)]
         cursor = Cursor(
             window.arrays, Place(corner.batch, corner.row + row + down, corner.col + col + across)
         )
@@ -95,21 +117,24 @@ class Accumulators:
                     into.store_vector(8 * half * pitch + x, self._pair(parts[y, x], half))
             lang.sync_warp()  # or a lane reads sums that another hasn't written
 
-        def read(i: int) -> list[Value]:
-            return [*out_of.load_vector(i * pitch, run)]
+        def read(i: int, j: int) -> list[Value]:
+            return load_shared_run(out_of, i * pitch + j, run)
 
         for y in self.rows:
             earlier = []
             for parts in self.parts[:-1]:
                 write(parts, y)
-                earlier.append({i: read(i) for i in downs})
+                earlier.append({place: read(*place) for place in places})
                 lang.sync_warp()
             write(self.parts[-1], y)
-            runs = {(y + i, 0): cursor.finish([*(x[i] for x in earlier), read(i)], y + i) for i in downs}
+            runs = {
+                (y + i, j): cursor.finish([*(x[i, j] for x in earlier), read(i, j)], y + i, j)
+                for i, j in places
+            }
             lang.sync_warp()  # or the next rows replace these before they are read
             cursor.finish_fragment(runs, [bit for bit in (1, 2, 4, 8) if bit * run < Fragment.WIDTH])
             reduction.take(runs)
             reduction.store(ROWS)
-            for place, values in runs.items():
-                cursor.store_each(values, *place)
+            if window.arrays.outs:
+                store_together([(cursor, values, *place) for place, values in runs.items()])
         reduction.store(COLUMNS)

@@ -1,20 +1,21 @@
 """The kernel for the tensor cores of sm_80 and later: a pipeline of asynchronous copies feeds `mma.sync`.
 
-The ragged K tile is taken first, so the main loop masks only the rows of an operand that has a ragged
-tile. The sums leave through shared memory, which turns them into runs along the rows.
+The last K tile, which may be ragged, is taken before the main loop. So that loop masks only the rows of an
+operand that has a ragged tile. The sums leave through shared memory, which turns them into runs along the
+rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeAlias
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.operators import Terms
-from gemmsmith.core.problem import VECTOR_BYTES, Problem
+from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import elements
 from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Output
@@ -23,7 +24,7 @@ from gemmsmith.kernels.grids import dense
 from gemmsmith.kernels.grids.parts import Body, Edges, program
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.strided import Window
-from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype
+from gemmsmith.kernels.sm80.accumulators import Accumulators, Tile, stored_dtype, stored_run
 from gemmsmith.kernels.sm80.complex_products import ComplexProducts
 from gemmsmith.kernels.sm80.halves import HalfProducts
 from gemmsmith.kernels.sm80.operands import Fragments, Layout, Side, loader_for
@@ -36,6 +37,7 @@ from gemmsmith.lang import (
     Value,
     Var,
     loop,
+    when,
     where,
 )
 
@@ -73,8 +75,8 @@ class Mma:
         return self.blocks_per_multiprocessor
 
     @property
-    def lone_slowdown(self) -> float:
-        return max(1.0, 150 / self.tile.threads)  # an SM has four tensor cores, and each needs a warp or two
+    def threads(self) -> int:
+        return self.tile.threads
 
     @property
     def warp_layout(self) -> WarpLayout:
@@ -84,7 +86,7 @@ class Mma:
         a, b = Side.of(problem.a, self.block_m), Side.of(problem.b.transposed(), self.block_n)
         a = a if edges == "result" else a._replace(is_ragged=True)
         b = b._replace(is_ragged=True) if edges == "blocks" else b
-        run = VECTOR_BYTES // self.stored_dtype.itemsize
+        run = stored_run(problem.result, self.stored_dtype)
         output = Output.of(problem.result, reads=run, writes=run)
         of_a, of_b = problem.transforms
         of_a, of_b = of_a and in_lines(of_a, a), of_b and in_lines(of_b.transposed(), b)
@@ -94,23 +96,24 @@ class Mma:
         for name, x in (("a", problem.a), ("b", problem.b)):
             more |= elements.arguments(name, x.storage) if x.storage else {}
         more |= gather.arguments(problem.a) | gather.arguments(problem.b.transposed())
-        parts = a, b, (of_a and output_of(of_a), of_b and output_of(of_b))
+        parts = a, b, (of_a and output_of(of_a), of_b and output_of(of_b)), run
         return Body(f"mma_{a.dtype.name}", self.tile.threads, output, gemm, self, parts), more
 
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         body, more = self.body(problem)
-        launch = dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
-        return launch if self.resident_blocks == 1 else dense.without_crowding(launch, self, span)
+        return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
 
 
-def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments, window: Window) -> None:
+def gemm(
+    kernel: Mma, a: Side, b: Side, transforms: Transforms, run: int, args: Arguments, window: Window
+) -> None:
     tile, block_k, stages = kernel.tile, kernel.block_k, kernel.stages
     row, col = tile.warp_corner()
 
     a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
     a_bytes = a_layout.lines * a_layout.pitch
     stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
-    memory = lang.shared(stages * stage_bytes, align=128)
+    memory = lang.shared(max(stages * stage_bytes, tile.subtile_bytes(kernel.stored_dtype)), align=128)
     a_in = loader_for(a)("a", a_layout, tile.threads, args, window)
     b_in = loader_for(b)("b", b_layout, tile.threads, args, window)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
@@ -121,13 +124,12 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
         if x
     ]
 
-    def fetch(stage: Index, ahead: Index = 0, valid_k: Value | None = None) -> None:
+    def copy(stage: Index, ahead: Index = 0, valid_k: Value | None = None) -> None:
         a_in.copy(memory + stage, ahead, valid_k)
         b_in.copy(memory + stage + a_bytes, ahead, valid_k)
-        lang.copy_async_commit()
 
-    def fetch_next(stage: Index, valid_k: Value | None = None) -> None:
-        fetch(stage, valid_k=valid_k)
+    def copy_next(stage: Index) -> None:
+        copy(stage)
         a_in.advance(block_k)
         b_in.advance(block_k)
 
@@ -147,54 +149,58 @@ def gemm(kernel: Mma, a: Side, b: Side, transforms: Transforms, args: Arguments,
         for transformer, tiles in transformers:
             transformer.apply(tiles + stage, k, valid_k)
 
-    def transform_next(step: Value) -> None:
-        transform(after(reading), (step - (stages - 2)) * block_k)
-
-    def transform_rest() -> None:
-        stage = Var(reading)
-        for step in loop(lang.maximum(whole_steps - (stages - 2), 0), whole_steps, unroll=1):
-            stage.set(after(stage))
-            transform(stage, step * block_k)
-
-    def wait(pending: int, landed: Callable[[], None]) -> None:
-        lang.copy_async_wait(pending)  # or the next stage is read before it lands
+    def wait_for(step: Index, stage: Index, exists: Value) -> None:
+        """Wait for a whole K tile. Each has its own group of copies, which is empty past the last."""
+        lang.copy_async_wait(stages - 2)  # or the stage is read before it lands
         if transformers:
-            landed()
+            with when(exists):
+                transform(stage, step * block_k)
         lang.sync_block()  # a thread's wait covers only its own copies. It also frees the stage just read.
 
-    def after(stage: Value) -> Value:
-        return where(stage == (stages - 1) * stage_bytes, 0, stage + stage_bytes)
-
-    whole_steps = (window.stop - window.first - 1) // block_k  # all but the last, which may be ragged
-    ragged = whole_steps * block_k, window.stop - window.first - whole_steps * block_k
-    fetch(0, *ragged)
-    for step in loop(0, stages - 2, unroll=1):
-        fetch_next((step + 1) * stage_bytes, where(step < whole_steps, block_k, 0))
-    sums, products = _accumulators(kernel, a, b, ragged[1], args)
-    reading, filling = Var(0), Var((stages - 1) * stage_bytes)
-    wait(stages - 2, partial(transform, 0, *ragged))
-
-    ready = [Var(x) for x in fragments(0, 0)]
-    for step in loop(stages - 2, whole_steps, unroll=1):
+    def take(step: Value, *, is_draining: bool) -> None:
+        """Multiply a whole K tile. Unless the pipeline is draining, refill the stage of the one before."""
         for k in slices:
             if k == slices[-1]:
-                wait(stages - 2, partial(transform_next, step))
+                has_next = step + 1 < whole_steps if is_draining else lang.lift(True)
+                following = where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes)
+                wait_for(step + 1, following, has_next)
                 filling.set(reading)
-                reading.set(after(reading))
+                reading.set(where(has_next, following, reading))
             coming = fragments(reading, (k + slices.step) % block_k)
             if k == 0:
-                fetch_next(filling)
+                if not is_draining:
+                    copy_next(filling)
+                lang.copy_async_commit()
             multiply(ready, k)
             for register, value in zip(ready, coming, strict=True):
                 register.set(value)
 
-    wait(0, transform_rest)
-    for _ in loop(0, lang.minimum(whole_steps + 1, stages - 1), unroll=1):  # those left in the pipeline
-        for k in slices:
-            multiply(fragments(reading, k), k)
-        reading.set(after(reading))
+    whole_steps = (window.stop - window.first - 1) // block_k  # all but the last, which may be ragged
+    last_first, last_k = whole_steps * block_k, window.stop - window.first - whole_steps * block_k
+    copy(0, last_first, last_k)
+    lang.copy_async_commit()
+    for step in loop(0, stages - 1, unroll=1):
+        with when(step < whole_steps):
+            copy_next((step + 1) * stage_bytes)
+        lang.copy_async_commit()
+    sums, products = _accumulators(kernel, a, b, last_k, args)
+    lang.copy_async_wait(stages - 1)
+    transform(0, last_first, last_k)
+    lang.sync_block()
+    may_skip = not isinstance(products, TermProducts | HalfProducts)  # those keep state between MMAs
+    for k in slices:
+        with when(last_k > k) if k and may_skip else nullcontext():
+            multiply(fragments(0, k), k)
+
+    reading, filling = Var(where(whole_steps > 0, stage_bytes, 0)), Var(0)
+    wait_for(0, stage_bytes, whole_steps > 0)
+    ready, refills = [Var(x) for x in fragments(reading, 0)], lang.maximum(whole_steps - (stages - 1), 0)
+    for step in loop(0, refills, unroll=1):
+        take(step, is_draining=False)
+    for step in loop(refills, whole_steps, unroll=1):
+        take(step, is_draining=True)
     lang.sync_block()  # or sums replace fragments that another warp has yet to read
-    sums.store(window, memory, row, col)
+    sums.store(window, memory, row, col, run)
 
 
 def _accumulators(

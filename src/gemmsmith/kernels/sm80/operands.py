@@ -18,6 +18,8 @@ from gemmsmith.lang import F64, U32, Arguments, DType, Index, Shared, Value, Var
 
 _BANK_BYTES = 128  # of all the banks, side by side
 _SWIZZLED_LINES = 8  # after which every swizzle repeats
+NARROWEST_ASYNC_COPY = 4  # bytes
+_FEW_ROWS, _SHORT_ROW_BYTES = 32, 256
 _DECODED_AT_ONCE = 4  # runs. More would spill.
 
 
@@ -31,6 +33,7 @@ class Side(NamedTuple):
     coded: Coded | None = None
     index_dtype: DType | None = None  # if its rows are gathered
     copied_bytes: int = VECTOR_BYTES  # by one instruction
+    in_l1: bool = False  # whether copies of 16 bytes stay in the L1 cache
 
     @classmethod
     def of(cls, x: Matrix, rows: int) -> Side:
@@ -40,7 +43,9 @@ class Side(NamedTuple):
             return cls(x.dtype, rows, True, True, index_dtype=found.index.dtype)
         along_k, across_k = row_alignment(x), row_alignment(x.transposed())
         size = max(along_k, across_k)
-        return cls(x.dtype, rows, along_k >= across_k, x.rows % rows != 0, copied_bytes=size)
+        # If every block fetched the same few lines from the L2 cache, they would all queue for those.
+        in_l1 = rows <= _FEW_ROWS or x.cols * x.dtype.itemsize <= _SHORT_ROW_BYTES
+        return cls(x.dtype, rows, along_k >= across_k, x.rows % rows != 0, copied_bytes=size, in_l1=in_l1)
 
     @property
     def is_loaded_by_element(self) -> bool:
@@ -114,7 +119,7 @@ class Copier:
 
     def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         """Start to copy the tile that is `ahead` further along K. Past `valid_k` in it, it is zeros."""
-        side, source = self.layout.side, self.source
+        side, source, loaded = self.layout.side, self.source, []
         for lines, cols in self.passes:
             down, deeper = (lines, cols) if side.runs_along_k else (cols, lines)
             rows_left = self.rows_left - down if side.is_ragged else None
@@ -122,7 +127,13 @@ class Copier:
             size = self._bytes(rows_left, k_left) if side.runs_along_k else self._bytes(k_left, rows_left)
             index = self.index + (source.down * down + source.along * (ahead + deeper))
             target = self.layout.moved(stage, self.byte, lines, cols)
-            lang.copy_async(target, source.data, index * planes_of(side.dtype), size, size=side.copied_bytes)
+            if side.copied_bytes < NARROWEST_ASYNC_COPY:  # so the element passes through a register
+                loaded.append((target, source.data.load(index, lang.lift(size) > 0)))
+            else:
+                index = index * planes_of(side.dtype)
+                lang.copy_async(target, source.data, index, size, size=side.copied_bytes, in_l1=side.in_l1)
+        for target, value in loaded:
+            target[0] = value
 
     def _bytes(self, lines_left: Value | None, cols_left: Value | None) -> Index:
         size: Index = self.layout.side.copied_bytes

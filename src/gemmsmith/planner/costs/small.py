@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.rates import Rates
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.simt.small import Run, Small, copied_bytes
@@ -16,8 +18,40 @@ from gemmsmith.planner.costs.thread_tile import arithmetic_instructions, loads_o
 _WARP, _BANK_BYTES = 32, 128
 
 
-def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: Device) -> float:
-    r, clocks_per_us, outs = device.rates.small, device.rates.sm.clocks_per_us, problem.result.outs
+class Work(NamedTuple):
+    """The counts are those of one block, unless they say otherwise."""
+
+    blocks: Any  # on the busiest SM
+    rounds: Any  # of as many blocks as that SM holds
+    warps: Any
+    working_warps: Any  # that have tiles
+    steps: Any
+    arithmetic: Any  # instructions of one thread, in a step
+    loads: Any  # likewise
+    sums: Any  # of one thread
+    vectors: Any  # that are copied in or stored
+    passes: Any  # over the banks of shared memory
+    memory_us: Any  # of the whole kernel
+
+
+def microseconds(w: Work, r: Rates) -> Any:
+    """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
+    multiplying = w.steps * (w.arithmetic + r.load_instructions * w.loads) + r.sum_instructions * w.sums
+    instructions = w.working_warps * multiplying + w.warps * r.setup_instructions
+    instructions = instructions + w.vectors * r.store_instructions / _WARP
+    waiting = r.block + w.steps * r.step + multiplying * r.lone_instruction
+    waiting = waiting + r.vector * w.vectors / (w.warps * _WARP)
+    in_sm = norm(
+        r.sm_order,
+        w.rounds * waiting,
+        w.blocks * instructions * r.instruction,
+        w.blocks * w.passes * r.bank_pass,
+    )
+    return r.launch + norm(r.order, in_sm, r.memory_factor * w.memory_us)
+
+
+def count(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: Device) -> Work:
+    outs = problem.result.outs
     all_blocks = ceil_div(problem.a.batches, run.matrices) * ceil_div(problem.m, run.rows)
     blocks = ceil_div(all_blocks, device.multiprocessors)  # on the busiest SM
     tiles = run.matrices * ceil_div(run.rows, tile.height) * ceil_div(problem.n, tile.width)
@@ -25,13 +59,8 @@ def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, de
     a_bytes, b_bytes = copied_bytes(problem, run)
     sums = run.matrices * run.rows * problem.n * problem.accumulators
 
-    step = arithmetic_instructions(tile, device) + r.load_instructions * sum(x.number for x in loads)
-    multiplying = steps * step + r.sum_instructions * tile.height * tile.width * problem.accumulators
     vectors = a_bytes / problem.a.alignment + b_bytes / problem.b.alignment
     vectors += sums * outs[0].dtype.itemsize / VECTOR_BYTES if outs[0].strides[-1] <= 1 else sums
-    instructions = (
-        warps * multiplying + (kernel.threads * r.setup_instructions + vectors * r.store_instructions) / _WARP
-    )
     down, across, size = ceil_div(run.rows, tile.height), ceil_div(problem.n, tile.width), tile.dtype.itemsize
     cols, rows = min(across, _WARP), min(down, ceil_div(_WARP, across))  # of the tiles in a warp
     matrices = min(run.matrices, ceil_div(_WARP, down * across))
@@ -41,7 +70,7 @@ def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, de
         axes = tuple([(count, step) for count, step in axes if count > 1 and step])
         apart = max(math.gcd(_BANK_BYTES, *(step for _, step in axes)), size) if axes else size
         conflicts = min(_WARP, math.prod(count for count, _ in axes)) * apart / _BANK_BYTES
-        return float(max(1, size / 4, r.bank_factor * conflicts))
+        return float(max(1, size / 4, conflicts))
 
     passes = 0.0
     for x, load, count, step in (
@@ -60,11 +89,16 @@ def microseconds(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, de
     moved = sum(x.distinct_bytes for x in outs)
     for x, size in ((problem.a, a_bytes), (problem.b, b_bytes)):
         moved += min(all_blocks * size, copied_bytes(problem, Run(x.batches, problem.m))[x is not problem.a])
-    waiting = r.block + steps * r.step + multiplying * r.lone_clocks / clocks_per_us
-    limits = (
-        ceil_div(blocks, kernel.blocks_per_multiprocessor) * waiting,
-        r.memory_factor * copies.moving_us(moved, device),
-        blocks * instructions * r.instruction_clocks / clocks_per_us,
-        blocks * passes * r.shared_clocks / clocks_per_us,
+    return Work(
+        blocks=blocks,
+        rounds=ceil_div(blocks, kernel.blocks_per_multiprocessor),
+        warps=kernel.threads // _WARP,
+        working_warps=warps,
+        steps=steps,
+        arithmetic=arithmetic_instructions(tile, device),
+        loads=sum(x.number for x in loads),
+        sums=tile.height * tile.width * problem.accumulators,
+        vectors=vectors,
+        passes=passes,
+        memory_us=copies.moving_us(moved, device),
     )
-    return float(r.launch + norm(r.order, *limits))

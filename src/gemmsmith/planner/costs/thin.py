@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.rates import Rates
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS
+from gemmsmith.kernels.simt.lane_sums import THREADS
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 from gemmsmith.planner.products import bytes_at
@@ -26,6 +27,7 @@ class Traits(NamedTuple):
 
     height: Any
     width: Any
+    run: Any
     step_k: Any
     unroll: Any
     blocks_per_multiprocessor: Any
@@ -36,19 +38,68 @@ class Traits(NamedTuple):
     b_load_bytes: Any
     stored: Any  # neighbours in one store
     lanes: Any
-    are_lanes_adjacent: Any
     parts: Any  # a negative number stands for as many parts as fill the GPU that many times
 
 
-class Estimate(NamedTuple):
-    time_us: Any
+class Grid(NamedTuple):
     span: Any  # of K, for each tile
+    are_lanes_adjacent: Any
     band: Any  # columns of tiles
+    tasks: Any
 
 
-def estimate(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device: Device) -> Estimate:
+class Work(NamedTuple):
+    """The counts are those of one thread, unless they say otherwise."""
+
+    warps: Any  # on the busiest SM
+    rounds: Any  # of as many blocks as that SM holds
+    turns: Any  # of the main loop. Each waits for memory once.
+    arithmetic: Any  # instructions
+    loads: Any
+    pointers: Any
+    shuffles: Any
+    exchanges: Any  # of sums between warps
+    stores: Any
+    lines: Any  # of the L1 cache, that a warp's loads touch
+    loaded_bytes: Any
+    fetched_sectors: Any  # from the L2 cache, by the busiest SM
+    stored_sectors: Any  # likewise
+    stored_lines: Any
+    memory_us: Any  # this and the rest are for the whole product
+    imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
+    is_split: Any
+    parts_us: Any  # for the parts' sums to cross the memory bus
+
+
+def microseconds(w: Work, r: Rates) -> Any:
+    """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
+    instructions = r.setup_instructions + w.arithmetic + r.load_instructions * w.loads
+    instructions = instructions + r.pointer_instructions * w.pointers + r.shuffle_instructions * w.shuffles
+    instructions = instructions + r.store_instructions * w.stores
+    # A warp that is alone issues an instruction every few clocks, so its own instructions are a wait too.
+    waiting = r.block + w.turns * r.latency + w.exchanges * r.exchange + instructions * r.lone_instruction
+    in_sm = norm(
+        r.sm_order,
+        w.rounds * waiting,
+        w.warps * instructions * r.instruction,
+        w.warps * (w.lines * r.line + w.loaded_bytes * r.loaded_byte),
+        w.fetched_sectors * r.fetched_sector
+        + w.stored_sectors * r.stored_sector
+        + w.stored_lines * r.stored_line,
+    )
+    memory = (r.memory_factor + r.imbalance_factor * w.imbalance) * w.memory_us
+    return r.launch + norm(r.order, in_sm, memory) + w.is_split * (r.adding + r.parts_factor * w.parts_us)
+
+
+def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device: Device) -> tuple[Grid, Work]:
     """`problem` is as the kernel sees it, except that its result is `m` by `n`."""
-    r, sms, k = device.rates.thin, device.multiprocessors, problem.k
+    sms, k, a, b, out = (
+        device.multiprocessors,
+        problem.k,
+        problem.a,
+        problem.b.transposed(),
+        problem.result.out,
+    )
     down, across, in_block = ceil_div(m, x.height), ceil_div(n, x.width), THREADS / x.lanes
     tiles, stride = problem.a.batches * down * across, x.lanes * x.step_k * x.unroll
     filling = np.clip(
@@ -72,54 +123,53 @@ def estimate(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, devi
         cols = np.minimum(count / rows, across)
         return cols, rows, count / (cols * rows)
 
-    lanes = np.where(x.are_lanes_adjacent, np.minimum(x.lanes, _WARP), ceil_div(_WARP, in_block))  # in a warp
-    cols, rows, matrices = spread(_WARP / lanes)
-    a, b, out = problem.a, problem.b.transposed(), problem.result.out
-    a_lines = _touched(a, m, k, (rows, x.height), (lanes, x.step_k), matrices, x.a_load_bytes, _LINE)
-    b_lines = _touched(b, n, k, (cols, x.width), (lanes, x.step_k), matrices, x.b_load_bytes, _LINE)
-    a_clocks, b_clocks = (
-        np.maximum(lines * r.line_clocks, size * _WARP / _LINE)
-        for lines, size in ((a_lines, x.a_load_bytes), (b_lines, x.b_load_bytes))
+    # Neighbouring threads should read neighbouring parts of the larger operand.
+    is_adjacent = np.where(
+        m > n,
+        (a.strides[-1] == 1) | (down * x.lanes <= _WARP),
+        (b.strides[-1] == 1) | (across * x.lanes <= _WARP),
     )
-    loading = warps * ceil_div(span, x.lanes * x.step_k) * (x.a_loads * a_clocks + x.b_loads * b_clocks)
+    lanes = np.where(is_adjacent, np.minimum(x.lanes, _WARP), ceil_div(_WARP, in_block))  # in a warp
+    cols, rows, matrices = spread(_WARP / lanes)
+    a_lines = _touched(a, m, k, (rows, x.height), (lanes, x.step_k), matrices, x.a_load_bytes, _LINE)
+    b_lines = _touched(b, n, k, (cols, x.run), (lanes, x.step_k), matrices, x.b_load_bytes, _LINE)
+    steps = ceil_div(span, x.lanes * x.step_k)
 
-    sums = x.height * x.width * problem.accumulators
     stores = np.minimum(x.height, m) * ceil_div(np.minimum(x.width, n), x.stored) * len(problem.result.outs)
-    size = x.stored * out.dtype.itemsize
+    stores, size = stores * lanes / x.lanes, x.stored * out.dtype.itemsize  # only some warps store
     if problem.result.is_paired:
         stores, out = stores / 2, replace(out, dtype=np.dtype(f"V{2 * out.dtype.itemsize}"))
         size = out.dtype.itemsize
-    sectors = stores * _touched(out, m, n, (rows, x.height), (cols, x.width), matrices, size, _SECTOR)
+    sectors, lines = (
+        _touched(out, m, n, (rows, x.height), (cols, x.run), matrices, size, unit)
+        for unit in (_SECTOR, _LINE)
+    )
     cols, rows, matrices = spread(in_block)
     fetched = (
         np.minimum(rows * x.height, m) * a.dtype.itemsize + np.minimum(cols * x.width, n) * b.dtype.itemsize
     )
-    sectors = (
-        warps * sectors * lanes / x.lanes + warps / (THREADS / _WARP) * matrices * span * fetched / _SECTOR
+    partial_bytes = parts * a.batches * m * n * problem.accumulators * problem.result.acc_dtype.itemsize
+    sums = x.height * x.width * problem.accumulators
+    return Grid(span, is_adjacent, band, tiles * parts), Work(
+        warps=warps,
+        rounds=ceil_div(blocks, x.blocks_per_multiprocessor),
+        turns=turns + (k % x.step_k > 0),
+        arithmetic=turns * x.unroll * x.arithmetic,
+        loads=turns * x.unroll * (x.a_loads + x.b_loads),
+        pointers=x.a_loads + x.b_loads,
+        shuffles=sums * np.log2(lanes),
+        exchanges=(x.lanes / lanes - 1) * x.height,
+        stores=stores,
+        lines=steps * (x.a_loads * a_lines + x.b_loads * b_lines),
+        loaded_bytes=steps * (x.a_loads * x.a_load_bytes + x.b_loads * x.b_load_bytes),
+        fetched_sectors=warps / (THREADS / _WARP) * matrices * span * fetched / _SECTOR,
+        stored_sectors=warps * stores * sectors,
+        stored_lines=warps * stores * lines,
+        memory_us=copies.moving_us(bytes_moved, device),
+        imbalance=np.minimum(blocks * sms / ceil_div(tiles * parts, in_block), 2) - 1,
+        is_split=parts > 1,
+        parts_us=copies.moving_us(2 * partial_bytes, device),
     )
-
-    step = x.arithmetic + r.load_instructions * (x.a_loads + x.b_loads)
-    each = r.setup_instructions + turns * x.unroll * step + 2 * sums * np.log2(x.lanes)
-    each = each + r.store_instructions * stores * lanes / x.lanes
-    exchanges = (x.lanes / lanes - 1) * x.height * r.exchange
-    # A warp that is alone issues an instruction every few clocks, so its own instructions are a wait too.
-    waiting = r.block + turns * r.latency + exchanges + each * r.lone_clocks / device.rates.sm.clocks_per_us
-    clocks = warps * each * r.instruction_clocks, loading, sectors * r.sector_clocks
-    # Memory is read at its full rate only if the SMs have like shares of it.
-    imbalance = blocks * sms / ceil_div(tiles * parts, in_block)
-    limits = (
-        ceil_div(blocks, x.blocks_per_multiprocessor) * waiting,
-        r.memory_factor
-        * np.minimum(imbalance, 2) ** r.imbalance_order
-        * copies.moving_us(bytes_moved, device),
-        *(count / device.rates.sm.clocks_per_us for count in clocks),
-    )
-    partial_bytes = (
-        parts * problem.a.batches * m * n * problem.accumulators * problem.result.acc_dtype.itemsize
-    )
-    adding = (parts > 1) * (r.adding + copies.moving_us(2 * partial_bytes, device))
-    time_us = r.launch + norm(r.order, *limits) + adding
-    return Estimate(np.where(tiles * parts > MOST_TASKS, np.inf, time_us), span, band)
 
 
 def bytes_moved(problem: Problem, ms: Any) -> Any:

@@ -7,20 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.backends.device import Device
+from gemmsmith.backends.rates import Rates
+from gemmsmith.core.arithmetic import is_fp8
 from gemmsmith.core.operators import working_dtype
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels.operands.strided import planes_of, real_dtype
+from gemmsmith.kernels.sm80.accumulators import stored_run
 from gemmsmith.kernels.sm80.operands import row_alignment
-from gemmsmith.lang import F64, DType
+from gemmsmith.lang import F32, F64
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
-MOST_ADDED_IN_ORDER = 16  # parts of K. Several threads share each element's sum of more.
+_SHARP = 16  # the order of a norm that is nearly a maximum
+_LINE_BYTES = 128
 
 
 class Traits(NamedTuple):
-    """Each is a column, with a row for each way to run the product. The last five are a TiledKernel's."""
+    """Each is a column, with a row for each way to run the product. The last seven describe the kernel."""
 
     parts: Any
     span: Any  # of K, for each block
@@ -28,74 +32,138 @@ class Traits(NamedTuple):
     width: Any
     is_column_major: Any  # whether the result does, as the kernel sees it
     block_k: Any
+    mma_k: Any
     stages: Any
     resident_blocks: Any
     operations_per_us: Any
-    lone_slowdown: Any
+    threads: Any
+    is_portable: Any
 
 
-def mma_operations_per_us(
-    block_m: int, block_n: int, read: DType, multiplied: DType, device: Device
-) -> float:
+class Work(NamedTuple):
+    """The counts are those of one block, unless they say otherwise."""
+
+    tiles: Any  # on the busiest SM
+    rounds: Any  # of as many blocks as that SM holds
+    spare_places: Any  # in the last of several rounds
+    schedulers: Any  # the block's warps, over the four that an SM can issue at once
+    steps: Any
+    full_steps: Any  # the same, less the MMAs that a ragged one skips
+    blocking_loads: Any  # operands in a step that pass through registers
+    stages: Any
+    operations: Any  # in a step, as are the next two
+    narrow_loads: Any
+    staged_bytes: Any
+    operations_per_us: Any
+    sums: Any
+    stores: Any  # of all its threads
+    stored_bytes: Any
+    restored_bytes: Any  # of sectors that the portable kernel's narrow stores touch again
+    column_stores: Any  # elements whose neighbours in memory are in other rows
+    fetched_bytes: Any
+    straddling_bytes: Any  # those of them in rows that aren't aligned to the cache's lines
+    blocks: Any  # this and the rest are for the whole product
+    memory_us: Any
+    imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
+    is_split: Any
+    elements: Any  # of the result
+    parts_us: Any  # for the parts' sums to cross the memory bus
+
+
+def mma_operations_per_us(block_m: Any, block_n: Any, problem: Problem, r: Rates) -> Any:
     """Return one SM's rate in the mma kernel. A complex multiply-add counts as two operations."""
-    r, loads = device.rates.tiled, 1 / block_m + 1 / block_n  # for each multiply-add
-    if multiplied != F64:
-        return float(r.f16_operations_per_us * 2 / multiplied.itemsize / (1 + r.f16_load_factor * loads))
-    factor, planes = r.f64_load_factor if real_dtype(read) == F64 else r.widened_load_factor, planes_of(read)
-    return float(r.f64_operations_per_us / planes**2 / (1 + factor * loads / planes))
+    read, loads = problem.a.dtype, 1 / block_m + 1 / block_n  # for each multiply-add
+    if problem.sum_dtype != F64:
+        size = 2 if is_fp8(read) else read.itemsize
+        return r.f16_operations_per_us * 2 / size / (1 + r.f16_load_factor * loads)
+    factor, planes = r.widened_load_factor if real_dtype(read) == F32 else r.f64_load_factor, planes_of(read)
+    return r.f64_operations_per_us / planes**2 / (1 + factor * loads / planes)
 
 
-def microseconds(x: Traits, problem: Problem, ms: Any, device: Device) -> Any:
+def portable_operations_per_us(block_m: Any, block_n: Any, problem: Problem, r: Rates) -> Any:
+    """Loads from shared memory take the slots of multiply-adds, and small tiles need more of them."""
+    slots = problem.operator.cost + r.f32_load_factor * (1 / block_m + 1 / block_n)
+    return r.f32_operations_per_us * 4 / working_dtype(problem.sum_dtype).itemsize / slots
+
+
+def microseconds(w: Work, r: Rates) -> Any:
+    """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
+    multiplying = w.full_steps * w.operations / w.operations_per_us
+    loop = multiplying + w.steps * (r.narrow_load * w.narrow_loads + r.staged_byte * w.staged_bytes)
+    ends = r.block + r.sum * w.sums + r.store * w.stores
+    fetched = w.fetched_bytes + r.straddling_factor * w.straddling_bytes
+    stored = (
+        r.stored_byte * w.stored_bytes + r.restored_byte * w.restored_bytes + r.column_store * w.column_stores
+    )
+    work = norm(r.work_order, loop + w.steps * r.step + ends, r.fetched_byte * fetched + stored)
+    # A block that has the SM to itself has few warps to fill its waits, and may leave tensor cores idle.
+    alone = loop * norm(_SHARP, r.lone_factor, r.lone_warp_factor / w.schedulers) + w.steps * r.lone_step
+    alone = norm(r.step_order, alone, w.steps * r.step_latency / (w.stages - 1), r.fetched_byte * fetched)
+    alone = alone + w.steps * w.blocking_loads * r.blocking_load + r.tile + stored
+    alone = alone + r.lone_end_factor * ends / w.schedulers
+    # Further blocks on the SM fill those waits, and then each adds its work.
+    together = (w.tiles + r.crowding_factor * w.spare_places) / w.rounds
+    in_sm = w.rounds * (alone**r.sm_order + (together**r.sm_order - 1) * work**r.sm_order) ** (1 / r.sm_order)
+    memory = (r.memory_factor + r.imbalance_factor * w.imbalance) * w.memory_us
+    adding = w.is_split * (r.adding + r.added_element * w.elements + r.parts_factor * w.parts_us)
+    return r.launch + norm(r.order, in_sm, memory, w.blocks * fetched * r.l2_byte) + adding
+
+
+def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
     """`ms` replace the problem's M."""
-    r, size = device.rates.tiled, problem.a.dtype.itemsize
-    if triangle := problem.result.triangle:
-        in_matrix = triangle_tiles(ms, problem.n, x.height, x.width, triangle)
+    size, result = problem.a.dtype.itemsize, problem.result
+    if result.triangle:
+        in_matrix = triangle_tiles(ms, problem.n, x.height, x.width, result.triangle)
     else:
         in_matrix = ceil_div(ms, x.height) * ceil_div(problem.n, x.width)
-    blocks, steps = x.parts * problem.a.batches * in_matrix, ceil_div(x.span, x.block_k)
-    tiles = ceil_div(blocks, device.multiprocessors)  # on the busiest SM
+    blocks, is_split = x.parts * problem.a.batches * in_matrix, x.parts > 1
+    tiles = ceil_div(blocks, device.multiprocessors)
     rounds = ceil_div(tiles, x.resident_blocks)
-    # The first SMs to finish a round each take as many further blocks as they have room for.
-    tiles = tiles + r.crowding_factor * (rounds > 1) * (rounds * x.resident_blocks - tiles)
-
     # Rows that start at multiples of fewer than 16 bytes take more instructions to load.
-    narrow = sum(
+    narrow_loads = sum(
         side * x.block_k * size / width * (width < VECTOR_BYTES)
         for side, width in ((x.height, _load_bytes(problem.a)), (x.width, _load_bytes(problem.b)))
     )
-    step = 2 * x.height * x.width * x.block_k / x.operations_per_us + r.narrow_load * narrow + r.step
-    step = step + r.staged_byte * (x.height + x.width) * x.block_k * size  # the zeros past the edges too
-    used_rows, used_cols = np.minimum(x.height, ms), np.minimum(x.width, problem.n)
-    sums = problem.accumulators * x.height * x.width
-    work = steps * step + r.block + r.sum * sums
-    # Stores down the columns, or into rows that aren't aligned, waste part of each sector.
-    waste = np.where(x.is_column_major, r.column_store, r.narrow_store * _wasted_bytes(problem))
-    stored = used_rows * used_cols * problem.accumulators * (r.store + waste * (x.parts == 1))
-    stored_bytes = used_rows * used_cols * sum(y.dtype.itemsize for y in problem.result.outs)
-    moved = bytes_at([problem.a, *problem.result.outs], ms) + problem.b.distinct_bytes
-    limits = (
-        np.maximum(tiles, x.lone_slowdown) * work,
-        rounds * (steps * r.step_latency / (x.stages - 1) + r.tile + r.stored_byte * stored_bytes),
-        r.memory_factor * copies.moving_us(moved, device),
-        tiles * (x.span * (used_rows + used_cols) * size * r.fetched_byte + stored),
+    rows, cols = ms / ceil_div(ms, x.height), problem.n / ceil_div(problem.n, x.width)  # that a tile uses
+    dtype = working_dtype(problem.sum_dtype)
+    run, longest = stored_run(result, dtype), VECTOR_BYTES // dtype.itemsize
+    moved = bytes_at([problem.a, *result.outs], ms) + problem.b.distinct_bytes
+    return Work(
+        tiles=tiles,
+        rounds=rounds,
+        spare_places=(rounds > 1) * (rounds * x.resident_blocks - tiles),
+        schedulers=x.threads / 128,
+        steps=ceil_div(x.span, x.block_k),
+        full_steps=ceil_div(x.span, x.mma_k) * x.mma_k / x.block_k,
+        blocking_loads=sum(_load_bytes(y) < 4 for y in (problem.a, problem.b)),
+        stages=x.stages,
+        operations=2 * x.height * x.width * x.block_k,
+        narrow_loads=narrow_loads,
+        staged_bytes=(x.height + x.width) * x.block_k * size,  # the zeros past the edges too
+        operations_per_us=x.operations_per_us,
+        sums=problem.accumulators * x.height * x.width,
+        stores=x.height * x.width / run,
+        stored_bytes=rows * cols * sum(y.dtype.itemsize for y in result.outs),
+        restored_bytes=x.is_portable
+        * rows
+        * cols
+        * result.out.dtype.itemsize
+        * len(result.outs)
+        * (longest / run - 1),
+        column_stores=rows * cols * problem.accumulators * x.is_column_major,
+        fetched_bytes=x.span * size * (rows + cols),
+        straddling_bytes=x.span * size * (rows * _straddles(problem.a) + cols * _straddles(problem.b)),
+        blocks=blocks,
+        memory_us=copies.moving_us(moved, device),
+        imbalance=np.minimum(tiles * device.multiprocessors / blocks, 2) - 1,
+        is_split=is_split,
+        elements=problem.a.batches * ms * problem.n,
+        parts_us=copies.moving_us(2 * copies.partial_bytes(problem, x.parts, ms), device),
     )
-    partial_us = copies.moving_us(2 * copies.partial_bytes(problem, x.parts, ms), device)
-    adding = (x.parts > 1) * (
-        r.adding + r.part * np.minimum(x.parts, MOST_ADDED_IN_ORDER) + r.parts_factor * partial_us
-    )
-    return r.launch + norm(r.order, *limits) + adding
 
 
-def _wasted_bytes(problem: Problem) -> int:
-    """A thread's neighbours that take several stores each touch the same sectors. Count that for one sum."""
-    result, run = problem.result, VECTOR_BYTES // working_dtype(problem.sum_dtype).itemsize
-    size = result.out.dtype.itemsize
-    vector = (
-        2 * size
-        if result.is_paired
-        else max(size, row_alignment(result.out), row_alignment(result.out.transposed()))
-    )
-    return size * max(0, run * size * len(result.outs) // vector - 1)
+def _straddles(x: Matrix) -> bool:
+    return not x.indexing and max(x.strides[-2:]) * x.dtype.itemsize % _LINE_BYTES != 0
 
 
 def _load_bytes(x: Matrix) -> int:

@@ -12,7 +12,7 @@ from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.sm80.accumulators import Tile
 from gemmsmith.kernels.sm80.mma import Mma
-from gemmsmith.kernels.sm80.operands import Side, row_alignment
+from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, Side, row_alignment
 from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice
@@ -25,9 +25,12 @@ from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 KERNELS: tuple[str, ...] = ("mma",)
 
 _NARROW, _SHORT = 32, 32  # rows or columns, and K
-_NARROWEST_COPY = 4  # bytes
+_FEW_TERMS = 2**27
+_MOST_BLOCKING_K = 256  # for loads that pass through registers, and so wait for memory in every step
 _FEW_ROWS_PER_BYTE = 128  # of an element
 _FEWEST_WARPS = 8  # on an SM
+_MOST_STAGES = 12
+_MANY_COPIES = 32  # by each thread, in a step
 _FAST_F64 = "sm_80", "sm_90", "sm_100"  # the GPUs whose tensor cores speed up float64
 _SMALL_TILES = Tile(64, 64, 32, 32), Tile(32, 128, 32, 32), Tile(16, 128, 16, 32)
 _TILES = Tile(128, 256, 64, 64), Tile(128, 128, 64, 64), Tile(64, 128, 32, 64), *_SMALL_TILES
@@ -36,10 +39,14 @@ _WIDE_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 64, 32), *_SMALL_TILES
 _NARROW_TILES = (
     Tile(128, 32, 32, 32),
     Tile(128, 16, 32, 16),
+    Tile(64, 32, 16, 32),
+    Tile(64, 16, 16, 16),
     Tile(32, 64, 16, 32),
-    Tile(32, 32, 16, 32),
+    Tile(32, 32, 16, 16),
+    Tile(16, 64, 16, 16),
     Tile(16, 16, 16, 16),
 )
+_EIGHT_WARP_TILES = Tile(128, 64, 32, 32), Tile(64, 128, 32, 32)  # where the menu has none of that size
 _OPERATOR_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
 
 
@@ -128,8 +135,6 @@ def may_win(problem: Problem, device: Device) -> bool:
     """This kernel has narrower tiles than Hopper's own, and reads unaligned rows without a copy."""
     if problem.a.dtype.itemsize != 2 or not _is_bare(problem):
         return False
-    if min(problem.m, problem.n) <= 16 < max(problem.m, problem.n) and problem.k <= 2 * _SHORT:
-        return False  # it has measured twice as slow there as its model says
     is_unaligned = not all(fits_tma(x) or fits_tma(x.transposed()) for x in (problem.a, problem.b))
     is_small = problem.k <= _SHORT or max(problem.m, problem.n) <= _NARROW
     return is_small or (is_unaligned and _is_copy_wasted(problem))
@@ -143,8 +148,9 @@ def _is_bare(problem: Problem) -> bool:
 
 
 def _is_copy_wasted(problem: Problem) -> bool:
-    """Return whether so few tiles read an operand that narrow loads cost less than an aligned copy."""
-    return min(problem.m, problem.n) <= _FEW_ROWS_PER_BYTE * problem.a.dtype.itemsize
+    """Return whether the kernel loads so little that narrow loads cost less than an aligned copy."""
+    is_quick = problem.k <= _SHORT or problem.a.batches * problem.m * problem.n * problem.k <= _FEW_TERMS
+    return is_quick or min(problem.m, problem.n) <= _FEW_ROWS_PER_BYTE * problem.a.dtype.itemsize
 
 
 def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
@@ -152,7 +158,8 @@ def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
     may_transpose = x.dtype.itemsize == 2 or problem.sum_dtype == F64
     alignment = max(row_alignment(x), row_alignment(x.transposed()) * may_transpose)
     is_suited = _is_bare(problem) and x.dtype == dtype and x.dtype.itemsize > 1
-    return is_suited and alignment >= (_NARROWEST_COPY if _is_copy_wasted(problem) else VECTOR_BYTES)
+    narrowest = NARROWEST_ASYNC_COPY if problem.k > _MOST_BLOCKING_K else x.dtype.itemsize
+    return is_suited and alignment >= (narrowest if _is_copy_wasted(problem) else VECTOR_BYTES)
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params, name: str = "mma") -> Choice:
@@ -184,6 +191,7 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
         tiles = (*tiles, *_NARROW_TILES)
         if _copied_bytes(problem) < VECTOR_BYTES or problem.operator.takes_complex:
             tiles = tuple(x for x in tiles if x.warp_m * x.warp_n <= 32 * 32)  # the others would spill
+        tiles = (*tiles, *(x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in tiles)))
     if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
         tiles = tuple(
             x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
@@ -204,6 +212,8 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
     if pins.stages == 1:
         raise ValueError("params: the mma kernel needs 2 stages or more, not 1")
     kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages, is_bare))]
+    if is_bare and not pins.stages:
+        kernels += [x for kernel in kernels if (x := _deepened(kernel, problem, device))]
     if not kernels:
         raise ValueError(
             f"params: {pins.stages} stages of the mma kernel's tile don't fit the "
@@ -216,9 +226,10 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is
     """The warps on an SM come first, then long steps of K, and then the number of stages."""
     dtype, lines = problem.a.dtype, tile.block_m + tile.block_n
     step_bytes = [128] if dtype.itemsize >= 8 or min(tile[:2]) < 32 else [128, 64]
-    useful = 4  # stages. A short K has a use for only one more than it fills.
-    if is_bare and problem.k <= _SHORT:
-        step_bytes, useful = (step_bytes[-1:], 2) if dtype.itemsize == 2 else (step_bytes, 3)
+    useful = 4  # stages. A short K has a use for only those that it fills.
+    if is_bare:
+        step_bytes = step_bytes[-1:] if problem.k * dtype.itemsize <= 64 else step_bytes
+        useful = min(max(ceil_div(problem.k * dtype.itemsize, 128), 2), useful)
     is_gathered = problem.a.indexing or problem.b.indexing
     if tile == Tile(128, 128, 64, 64) and (is_gathered or not _divides(tile, problem)):
         step_bytes = [64]  # the masks of a longer step's copies would spill
@@ -237,6 +248,17 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is
     return None
 
 
+def _deepened(kernel: Mma, problem: Problem, device: Device) -> Mma | None:
+    """Return the kernel with more stages, which suits a product with too few blocks to fill the SMs."""
+    blocks = min(kernel.blocks_per_multiprocessor, 2)
+    room = device.shared_bytes_per_multiprocessor // blocks - RESERVED_SHARED_BYTES
+    stage_bytes = (kernel.block_m + kernel.block_n) * kernel.block_k * problem.a.dtype.itemsize
+    stages = min(room // stage_bytes, _MOST_STAGES)
+    is_useful = stages > kernel.stages and problem.k > 8 * kernel.block_k
+    is_useful &= kernel.tile.warp_m * kernel.tile.warp_n <= 32 * 32  # a larger warp's steps are long enough
+    return _fitted(kernel.tile, problem, device, stages, is_bare=True) if is_useful else None
+
+
 def _enough_stages(tile: Tile, problem: Problem, k_tile_bytes: int) -> int:
     if problem.a.storage or problem.b.storage:  # the thread itself waits for codes, whatever the stages
         return 2
@@ -245,8 +267,8 @@ def _enough_stages(tile: Tile, problem: Problem, k_tile_bytes: int) -> int:
 
 
 def _kernel(tile: Tile, problem: Problem, device: Device, block_k: int, stages: int, blocks: int) -> Mma:
-    dtype, in_halves = problem.a.dtype, problem.precision == "halves"
-    rate = mma_operations_per_us(tile.block_m, tile.block_n, dtype, _multiplied_as(problem, dtype), device)
+    in_halves = problem.precision == "halves"
+    rate = mma_operations_per_us(tile.block_m, tile.block_n, problem, device.rates.tiled)
     if terms := problem.operator.terms:
         rate /= sum(map(len, terms.pairs))
         terms = terms.swapped() if problem.swapped else terms
@@ -267,8 +289,11 @@ def _copied_bytes(problem: Problem) -> int:
 def _resident_warps(tile: Tile, problem: Problem) -> int:
     """Return how many warps an SM has registers for."""
     sums = tile.warp_m * tile.warp_n * max(problem.sum_dtype.itemsize, 4) * problem.accumulators // 128
-    has_many_copies = tile.block_m + tile.block_n >= 128 and _copied_bytes(problem) == _NARROWEST_COPY
-    if has_many_copies:
+    size = _copied_bytes(problem)
+    if (
+        size <= NARROWEST_ASYNC_COPY
+        and (tile.block_m + tile.block_n) * 128 >= _MANY_COPIES * tile.threads * size
+    ):
         return 12 if sums <= 32 and max(tile[:2]) < 128 else _FEWEST_WARPS
     return 16 if sums <= 32 else 12 if sums <= 64 and problem.sum_dtype == F64 else _FEWEST_WARPS
 

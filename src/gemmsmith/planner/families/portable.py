@@ -13,6 +13,7 @@ from gemmsmith.kernels.simt.portable import TILES, Portable
 from gemmsmith.lang import U64
 from gemmsmith.planner.choice import Choice
 from gemmsmith.planner.costs import packing
+from gemmsmith.planner.costs.tiled import portable_operations_per_us
 from gemmsmith.planner.families import tiled
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 
@@ -38,7 +39,11 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Portable]:
     if pins.stages not in (None, 2):
         raise ValueError(f"params: the portable kernel has 2 stages, not {pins.stages}")
     dtype, is_nvidia = working_dtype(problem.sum_dtype), device.architecture.startswith("sm_")
-    kernels = [Portable(dtype, *tile, problem.operator, may_fetch_early=is_nvidia) for tile in TILES]
+    rates = [portable_operations_per_us(*tile, problem, device.rates.tiled) for tile in TILES]
+    kernels = [
+        Portable(dtype, *tile, problem.operator, may_fetch_early=is_nvidia, operations_per_us=rate)
+        for tile, rate in zip(TILES, rates, strict=True)
+    ]
     kernels = [x for x in kernels if x.most_shared_bytes <= device.shared_bytes]
     most = max(_most_sum_registers(problem, device), kernels[-1].sum_registers)
     kernels = [x for x in kernels if x.sum_registers <= most]

@@ -11,6 +11,7 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.simt.small import PADDING_BYTES, Run, Small, copied_bytes
+from gemmsmith.kernels.simt.thin import Sharing, stand_in
 from gemmsmith.kernels.simt.thread_tile import ThreadTile, widest_vector
 from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
 from gemmsmith.planner.costs import small as costs
@@ -32,6 +33,7 @@ class Way(NamedTuple):
     params: Params
     kernel: Small
     run: Run
+    work: costs.Work
 
 
 def may_win(problem: Problem, device: Device) -> bool:
@@ -53,24 +55,27 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
-    ways = _ways(problem, device, pins)
-    time_us, params, kernel, run = ways[0]
-    launches.add(launch := kernel.launch(problem, run), "the product and its epilogue")
+    ways = priced(problem, device, pins)
+    time_us, params, kernel, run, _ = ways[0]
+    launch, in_order = kernel.launch(problem, run), partial(stand_in, problem, Sharing(problem.k), 1)
+    launches.add(launch, "the product and its epilogue", in_order)
     return Choice(params, launch, partial(reason_for, [x[:2] for x in ways]), problem, time_us)
 
 
 def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
     """Return every candidate, the fastest first."""
-    return [x.params for x in _ways(problem, device, pins)]
+    return [x.params for x in priced(problem, device, pins)]
 
 
-def _ways(problem: Problem, device: Device, pins: Params) -> list[Way]:
+def priced(problem: Problem, device: Device, pins: Params) -> list[Way]:
+    """Return every way to run the product, the fastest first."""
     ways, fixed = [], {"swap": False, "stages": 1, "split": 1, "cluster_m": 1, "cluster_n": 1, "lanes": 1}
     for height, width in TILES:
         if found := _fitted(problem, height, width, device):
             kernel, tile, run = found
             params = updated(NO_PINS, kernel="small", block_m=height, block_n=width)
-            ways.append(Way(costs.microseconds(kernel, tile, run, problem, device), params, kernel, run))
+            work = costs.count(kernel, tile, run, problem, device)
+            ways.append(Way(costs.microseconds(work, device.rates.small), params, kernel, run, work))
     pinned = [
         x for x in ways if pins.block_m in (None, x.kernel.height) and pins.block_n in (None, x.kernel.width)
     ]

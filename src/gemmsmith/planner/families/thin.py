@@ -16,8 +16,8 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
-from gemmsmith.kernels.simt.lane_sums import THREADS
-from gemmsmith.kernels.simt.thin import Thin
+from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS
+from gemmsmith.kernels.simt.thin import Sharing, Thin, stand_in
 from gemmsmith.kernels.simt.thread_tile import ThreadTile, widest_vector
 from gemmsmith.lang.types import Array
 from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
@@ -29,7 +29,7 @@ from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, p
 
 KERNELS: tuple[str, ...] = ("thin",)
 
-TILES = (1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (4, 1), (4, 2), (4, 4), (4, 8), (8, 1), (8, 4)
+TILES = (1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (4, 1), (4, 2), (4, 4), (4, 8), (8, 1), (8, 2), (8, 4)
 _LANES = tuple(1 << i for i in range(THREADS.bit_length()))
 _MOST_SUM_REGISTERS, _LOADED_REGISTERS, _MOST_UNROLLED = 32, 48, 8
 _THIN, _FEW_TERMS = 32, 2**25
@@ -59,32 +59,31 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
-    prices = _prices(product_of(problem), device, pins)
-    way = prices.table[problem.m]
-    params, oriented = way.params, problem.transposed() if prices.swap else problem
-    shares = params.lanes or 1, way.are_lanes_adjacent, way.span, pins.group or way.band
-    count = params.split or 1
+    prices = prices_of(problem, device, pins)
+    time_us, params, kernel, sharing, band = prices.table[problem.m]
+    oriented, parts = problem.transposed() if prices.swap else problem, params.split or 1
 
     def launch_of(x: Problem) -> Launch:
-        launch, resident = way.kernel.launch(x, *shares), way.kernel.blocks_per_multiprocessor
-        return partial_sums.spread_evenly(launch, resident, way.time_us, device) if count == 1 else launch
+        launch, resident = kernel.launch(x, sharing, pins.group or band), kernel.blocks_per_multiprocessor
+        return partial_sums.spread_evenly(launch, resident, time_us, device) if parts == 1 else launch
 
-    launch = partial_sums.add(launches, oriented, count, launch_of, in_lanes=True)
+    launch = partial_sums.add(
+        launches, oriented, parts, launch_of, lambda x: stand_in(x, sharing, kernel.step_k)
+    )
     launches.kinds[prices] = prices.kind_at
-    return Choice(params, launch, partial(prices.reason, problem.m), problem, way.time_us)
+    return Choice(params, launch, partial(prices.reason, problem.m), problem, time_us)
 
 
 def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
     """Return every candidate, the fastest first."""
-    return list(dict.fromkeys(x.params for x in _prices(product_of(problem), device, pins).ranked(problem.m)))
+    return list(dict.fromkeys(x.params for x in prices_of(problem, device, pins).ranked(problem.m)))
 
 
 class Way(NamedTuple):
     time_us: float
     params: Params
     kernel: Thin
-    are_lanes_adjacent: bool
-    span: int
+    sharing: Sharing
     band: int
 
 
@@ -112,7 +111,9 @@ class Prices:
     def _menu(self, pins: Params) -> list[tuple[Thin, tuple[float, ...]]]:
         problem, found = self.oriented, list[tuple[Thin, tuple[float, ...]]]()
         for height, width in TILES:
-            tile = _with_longest_step(problem, height, width)
+            stored = Access.of(problem.result.out, width, written=True).vector
+            run = stored if problem.k <= _THIN else width  # with a longer K, the loads matter more
+            tile = _with_longest_step(problem, height, width, run)
             if sum_registers(tile) > _MOST_SUM_REGISTERS * (1 + (tile.dtype.itemsize == 8)):
                 continue
             a, b = loads_of(tile)
@@ -124,8 +125,7 @@ class Prices:
             if unroll > 2 * _MOST_UNROLLED or registers > 255:
                 continue
             blocks = min(6, 256 // (registers + -registers % 8))
-            sizes = height, width, tile.step_k, unroll, blocks
-            stored = Access.of(problem.result.out, width, written=True).vector
+            sizes = height, width, run, tile.step_k, unroll, blocks
             found.append((Thin(*sizes), (*sizes, arithmetic_instructions(tile, self.device), *a, *b, stored)))
         pinned = [
             x for x in found if pins.block_m in (None, x[0].height) and pins.block_n in (None, x[0].width)
@@ -137,31 +137,34 @@ class Prices:
                 if found
                 else f"params: {pins.stages} stages of the thin kernel don't fit in registers. Use fewer."
             )
-        # A tile of twice the result's width is never the fastest.
-        width = (1 if self.problem.m == 1 else THREADS) if self.swap else self.problem.n
-        return [x for x in pinned if x[0].width < 2 * width] or pinned
+        # A tile of twice the result's height or width is never the fastest.
+        rows, cols = (1 if self.problem.m == 1 else THREADS, self.problem.n)[:: -1 if self.swap else 1]
+        return [x for x in pinned if x[0].height < 2 * rows and x[0].width < 2 * cols] or pinned
 
-    def _shares(self, kernel: Thin, pins: Params) -> Iterator[tuple[int, bool, int]]:
-        """Yield the lanes, whether they are adjacent threads, and the parts."""
-        problem = self.oriented
-        along_k = {x.strides[-1] == 1 for x in (problem.a, problem.b.transposed())}
+    def _shares(self, kernel: Thin, pins: Params) -> Iterator[tuple[int, int]]:
+        """Yield the lanes and the parts."""
         for lanes in [pins.lanes] if pins.lanes else _LANES:
-            steps = ceil_div(problem.k, lanes * kernel.step_k)
+            steps = ceil_div(self.problem.k, lanes * kernel.step_k)
             if lanes > 1 and 2 * steps <= kernel.unroll and not pins.lanes:
                 continue
-            for are_adjacent in sorted(along_k | {True}) if 1 < lanes < THREADS else [True]:
-                may_split = lanes >= 8 and steps > 2 * kernel.unroll
-                for count in [pins.split] if pins.split else [1, -1, -4] if may_split else [1]:
-                    yield lanes, are_adjacent, count
+            may_split = lanes >= 8 and steps > 2 * kernel.unroll
+            for count in [pins.split] if pins.split else [1, -1, -4] if may_split else [1]:
+                yield lanes, count
 
-    def _estimate(self, ms: Array) -> costs.Estimate:
+    def count(self, ms: Array) -> tuple[costs.Grid, costs.Work]:
         m, n = (self.problem.n, ms) if self.swap else (ms, self.problem.n)
         moved = costs.bytes_moved(self.problem, ms)
-        return costs.estimate(self.traits, self.oriented, m, n, moved, self.device)
+        return costs.count(self.traits, self.oriented, m, n, moved, self.device)
 
-    def _way(self, estimate: costs.Estimate, index: int, column: int) -> Way:
-        time_us, span, band = (float(x[index, column]) for x in estimate)
-        kernel, x = self.kernels[index], self.traits
+    def _times(self, ms: Array) -> tuple[costs.Grid, Array]:
+        grid, work = self.count(ms)
+        return grid, np.where(
+            grid.tasks > MOST_TASKS, np.inf, costs.microseconds(work, self.device.rates.thin)
+        )
+
+    def _way(self, grid: costs.Grid, times: Array, index: int, column: int) -> Way:
+        span, is_adjacent, band, _ = (int(x[index, column]) for x in grid)
+        kernel, lanes = self.kernels[index], int(self.traits.lanes[index, 0])
         params = updated(
             NO_PINS,
             kernel="thin",
@@ -169,35 +172,39 @@ class Prices:
             block_m=kernel.height,
             block_n=kernel.width,
             stages=kernel.unroll,
-            split=ceil_div(self.problem.k, int(span)),
-            lanes=int(x.lanes[index, 0]),
+            split=ceil_div(self.problem.k, span),
+            lanes=lanes,
         )
-        return Way(time_us, params, kernel, bool(x.are_lanes_adjacent[index, 0]), int(span), int(band))
+        return Way(float(times[index, column]), params, kernel, Sharing(span, lanes, bool(is_adjacent)), band)
 
     def _best(self, ms: Array) -> list[Way]:
-        estimate = self._estimate(ms)
-        return [self._way(estimate, x, i) for i, x in enumerate(estimate.time_us.argmin(0).tolist())]
+        grid, times = self._times(ms)
+        return [self._way(grid, times, x, i) for i, x in enumerate(times.argmin(0).tolist())]
 
     def ranked(self, m: int) -> list[Way]:
-        estimate = self._estimate(np.array([m], float))
-        return [self._way(estimate, i, 0) for i in estimate.time_us[:, 0].argsort(kind="stable").tolist()]
+        grid, times = self._times(np.array([m], float))
+        return [self._way(grid, times, i, 0) for i in times[:, 0].argsort(kind="stable").tolist()]
 
     def reason(self, m: int) -> str:
         return reason_for([x[:2] for x in self.ranked(grid_point(m))])
 
     def kind_at(self, m: int) -> Hashable:
-        return self.table[m].kernel, self.table[m].params.split == 1
+        return self.table[m].params.split == 1
 
 
 _prices = lru_cache(maxsize=REMEMBERED)(Prices)
 
 
-def _with_longest_step(problem: Problem, height: int, width: int) -> ThreadTile:
+def prices_of(problem: Problem, device: Device, pins: Params) -> Prices:
+    return _prices(product_of(problem), device, pins)
+
+
+def _with_longest_step(problem: Problem, height: int, width: int, run: int) -> ThreadTile:
     """A step is one load deep, so that neighbouring lanes read neighbouring memory."""
     along_k = [x for x in (problem.a, problem.b.transposed()) if x.strides[-1] == 1]
     step_k = min(map(widest_vector, [x for x in along_k if x.rows > 1] or along_k), default=1)
     while True:
-        tile = ThreadTile.of(problem, height, width, step_k)
+        tile = ThreadTile.of(problem, height, width, step_k, run)
         if step_k == 1 or (
             step_k <= problem.k and sum(x.registers for x in loads_of(tile)) <= _LOADED_REGISTERS
         ):

@@ -24,25 +24,13 @@ def add(
 
     def launch_of(oriented: Problem) -> Launch:
         launch = kernel.launch(oriented, span, group)
-        return (
-            partial_sums.spread_evenly(launch, kernel.resident_blocks, time_us, device)
-            if params.split == 1
-            else launch
-        )
+        return partial_sums.spread_evenly(launch, kernel.resident_blocks, time_us, device)
 
     def stand_in(oriented: Problem) -> Launch:
         other, swap = prices.stand_in_for(kernel)
         return other.launch(oriented if swap == params.swap else oriented.transposed(), span, group)
 
     oriented = problem.transposed() if params.swap else problem
-    launch = partial_sums.add(
-        launches,
-        oriented,
-        params.split or 1,
-        launch_of,
-        stand_in,
-        kernel.warp_layout,
-        in_lanes=tiled.adds_in_lanes(problem, params.split or 1),
-    )
+    launch = partial_sums.add(launches, oriented, params.split or 1, launch_of, stand_in, kernel.warp_layout)
     launches.kinds[prices] = prices.kind_at
     return Choice(updated(params, group=group), launch, partial(prices.reason, problem.m), problem, time_us)
