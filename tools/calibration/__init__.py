@@ -1,0 +1,7 @@
+"""The parts of calibrate.py. `hopper` and `general` each fit some tables of rates, and have these names:
+
+TABLES                             the tables that it fits
+draw(rng)                          a random product
+worth_timing(corner, device, rng)  the params to time for it, and about how long one call takes
+counted(corner, device, params)    a kernel's work, as a `fitting.Counted`
+"""
