@@ -1,5 +1,6 @@
 """Gradients, against finite differences and against PyTorch's own."""
 
+import contextlib
 import threading
 
 import pytest
@@ -324,3 +325,26 @@ def test_gradients_share_no_memory(where, rows):
     assert (cotangent == 1).all()
     for y, once in zip((w, p, q), torch.autograd.grad(expected, (w, p, q), cotangent), strict=True):
         torch.testing.assert_close(y.grad, 2 * once)
+
+
+@pytest.mark.parametrize("is_simulated", [False, True])
+def test_repeated_backward_passes_follow_each_cotangents_strides_and_alignment(is_simulated):
+    random = torch.Generator().manual_seed(0)
+
+    def whole(*shape):
+        return torch.randint(-3, 4, shape, generator=random).float()
+
+    cotangents = [
+        lambda: whole(2, 3, 8),
+        lambda: whole(3, 2, 8).transpose(0, 1),
+        lambda: whole(8).expand(2, 3, 8),
+        lambda: whole(49)[1:].view(2, 3, 8),
+    ]
+    with gs.simulate() if is_simulated else contextlib.nullcontext():
+        for make in cotangents * 2:
+            for epilogue in (None, lambda y: y * y):
+                inputs = [whole(*shape).requires_grad_() for shape in ((2, 3, 4), (8, 4), (8,))]
+                cotangent, y = make(), torch.nn.functional.linear(*inputs)
+                expected = torch.autograd.grad(epilogue(y) if epilogue else y, inputs, cotangent)
+                found = torch.autograd.grad(gs.linear(*inputs, epilogue=epilogue), inputs, cotangent)
+                torch.testing.assert_close(found, expected, rtol=0, atol=0)

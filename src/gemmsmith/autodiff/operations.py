@@ -49,38 +49,56 @@ class Operations:
         return x if tuple(x.shape) == shape else self.apply(lambda y: broadcast_to(y, shape), x)
 
 
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    places: list[int]  # of its arguments
+    results: range  # their places
+
+
 class Tape(Operations):
     """A tape records a rule as it runs, to repeat it on other arrays of the same shapes and types."""
 
     def __init__(self, framework: Framework, inputs: Sequence[Any]) -> None:
         super().__init__(framework)
         self._count = len(inputs)
-        self._steps: list[tuple[Callable[..., Any], list[int]]] = []
+        self._steps: list[_Step] = []
         # Each array's place among the inputs and the steps' results. If an id is used again, it is by a later
         # result, which then replaces the entry.
         self._places = {id(x): place for place, x in enumerate(inputs)}
 
+    def place_of(self, x: Any) -> int:
+        return self._places[id(x)]
+
     def apply(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        self._steps.append((function, [self._places[id(x)] for x in arrays]))
-        result = function(*arrays)
-        for x in result if type(result) is tuple else (result,):
-            self._places[id(x)] = self._count
-            self._count += 1
+        return self.record(function, list(map(self.place_of, arrays)), function(*arrays))
+
+    def record(self, function: Callable[..., Any], places: list[int], result: Any) -> Any:
+        """Add a step that gave `result` for the arrays at those places, and return the result."""
+        results, first = result if type(result) is tuple else (result,), self._count
+        self._count += len(results)
+        self._places |= {id(x): place for place, x in enumerate(results, first)}
+        self._steps.append(_Step(function, places, range(first, self._count)))
         return result
 
     def replayer(self, outputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
-        """Return a function from inputs to outputs. It clears each value in its list after its last use."""
-        wanted = [None if x is None else self._places[id(x)] for x in outputs]
-        last_uses = {place: i for i, (_, places) in enumerate(self._steps) for place in places}
-        steps = [
-            (function, _getter(places), [x for x in places if last_uses[x] == i and x not in wanted])
-            for i, (function, places) in enumerate(self._steps)
-        ]
+        """Return a function from inputs to outputs, which skips the steps that no output needs.
+
+        It clears each value in its list after its last use.
+        """
+        wanted = [None if x is None else self.place_of(x) for x in outputs]
+        needed, steps = set(wanted), list[tuple[Any, ...]]()
+        for function, places, results in reversed(self._steps):
+            if not needed.isdisjoint(results):
+                where = slice(results.start, results.stop)
+                steps.insert(0, (function, _getter(places), where, list(set(places) - needed)))
+                needed.update(places)
+        blanks = [None] * sum(len(x.results) for x in self._steps)
 
         def replay(values: list[Any]) -> list[Any]:
-            for function, arguments_in, finished in steps:
+            values += blanks
+            for function, arguments_in, where, finished in steps:
                 result = function(*arguments_in(values))
-                values += result if type(result) is tuple else (result,)
+                values[where] = result if type(result) is tuple else (result,)
                 for place in finished:
                     values[place] = None
             return [None if place is None else values[place] for place in wanted]

@@ -204,13 +204,13 @@ def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
 
 def _plan(signature: Signature) -> BoundPlan | None:
     with contextlib.suppress(ValueError):  # PyTorch then raises its own error, or resizes `out`
-        if needs_little_scratch(signature):
+        if _needs_little_scratch(signature):
             plan: BoundPlan = current.get().bound_plan(*signature)
             return plan
     return None
 
 
-def needs_little_scratch(signature: Signature) -> bool:
+def _needs_little_scratch(signature: Signature) -> bool:
     """Return whether our kernels can replace PyTorch's for this product without using more memory."""
     views = signature.views
     backend = backend_for(views[0].device, current.get().simulator)

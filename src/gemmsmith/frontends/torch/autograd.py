@@ -17,10 +17,12 @@ from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
 from gemmsmith.expression import with_pytorch_slopes
 from gemmsmith.expression.reductions import returns_only_indices
-from gemmsmith.frontends.torch.guards import is_autocasting
+from gemmsmith.frontends.torch.direct_tape import DirectTape
+from gemmsmith.frontends.torch.guards import Recognizer, is_autocasting, recognizer
 from gemmsmith.runtime.binding import BoundPlan
 from gemmsmith.runtime.context import Context, current
 
+_MOST_REPLAYS = 8  # Layers of one shape share a Node, and their cotangents' strides may differ.
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -113,6 +115,7 @@ class Node:
             if self.wanted[slot] and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
         ]
         self.last_replay: tuple[Any, Any] = None, None
+        self.direct_replays: list[tuple[Any, Recognizer, Callable[[list[Any]], list[Any]]]] = []
 
     def recompute_saved(self, values: list[Any], numbers: Sequence[Any]) -> None:
         """Replace the saved values in `gradients`' list with ones that a second derivative can follow."""
@@ -125,26 +128,36 @@ class Node:
         )
         values[kept : kept + len(results) - self.count] = results[self.count :]
 
-    def gradients(self, values: list[Any], numbers: Sequence[Any]) -> list[Any]:
+    def gradients(self, values: list[Any], numbers: Sequence[Any], *, has_own_context: bool) -> list[Any]:
         """Return the gradient of each tensor.
 
         `values` lists the kept tensors, saved values, cotangents and held tensors. The list is cleared.
+        `has_own_context` is true if the current context is the forward pass's.
         """
         inputs = len(values) - self.count - len(self.held)
         # The recorded steps depend on which results have a cotangent, and have the numbers built in.
         key = self.count > 1 and [x is None for x in values[inputs:]], numbers and repr(numbers)
-        replayed, replay = self.last_replay
-        if key == replayed:
-            return replay(values)  # type: ignore[no-any-return]
+        given, recognize = [x for x in values if x is not None], None
+        if has_own_context and not _is_grad_enabled():
+            for known, recognize, replay in self.direct_replays:
+                if known == key and recognize(given):
+                    del given
+                    return replay(values)
+            recognize = recognizer(given, ())
+        # A tape identifies tensors by id, so it can't record a call in which one tensor appears twice.
+        can_record = len(set(map(id, given))) == len(given)
+        del given
+        if not (recognize and can_record) and key == self.last_replay[0]:
+            return self.last_replay[1](values)  # type: ignore[no-any-return]
         tensors = list(self.outlines)
         for slot, x in zip(
             self.kept + self.held, values[: len(self.kept)] + values[inputs + self.count :], strict=True
         ):
             tensors[slot] = x
         saved, cotangents = values[len(self.kept) : inputs], values[inputs : inputs + self.count]
-        given = [id(x) for x in values if x is not None]
-        # A tape identifies tensors by id, so it can't record a call in which one tensor appears twice.
-        tape = Tape(self.framework, values) if len(set(given)) == len(given) else None
+        tape = None
+        if can_record:
+            tape = (DirectTape if recognize else Tape)(self.framework, values)
         values.clear()
         ops = tape or Operations(self.framework)
         found = vjp(self.derivative, ops, tensors, numbers, saved, cotangents, self.column_major)
@@ -154,7 +167,12 @@ class Node:
                 found[slot] = ops.apply(
                     lambda x, shape=shape, dtype=dtype: x.new_zeros(shape, dtype=dtype), like
                 )
-        if tape:
+        if tape and recognize:
+            self.direct_replays = [
+                (key, recognize, tape.replayer(found)),
+                *self.direct_replays[:_MOST_REPLAYS],
+            ]
+        elif tape:
             self.last_replay = key, tape.replayer(found)
         return found
 
@@ -180,14 +198,16 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         node, numbers, context, held = ctx.state
         values = [*ctx.saved_tensors, *cotangents, *held]
-        if context is current.get() and not (node.saves_values or is_autocasting()):
-            return None, None, None, *node.gradients(values, numbers)
+        if node.saves_values:
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The products need the room.
+        must_recompute = node.saves_values and _is_grad_enabled()
+        if context is current.get() and not (must_recompute or is_autocasting()):
+            return None, None, None, *node.gradients(values, numbers, has_own_context=True)
         with as_in_forward_pass(context):
-            if node.saves_values:
-                ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The products need the room.
-                if _is_grad_enabled():
-                    node.recompute_saved(values, numbers)
-            return None, None, None, *node.gradients(values, numbers)
+            if must_recompute:
+                node.recompute_saved(values, numbers)
+            gradients = node.gradients(values, numbers, has_own_context=context is current.get())
+            return None, None, None, *gradients
 
 
 # `Function.apply` adds Python of its own, which only tensors from `torch.func` need.
