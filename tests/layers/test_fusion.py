@@ -523,3 +523,33 @@ def test_200_steps_of_training_follow_stocks_loss(counted, monkeypatch):
     assert counted["linear_cross_entropy"] == 200
     assert curves[0][-1] < 0.75 * curves[0][0]
     assert gap < 0.01
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_a_layer_norm_is_ours_until_it_gets_a_hook(monkeypatch):
+    stock = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)).to("cuda", torch.bfloat16)
+    nn.init.normal_(stock[2].bias)
+    model, x = gt.convert(copy.deepcopy(stock)), torch.randn(5, 64, device="cuda", dtype=torch.bfloat16)
+    with torch.no_grad():
+        expected = stock(x)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "layer_norm", None)
+            assert_close(model(x), expected, rtol=0.03, atol=0.03)
+        model[2].register_forward_hook(lambda module, given, y: -y)
+        assert_close(model(x), -expected, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fuse", [False, True])
+def test_on_the_gpu_autocast_casts_a_shared_weight_once(fuse):
+    stock = nn.Sequential(nn.Linear(1024, 1024), nn.GELU()).cuda()
+    x, found = torch.randn(8, 1024, device="cuda"), []
+    for model in (stock, gt.convert(copy.deepcopy(stock), fuse=fuse)):
+        with torch.autocast("cuda", torch.bfloat16):
+            first = model(x)
+            before = torch.cuda.memory_allocated()
+            y = model(model(first))
+            assert torch.cuda.memory_allocated() - before < 2**20  # a cast takes 2 MiB
+        found.append(torch.autograd.grad(y.sum(), list(model.parameters())))
+    for ours, theirs in zip(*reversed(found), strict=True):
+        assert torch.dist(ours, theirs) < 0.02 * theirs.norm()

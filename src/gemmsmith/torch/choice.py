@@ -25,10 +25,18 @@ def is_ours_faster(a: Any, b: Any) -> bool:
     return bool(a.is_cpu or a.dtype in _NARROW_FLOATS or (a.dtype == torch.float32 and allows_tf32(a)))
 
 
+def leads_on_layer(x: Any) -> bool:
+    """Return whether our kernels should compute a dense layer of this input.
+
+    In TF32, its backward products would copy both operands, which costs memory and gains no time.
+    """
+    if x.is_cuda and x.dtype in _NARROW_FLOATS:
+        return is_hopper(x.get_device())
+    return leads_on(x) and not (x.is_cuda and torch.is_grad_enabled() and allows_tf32(x))
+
+
 def leads_on(x: Any) -> bool:
-    """Return whether our kernels should compute a dense layer of this input, which autocast may narrow."""
-    if x.dtype in _NARROW_FLOATS:
-        return is_on_hopper(x)
+    """Return whether our kernels should multiply this input, which autocast may narrow."""
     is_narrowed = x.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
     return is_on_hopper(x) if is_narrowed else is_ours_faster(x, x)
 

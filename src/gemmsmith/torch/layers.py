@@ -16,7 +16,8 @@ from gemmsmith.api.products import linear
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
-from gemmsmith.torch.choice import leads_on
+from gemmsmith.frontends.torch.guards import is_autocasting
+from gemmsmith.torch.choice import leads_on_layer
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
 from gemmsmith.torch.specs import DENSE, specs_of
 from gemmsmith.torch.stored import Stored, stored_parameter
@@ -45,7 +46,13 @@ class Layer(nn.Module):  # type: ignore[misc]
     def is_left_to_pytorch(self, input: Any) -> bool:
         """Return whether PyTorch's product would be faster, and nothing needs ours."""
         is_ordinary = self.is_drop_in and self.epilogue is None and not self.batch_invariant
-        return is_ordinary and "matrix" not in self._modules and not leads_on(input)
+        return is_ordinary and "matrix" not in self._modules and not leads_on_layer(input)
+
+    def cast_by_autocast(self, weight: Any) -> Any:
+        """Under autocast, return the cast of a float32 weight that PyTorch keeps until the block ends."""
+        is_cached = self.is_drop_in and type(weight) is nn.Parameter and weight.dtype == torch.float32
+        # Python reaches that cache only through an operator that autocasts, and this one returns a view.
+        return torch.einsum("...", weight) if is_cached and weight.is_cuda else weight
 
     def operand(self) -> Any:
         """Return the weight as `gs.linear` takes it."""
@@ -82,6 +89,8 @@ class Layer(nn.Module):  # type: ignore[misc]
             weight = operand.T if is_transposed else operand
             if input.shape[-1:] == weight.shape[1:]:
                 return nn.functional.linear(input, weight, bias)
+        if is_eager and is_autocasting():
+            operand = self.cast_by_autocast(operand)
         dtype = input.dtype
         if (matrix is None or type(operand) is BlockSparse) and dtype != operand.dtype:
             check_mixed_types(input, operand.dtype)

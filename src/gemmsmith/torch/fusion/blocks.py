@@ -12,7 +12,7 @@ import torch
 
 from gemmsmith.frontends.torch.guards import is_autocasting
 from gemmsmith.torch.fusion.guards import Guards
-from gemmsmith.torch.fusion.patterns import fold_epilogues, fold_norm
+from gemmsmith.torch.fusion.patterns import fold_epilogues, fold_layer_norms, fold_norm
 from gemmsmith.torch.fusion.plans import place_of, plan_for
 from gemmsmith.torch.fusion.tracing import Node, trace
 
@@ -44,12 +44,12 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or kwargs or not args or (place := place_of(args[0])) is None:
             return forward(self, *args, **kwargs)
-        key = [place, is_autocasting(), torch.is_grad_enabled()]
+        key: tuple[Any, ...] = place, is_autocasting(), torch.is_grad_enabled()
         for x in args:
             if type(x) is not torch.Tensor or x.is_nested:
                 return forward(self, *args)
-            key.append(x.dtype)
-        if (plan := plan_for(self, tuple(key), make, args)) is None:
+            key += (x.dtype,)
+        if (plan := plan_for(self, key, make, args)) is None:
             return forward(self, *args)
         for position, width in plan.widths:
             *rows, last = args[position].shape or (None,)
@@ -85,6 +85,8 @@ def _rewritten(
     widths = [(nodes.index(x), width) for x, width in fold_epilogues(nodes, result, saved_dtype)]
     if not any(x.kind in ("product", "norm") for x in nodes):
         return None
+    if not (torch.is_grad_enabled() or is_autocasting()):
+        fold_layer_norms(nodes, guards)
     return _Rewritten(_compiled(nodes, result), widths)
 
 

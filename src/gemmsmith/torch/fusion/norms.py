@@ -1,4 +1,4 @@
-"""An RMS norm in one kernel. Ours has no gradient, so PyTorch's takes the calls that need one."""
+"""A norm in one kernel. Ours has no gradient, so PyTorch's takes the calls that need one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from gemmsmith.arrays import library_of
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.core.view import View
 from gemmsmith.frontends.torch.autograd import wants_gradient
+from gemmsmith.frontends.torch.dispatch import remember
 from gemmsmith.frontends.torch.guards import Recognizer, recognizer
-from gemmsmith.kernels.copies import rms_norm as kernel
-from gemmsmith.runtime.context import MOST_PLANS, backend_for, current
+from gemmsmith.kernels.copies import norm as kernel
+from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.torch.choice import is_on_hopper
 
 _MOST_ROWS = 2**31 - 2**10
@@ -32,41 +33,47 @@ def norm(x: Any, weight: Any, epsilon: float, offset: float) -> Any:
     return torch.addcmul(y, y, weight).to(x.dtype)
 
 
-def by_our_kernel(x: Any, weight: Any, epsilon: float, offset: float) -> Any:
+def layer_norm(module: Any, x: Any) -> Any:
+    """Call an `nn.LayerNorm` that has no hook. Our kernel takes the host half as long as PyTorch's."""
+    weight, bias = module._parameters["weight"], module._parameters["bias"]
+    y = by_our_kernel(x, weight, module.eps, 0.0, bias) if x.is_cuda else None
+    return module(x) if y is None else y
+
+
+def by_our_kernel(x: Any, weight: Any, epsilon: float, offset: float, bias: Any = None) -> Any:
     """Return the norm from our kernel, or None if the kernel can't take these tensors."""
-    tensors, shortcuts = [x, weight], current.get().shortcuts
+    tensors, shortcuts = [x, weight] if bias is None else [x, weight, bias], current.get().shortcuts
     if wants_gradient(tensors):
         return None
-    known = shortcuts.get(key := (kernel, x.shape, x.dtype, x.get_device(), epsilon, offset))
+    known = shortcuts.get(key := (kernel, x.shape, x.dtype, x.get_device(), epsilon, offset, len(tensors)))
     if known is None or not (addresses := known[0](tensors)):
-        if (known := _bound(x, weight, epsilon, offset)) is None:
+        if (known := _bound(tensors, epsilon, offset)) is None:
             return None
-        if len(shortcuts) >= MOST_PLANS:
-            shortcuts.clear()
-        shortcuts[key], addresses = known, known[0](tensors)
+        remember(shortcuts, key, known)
+        addresses = known[0](tensors)
     return known[1](addresses)
 
 
-def _bound(
-    x: Any, weight: Any, epsilon: float, offset: float
-) -> tuple[Recognizer, Callable[..., Any]] | None:
+def _bound(tensors: list[Any], epsilon: float, offset: float) -> tuple[Recognizer, Callable[..., Any]] | None:
+    x, weight, *_ = tensors
     row_bytes = weight.numel() * weight.itemsize
-    if x.shape[-1:] != weight.shape or (x.dtype, x.device) != (weight.dtype, weight.device):
+    if any((y.shape, y.dtype, y.device) != (x.shape[-1:], x.dtype, x.device) for y in tensors[1:]):
         return None
-    if not (x.numel() and x.is_contiguous() and weight.is_contiguous() and is_on_hopper(x)):
+    if not (x.numel() and all(y.is_contiguous() for y in tensors) and is_on_hopper(x)):
         return None
     if (rows := x.numel() // len(weight)) > _MOST_ROWS or row_bytes > kernel.MOST_ROW_BYTES:
         return None
-    recognize = recognizer([x, weight], ())
-    if not recognize or any(y % VECTOR_BYTES for y in (x.data_ptr(), weight.data_ptr(), row_bytes)):
+    recognize = recognizer(tensors, ())
+    if not recognize or row_bytes % VECTOR_BYTES or any(y.data_ptr() % VECTOR_BYTES for y in tensors):
         return None
     library = library_of(type(x))
     view = View.of(library, library.describe(x))
-    shapes = (rows, len(weight)), (len(weight),), (rows, len(weight))
+    shapes = (rows, len(weight)), *[(len(weight),) for _ in tensors[1:]], (rows, len(weight))
     regions = [View.row_major(shape, view.dtype, view.device, i).region for i, shape in enumerate(shapes)]
     backend = backend_for(view.device, current.get().simulator)
     assert backend is not None
-    start = backend.bind([kernel.launch(regions[0], regions[1], regions[2], epsilon, offset)])
+    bias = regions[2] if len(tensors) > 2 else None
+    start = backend.bind([kernel.launch(regions[0], regions[1], bias, regions[-1], epsilon, offset)])
     allocate, stream = (
         library.allocator(view.shape, view.dtype, view.device),
         library.stream_getter(view.device),

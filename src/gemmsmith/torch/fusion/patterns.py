@@ -10,7 +10,8 @@ import torch
 
 from gemmsmith.expression.traced import Traced
 from gemmsmith.frontends.torch.guards import is_autocasting
-from gemmsmith.torch.fusion.norms import norm
+from gemmsmith.torch.fusion.guards import MISSING, Guards
+from gemmsmith.torch.fusion.norms import layer_norm, norm
 from gemmsmith.torch.fusion.products import FusedProduct, can_share
 from gemmsmith.torch.fusion.tracing import ELEMENTWISE, Node, is_in_place
 from gemmsmith.torch.stored import Stored
@@ -143,6 +144,21 @@ def fold_norm(nodes: list[Node], result: Node) -> None:
     if epsilon and weight and not (is_narrowed or has_others) and x.dtype == result.dtype in _FLOATS:
         result.become(Node("norm", norm, (x, weight, float(epsilon), float(is_offset))))
         nodes[:] = [*(y for y in nodes if y.kind == "input"), weight, result]
+
+
+def fold_layer_norms(nodes: list[Node], guards: Guards) -> None:
+    """Give our kernel the calls of each plain `nn.LayerNorm` with a weight and a bias."""
+    for node in nodes:
+        if node.kind != "module" or type(module := node.function) is not torch.nn.LayerNorm:
+            continue
+        if guards.has_hooks(module) or guards.read(vars(module), "forward") is not MISSING:
+            continue
+        forward, parameters = guards.read_method(module, "forward"), module._parameters
+        is_plain = getattr(forward, "__globals__", None) is vars(torch.nn.modules.normalization)  # or patched
+        if is_plain and all(parameters.get(name) is not None for name in ("weight", "bias")):
+            for name in ("weight", "bias"):
+                guards.read_tensor(parameters, name)
+            node.become(Node("norm", partial(layer_norm, module), node.args))
 
 
 def _uncast(node: Node) -> Node:

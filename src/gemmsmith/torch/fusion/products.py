@@ -10,6 +10,7 @@ from gemmsmith.expression import Recording, record
 from gemmsmith.expression.traced import apply
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
+from gemmsmith.frontends.torch.guards import is_autocasting
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
 from gemmsmith.torch.specs import interned, specs_of
 from gemmsmith.torch.stored import Stored
@@ -58,6 +59,8 @@ class FusedProduct:
             if (bias := parameters["bias"]) is not None:
                 biases.append(bias)
                 key += 1
+        if is_autocasting() and not weights:
+            arrays[1:] = [layer.cast_by_autocast(y) for layer, y in zip(self.layers, arrays[1:], strict=True)]
         first, dtype = weights[0] if weights else arrays[1], x.dtype
         if (not weights or type(first) is BlockSparse) and dtype != first.dtype:
             check_mixed_types(x, first.dtype)

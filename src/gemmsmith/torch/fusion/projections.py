@@ -25,6 +25,7 @@ from gemmsmith.torch.fusion.tracing import trace
 from gemmsmith.torch.layers import interceptions
 
 _MOST_LAYERS = 6  # that share a launch
+_METHOD_DEPTH = 5  # in the stack of `is_starting`, if the method calls the layer directly
 _READERS = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict
 _CALLERS = "gemmsmith.torch.", "torch.nn.", "peft."  # whose frames lie between a method and its layer
 
@@ -33,13 +34,20 @@ class _Group(NamedTuple):
     product: FusedProduct
     code: CodeType  # of the forward method
     lines: set[int]  # on which it calls the first layer
+    known: set[int]  # the instructions that were found to lie on those lines
 
     def is_starting(self) -> bool:
         """Return whether the first layer is being called from an analyzed line, and not, say, by a helper."""
-        frame: Any = sys._getframe(3)  # the caller of the layer's forward method
+        frame: Any = sys._getframe(_METHOD_DEPTH)
+        if frame.f_code is self.code and frame.f_lasti in self.known:
+            return True
+        frame = sys._getframe(1)
         while frame.f_code is not self.code and frame.f_globals.get("__name__", "").startswith(_CALLERS):
             frame = frame.f_back
-        return frame.f_code is self.code and frame.f_lineno in self.lines
+        if frame.f_code is not self.code or frame.f_lineno not in self.lines:
+            return False
+        self.known.add(frame.f_lasti)
+        return True
 
 
 def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
@@ -90,7 +98,7 @@ def _groups(module: Any, forward: Callable[..., Any], guards: Guards) -> dict[An
         is_always = all(method.calls[name] == len(places) for name in names)
         if len(layers) > 1 and is_always and groups.keys().isdisjoint(layers) and can_share(layers):
             product = FusedProduct(layers, lambda *results: results)
-            groups |= dict.fromkeys(layers, _Group(product, function.__code__, set().union(*places)))
+            groups |= dict.fromkeys(layers, _Group(product, function.__code__, set().union(*places), set()))
     return groups
 
 

@@ -1,11 +1,11 @@
-"""The kernel for an RMS norm, which converted models use on Hopper."""
+"""The kernel for an RMS norm or a layer norm, which converted models use on Hopper."""
 
 import pytest
 from support.compiling import complaints
 from support.targets import on
 
 from gemmsmith import lang
-from gemmsmith.kernels.copies import rms_norm
+from gemmsmith.kernels.copies import norm
 
 torch = pytest.importorskip("torch")
 
@@ -37,6 +37,18 @@ def test_each_element_is_within_one_rounding(target, shape, dtype, offset):
 
 
 @on("torch_simulator", "torch_gpu")
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 13, 136), "bfloat16"), ((5, 1100), "float32")])
+def test_a_layer_norm_keeps_its_digits_far_from_zero(target, shape, dtype):
+    torch.manual_seed(0)
+    dtype = getattr(torch, dtype)
+    x = (torch.randn(shape) + 50).to(target.device, dtype)
+    weight, bias = torch.randn(2, shape[-1]).to(target.device, dtype)
+    expected = torch.nn.functional.layer_norm(x.double(), shape[-1:], weight.double(), bias.double())
+    found = by_our_kernel(x, weight, 1e-5, 0.0, bias).double()
+    torch.testing.assert_close(found, expected, rtol=torch.finfo(dtype).eps / 2, atol=5e-5)
+
+
+@on("torch_simulator", "torch_gpu")
 def test_what_it_cannot_take_is_declined(target):
     x, weight = torch.ones(4, 64, device=target.device), torch.ones(64, device=target.device)
     assert torch.equal(by_our_kernel(x, weight, 0.0, 0.0), x)
@@ -47,6 +59,7 @@ def test_what_it_cannot_take_is_declined(target):
 
 
 @pytest.mark.exhaustive
-def test_the_longest_row_compiles_cleanly():
-    program = rms_norm._program(lang.BF16, rms_norm.MOST_ROW_BYTES // 2, rms_norm.THREADS)
+@pytest.mark.parametrize("is_layer_norm", [False, True])
+def test_the_longest_row_compiles_cleanly(is_layer_norm):
+    program = norm._program(lang.BF16, norm.MOST_ROW_BYTES // 2, norm.THREADS, is_layer_norm)
     assert not complaints(lang.to_cuda(program))
