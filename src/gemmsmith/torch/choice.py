@@ -30,9 +30,12 @@ def leads_on_layer(x: Any) -> bool:
 
     In TF32, its backward products would copy both operands, which costs memory and gains no time.
     """
-    if x.is_cuda and x.dtype in _NARROW_FLOATS:
-        return is_hopper(x.get_device())
-    return leads_on(x) and not (x.is_cuda and torch.is_grad_enabled() and allows_tf32(x))
+    if not x.is_cuda:
+        return leads_on(x)
+    if x.dtype is torch.float32:
+        is_narrow = torch.is_autocast_enabled("cuda") or (not torch.is_grad_enabled() and allows_tf32(x))
+        return is_narrow and is_hopper(x.get_device())
+    return x.dtype in _NARROW_FLOATS and is_hopper(x.get_device())
 
 
 def leads_on(x: Any) -> bool:

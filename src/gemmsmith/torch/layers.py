@@ -18,7 +18,7 @@ from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.frontends.torch.guards import is_autocasting
 from gemmsmith.torch.choice import leads_on_layer
-from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, autocast_operands, check_mixed_types
 from gemmsmith.torch.specs import DENSE, specs_of
 from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
@@ -47,12 +47,6 @@ class Layer(nn.Module):  # type: ignore[misc]
         """Return whether PyTorch's product would be faster, and nothing needs ours."""
         is_ordinary = self.is_drop_in and self.epilogue is None and not self.batch_invariant
         return is_ordinary and "matrix" not in self._modules and not leads_on_layer(input)
-
-    def cast_by_autocast(self, weight: Any) -> Any:
-        """Under autocast, return the cast of a float32 weight that PyTorch keeps until the block ends."""
-        is_cached = self.is_drop_in and type(weight) is nn.Parameter and weight.dtype == torch.float32
-        # Python reaches that cache only through an operator that autocasts, and this one returns a view.
-        return torch.einsum("...", weight) if is_cached and weight.is_cuda else weight
 
     def operand(self) -> Any:
         """Return the weight as `gs.linear` takes it."""
@@ -87,10 +81,13 @@ class Layer(nn.Module):  # type: ignore[misc]
 
         if is_eager and self.is_left_to_pytorch(input):
             weight = operand.T if is_transposed else operand
-            if input.shape[-1:] == weight.shape[1:]:
+            try:
                 return nn.functional.linear(input, weight, bias)
-        if is_eager and is_autocasting():
-            operand = self.cast_by_autocast(operand)
+            except RuntimeError:
+                if input.shape[-1:] == weight.shape[1:]:  # otherwise our own error says more
+                    raise
+        if is_eager and is_autocasting() and self.is_drop_in and matrix is None:
+            input, operand = autocast_operands(input, operand)
         dtype = input.dtype
         if (matrix is None or type(operand) is BlockSparse) and dtype != operand.dtype:
             check_mixed_types(input, operand.dtype)

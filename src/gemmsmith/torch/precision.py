@@ -10,6 +10,7 @@ from gemmsmith.frontends.torch.autocast import ELIGIBLE
 from gemmsmith.runtime.context import current
 
 TF32_TYPES = frozenset({torch.float32, torch.complex64})
+_einsum = torch._C._VariableFunctions.einsum  # without the Python of `torch.einsum`, which takes 2 µs
 _HAS_FP32_PRECISION = torch.__version__ >= "2.9"
 
 
@@ -21,6 +22,20 @@ def check_mixed_types(x: Any, weight_dtype: Any) -> None:
             f"the input is {x.dtype} and the weight is {weight_dtype}. "
             "Convert one of them to the other's dtype, or use `torch.autocast`."
         )
+
+
+def autocast_operands(x: Any, *weights: Any) -> list[Any]:
+    """Cast a dense layer's float32 operands on a GPU as autocast does, which keeps each weight's cast.
+
+    Python reaches that cache only through an operator that autocasts, and this einsum just returns a view.
+    """
+    if not (type(x) is torch.Tensor and x.is_cuda and torch.is_autocast_enabled("cuda")):
+        return [x, *weights]
+    operands = [x.to(dtype=torch.get_autocast_dtype("cuda")) if x.dtype is torch.float32 else x]
+    for y in weights:
+        is_kept = type(y) is torch.nn.Parameter and y.dtype is torch.float32
+        operands.append(_einsum("...", (y,)) if is_kept else y)
+    return operands
 
 
 def allows_tf32(x: Any) -> bool:

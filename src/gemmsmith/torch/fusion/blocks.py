@@ -22,6 +22,7 @@ _HAS_FUSED_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 class _Rewritten(NamedTuple):
     function: Callable[..., Any]  # takes the method's tensors
     widths: list[tuple[int, int]]  # the position and the width of each tensor that an epilogue reads
+    fuses: bool  # Even if not, the function is quicker than the method, since it calls fewer modules.
 
 
 def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
@@ -29,7 +30,8 @@ def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
     count = sum(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in parameters)
     tensors = itertools.chain(module.parameters(), module.buffers())
     dtype = next((x.dtype for x in tensors if x.is_floating_point()), None)
-    return bool(count and _rewritten(module, forward, [dtype] * count, Guards(module), lambda layer: True))
+    found = count and _rewritten(module, forward, [dtype] * count, Guards(module), lambda layer: True)
+    return bool(found and found.fuses)
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,11 +85,10 @@ def _rewritten(
     if _HAS_FUSED_NORM:
         fold_norm(nodes, result)
     widths = [(nodes.index(x), width) for x, width in fold_epilogues(nodes, result, saved_dtype)]
-    if not any(x.kind in ("product", "norm") for x in nodes):
-        return None
+    fuses = any(x.kind in ("product", "norm") for x in nodes)
     if not (torch.is_grad_enabled() or is_autocasting()):
         fold_layer_norms(nodes, guards)
-    return _Rewritten(_compiled(nodes, result), widths)
+    return _Rewritten(_compiled(nodes, result), widths, fuses)
 
 
 def _compiled(nodes: list[Node], result: Node) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from gemmsmith.expression.traced import apply
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.frontends.torch.guards import is_autocasting
-from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, check_mixed_types
+from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, autocast_operands, check_mixed_types
 from gemmsmith.torch.specs import interned, specs_of
 from gemmsmith.torch.stored import Stored
 
@@ -39,7 +39,7 @@ class FusedProduct:
         self, layers: Sequence[Any], epilogue: Callable[..., Any], extras: int = 0, halves: bool = False
     ) -> None:
         self.layers, self.epilogue, self.extras, self.halves = layers, epilogue, extras, halves
-        self.is_stored = isinstance(layers[0], Stored)
+        self.is_stored, self.is_drop_in = isinstance(layers[0], Stored), all(x.is_drop_in for x in layers)
         self.specs: dict[Any, tuple[Spec, Any, Any]] = {}  # each with its numbers, and its key's objects
         self._spec(None, None)  # which raises if it is no epilogue
 
@@ -59,8 +59,8 @@ class FusedProduct:
             if (bias := parameters["bias"]) is not None:
                 biases.append(bias)
                 key += 1
-        if is_autocasting() and not weights:
-            arrays[1:] = [layer.cast_by_autocast(y) for layer, y in zip(self.layers, arrays[1:], strict=True)]
+        if is_autocasting() and self.is_drop_in and not weights:
+            x, *_ = arrays = autocast_operands(*arrays)
         first, dtype = weights[0] if weights else arrays[1], x.dtype
         if (not weights or type(first) is BlockSparse) and dtype != first.dtype:
             check_mixed_types(x, first.dtype)
