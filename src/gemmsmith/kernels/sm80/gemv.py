@@ -113,6 +113,9 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     )
     if decoder.table:
         lang.prefetch(decoder.table.values, 0, thread == 0)
+    if decoder.table and decoder.table.nested:
+        lang.prefetch(decoder.table.nested, 8 * thread, thread < 32)
+    stream.prefetch(lang.warp_index() * (4 * shape.span))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     sums = _multiply(kernel, decoder, stream)

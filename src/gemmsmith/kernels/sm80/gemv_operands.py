@@ -100,6 +100,9 @@ class Stream:
         stage = (self.memory + self.stage * self.shape.stage_bytes).view(self.shape.dtype)
         return swizzled(stage, _BOX_DEPTH, k // _BOX_DEPTH * self.shape.block_n + row, k % _BOX_DEPTH)
 
+    def prefetch(self, k: Value) -> None:
+        """Bring the first piece to the L2. Only on GPUs with TMA can a kernel start early enough to gain."""
+
     def fetch(self, number: int, k: Value) -> None:
         """Refill a piece of this stage, from `k` on."""
         shape = self.shape
@@ -165,6 +168,11 @@ class BoxStream(Stream):
 
     def _corner(self, down: int, k: Value) -> tuple[Index, Index, Index]:
         return 0, (self.top + down) // (1 + self.shape.neighbours), k // (8 // self.shape.bits)
+
+    def prefetch(self, k: Value) -> None:
+        with when(k < self.k), when(lang.elect_one()):
+            for down in self.shape.pieces[0]:
+                lang.tma_prefetch(self.maps[0], self._corner(down, k))
 
     def _barrier(self, number: int) -> Shared:
         return self.filled + (self.stage * len(self.shape.pieces) + number)
