@@ -103,6 +103,17 @@ def test_gate_and_up_of_experts(target, kind):
     assert not target.simulator or kind == "int4_ordered" or len(target.simulator.launches) == 1
 
 
+@pytest.mark.parametrize("kernel", ["streaming", "persistent", "portable"])
+def test_codes_kept_for_the_fp8_tensor_cores_decode_too(target, kernel):
+    """They stay in their natural order. Blocks of 32 columns rule those tensor cores out."""
+    (w, values), x = quantized(target, "fp8", (40, 224), block=(8, 32)), integers((9, 224))
+    natural = gs.QuantizedWeight(**w.unpacked() | {"activations": "fp8"})
+    got = gs.linear(target.input(x), natural, out_dtype=F32, params=gs.Params(kernel=kernel, pack=False))
+    target.check(got, product(x, values.T))
+    assert (target.result(natural.arrays["codes"]) != target.result(w.arrays["codes"])).any()
+    assert_same_bits(target.result(natural.dequantize(F32)), values)
+
+
 def test_zero_points_may_be_for_blocks_of_rows(target):
     (w, values), x = quantized(target, "int4", (50, 160), block=(3, 32)), integers((20, 160))
     for rows in (4, 20):

@@ -27,7 +27,7 @@ from gemmsmith.arrays import CPU, numpy_dtype
 from gemmsmith.core.call import Formatted, Operand, Part
 from gemmsmith.core.view import transposed_axes
 from gemmsmith.formats.layouts import MOST_ROWS
-from gemmsmith.formats.quantization import BITS, NF4, Quantization
+from gemmsmith.formats.quantization import BITS, EXACT, NF4, Quantization
 from gemmsmith.lang.types import BF16, E4M3, F16, F32, I8, I32, U8, DType
 from gemmsmith.runtime.context import current
 
@@ -212,9 +212,8 @@ class QuantizedWeight(Formatted):
             dense = self._form.read([to_host(x) for x in self.arrays.values()], F32)
             with np.errstate(over="ignore"):
                 return placed(dense.astype(dtype, copy=False).reshape(self.shape), self._codes)
-        return decoded_copy(
-            self.replaced(_form=dataclasses.replace(self._form, activations=None)), F32, dtype
-        )
+        form = dataclasses.replace(self._form, activations=self.activations and EXACT)
+        return decoded_copy(self.replaced(_form=form), F32, dtype)
 
     def to(self, like: Any) -> Self:
         """Return a copy with the library and the device of `like`, which is an array or another weight."""

@@ -64,16 +64,24 @@ def repacked_codes(form: Quantization, codes: Any, order: Any, *, is_packed: boo
             if tables is not None:
                 chunks = rows.reshape(-1, 4, 4)
                 chunks[...] = _with_bits_moved(chunks.swapaxes(1, 2), tables)
+            elif form.is_interleaved:
+                rows[...] = _with_pairs_transposed(rows, 2)
     return stored
 
 
 def natural_codes(form: Quantization, stored: Any) -> Any:
     """Return one code in each byte, in the order of the stored columns."""
     if form.bits == 8:
-        return stored[..., : form.shape[-1]]
+        return (_with_pairs_transposed(stored, 4) if form.is_interleaved else stored)[..., : form.shape[-1]]
     tables = placed(word_tables(form.format, packs=False), stored)
     chunks = _with_bits_moved(stored.reshape(math.prod(stored.shape) // 16, 4, 4), tables).swapaxes(1, 2)
     return one_to_a_byte(chunks.reshape(stored.shape), 2 * form.row_bytes)[..., : form.shape[-1]]
+
+
+def _with_pairs_transposed(codes: Any, rows: int) -> Any:
+    """Take each chunk's eight pairs of bytes as a matrix with that many rows, and transpose it."""
+    pairs = codes.reshape(math.prod(codes.shape) // 16, rows, 8 // rows, 2)
+    return copy_of(pairs.swapaxes(1, 2)).reshape(codes.shape)
 
 
 def _with_bits_moved(chunks: Any, tables: Any) -> Any:

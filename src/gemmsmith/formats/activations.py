@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.core.call import Operand
-from gemmsmith.formats.quantization import Quantization
+from gemmsmith.formats.quantization import EXACT, Quantization
 from gemmsmith.lang.types import E4M3, F32, Array, saturated
 
 LARGEST_CODE = 448.0  # the largest finite e4m3 value
@@ -25,7 +25,7 @@ def with_exact_activations(x: Any) -> Any:
     """Return the same matrix, but as one whose products don't quantize their other operand."""
     if not asks_for_fp8(x):
         return x
-    return x._replace(encoding=x.encoding._replace(kind=replace(x.encoding.kind, activations=None)))
+    return x._replace(encoding=x.encoding._replace(kind=replace(x.encoding.kind, activations=EXACT)))
 
 
 def quantize(x: Array, span: int) -> tuple[Array, Array]:

@@ -19,7 +19,8 @@ from gemmsmith.lang.types import E4M3, F16, F32, I32, U8, U32, Array, DType
 _Array = TypeVar("_Array")
 
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "nf4": 4}  # a code's width in each format
-CHUNK_BYTES = 16  # 4-bit codes are reordered within each chunk of a row, and rows are padded to whole chunks
+CHUNK_BYTES = 16  # codes are reordered within each chunk of a row, and rows are padded to whole chunks
+EXACT = "exact"  # the `activations` of a weight that asks for fp8, in a call that must not quantize them
 NESTED_BLOCK = 256  # the number of nested scales that share an outer scale
 E2M1 = tuple(sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
@@ -95,6 +96,14 @@ class Quantization(Format):
     @property
     def bits(self) -> int:
         return BITS[self.format]
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether word q of each chunk has the columns `8 * pair + 2 * q` and the next, for lane q of a quad.
+
+        The fp8 tensor cores need the codes in their natural order.
+        """
+        return self.activations is None
 
     @property
     def row_bytes(self) -> int:
@@ -206,7 +215,8 @@ class Quantization(Format):
 
     def _values(self, codes: Array, table: Array) -> Array:
         if self.bits == 8:
-            found: Array = table.take(codes)
+            pairs = codes.reshape(-1, 4, 2, 2).swapaxes(1, 2) if self.is_interleaved else codes
+            found: Array = table.take(pairs)
             return found
         tables, chunks = word_tables(self.format, packs=False), codes.reshape(-1, 4, 4)
         words = sum((tables[i].take(chunks[..., i]) for i in range(1, 4)), tables[0].take(chunks[..., 0]))

@@ -24,11 +24,13 @@ class Quantized(NamedTuple):
     scales: DType
     extras: tuple[str, ...]
     by_row: bool  # true if each row has scales of its own
+    is_interleaved: bool
 
     @classmethod
     def of(cls, storage: FormatArrays) -> Quantized:
         form = _form(storage)
-        return cls(form.format, storage.arrays[1].dtype, form.array_names[2:], form.block[0] == 1)
+        scales, by_row = storage.arrays[1].dtype, form.block[0] == 1
+        return cls(form.format, scales, form.array_names[2:], by_row, form.is_interleaved)
 
     @property
     def bits(self) -> int:
@@ -128,12 +130,14 @@ class BlockFactors:
     def scale(
         self, loaded: Loaded, of_matrix: Value | None, power: Value | float = 1.0, *, is_exact: bool = False
     ) -> Value:
-        """Return a block's scale in float32, times a `power` of two."""
+        """Return a block's scale in float32, times a `power` of two.
+
+        A nested scale's code must have been looked up, as `inner_scales`.
+        """
         code, dtype = loaded["scales"], E4M3 if self.kind.format == "nvfp4" else self.kind.scales
         if "outer_scales" in loaded:
             assert of_matrix is not None
-            inner = self.arrays["scale_table"][code.view(I32)]
-            return (inner * loaded["outer_scales"].view(F32) + of_matrix) * power
+            return (loaded["inner_scales"].view(F32) * loaded["outer_scales"].view(F32) + of_matrix) * power
         if self.kind.format == "mxfp4":  # the least, 2 ** -127, is subnormal
             return lang.apply("fmax", (code << 23).view(F32), 2.0**-127) * power
         scale = code.to(unsigned(dtype.itemsize)).view(dtype).to(F32)
@@ -181,6 +185,8 @@ class Elements:
         for col, length in runs:
             group = self.factors.block_cols.divide(col)[0]
             loaded = self.factors.load(self.factors.places(starts, group), inside)
+            if (table := self.factors.arrays.get("scale_table")) is not None:
+                loaded["inner_scales"] = table[loaded["scales"].view(I32)].view(U32)
             values = self._values(i, col, inside, length, self.factors.zero_point(loaded, row), dtype)
             scale = self.factors.scale(loaded, of_matrix, is_exact=dtype == F32)
             if dtype != F32:
@@ -193,13 +199,15 @@ class Elements:
         self, i: Value, j: Value, inside: Value, count: int, zero: Value, dtype: DType
     ) -> list[Value]:
         format, bits = self.kind.format, self.kind.bits
-        each = 2 if bits == 4 else 4  # neighbours in a word
-        first = self.pitch * i + (j // 32 * 4 + j % 8 // 2 if bits == 4 else j // 4)
+        chunk, each = 128 // bits, 2 if self.kind.is_interleaved else 4  # columns, and neighbours in a word
+        first = self.pitch * i + (j // chunk * 4 + j % 8 // 2 if self.kind.is_interleaved else j // 4)
         length = ceil_div(count, each)
         words = (
             self.words.load_vector(first, length, inside) if length > 1 else [self.words.load(first, inside)]
         )
-        start, pair, values = (j % each).view(U32) if count < each else lift(0, U32), j % 32 // 8, []
+        start, pair, values = (j % each).view(U32) if count < each else lift(0, U32), j % chunk // 8, []
+        if bits == 8 and self.kind.is_interleaved:
+            start += (2 * pair).view(U32)
         for n in range(count):
             word, place = words[n // each], start + n % each
             if "fp4" in format:

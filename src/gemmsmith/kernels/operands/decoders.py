@@ -94,7 +94,8 @@ class Decoder(ABC):
         word, place = divmod(pair, 16 // self.codes.bits)
         return self.of_word(words[word], place, factors)
 
-    def _scaled(self, pair: Value, factors: Factors) -> Value:
+    def scaled(self, pair: Value, factors: Factors) -> Value:
+        """Multiply a pair of values by their scale. A pair from the table needs nothing more."""
         return pair if factors.scale is None else lang.multiply_pairs(pair, factors.scale, self.dtype)
 
 
@@ -159,7 +160,7 @@ class _CodebookDecoder(Decoder):
         return Factors(lang.pack_pair(*(x["scales"].to(self.dtype) for x in loaded)))
 
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
-        return self._scaled(self.table.pair(word, pair), factors)
+        return self.scaled(self.table.pair(word, pair), factors)
 
 
 class _QuantizedDecoder(Decoder):
@@ -169,7 +170,8 @@ class _QuantizedDecoder(Decoder):
         assert codes.quantized
         self.kind: Quantized = codes.quantized
         self.codes, self.dtype, self.blocks = codes, dtype, BlockFactors(name, self.kind, args)
-        self.table = Table(codes, dtype, self.blocks.arrays["table"]) if codes.table_bytes else None
+        values, nested = (self.blocks.arrays.get(x) for x in ("table", "scale_table"))
+        self.table = values and Table(codes, dtype, values, nested=nested)
         self.groups, self.group_size = self.blocks.across, self.blocks.block_cols
         self.scale_pairs = (
             args.pointer(f"{name}_scale_pairs", unsigned(2 * codes.scales.itemsize)) if neighbours else None
@@ -209,7 +211,7 @@ class _QuantizedDecoder(Decoder):
         return {"scales": self.scale_pairs[place].to(U32)} | zero_points
 
     def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
-        if self.kind.bits == 4:
+        if self.kind.is_interleaved:
             return self.of_word(words[pair % 4], pair // 4, factors)
         return super().of_chunk(words, pair, factors)
 
@@ -221,12 +223,12 @@ class _QuantizedDecoder(Decoder):
             return self._of_bytes(word, pair, factors)
         assert isinstance(pair, int)
         if self.table:
-            return self._scaled(self.table.pair(word, pair), factors)
+            return self.scaled(self.table.pair(word, pair), factors)
         if self.kind.format != "int4":
             bits = e2m1_pair(word, pair)
             if self.dtype != BF16:  # its binary point is three bits higher
                 bits = self._times(bits * 9 & 0x8E008E00, 2.0 ** (14 - self.shift))
-            return self._scaled(bits, factors)
+            return self.scaled(bits, factors)
         if self.dtype == BF16:  # either half of the low byte will do, which saves a shift
             bits = (word >> 8 if pair > 1 else word) & 0x000F000F << pair % 2 * 4
             return self._integers(bits, self.unit / 16 ** (pair % 2), factors)
@@ -238,8 +240,8 @@ class _QuantizedDecoder(Decoder):
             return self._integers(bits, self.unit, factors)
         extended = lang.permute_bytes(word, 0, 0x9180 + 0x2222 * half)  # with copies of each sign
         if self.dtype == BF16:
-            return self._scaled(extended << 4 & 0x87F087F0, factors)
-        return self._scaled(extended << 7 & 0xBF80BF80, factors)
+            return self.scaled(extended << 4 & 0x87F087F0, factors)
+        return self.scaled(extended << 7 & 0xBF80BF80, factors)
 
     def _integers(self, bits: Value, unit: float, factors: Factors) -> Value:
         offset = factors.offset
@@ -247,7 +249,7 @@ class _QuantizedDecoder(Decoder):
             offset = self._constant(
                 -(2 ** (self.kind.bits - 1) + 1024 * bool(self.exponent)) * 2.0**-self.shift
             )
-        return self._scaled(lang.fma_pairs(bits, self._constant(unit), offset, self.dtype), factors)
+        return self.scaled(lang.fma_pairs(bits, self._constant(unit), offset, self.dtype), factors)
 
     def _excess(self, of_matrix: Value | None) -> Value | None:
         """A float's bits reach bfloat16 as a tiny multiple of it, and the scale makes up for that.
@@ -274,6 +276,8 @@ class _QuantizedDecoder(Decoder):
             (both, *outer), bits = loaded, 8 * self.kind.scales.itemsize
             scales = both["scales"] & 2**bits - 1, both["scales"] >> bits
             loaded = [both | {"scales": x} | own for x, own in zip(scales, outer or [{}, {}], strict=True)]
+        if self.table and self.table.nested:
+            loaded = [x | {"inner_scales": self.table.nested_scale(x["scales"])} for x in loaded]
         power: Value | float = 2.0**self.shift
         if (excess := self._excess(of_matrix)) is not None:
             power = (127 + _MISSING_POWERS[self.kind.format] - excess << 23).view(F32)

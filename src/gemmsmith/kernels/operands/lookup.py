@@ -19,6 +19,7 @@ from gemmsmith.kernels.quantized import Quantized
 from gemmsmith.lang import BF16, F16, F32, I32, U32, DType, Global, Index, Shared, Value
 
 _ENTRY_BYTES = 128  # a word for each lane
+_NESTED_BYTES = 256 * 4  # of the table of nested scales
 LONGEST_SPAN = 256
 
 
@@ -59,10 +60,14 @@ class Codes(NamedTuple):
         return self.quantized is not None and "zero_points" in self.quantized.extras
 
     @property
+    def has_nested_scales(self) -> bool:
+        return self.quantized is not None and "scale_table" in self.quantized.extras
+
+    @property
     def table_bytes(self) -> int:
         if self.quantized and self.quantized.format != "nf4":
             return 0
-        return _ENTRY_BYTES * (16 if self.bits == 2 else 256)
+        return _ENTRY_BYTES * (16 if self.bits == 2 else 256) + _NESTED_BYTES * self.has_nested_scales
 
 
 def places_of(x: Matrix) -> Matrix | None:
@@ -108,26 +113,37 @@ def arguments(name: str, x: Matrix) -> dict[str, Argument]:
 class Table:
     """Shared memory has a copy of the table for each lane, in that lane's bank, so lookups never meet.
 
-    With 4 or 2 bits, an entry is the pair of values for two codes.
+    With 4 or 2 bits, an entry is the pair of values for two codes. One copy of the table of `nested` scales
+    follows, if there is one.
     """
 
-    def __init__(self, codes: Codes, dtype: DType, values: Global, step: Index = 1) -> None:
-        self.codes, self.dtype, self.values, self.step = codes, dtype, values, step
+    def __init__(
+        self, codes: Codes, dtype: DType, values: Global, step: Index = 1, nested: Global | None = None
+    ) -> None:
+        self.codes, self.dtype, self.values, self.step, self.nested = codes, dtype, values, step, nested
         self.memory = lang.shared(codes.table_bytes, align=_ENTRY_BYTES)
+        self.chunks = (codes.table_bytes - _NESTED_BYTES * codes.has_nested_scales) // 16
         self.mine = (self.memory + lang.thread_index() % 32 * 4).operand.view(U32)
 
-    def read(self, threads: int) -> list[tuple[Value, Value]]:
+    def read(self, threads: int) -> list[tuple[Value, list[Value]]]:
         """Load this thread's share of the table for `write`. Only the first `threads` threads call it."""
-        bits, count = self.codes.bits, self.codes.table_bytes // 16
+        bits, count = self.codes.bits, self.chunks
         chunks = [(first + lang.thread_index()) % count for first in range(0, count, threads)]
         entries = (chunk // (_ENTRY_BYTES // 16) for chunk in chunks)
         pairs = ((x, x) if bits == 8 else (x & 2**bits - 1, x >> bits) for x in entries)
         words = (lang.pack_pair(*(self.values[self.step * x].to(self.dtype) for x in pair)) for pair in pairs)
-        return list(zip(chunks, words, strict=True))
+        share = [(4 * chunk, [word] * 4) for chunk, word in zip(chunks, words, strict=True)]
+        if self.nested:
+            first = lang.thread_index() % 128 * 2
+            share.append((4 * count + first, [self.nested[first + i].view(U32) for i in range(2)]))
+        return share
 
-    def write(self, share: Iterable[tuple[Value, Value]]) -> None:
-        for chunk, word in share:
-            self.memory.view(U32).store_vector(chunk * 4, [word] * 4)
+    def write(self, share: Iterable[tuple[Value, list[Value]]]) -> None:
+        for place, words in share:
+            self.memory.view(U32).store_vector(place, words)
+
+    def nested_scale(self, code: Value) -> Value:
+        return self.memory.view(U32)[4 * self.chunks + code.view(I32)]
 
     def _entry(self, word: Value, byte: Index) -> Value:
         selector = lang.lift(_ENTRY_BYTES, U32) << lang.lift(byte, U32) * 8

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import product
 
 from gemmsmith import lang
 from gemmsmith.kernels import batches
@@ -18,11 +19,12 @@ from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
 from gemmsmith.kernels.sm90.parts import Work
-from gemmsmith.kernels.sm90.register_mainloop import Fragments
+from gemmsmith.kernels.sm90.register_mainloop import UNIT, Fragments
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang import U8, U32, Arguments, Index, Registers, Shared, Value, Var, when
 
-_ROOMY = 96  # columns of accumulators that leave registers for addresses
+# Columns of accumulators that leave registers for addresses, with one main loop and with one for each width
+_ROOMY, _ROOMY_WITH_WIDTHS = 128, 96
 
 
 class DecodedOperand:
@@ -45,7 +47,7 @@ class DecodedOperand:
         lang.sync_threads(TABLE_BARRIER, 128 * consumers)
 
     def fragments(self, top: Place, work: Work) -> Fragments:
-        fragments, t = _Fragments(self, top, work.first_k_tile), self.block.tiling
+        fragments, t = _Fragments(self, top, work), self.block.tiling
         if not t.prefetches_scales and self.decoders[0].codes.span < t.block_k:  # loads have little time
             self._prefetch(work, self.block.thread, 128 * t.consumers)
         return fragments
@@ -64,18 +66,19 @@ class DecodedOperand:
 class _QuadFactors:
     """One left operand's factors. A stretch of K has one scale, and lies within one K tile."""
 
-    def __init__(self, block: Block, decoder: Decoder, matrix: Value, row: Value, first: Index) -> None:
-        t, self.lane, self.first = block.tiling, block.thread % 32, first
+    def __init__(self, block: Block, decoder: Decoder, matrix: Value, row: Value, work: Work) -> None:
+        t, self.lane, self.first = block.tiling, block.thread % 32, work.first_k_tile
         self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
         self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
         may_share_sm = bool(t.trimmed) and t.block_n <= decoder.codes.most_shared_columns
-        self.keeps = t.a_count * t.mma_tiles * t.block_n <= _ROOMY and not may_share_sm
+        roomy = _ROOMY if work.columns is None else _ROOMY_WITH_WIDTHS
+        self.keeps = t.a_count * t.mma_tiles * t.block_n <= roomy and not may_share_sm
         self.quad_k, self.quad = self.lane % 4 * self.stretch, self.lane & 28
         if self.keeps:
             self.quad_k, self.quad = kept(self.quad_k), kept(self.quad)
         downs, alongs = range(0, t.mma_tiles * MMA_M, MMA_M), range(0, t.block_k, 4 * self.stretch)
         self.ahead = FactorsAhead(
-            decoder, matrix, row, downs, alongs, self._own_k(lang.lift(first)), keeps=self.keeps
+            decoder, matrix, row, downs, alongs, self._own_k(lang.lift(self.first)), keeps=self.keeps
         )
         words = range(1 + decoder.codes.has_zero_points)
         self.held = {(down, x): [Var(0, U32) for _ in words] for down in downs for x in alongs}
@@ -103,10 +106,10 @@ class _QuadFactors:
 
 
 class _Fragments(Fragments):
-    def __init__(self, operand: DecodedOperand, top: Place, first: Index) -> None:
+    def __init__(self, operand: DecodedOperand, top: Place, work: Work) -> None:
         self.tiling, self.decoders, tile = operand.block.tiling, operand.decoders, operand.block.warp_tile
         self.factors = [
-            _QuadFactors(operand.block, decoder, batches.offset(top.batch, strides), top.row, first)
+            _QuadFactors(operand.block, decoder, batches.offset(top.batch, strides), top.row, work)
             for decoder, strides in zip(operand.decoders, operand.matrix_strides, strict=True)
         ]
         lane, codes = tile.thread % 32, operand.decoders[0].codes
@@ -115,8 +118,8 @@ class _Fragments(Fragments):
             self.tiling.block_k * codes.bits // 8,
             (lane % 4).view(U32),
         )
-        # A QuantizedWeight keeps each lane's 4-bit codes in a word of their own, which ldmatrix delivers.
-        self.by_matrices = codes.quantized is not None and codes.bits == 4
+        # Interleaved codes have each lane's share in a word of its own, which ldmatrix delivers.
+        self.by_matrices = codes.quantized is not None and codes.quantized.is_interleaved
         row, byte = tile.lane_row(lane), lane % 4 // 2 * 4 if codes.bits == 8 else lang.lift(0)
         row, byte = (lane % 16, lane & 16) if self.by_matrices else (row, byte)
         self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + row, byte).address
@@ -124,6 +127,7 @@ class _Fragments(Fragments):
 
     def advance(self, k_tile: Value) -> None:
         self.matrices: dict[tuple[int, int], Registers] = {}
+        self.loaded: dict[tuple[int, int], list[tuple[Value, Index]]] = {}
         for factors in self.factors:
             factors.advance(k_tile)
 
@@ -131,13 +135,22 @@ class _Fragments(Fragments):
         each = (x.ahead.correction() for x in self.factors)
         return [x for x in each if x is not None for _ in range(self.tiling.mma_tiles)]
 
-    def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
+    def load_ahead(self, stage: Shared, mma_tile: int, k: int) -> None:
+        """Load the codes, and look them up if there is a table."""
         operand, own = divmod(mma_tile, self.tiling.mma_tiles)
-        top = operand * self.tiling.block_m + own * MMA_M  # in the stage
-        for half in range(2):
-            for i, (word, pair) in enumerate(self._codes(stage, top, half, k)):
-                factors = self.factors[operand].at(own * MMA_M, k + 8 * i).of_row(half)
-                fragments[i // 2][i % 2 * 2 + half] = self.decoders[operand].of_word(word, pair, factors)
+        top, table = operand * self.tiling.block_m + own * MMA_M, self.decoders[operand].table
+        codes = [x for half in range(2) for x in self._codes(stage, top, half, k)]
+        self.loaded[mma_tile, k] = [(table.pair(word, pair) if table else word, pair) for word, pair in codes]
+
+    def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
+        if (mma_tile, k) not in self.loaded:
+            self.load_ahead(stage, mma_tile, k)
+        operand, own = divmod(mma_tile, self.tiling.mma_tiles)
+        decoder, places = self.decoders[operand], product(range(2), range(4))
+        for (half, i), (word, pair) in zip(places, self.loaded[mma_tile, k], strict=True):
+            factors = self.factors[operand].at(own * MMA_M, k + 8 * i).of_row(half)
+            value = decoder.scaled(word, factors) if decoder.table else decoder.of_word(word, pair, factors)
+            fragments[i // 2][i % 2 * 2 + half] = value
 
     def _codes(self, stage: Shared, top: int, half: int, k: int) -> list[tuple[Value, Index]]:
         """Return the word and the pair in it for this lane's two of each 8 codes, for the 32 from `k` on."""
@@ -147,14 +160,14 @@ class _Fragments(Fragments):
             return Shared((stage.address + self.byte ^ column * self.bits // 8) + down * self.width, U32)
 
         if self.by_matrices:
-            for column in range(
-                0, self.tiling.block_k, 64
-            ):  # all at once, so that only the first is waited for
+            chunk = 128 // self.bits  # columns, in 16 bytes. One load brings two chunks of 16 rows.
+            # 4-bit codes take so few registers that all are loaded at once, and only the first is waited for.
+            for column in range(0, self.tiling.block_k, 2 * chunk) if self.bits == 4 else [k]:
                 if (top, column) not in self.matrices:
                     self.matrices[top, column] = lang.load_matrices(words(top, column))
-            word = self.matrices[top, k - k % 64][k // 32 % 2 * 2 + half]
-            return [(word, pair) for pair in range(4)]
+            loaded = self.matrices[top, k - k % (2 * chunk)]
+            return [(loaded[x // chunk % 2 * 2 + half], x % chunk // 8) for x in range(k, k + UNIT, 8)]
         if self.bits == 8:
-            return [(words(top + 8 * half, k + i)[0], self.quad % 2) for i in range(0, 32, 8)]
+            return [(words(top + 8 * half, k + x)[i], self.quad % 2) for x in (0, 16) for i in (0, 2)]
         pairs = [self.quad] if self.bits == 4 else [self.quad, self.quad + 4]
         return [(word, pair) for word in words(top + 8 * half, k).load_vector(0, self.bits) for pair in pairs]

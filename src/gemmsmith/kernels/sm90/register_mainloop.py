@@ -22,6 +22,10 @@ class Fragments(Protocol):
     def advance(self, k_tile: Value) -> None:
         """Prepare for a K tile, counted from the start of K, before its stage has arrived."""
 
+    def load_ahead(self, stage: Shared, mma_tile: int, k: int) -> None:
+        """Start the loads for that call of `fill`, so that they arrive while MMAs are issued."""
+        return
+
     def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
         """Fill two fragments, from `k` in the K tile on. `mma_tile` counts through all the left operands."""
 
@@ -98,7 +102,8 @@ class RegisterMainloop(Mainloop):
         units = [(mma_tile, k) for k in range(0, t.block_k, UNIT) for mma_tile in range(len(acc))]
         together = 2 if t.a_count * t.block_n <= _SHORT and len(units) >= 4 else 1
         sets = [[[Registers.filled(4, 0, U32) for _ in range(2)] for _ in range(together)] for _ in range(2)]
-        previous = Var(0)
+        # A kernel that has a main loop for each width of tile has no registers to load ahead into.
+        ahead, previous = together if work.columns is None else 0, Var(0)
         for k_tile in work.each_k_tile():
             source.advance(k_tile + first)
             stage, drained = self.block.pipeline.next_full()
@@ -107,6 +112,8 @@ class RegisterMainloop(Mainloop):
                 group = list(zip(sets[turn % 2], units[turn * together :], strict=False))
                 for fragments, (mma_tile, k) in group:
                     source.fill(fragments, stage, mma_tile, k)
+                for mma_tile, k in units[(turn + 1) * together :][:ahead]:
+                    source.load_ahead(stage, mma_tile, k)
                 lang.wgmma_fence(*(x for fragments, _ in group for x in fragments))
                 for fragments, (mma_tile, k) in group:
                     for i, a in enumerate(fragments, start=k // 16):

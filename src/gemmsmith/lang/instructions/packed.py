@@ -63,7 +63,7 @@ def _fma_pairs(dtype: DType) -> Instruction:
     name = f"fma_{C_NAMES[dtype]}_pairs"
     definition = f"""\
 DEVICE unsigned {name}(unsigned x, unsigned y, unsigned z) {{
-  asm("fma.rn.{C_NAMES[dtype]}x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  asm("fma.rn.{C_NAMES[dtype]}x2 %0, %1, %2, %3;" : "=r"(x) : "r"(x), "r"(y), "r"(z));
   return x;
 }}"""
     return Instruction("fma_pairs", call_of(name, 3), meaning, pure=True, definition=definition, needs=AMPERE)
