@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -118,7 +119,8 @@ def compile_together(programs: Iterable[Program], architecture: str, most_at_onc
 
     for program in programs:
         if program not in threads and not finished(program, architecture):
-            _ = program.body  # traces it
+            with contextlib.suppress(Exception):  # its thread meets the error again
+                _ = program.body  # traces it
             threads[program] = threading.Thread(target=run, args=(program,), name="gemmsmith compile")
             threads[program].start()
     for thread in threads.values():
