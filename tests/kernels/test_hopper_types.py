@@ -200,7 +200,7 @@ def test_nan_and_infinity_come_out_as_in_numpy(target):
     ("name", "design", "message"),
     {
         "integer_columns": ("int8", TileConfig("split_k", 64, 40), "8, 24 or a multiple of 16"),
-        "registers": ("e4m3", TileConfig("persistent", 128, 256), "more registers"),
+        "registers": ("e4m3", TileConfig("persistent", 192, 192), "more registers"),
         "slabs": ("split", TileConfig("persistent", 256, 64), "192 or less, not 256"),
     },
 )

@@ -46,7 +46,11 @@ class Types(NamedTuple):
     @property
     def promotes(self) -> bool:
         """Whether the tensor cores sum only a few K tiles at a time, and the threads add those up."""
-        return self.in_halves or self.a in (E4M3, E5M2)
+        return self.in_halves or self.is_fp8
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.a in (E4M3, E5M2)
 
     @property
     def is_plain(self) -> bool:

@@ -68,7 +68,14 @@ from gemmsmith.lang.instructions.tma import (
     tma_store,
     tma_wait_read,
 )
-from gemmsmith.lang.instructions.wgmma import matrix_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from gemmsmith.lang.instructions.wgmma import (
+    matrix_descriptor,
+    pin_registers,
+    wgmma,
+    wgmma_commit,
+    wgmma_fence,
+    wgmma_wait,
+)
 from gemmsmith.lang.mathematics import erf_of_array, erfc_of_array
 from gemmsmith.lang.memory import Global, Shared, TensorMap, Texture, prefetch, shared
 from gemmsmith.lang.printer import to_cuda, to_hip
@@ -188,6 +195,7 @@ __all__ = [
     "otherwise",
     "pack_pair",
     "permute_bytes",
+    "pin_registers",
     "prefetch",
     "prefetch_tensor_map",
     "print",

@@ -85,7 +85,7 @@ def _activations(program: Program, x: Any, span: int, *, is_right: bool) -> tupl
     """Return the codes and a matrix of their scales, both lying as `x` does."""
     if is_gathered(x) and not (is_right or x.transposed) and x.data.shape[0]:  # each token is quantized once
         codes, scales = _activations(program, x.data, span, is_right=False)
-        gathered = program.new((x.shape[0], scales.shape[1]), F32)
+        gathered = _new_scales(program, (x.shape[0], scales.shape[1]))
         copy_values(program, x._replace(data=scales), gathered)
         return x._replace(data=codes), gathered
     if type(x) is Operand and x.layout:
@@ -94,13 +94,18 @@ def _activations(program: Program, x: Any, span: int, *, is_right: bool) -> tupl
     is_vector = len(source.shape) == 1
     source = source.with_new_axis(-2) if is_vector else source.transposed() if is_right else source
     codes = program.temporary(source.shape, E4M3)
-    scales = program.new((*source.shape[:-1], ceil_div(source.shape[-1], span)), F32)
+    scales = _new_scales(program, (*source.shape[:-1], ceil_div(source.shape[-1], span)))
     program.steps.append(Quantize(source, codes, scales, span, program.max_sms))
     if is_vector:
         codes = codes.strided(x.shape, (1,))
     elif is_right:
         codes = codes.transposed()
     return codes, scales.transposed() if is_right else scales
+
+
+def _new_scales(program: Program, shape: tuple[int, ...]) -> View:
+    """The Hopper kernel reads a row of scales fastest if it is aligned."""
+    return program.temporary(shape, F32) if shape[-1] > 1 else program.new(shape, F32)
 
 
 def _weight(program: Program, w: Operand) -> tuple[Operand, View]:

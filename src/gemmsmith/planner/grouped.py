@@ -18,6 +18,7 @@ from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.grouped import Grouped, GroupEpilogue
+from gemmsmith.kernels.sm90.schedulers.grouped_rows import GroupedRows, RowsEpilogue
 from gemmsmith.kernels.sm90.tiles import Tiling, Transform
 from gemmsmith.kernels.wgmma import MMA_M, Types
 from gemmsmith.lang import DType
@@ -31,12 +32,15 @@ KERNELS = "persistent", "ping_pong"
 
 
 class Shape(NamedTuple):
+    """Without `swap`, the tokens are along M and the columns of all the stacks are along N."""
+
     block_m: int  # columns of the result
     block_n: int  # the most tokens
     cluster_m: int = 1  # blocks that share those tokens
     cluster_n: int = 1  # blocks that share those columns of an expert
     kernel: str = "persistent"
     blocks: int = 1  # that share an SM. Params pins that only through the stages.
+    swap: bool = True
 
 
 MENU = (
@@ -49,6 +53,9 @@ _SCALED_MENU = Shape(128, 96, 2), Shape(128, 96, 1, 2), Shape(128, 96)
 _CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only a few widths of MMA
 # For one stack, these take the place of 128 tokens, which are slower and may spill.
 _QUANTIZED_MENU = Shape(128, 96), Shape(128, 160, 2)
+# For large groups of fp8
+_ROWS_MENU = tuple(Shape(128, 256, *cluster, swap=False) for cluster in ((1, 1), (2, 1), (1, 2)))
+_ALLOWED_FOR_ROWS = (128,), (128, 256), (1, 2), (1, 2), ("persistent",)
 _ALLOWED = (
     (64, 128),
     (16, 32, 64, 96, 128, 144, 160, 192, 256),
@@ -74,7 +81,7 @@ class Prices:
         self, product: Product, groups: int, offsets_dtype: DType, device: Device, pins: Params
     ) -> None:
         self.problem, self.groups, self.device = product.problem, groups, device
-        self.ways = _ways(product.problem, Grouped(offsets_dtype), device, pins)
+        self.ways = _ways(product.problem, offsets_dtype, device, pins)
         self.table = Table(self._best)
 
     def _times(self, ms: Array) -> Array:
@@ -99,7 +106,7 @@ class Prices:
     @property
     def stand_in(self) -> KernelSpec:
         """No grouped kernel splits K, so they all give the same bits."""
-        return min(self.ways, key=lambda x: (x[1].cluster, abs(x[1].tiling.block_n - 128)))[1]
+        return min(self.ways, key=lambda x: (not x[0].swap, x[1].cluster, abs(x[1].tiling.block_n - 128)))[1]
 
 
 prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
@@ -125,16 +132,25 @@ def _menu_for(problem: Problem) -> tuple[Shape, ...]:
 
 
 def _ways(
-    problem: Problem, scheduler: Grouped, device: Device, pins: Params
+    problem: Problem, offsets_dtype: DType, device: Device, pins: Params
 ) -> list[tuple[Params, KernelSpec]]:
-    if pins.swap is False:
-        raise ValueError("params: on Hopper a grouped product is swapped")
+    """A pinned tile is a swapped one, unless `swap` is pinned too."""
+    is_swapped = pins.swap is not False
+    if not (is_swapped or _suits_rows(problem)):
+        raise ValueError(
+            "params: on Hopper, swap=False takes only a grouped product of fp8 with one result, whose rows "
+            "are contiguous and aligned to 16 bytes. Use swap=True."
+        )
     pinned = {name: value for name, value in pins.pinned().items() if name in Shape._fields}
-    for name, allowed in zip(Shape._fields, _ALLOWED, strict=False):
+    for name, allowed in zip(Shape._fields, _ALLOWED if is_swapped else _ALLOWED_FOR_ROWS, strict=False):
         if pinned.get(name) not in (None, *allowed):
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
-    if problem.a.indexing and pinned.setdefault("cluster_m", 1) != 1:
-        raise ValueError("params: gathered rows can't be multicast, so cluster_m must be 1")
+    has_rows = not is_swapped or (not pinned and pins.pack is not False and _suits_rows(problem))
+    menu = _menu_for(problem) * is_swapped + _ROWS_MENU * has_rows
+    if problem.a.indexing and is_swapped:
+        if pinned.get("cluster_m", 1) != 1:
+            raise ValueError("params: gathered rows can't be multicast, so cluster_m must be 1")
+        menu = tuple([x._replace(cluster_m=1) if x.swap else x for x in menu])
     is_plain = Types.of(problem).is_plain and not (problem.b.storage or problem.transforms[1])
     if pins.kernel == "ping_pong" and not is_plain:
         raise ValueError(
@@ -146,22 +162,36 @@ def _ways(
     if 2 in (pins.cluster_m, pins.cluster_n):
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
     stacks, found = len(problem.bs), {}
-    for x in dict.fromkeys(x._replace(**pinned) for x in _menu_for(problem)):  # type: ignore[arg-type]
-        mma_tiles = stacks * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
+    for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
+        mma_tiles = (stacks if x.swap else 1) * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
         is_possible = (
             mma_tiles * x.block_n // 2 <= _MOST_SUMS and device.clusters[x.cluster_m * x.cluster_n - 1]
         )
-        if is_possible and (kernel := _fitted(problem, scheduler, x, device, pins.stages)):
+        if is_possible and (kernel := _fitted(_parts(problem, offsets_dtype, x), x, device, pins.stages)):
             settings = {name: value for name, value in x._asdict().items() if name != "blocks"}
-            found[Params(swap=True, stages=kernel.tiling.stages, split=1, **settings)] = kernel
+            found[Params(stages=kernel.tiling.stages, split=1, **settings)] = kernel
     if not found:
         raise ValueError("params: this GPU has no room for that grouped kernel. Lower block_n or stages.")
     return list(found.items())
 
 
-def _fitted(
-    problem: Problem, scheduler: Grouped, shape: Shape, device: Device, stages: int | None
-) -> KernelSpec | None:
+def _suits_rows(problem: Problem) -> bool:
+    result, is_changed = problem.result, problem.b.storage or problem.transforms[1]
+    is_stored_by_tma = problem.n == result.out.cols and store_mode_for(result.outs) == "tma"
+    return Types.of(problem).is_fp8 and not is_changed and len(result.outs) == 1 and is_stored_by_tma
+
+
+def _parts(problem: Problem, offsets_dtype: DType, shape: Shape) -> list[KernelSpec]:
+    """Return a shape's kernels with no stages yet, by falling use of shared memory. There may be none."""
+    if shape.swap:
+        return _swapped_parts(problem, Grouped(offsets_dtype), shape)
+    tiling = Tiling(Types.of(problem), True, True, *shape[:4], 0, len(problem.bs))
+    output, scheduler = Output.of(problem.result, reads=8, writes=8), GroupedRows(offsets_dtype)
+    epilogues = (RowsEpilogue(output, "tma", *x) for x in ((2, 1), (1, 1), (1, 0)))
+    return [KernelSpec(tiling, scheduler, x) for x in epilogues if x.warps(tiling).fit]
+
+
+def _swapped_parts(problem: Problem, scheduler: Grouped, shape: Shape) -> list[KernelSpec]:
     result, experts, transform = problem.result.transposed(), problem.b.transposed(), problem.transforms[1]
     is_interleaved = problem.n > result.out.rows  # see `interleaved.py`
     by_tma = store_mode_for(result.outs) == "transposed" and not is_interleaved
@@ -191,15 +221,16 @@ def _fitted(
             tiling, transform=Transform(Output.of(transform.transposed(), reads=1, writes=1), is_ragged)
         )
     if tiling.ping_pong and not tiling.is_plain:
-        return None
+        return []
     is_safe = tiling.is_plain and not gather  # the registers' estimate is generous for these
     if not (is_safe or epilogue.warps(tiling).fit):
-        return None
+        return []
+    return [KernelSpec(tiling, scheduler, replace(epilogue, slots=slots), shape.blocks) for slots in (2, 1)]
+
+
+def _fitted(kernels: list[KernelSpec], shape: Shape, device: Device, stages: int | None) -> KernelSpec | None:
+    """Return the first of the kernels that has room for the most stages."""
     room = device.shared_bytes_per_multiprocessor // shape.blocks - RESERVED_SHARED_BYTES
-    for count in [stages] if stages else range(MOST_STAGES, 1, -1):
-        tiling = replace(tiling, stages=count)
-        for slots in (2, 1):
-            kernel = KernelSpec(tiling, scheduler, replace(epilogue, slots=slots), shape.blocks)
-            if 2 <= count <= MOST_STAGES and kernel.shared_bytes <= room:
-                return kernel
-    return None
+    counts = [x for x in range(MOST_STAGES, 1, -1) if stages in (None, x)]
+    staged = (kernel.with_stages(count) for count in counts for kernel in kernels)
+    return next((x for x in staged if x.shared_bytes <= room), None)

@@ -105,7 +105,7 @@ _DIRECT = (
 )
 # These need a second set of sums, and more than one warpgroup on an SM to take turns.
 _FP8 = (
-    TileConfig("persistent", 256, 128, cluster_n=2),
+    TileConfig("persistent", 128, 256, cluster_m=2),
     TileConfig("persistent", 128, 192, cluster_m=2),
     TileConfig("persistent", 64, 192),  # for a short M, where memory is the limit
     *_TWO_BLOCKS,

@@ -53,7 +53,7 @@ class _Kernel:
 
 
 def launch(source: View, codes: View, scales: View, span: int) -> Launch:
-    """The views have the slots 0, 1 and 2. `scales` is contiguous, and `codes` only pads its rows."""
+    """The views have the slots 0, 1 and 2. `codes` and `scales` are row-major, but may pad their rows."""
     *rows, k = source.shape
     x = Matrix(0, source.dtype, (*rows, 1, k), (*source.strides[:-1], 0, source.strides[-1]))
     is_aligned = source.alignment == VECTOR_BYTES and math.gcd(k, *x.strides[:-1]) % _RUN == 0
@@ -67,7 +67,7 @@ def launch(source: View, codes: View, scales: View, span: int) -> Launch:
     words = codes.strided((math.prod(rows), round_up(k, _RUN) // 4), (pitch // 4, 1), dtype=U32)
     arguments: dict[str, Argument] = {"x": source.region, "codes": words.region, "scales": scales.region}
     arguments |= {"k": k, "span": span, "teams": teams, "step": x.strides[-1], "pitch": pitch // 4}
-    arguments |= Divisor.arguments("spans", scales.shape[-1])
+    arguments |= Divisor.arguments("spans", scales.shape[-1]) | {"scale_pitch": scales.strides[-2]}
     arguments |= batches.size_arguments(x) | batches.stride_arguments("x", x)
     return Launch(_program(kernel), ceil_div(teams * team, THREADS), arguments)
 
@@ -120,7 +120,7 @@ def quantize(kernel: _Kernel, args: Arguments) -> None:
     (peak,) = over_team([own], lang.maximum, kernel.team)
     scale = where(peak == 0, peak, lang.maximum(peak / LARGEST_CODE, LEAST_SCALE))
     with when((member == 0) & (length > 0)):
-        scales[team] = scale
+        scales[args.scalar("scale_pitch", I64) * row + which] = scale
 
     def store_all(change: Callable[[Value], Value]) -> None:
         for at, run in zip(places, held, strict=True):

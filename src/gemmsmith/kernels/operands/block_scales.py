@@ -30,6 +30,7 @@ def arguments(problem: Problem) -> dict[str, Argument]:
             name = f"{side}{i or ''}_scales"
             found |= {name: x.region, f"{name}_rows": x.rows, f"{name}_cols": x.cols}
             found |= {f"{name}_down": x.strides[-2], f"{name}_across": x.strides[-1]}
+            found[f"{name}_aligned"] = int(batches.fits_tma(x) and x.cols > 1)  # or its one column repeats
             found |= batches.stride_arguments(name, x)
     return found
 

@@ -97,7 +97,8 @@ def load_in_spare_warps(scheduler: Scheduler, mainloop: Mainloop, block: Block, 
     t, producer = block.tiling, block.consumer_warps
     if t.loader_warps:
         with when((block.warp > producer) & (block.warp <= producer + t.loader_warps)):
-            lang.wait_for_previous_kernel()
+            if not t.scales:  # whose loader prefetches first
+                lang.wait_for_previous_kernel()
             for work in scheduler.tiles():
                 mainloop.load_for(work)
     if t.gather:

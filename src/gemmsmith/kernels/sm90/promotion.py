@@ -6,25 +6,32 @@ for its K tile and adds it, another's MMAs keep the cores busy.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 
 from gemmsmith import lang
-from gemmsmith.kernels.sm90.block import Block
+from gemmsmith.kernels.sm90.block import SCHEDULER_BARRIERS, Block
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
-from gemmsmith.kernels.sm90.scale_pipeline import ScalePipeline, ScaleReader
-from gemmsmith.lang import I32, U64, Arguments, Registers, Shared, Value, Var, loop, when
+from gemmsmith.kernels.sm90.scale_pipeline import KTileScales, ScalePipeline
+from gemmsmith.kernels.sm90.scale_table import TABLE_K_TILES
+from gemmsmith.kernels.wgmma import MMA_K_BYTES, MMA_M, ROW_BYTES
+from gemmsmith.lang import I32, U32, U64, Arguments, Registers, Shared, Value, Var, loop, when
+
+_UNROLL = 4  # K tiles. The wait for the next stage then overlaps the additions.
 
 
-def _start(acc: Sequence[Registers]) -> Registers:
+def _start(acc: Sequence[Registers], pieces: int = 1) -> Registers:
     """Clear the accumulators, and return the registers for the tensor cores' sums, which they share."""
     for sums in acc:
         sums.fill(0.0)
-    return Registers.filled(len(acc[0]), 0, acc[0].dtype)
+    return Registers.filled(len(acc[0]) // pieces, 0, acc[0].dtype)
 
 
 class Fp8Mainloop(Mainloop):
-    """A K tile is 128 of K, which is also what shares a scale."""
+    """A K tile is 128 of K, which is also what shares a scale.
+
+    A warpgroup has only as long as the other's MMAs take to add its sums and issue its next ones. So every
+    instruction in this loop counts.
+    """
 
     def __init__(self, block: Block, scales: ScalePipeline | None) -> None:
         super().__init__(block)
@@ -35,44 +42,70 @@ class Fp8Mainloop(Mainloop):
         self.scales.fill(work)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        """A warpgroup has only as long as the other's MMAs take to add its sums and issue its next ones."""
-        part, last, scales = _start(acc), len(acc) - 1, self.scales and ScaleReader(self.scales)
+        t, part, pipeline = self.tiling, _start(acc, self.tiling.pieces), self.block.pipeline
+        pieces = [(i, first) for i, sums in enumerate(acc) for first in range(0, len(sums), len(part))]
+        a_at, b_at = (
+            _mover(self.a_descriptors(pipeline.data, 0)[0]),
+            _mover(self.b_descriptors(pipeline.data)[0]),
+        )
+        a_starts = [
+            i // t.mma_tiles * t.a.stage_bytes + i % t.mma_tiles * MMA_M * ROW_BYTES for i in range(len(acc))
+        ]
+        # A kernel whose tiles differ in width has this loop for each width, and would take long to compile.
+        for k_tile, of_k_tile in self._k_tiles(work, _UNROLL if work.columns is None else 1):
+            offset = (pipeline.stage * (pipeline.stage_bytes // 16)).view(U32)
+            for turn, (accumulator, first) in enumerate(pieces):
+                scales = of_k_tile and of_k_tile.load(accumulator, range(first, first + len(part)))
+                if turn == 0:
+                    _, drained = pipeline.next_full()
+                lang.pin_registers(part)
+                lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
+                for byte in range(0, ROW_BYTES, MMA_K_BYTES):
+                    a, b = (
+                        a_at(offset, a_starts[accumulator] + byte),
+                        b_at(offset, 2 * first * ROW_BYTES + byte),
+                    )
+                    self.wgmma(part, a, b, accumulate=byte > 0)
+                lang.wgmma_commit()
+                if turn == 0:
+                    overlap(k_tile)
+                add = scales.adder() if scales else lambda _, total, value: total + value
+                lang.wgmma_wait(0, part)
+                if turn == len(pieces) - 1:
+                    self.release(drained)
+                sums = acc[accumulator]
+                for i, value in enumerate(part):
+                    sums[first + i] = add(i, sums[first + i], value)
+                lang.pin_registers(sums)  # or the compiler moves the additions down, and spills
 
-        def end_k_tile(k_tile: Value, drained: Shared) -> None:
-            if scales:
-                scales.advance(k_tile, has_next=k_tile + 1 < work.k_tiles)
-            lang.wgmma_wait(0, part)
+    def _k_tiles(self, work: Work, unroll: int) -> Iterator[tuple[Value, KTileScales | None]]:
+        if self.scales:
+            return self.scales.k_tiles(work, unroll)
+        return ((k_tile, None) for k_tile in work.each_k_tile(unroll))
+
+    def skip(self, work: Work) -> None:
+        """Release a tile's stages and scales unread."""
+        if not self.scales:
+            self._skip_stages(work.k_tiles)
+            return
+        for _, first in self.scales.tables(work):
+            self._skip_stages(lang.minimum(work.k_tiles - first, TABLE_K_TILES))
+
+    def _skip_stages(self, count: Value) -> None:
+        for _ in loop(0, count, unroll=1):
+            _, drained = self.block.pipeline.next_full()
+            # With no wgmma to hold the warps together, one could fall a lap behind and miss a phase.
+            lang.sync_threads(SCHEDULER_BARRIERS[0] + self.block.warpgroup, 128)
             self.release(drained)
 
-        for k_tile in work.each_k_tile(unroll=self.tiling.mma_tiles):  # this gains the largest tile 1 to 2%
-            stage, drained = self.block.pipeline.next_full()
-            for mma_tile, sums in enumerate(acc):
-                if scales:
-                    scales.load(mma_tile, len(part))
-                lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
-                pairs = zip(self.a_descriptors(stage, mma_tile), self.b_descriptors(stage), strict=True)
-                for i, (a, b) in enumerate(pairs):
-                    self.wgmma(part, a, b, accumulate=i > 0)
-                lang.wgmma_commit()
-                if mma_tile == 0:
-                    overlap(k_tile)
-                wait = (
-                    partial(end_k_tile, k_tile, drained)
-                    if mma_tile == last
-                    else partial(lang.wgmma_wait, 0, part)
-                )
-                if scales:
-                    scales.add(sums, part, wait)
-                else:
-                    wait()
-                    _add(sums, part)
-                if mma_tile < last:
-                    lang.wgmma_wait(0, sums)  # or the compiler moves the additions down, and spills
 
+def _mover(descriptor: Value) -> Callable[[Value, int], Value]:
+    """Return a function that moves a descriptor by a number of 16 bytes, and then by a number of bytes.
 
-def _add(sums: Registers, part: Registers) -> None:
-    for i, value in enumerate(part):
-        sums[i] = sums[i] + value
+    That takes one addition of 32 bits. The shuffle keeps the compiler from making the descriptor anew.
+    """
+    low, high = lang.shuffle(descriptor.to(U32), 0), descriptor >> 32 << 32
+    return lambda units, more: (low + units + more // 16).to(U64) | high
 
 
 class HalvesMainloop(Mainloop):
@@ -103,4 +136,5 @@ class HalvesMainloop(Mainloop):
                 overlap(first + turn)
             lang.wgmma_wait(0, part)  # or the additions read unfinished sums
             self.release(Shared(previous, U64))
-            _add(sums, part)
+            for i, value in enumerate(part):
+                sums[i] = sums[i] + value

@@ -1,31 +1,31 @@
-"""A second pipeline, in which spare warps bring the scales of each 128 of K to the consumers.
+"""A second pipeline, in which a spare warp brings the scales of each 128 of K to the consumers.
 
-TMA would need the scales in one layout, and aligned. These warps copy single elements, so any strides will
-do. They run ahead into the next tile, as the producer does.
+TMA would need the scales in one layout, and aligned. This warp copies 16 bytes at a time where it can, which
+is as fast, and single elements otherwise. It runs ahead into the next tile, as the producer does.
 
-The product of two scales can overflow or underflow where the scaled sum wouldn't. So the warps flag a table
-that holds an extreme scale, and the consumers then take a slower branch.
+The product of two scales can overflow or underflow where the scaled sum wouldn't. So the warp flags a table
+that holds an extreme scale, and the consumers then run a slower loop for that table.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
-from functools import cache, reduce
+from functools import cache
+from typing import NamedTuple
 
 from gemmsmith import lang
+from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.pipeline import Pipeline
-from gemmsmith.kernels.sm90.scale_table import TABLES, ScaleTable, TileScales
+from gemmsmith.kernels.sm90.scale_table import TABLE_K_TILES, TABLES, ScaleTable, TileScales
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang import (
     F32,
     I32,
     U32,
-    U64,
     Arguments,
     Index,
     Registers,
@@ -35,173 +35,213 @@ from gemmsmith.lang import (
     loop,
     otherwise,
     when,
+    where,
 )
 
-# The bits of 2 ** -63 and 2 ** 63, shifted past the sign. Any two numbers between have a normal product.
-_LEAST, _MOST = (127 - 63) << 24, (127 + 63) << 24
-
+# The bits of 2 ** -63 and 2 ** 63. Any two numbers between have a normal product.
+_LEAST, _MOST = (127 - 63) << 23, (127 + 63) << 23
+_VECTOR = VECTOR_BYTES // F32.itemsize
+_ENTRY_LANES = TABLE_K_TILES // _VECTOR  # that copy an entry in vectors
+_FEW_ENTRIES = 8  # are as quick to copy by elements
 
 _Place = tuple[int | None, int | None]  # a sum's entries of A and of B, counted from the thread's first
 
 
+def _scale_at(table: Shared, entry: Index, k_tile: Index) -> Shared:
+    return table.view(F32) + k_tile + entry * TABLE_K_TILES
+
+
+class _Source(NamedTuple):
+    """One operand's scales, and its entries in the table."""
+
+    is_a: bool
+    side: TileScales
+    start: int
+    matrix: ScaleMatrix
+    is_aligned: Value  # 1 if vectors can be read along K
+
+
 class ScalePipeline(Pipeline):
     def __init__(self, block: Block, table: ScaleTable, args: Arguments, batch: Batches) -> None:
-        data, self.warps = lang.shared(TABLES * table.table_bytes), block.tiling.loader_warps
-        super().__init__(data, TABLES, table.table_bytes, copiers=self.warps - 1)
-        self.block, self.table, self.lane = block, table, block.thread % 32
-        self.sources = [
-            (
-                name,
-                side,
-                start + i * side.entries,
-                ScaleMatrix(f"{name}{i or ''}", side.sharing, args, batch, I32),
-            )
-            for name, side, start in (("a", table.a, 0), ("b", table.b, table.b_start))
-            if side
-            for i in range(side.operands)
-        ]
+        super().__init__(
+            lang.shared(TABLES * table.table_bytes, align=VECTOR_BYTES), TABLES, table.table_bytes
+        )
+        self.block, self.table, self.lane, self.sources = block, table, block.thread % 32, list[_Source]()
+        for letter, side, start in (("a", table.a, 0), ("b", table.b, table.b_start)):
+            for i in range(side.operands if side else 0):
+                assert side
+                name = f"{letter}{i or ''}"
+                matrix = ScaleMatrix(name, side.sharing, args, batch, I32)
+                is_aligned = args.scalar(f"{name}_scales_aligned", I32)
+                self.sources.append(
+                    _Source(letter == "a", side, start + i * side.entries, matrix, is_aligned)
+                )
+        self.has_waited = Var(0)  # for the previous kernel
         self.initialise(block.warp, releases=block.consumer_warps)
 
     def fill(self, work: Work) -> None:
-        """Fill a tile's tables. All the loader warps must call this."""
-        table, corner, k = self.table, work.corner(), self.lane % self.table.k_tiles
-        warp = self.block.warp - (self.block.consumer_warps + 1) if self.warps > 1 else 0
-        for first in loop(0, work.k_tiles, table.k_tiles, unroll=1):
-            data, filled = self.next_drained()
-            own = data.view(F32) + k * table.pitch
-            for name, side, start, source in self.sources:
-                column = source.column(corner.batch, first + k + work.first_k_tile)
-                for entry in self._own_entries(side, warp):
-                    row = (corner.row if name == "a" else corner.col) + entry * side.run
-                    lang.copy_element_async(own + (start + entry), source.data, source.index(column, row))
+        """Fill a tile's tables, in the loader warp. This waits for the previous kernel."""
+        corner = work.corner()
+        tops = [(x, corner.row if x.is_a else corner.col) for x in self.sources]
+        with when(self.has_waited == 0):
+            for source, top in tops:
+                self._prefetch(source, source.matrix.column(corner.batch, work.first_k_tile), top)
+            lang.wait_for_previous_kernel()
+            self.has_waited.set(1)
+        for first in loop(work.first_k_tile, work.first_k_tile + work.k_tiles, TABLE_K_TILES, unroll=1):
+            table, filled = self.next_drained()
+            for source, top in tops:
+                given = table, source, corner.batch, top, first
+                if source.side.entries <= _FEW_ENTRIES:
+                    self._copy_elements(*given, lang.lift(4))
+                    continue
+                with when((source.is_aligned != 0) & (first % _VECTOR == 0)):
+                    self._copy_vectors(*given)
+                with otherwise():
+                    self._copy_elements(*given, where(source.matrix.down == 1, 2, 4))
             lang.copy_async_commit()
-            if table.has_flags:
-                self._flag_extremes(data.view(I32) + (table.flags + warp), own, warp)
-            else:
-                lang.copy_async_wait(0)
-            lang.sync_warp()  # so that the arrival publishes every lane's copies
+            if self.table.has_flag:
+                self._flag(table)[0] = 0
+            lang.copy_async_wait(0)
+            lang.sync_warp()  # so that every lane's copies can be read, and the arrival publishes them
+            if self.table.has_flag:
+                self._flag_extremes(table)
             with when(self.lane == 0):
                 lang.barrier_arrive(filled)
 
-    def _own_entries(self, side: TileScales, warp: Index) -> Iterator[Value]:
-        """Loop over the entries that this lane copies, in its own row of the table."""
-        step, own = self.table.step * self.warps, self.table.step * warp + self.lane // self.table.k_tiles
-        if whole := side.entries // step * step:
-            for first in loop(0, whole, step, unroll=4):
-                yield first + own
-        if whole < side.entries:
-            with when(whole + own < side.entries):
-                yield whole + own
+    def _prefetch(self, source: _Source, column: Value, top: Value) -> None:
+        for first in range(0, source.side.entries, 32):
+            row = top + lang.minimum(first + self.lane, source.side.entries - 1) * source.side.run
+            lang.prefetch(source.matrix.data, source.matrix.index(column, row))
 
-    def _flag_extremes(self, flag: Shared, own: Shared, warp: Index) -> None:
-        """Wait for the copies. Set the flag if a scale is neither zero nor between _LEAST and _MOST."""
-        flag[0] = 0
-        lang.sync_warp()
-        lang.copy_async_wait(0)
+    def _copy_vectors(
+        self, table: Shared, source: _Source, batch: list[Value], top: Value, first: Value
+    ) -> None:
+        """Past the end of K, the scales are zeros."""
+        side, matrix, at_once = source.side, source.matrix, 32 // _ENTRY_LANES
+        own, k_tile = self.lane // _ENTRY_LANES, self.lane % _ENTRY_LANES * _VECTOR
+        size = lang.minimum(lang.maximum(matrix.cols - (first + k_tile), 0), _VECTOR) * F32.itemsize
+        to, column = _scale_at(table, source.start + own, k_tile), matrix.column(batch, first + k_tile)
+        with when(own < at_once):
+            for entry in loop(0, side.entries - own, at_once, unroll=2):
+                index = matrix.index(column, top + (own + entry) * side.run)
+                lang.copy_async(to + entry * TABLE_K_TILES, matrix.data, index, size)
+
+    def _copy_elements(
+        self, table: Shared, source: _Source, batch: list[Value], top: Value, first: Value, k_bits: Value
+    ) -> None:
+        """The low `k_bits` of a lane's number go along K. Fewer suit column-major scales."""
+        for k_tile in loop(self.lane & (1 << k_bits) - 1, TABLE_K_TILES, 1 << k_bits, unroll=1):
+            column = source.matrix.column(batch, first + k_tile)
+            for entry in loop(
+                self.lane >> k_bits,
+                source.side.entries,
+                32 >> k_bits,
+                unroll=2 if source.side.entries > _FEW_ENTRIES else 1,
+            ):
+                index = source.matrix.index(column, top + entry * source.side.run)
+                lang.copy_element_async(
+                    _scale_at(table, source.start + entry, k_tile), source.matrix.data, index
+                )
+
+    def _flag(self, table: Shared) -> Shared:
+        return table.view(I32) + self.table.entries * TABLE_K_TILES
+
+    def _flag_extremes(self, table: Shared) -> None:
+        """Set the flag if a scale is neither zero nor between _LEAST and _MOST."""
         least, most = Var(_LEAST, U32), Var(0, U32)
-        for _, side, start, _ in self.sources:
-            for entry in self._own_entries(side, warp):
-                size = own.view(U32)[start + entry] << 1
-                least.set(lang.minimum(least, size - 1))  # zero wraps round
-                most.set(lang.maximum(most, size))
+        for i in loop(self.lane * _VECTOR, self.table.entries * TABLE_K_TILES, 32 * _VECTOR, unroll=4):
+            for bits in table.view(U32).load_vector(i, _VECTOR):
+                least.set(lang.minimum(least, bits - 1))  # zero wraps round
+                most.set(lang.maximum(most, bits))
         with when((least < _LEAST - 1) | (most > _MOST)):
-            flag[0] = 1
+            self._flag(table)[0] = 1
+        lang.sync_warp()
 
-    def next_table(self) -> tuple[Shared, Shared]:
-        """Wait for a filled table; return it and the barrier that releases it."""
-        drained = self.drained + self.stage
-        lang.barrier_wait(self.filled + self.stage, self.phase)
-        return self._advance(), drained
-
-
-class ScaleReader:
-    """A consumer thread's way through one tile's scales.
-
-    For each MMA tile, call `load` before its MMAs, and `add` while they run.
-    """
-
-    def __init__(self, pipeline: ScalePipeline) -> None:
-        self.pipeline, self.table, block = pipeline, pipeline.table, pipeline.block
-        self.tiling, self.tile, self.lane = block.tiling, block.warp_tile, pipeline.lane
-        self.row, self.drained, self.flag = Var(0), Var(0), Var(0)
-        self.places: list[_Place] = []
-        self._open_table()
-
-    def load(self, accumulator: int, count: int) -> None:
-        """Read the scales for the `count` sums of an MMA tile, unless the one before had the same."""
-        if (places := [self._place(accumulator, i) for i in range(count)]) != self.places:
-            self.places, self.scales = places, self._read(places)
-
-    def add(self, sums: Registers, part: Registers, wait: Callable[[], None]) -> None:
-        """Call `wait` for the MMAs, and add their scaled sums. All that can be is done before the wait.
-
-        Where the scales' product is normal, both branches round alike.
-        """
-        if not self.table.has_flags:
-            self._add_by_products(sums, part, wait)
-            return
-        with when(self.flag != 0):
-            scales = self._read(self.places)  # keeping them would cost the other branch registers
-            factors = cache(lambda place: Factors.of(*scales[place]))
-            wait()
-            for i, place in enumerate(self.places):
-                sums[i] = factors(place).add(sums[i], part[i])
-        with otherwise():
-            self._add_by_products(sums, part, wait)
-
-    def advance(self, k_tile: Value, has_next: Value) -> None:
-        """Move on from a K tile, whose scales have all been read."""
-        self.row.set(self.row + self.table.pitch * F32.itemsize)
-        with when(((k_tile + 1) % self.table.k_tiles == 0) | ~has_next):
+    def tables(self, work: Work) -> Iterator[tuple[Shared, Value]]:
+        """Loop, in a consumer, over a tile's tables. Yield each with the number of its first K tile."""
+        for first in loop(0, work.k_tiles, TABLE_K_TILES, unroll=1):
+            table, drained = self.next_full()
+            yield table, first
             lang.sync_warp()  # or the table is refilled before another lane has read it
             with when(self.lane == 0):
-                lang.barrier_arrive(Shared(self.drained, U64))
-            with when(has_next):
-                self._open_table()
+                lang.barrier_arrive(drained)
 
-    def _open_table(self) -> None:
-        data, drained = self.pipeline.next_table()
-        self.row.set(data.address)
-        self.drained.set(drained.address)
-        if self.table.has_flags:
-            flags = data.view(I32) + self.table.flags
-            self.flag.set(reduce(operator.or_, (flags[i] for i in range(self.pipeline.warps))))
+    def k_tiles(self, work: Work, unroll: int) -> Iterator[tuple[Value, KTileScales]]:
+        """Loop over a tile's K tiles, and yield each one's number and scales."""
+        for table, first in self.tables(work):
+            own = work._replace(k_tiles=lang.minimum(work.k_tiles - first, TABLE_K_TILES))
+            for is_extreme in self._cases(table):
+                for k_tile in own.each_k_tile(1 if is_extreme else unroll):
+                    yield first + k_tile, KTileScales(self, table, k_tile, is_extreme)
 
-    def _add_by_products(self, sums: Registers, part: Registers, wait: Callable[[], None]) -> None:
-        scales = self.scales
-        # If both sides vary, their products wouldn't fit in the registers.
-        if self.table.has_flags and len(scales) <= max(8, len(part) // 2):
-            held = Registers.filled(len(scales), 0.0, F32)
-            for i, pair in enumerate(scales.values()):
-                held[i] = _product(pair)
-            lang.wgmma_wait(1, held)  # or the compiler multiplies only after the MMAs have ended
-            scales = {place: [product] for place, product in zip(scales, held, strict=True)}
-        wait()
-        for i, place in enumerate(self.places):
-            sums[i] = lang.fma(part[i], _product(scales[place]), sums[i])
+    def _cases(self, table: Shared) -> Iterator[bool]:
+        """Yield whether the table has an extreme scale, inside the branch where that is so."""
+        if not self.table.has_flag:
+            yield False
+            return
+        with when(lang.shuffle(self._flag(table)[0], 0) == 0):  # the shuffle shows that the warp agrees
+            yield False
+        with otherwise():
+            yield True
+
+
+class KTileScales:
+    """A consumer thread's scales for one K tile."""
+
+    def __init__(self, pipeline: ScalePipeline, table: Shared, k_tile: Value, is_extreme: bool) -> None:
+        self.sides, self.block, self.is_extreme = pipeline.table, pipeline.block, is_extreme
+        (a, b), tile, lane = self.sides, self.block.warp_tile, pipeline.lane
+        first_of_a = (tile.first_row(0) + tile.lane_row(lane)) // a.run if a else 0
+        first_of_b = self.sides.b_start + (tile.lane_col(lane) if b and b.run == 1 else 0)
+        of_a, of_b = (_scale_at(table, first, k_tile) for first in (first_of_a, first_of_b))
+        self.of_a: Callable[[int], Value] = cache(lambda entry: of_a[entry * TABLE_K_TILES])
+        self.of_b: Callable[[int], Value] = lambda entry: of_b[entry * TABLE_K_TILES]  # too many to keep
+
+    def load(self, accumulator: int, sums: range) -> Scales:
+        """Read the scales of some of an accumulator's sums."""
+        places, readers = [self._place(accumulator, i) for i in sums], (self.of_a, cache(self.of_b))
+        values = {
+            place: [read(entry) for read, entry in zip(readers, place, strict=True) if entry is not None]
+            for place in places
+        }
+        return Scales(places, values, self.is_extreme)
 
     def _place(self, accumulator: int, i: int) -> _Place:
-        (a, b), (down, across) = self.table, self.tile.offset(i)
-        left, mma_tile = divmod(accumulator, self.tiling.mma_tiles)
-        right, across = divmod(across, self.tiling.columns)
+        (a, b), (down, across), t = self.sides, self.block.warp_tile.offset(i), self.block.tiling
+        left, mma_tile = divmod(accumulator, t.mma_tiles)
+        right, across = divmod(across, t.columns)
         return (
             left * a.entries + (mma_tile * MMA_M + down) // a.run if a else None,
             right * b.entries + across // b.run if b else None,
         )
 
-    def _read(self, places: list[_Place]) -> dict[_Place, list[Value]]:
-        (a, b), tile, row = self.table, self.tile, Shared(self.row, F32)
-        first_row: Index = (tile.first_row(0) + tile.lane_row(self.lane)) // a.run if a else 0
-        of_a = cache(lambda entry: (row + first_row)[entry])
-        of_b = cache(lambda entry: row[self.table.b_start + entry])
-        if b and b.run == 1:
-            own = row + (self.table.b_start + tile.lane_col(self.lane))
-            pair = cache(lambda entry: own.load_vector(entry, 2))
-            of_b = cache(lambda entry: pair(entry - entry % 2)[entry % 2])
-        return {
-            place: [read(entry) for read, entry in zip((of_a, of_b), place, strict=True) if entry is not None]
-            for place in places
-        }
+
+class Scales(NamedTuple):
+    """The one or two scales of each sum of a wgmma."""
+
+    places: list[_Place]
+    values: dict[_Place, list[Value]]
+    is_extreme: bool
+
+    def adder(self) -> Callable[[int, Value, Value], Value]:
+        """Return a function of `i`, a total and the wgmma's sum `i`, which scales that and adds it.
+
+        Call this while the MMAs run, since it does all that it can at once. Where the scales' product is
+        normal, the extreme case rounds as the other does.
+        """
+        places, values = self.places, self.values
+        if self.is_extreme:
+            factors = cache(lambda place: Factors.of(*values[place]))
+            return lambda i, total, part: factors(places[i]).add(total, part)
+        # If both sides vary, their products wouldn't fit in the registers.
+        if len(values[places[0]]) == 2 and len(values) <= max(8, len(places) // 2):
+            held = Registers.filled(len(values), 0.0, F32)
+            for i, pair in enumerate(values.values()):
+                held[i] = _product(pair)
+            lang.pin_registers(held)  # or the compiler multiplies only after the MMAs have ended
+            values = {place: [product] for place, product in zip(values, held, strict=True)}
+        return lambda i, total, part: lang.fma(part, _product(values[places[i]]), total)
 
 
 def _product(scales: list[Value]) -> Value:

@@ -48,7 +48,7 @@ class Staged(EpilogueSpec):
     def held(self, t: Tiling) -> range:
         """Return the subtiles that wait in registers for the next tile's MMAs."""
         count = len(self.subtiles(t).in_order)
-        if t.ping_pong or t.block_n > WIDEST_MMA:
+        if t.ping_pong or t.block_n > WIDEST_MMA or t.types.is_fp8:  # whose MMAs leave no time to store
             return range(count, count)
         has_one_output = len(self.output.outs) + len(self.output.reductions) == 1
         choices = [0] if t.is_plain and has_one_output and count else range(count)

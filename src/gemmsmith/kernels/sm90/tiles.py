@@ -21,7 +21,7 @@ from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
-_SPARE_WARPS = 3  # beside the producer's, in its warpgroup
+_WIDEST_PROMOTED = 192  # columns. The sums of a wider wgmma leave no registers for their totals.
 _LOADER_REGISTERS = 56  # of a warp that copies scales
 _GATHER_REGISTERS = 40  # of a warp that gathers, beside two for each of a thread's rows
 GATHER_WARPS = 2
@@ -132,9 +132,12 @@ class Tiling:
     @property
     def loader_warps(self) -> int:
         """The warps that follow the consumers' tiles, and run `Mainloop.load_for`."""
-        if self.scales:
-            return min(self.scales.loaders, _SPARE_WARPS - self.gather_warps)
-        return int(self.prefetches_scales)
+        return int(bool(self.scales) or self.prefetches_scales)
+
+    @property
+    def pieces(self) -> int:
+        """The wgmmas of fp8 that share out an MMA tile's columns, and are added up in turn."""
+        return 2 if self.types.is_fp8 and self.block_n > _WIDEST_PROMOTED and self.block_n % 16 == 0 else 1
 
     @property
     def gathered(self) -> SmemTile:
@@ -149,10 +152,12 @@ class Tiling:
     @cached_property
     def registers(self) -> int:
         """The registers that a thread's main loop needs for accumulators, fragments and scales."""
-        mma_tiles = self.a_count * self.mma_tiles + self.types.promotes  # one more holds a K tile's sums
+        sums = self.a_count * self.mma_tiles * self.types.registers(self.block_n)
+        if self.types.promotes:  # these hold a K tile's sums
+            sums += self.types.registers(self.block_n // self.pieces)
         fragments = _FRAGMENT_REGISTERS if self.transform or self.codes else 0
-        scales = self.scales.registers(self.block_n) if self.scales else 0
-        return mma_tiles * self.types.registers(self.block_n) + fragments + scales
+        scales = self.scales.registers(self.block_n // self.pieces) if self.scales else 0
+        return sums + fragments + scales
 
     def warps(self, more_registers: int) -> Warps:
         warps = Warps(self.consumers, self.registers + more_registers - 8 * bool(self.scales))

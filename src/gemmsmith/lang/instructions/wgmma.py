@@ -232,9 +232,14 @@ def wgmma_wait(pending: int, *finished: Registers) -> None:
     text = f"wgmma.wait_group.sync.aligned {pending};"
     execute(ptx(f"wgmma_wait_{pending}", text, lambda machine: machine.wait_for_mmas(pending), WARPGROUP))
     for acc in finished:
-        if acc.dtype not in formats.CONSTRAINTS:
-            raise mistake(f"an accumulator is of F32, I32 or U32 registers, not {acc.dtype}")
-        execute(_pin(acc.dtype), acc)
+        pin_registers(acc)
+
+
+def pin_registers(acc: Registers) -> None:
+    """Keep the compiler from moving this warpgroup's work on `acc` across this point. It costs nothing."""
+    if acc.dtype not in formats.CONSTRAINTS:
+        raise mistake(f"an accumulator is of F32, I32 or U32 registers, not {acc.dtype}")
+    execute(_pin(acc.dtype), acc)
 
 
 @cache

@@ -15,6 +15,7 @@ from gemmsmith.backends.device import Device
 from gemmsmith.backends.rates import Rates
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.sm90.gemm import KernelSpec
+from gemmsmith.kernels.sm90.schedulers.group_tiles import GroupSchedulerSpec
 from gemmsmith.kernels.sm90.schedulers.grouped import GroupEpilogue, mma_widths
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.planner.costs import coded, effort
@@ -23,6 +24,7 @@ from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 _SAMPLES = 8  # sizes that stand for all the groups
 # In each draw the experts' popularity is log-normal, with one of these deviations.
 _UNEVENNESS = np.linspace(0.05, 0.9, 12)
+_COPY_US, _COPY_FACTOR = 2.0, 1.3  # a copy's launch, and its time over the bus's
 _SHARP = 8  # the order of a norm that is nearly a maximum
 
 
@@ -36,7 +38,7 @@ class Work(NamedTuple):
     fetched_rows: Any  # its share of those
     gathered_rows: Any
     decoding_us: Any  # by the dense kernel's rates
-    scaled_area: Any  # whose sums are added up in float32
+    scaled_area: Any  # whose sums are added up in float32, column by column
     # Of one tile
     steps: Any
     stored: Any  # elements
@@ -60,6 +62,7 @@ class Work(NamedTuple):
     multicasts: Any
     gathers: Any
     decodes: Any
+    copy_us: Any = 0  # for gathered tokens to cross the bus beforehand, if the kernel doesn't gather
 
 
 class Groups(NamedTuple):
@@ -88,28 +91,35 @@ def _total(x: Any) -> Any:
 
 def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) -> Work:
     t, epilogue, blocks = kernel.tiling, kernel.epilogue, kernel.blocks_per_multiprocessor
-    assert isinstance(epilogue, GroupEpilogue)
-    sizes, used, height = groups.samples, groups.used, t.block_n * t.cluster_n
-    pieces, widths = ceil_div(sizes, height), np.array(mma_widths(t))
-    width = widths[widths.searchsorted(ceil_div(sizes, pieces * t.cluster_n))]
-    across, room = ceil_div(problem.n, t.block_m * t.cluster_m), device.clusters[t.multicast_size - 1]
+    assert isinstance(kernel.scheduler, GroupSchedulerSpec)
+    (tokens, columns), is_swapped = kernel.scheduler.sides(t), kernel.scheduler.is_swapped
+    sizes, used, height = groups.samples, groups.used, tokens.total
+    pieces, rows = ceil_div(sizes, height), len(problem.bs) * columns.size
+    if is_swapped:
+        widths = np.array(mma_widths(t))
+        width = received = widths[widths.searchsorted(ceil_div(sizes, pieces * tokens.blocks))]
+        operand_rows = rows / MMA_M * (MMA_M * (not t.codes) + width)
+    else:
+        width, received = round_up(sizes, MMA_M * tokens.blocks) / (pieces * tokens.blocks), tokens.size
+        operand_rows = width / MMA_M * (MMA_M * t.pieces + rows)
+    across, room = ceil_div(problem.n, columns.total), device.clusters[t.multicast_size - 1]
     all_tiles, each = across * _total(ceil_div(groups.sizes, height)), used / _SAMPLES
-    size, rows, byte_us = t.types.a.itemsize, t.a_count * t.block_m, 1e6 / device.memory_bytes_per_s
+    size, byte_us = t.types.a.itemsize, 1e6 / device.memory_bytes_per_s
     weight_size = t.codes.bits / 8 if t.codes else size
-    weight_rows, stored = rows * weight_size / size, t.block_m * sizes / (pieces * t.cluster_n)
-    weights_us = each * t.a_count * problem.k * problem.n * weight_size * byte_us
+    weight_rows, stored = rows * weight_size / size, columns.size * sizes / (pieces * tokens.blocks)
+    weights_us = each * len(problem.bs) * problem.k * problem.n * weight_size * byte_us
     token_bytes = size * problem.k + epilogue.output.out.dtype.itemsize * problem.n
     at_once = np.minimum(all_tiles, room * blocks)
     return Work(
         area=rows * width,
-        operand_rows=rows / MMA_M * (MMA_M * (not t.codes) + width),
-        received_rows=weight_rows + width,
-        fetched_rows=weight_rows / t.cluster_n + width / t.cluster_m,
-        gathered_rows=t.block_n * bool(t.gather),
+        operand_rows=operand_rows,
+        received_rows=weight_rows + received,
+        fetched_rows=weight_rows / tokens.blocks + received / columns.blocks,
+        gathered_rows=tokens.size * bool(t.gather),
         decoding_us=rows * t.types.block_k * coded.weight_us(t.codes, width, device)
         if t.codes
         else 0 * width,
-        scaled_area=rows * width * t.types.promotes,
+        scaled_area=rows * width * t.types.promotes * is_swapped,
         steps=t.k_tiles(problem) * t.layers,
         stored=stored,
         instructions=stored * effort.of_epilogue(epilogue.output),
@@ -125,10 +135,11 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         steps_ahead=(t.stages - 1) * t.layers,
         is_lone=t.consumers == 1,
         ping_pong=t.ping_pong,
-        defers_store=epilogue.defers(t),
+        defers_store=isinstance(epilogue, GroupEpilogue) and epilogue.defers(t),
         multicasts=t.multicast_size > 1,
         gathers=bool(t.gather),
         decodes=bool(t.codes),
+        copy_us=_total(groups.sizes) * size * problem.k * byte_us * bool(problem.a.indexing and not t.gather),
     )
 
 
@@ -165,4 +176,5 @@ def microseconds(w: Work, r: Rates) -> Any:
     apart = _total(norm(r.order, busy, memory, energy))
     together = norm(r.order, _total(busy), _total(memory), _total(energy))
     mixing = w.groups_at_once / (w.groups_at_once + r.mixed_groups)
-    return r.launch + r.multicast * w.multicasts + spread + apart + mixing * (together - apart)
+    start = r.launch + r.multicast * w.multicasts + _COPY_FACTOR * w.copy_us + _COPY_US * (w.copy_us > 0)
+    return start + spread + apart + mixing * (together - apart)

@@ -24,14 +24,13 @@ from gemmsmith.kernels.grids.parts import TiledKernel
 from gemmsmith.kernels.operands.lookup import Codes, can_decode, places_of
 from gemmsmith.kernels.schedulers.groups import most_pieces
 from gemmsmith.kernels.sm90.gemm import KernelSpec
-from gemmsmith.kernels.sm90.schedulers import grouped as grouped_scheduler
-from gemmsmith.kernels.sm90.tiles import Tiling
+from gemmsmith.kernels.sm90.schedulers import group_tiles
 from gemmsmith.kernels.sm90.transformed_operand import can_apply
 from gemmsmith.lang import F16, F32
 from gemmsmith.planner import grouped, tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
 from gemmsmith.planner.families import hopper, mma, portable
-from gemmsmith.planner.families.gathering import as_if_strided, gathers
+from gemmsmith.planner.families.gathering import as_if_strided, copy_of_rows, gathers
 from gemmsmith.planner.interleaved import interleaved_pair, whole_stack
 from gemmsmith.planner.launches import Fusion, Launches
 from gemmsmith.planner.products import product_of
@@ -225,20 +224,27 @@ def _add_persistent(
     prices = grouped.prices_of(product_of(problem), offsets.shape[0], offsets.dtype, device, pins)
     _, params, kernel = prices.table[problem.m]
 
-    def band_for(t: Tiling) -> int:
-        width = t.block_m * t.cluster_m * t.a_count
+    def band_for(x: KernelSpec) -> int:
+        assert isinstance(x.scheduler, group_tiles.GroupSchedulerSpec)
+        tokens, columns = x.scheduler.sides(x.tiling)
         return pins.group or square_group(
-            device.clusters[t.multicast_size - 1], t.block_n * t.cluster_n, width
+            device.clusters[x.cluster - 1], tokens.total, columns.total * len(bs)
         )
+
+    # A kernel that doesn't gather reads a copy. Its stand-in doesn't, so that it serves every M.
+    copies = a.indexing and not kernel.tiling.gather
+    copied = problem.with_matrices(copy_of_rows(launches, a), bs) if copies else problem
 
     def launch_of(chosen: range, x: KernelSpec | None = None) -> Launch:
         x = x or prices.stand_in
         room = device.clusters[x.cluster - 1] * x.blocks_per_multiprocessor
-        return grouped_scheduler.launch(x, problem, offsets, chosen, band_for(x.tiling), room)
+        return group_tiles.launch(
+            x, problem if x.tiling.gather else copied, offsets, chosen, band_for(x), room
+        )
 
     for chosen in turns:
         launches.add(launch := launch_of(chosen, kernel), _PURPOSE, partial(launch_of, chosen))
-    params = updated(params, group=band_for(kernel.tiling))
+    params = updated(params, group=band_for(kernel))
     return Choice(params, launch, partial(prices.reason, problem.m), problem)
 
 
