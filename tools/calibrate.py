@@ -19,26 +19,27 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from calibration import fitting, general, hopper
+from calibration import fitting, general, grouped, hopper, products
 from calibration.stopwatch import Stopwatch
 
 import gemmsmith as gs
 from gemmsmith.backends import cuda, rates
 from gemmsmith.backends.device import Device
-from gemmsmith.bench.corners import Corner
 
 app = typer.Typer(add_completion=False)
 
-MODELS = {"hopper": hopper, "general": general}
+MODELS = {"hopper": hopper, "general": general, "grouped": grouped}
+# For each model, the module that has its `Product`, `operands`, `multiply` and `peer`
+KINDS = {"hopper": products, "general": products, "grouped": grouped}
 
 
 def prepared(watch, model, corner, device, rng):
     """Return a function that times the product's candidates, and returns a line of the timings' file."""
     tried, expected_us = MODELS[model].worth_timing(corner, device, rng)
-    functions = [torch.matmul, *(partial(gs.matmul, params=x) for x in tried)]
-    run = watch.prepare(corner, functions, expected_us, rng)
+    kind = KINDS[model]
+    functions = [kind.peer, *(partial(kind.multiply, params=x) for x in tried)]
+    run = watch.prepare(partial(kind.operands, corner), functions, expected_us, rng)
 
     def line():
         peer, *ours = run()
@@ -53,7 +54,7 @@ def prepared(watch, model, corner, device, rng):
 def measure_until(deadline, models, seed, gpu_lock, path):
     """Several processes do this. They compile and capture side by side, and take turns at the GPU."""
     rng, device = random.Random(seed), cuda.gpu(0).device
-    models = models or [x for x in MODELS if x != "hopper" or device.architecture == "sm_90"]
+    models = models or [x for x in MODELS if x == "general" or device.architecture == "sm_90"]
     with gpu_lock:
         watch = Stopwatch()
     while time.time() < deadline:
@@ -93,7 +94,8 @@ def device_of(line):
 
 def counted(line):
     """Return the work and the time of each kernel that was timed for a product."""
-    count = partial(MODELS[line["model"]].counted, Corner(*line["corner"]), device_of(line))
+    product = KINDS[line["model"]].Product(*line["corner"])
+    count = partial(MODELS[line["model"]].counted, product, device_of(line))
     return [(count(gs.Params(**params)), statistics.mean(us)) for params, us in line["timed"]]
 
 

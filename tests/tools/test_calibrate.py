@@ -27,6 +27,12 @@ CORNERS = {
         Corner("fp32", 9, 5, 7, 4000),
         Corner("complex64", 200, 300, 90),
     ],
+    "grouped": [
+        ("bf16", False, 8, 900, 1024, 512, 0.5),
+        ("mxfp4", True, 40, 64, 512, 1024, 0.1),
+        ("codebook", False, 9, 5, 512, 512, 0.9),
+        ("fp8", True, 4, 2000, 512, 512, 0.3),
+    ],
 }
 
 
@@ -39,13 +45,15 @@ def calibrate(monkeypatch, tmp_path):
     return module
 
 
-@pytest.mark.parametrize(("model", "table"), [("hopper", "hopper"), ("general", "thin")])
+@pytest.mark.parametrize(
+    ("model", "table"), [("hopper", "hopper"), ("general", "thin"), ("grouped", "grouped")]
+)
 def test_a_card_that_is_slower_to_launch_gets_a_file_that_says_so(calibrate, tmp_path, model, table):
     device, slower = replace(H200, name="NVIDIA H999"), copy.deepcopy(H200.rates)
     before, lines, tool = copy.deepcopy(H200.rates), [], calibrate.MODELS[model]
     for name in tool.TABLES:
         getattr(slower, name).launch += 4
-    for corner in CORNERS[model]:
+    for corner in map(calibrate.KINDS[model].Product._make, CORNERS[model]):
         tried, _ = tool.worth_timing(corner, device, random.Random(0))
         times = calibrate.fitting.pricing([tool.counted(corner, device, x) for x in tried])(slower).tolist()
         timed = [(x.pinned(), [us, us]) for x, us in zip(tried, times, strict=True)]

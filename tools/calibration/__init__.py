@@ -1,4 +1,4 @@
-"""The parts of calibrate.py. `hopper` and `general` each fit some tables of rates, and have these names:
+"""The parts of calibrate.py. `hopper`, `general` and `grouped` each fit some rates, and have these names:
 
 TABLES                             the tables that it fits
 draw(rng)                          a random product

@@ -5,10 +5,14 @@ from functools import lru_cache, partial
 
 import torch
 
+import gemmsmith as gs
 from gemmsmith.api.calls import call_of
+from gemmsmith.bench.corners import Corner
 from gemmsmith.frontends.routing import signature_of
 from gemmsmith.lowering.batch_axes import for_kernels
 from gemmsmith.lowering.entry import lower
+
+Product, multiply, peer = Corner, gs.matmul, torch.matmul
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -33,6 +37,10 @@ def operands(corner, allocate):
 @lru_cache(maxsize=1)
 def problem_of(corner, device):
     a, b = operands(corner, partial(torch.empty, device="cpu"))  # their memory is never touched
-    signature = signature_of(call_of(a, (b,), None, None, None, None, {}))
+    return lowered(call_of(a, (b,), None, None, None, None, {}), device)
+
+
+def lowered(call, device):
+    signature = signature_of(call)
     (step,) = lower(signature.spec, signature.views, device).steps
     return for_kernels(step.problem)

@@ -6,8 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from calibration.products import operands
-
 POOL_BYTES = 2**31  # of random values. Operands are cut from them one after another, so none is in the L2.
 LOOP_US, MOST_CALLS, ROUNDS = 100, 20, 3
 
@@ -29,8 +27,8 @@ class Stopwatch:
         self.used = size + self.used * (self.used + size <= POOL_BYTES)
         return self.pool[self.used - size : self.used].view(dtype)[:count]
 
-    def _multiply(self, function, corner):
-        function(*operands(corner, self._allocate))
+    def _multiply(self, function, operands):
+        function(*operands(self._allocate))
 
     def _graph(self, call, calls):
         """The events are nodes of the graph."""
@@ -48,10 +46,11 @@ class Stopwatch:
         graph.capture_end()
         return graph, events
 
-    def prepare(self, corner, functions, expected_us, rng):
+    def prepare(self, operands, functions, expected_us, rng):
         """Compile and capture. Return a function that gives each one's microseconds for a call, both ways."""
+        operands(self._allocate)  # whatever it copies from the host is copied outside the graphs
         calls = int(np.clip(round(LOOP_US / expected_us), 1, MOST_CALLS))
-        graphs = [self._graph(partial(self._multiply, x, corner), calls) for x in functions]
+        graphs = [self._graph(partial(self._multiply, x, operands), calls) for x in functions]
 
         def run():
             (idle, neighbours), *loops = _times([self.neighbour, *graphs], rng)
