@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gemmsmith.core.call import PLAIN, Call, Options, Spec, transposed
+from gemmsmith.core.shapes import blame
 from gemmsmith.expression import Recording
 from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.formats.gathers import gathered
@@ -43,8 +44,8 @@ class ExpertLayer(NamedTuple):
             try:
                 arrays.append(run(spec, [arrays[i] for i in slots], numbers))
             except (TypeError, ValueError) as error:
-                if (slot := getattr(error, "slot", None)) in range(len(slots)):
-                    error.slot = slots[slot]  # type: ignore[union-attr]
+                if (slot := getattr(error, "slot", -1)) in range(len(slots)):
+                    blame(error, slots[slot])
                 raise
             numbers = ()  # only the activation has any
         return arrays[-1]
