@@ -225,6 +225,17 @@ def test_two_blocks_share_an_sm_for_few_tokens(target, kind, stacks):
     target.check(result, stacks * expected(x, weights, offsets), F32)
 
 
+def test_a_pinned_wide_tile_has_its_sm_to_itself():
+    w, params = (
+        like(quantized(Target(), "int4", (1, 16, 128))[0], (128, 1024, 2048)),
+        gs.Params(block_n=256, stages=2),
+    )
+    plan = gs.explain(
+        np.empty((256, 2048), BF16), w.mT, offsets=np.zeros(128, I32), params=params, device=H200
+    )
+    assert f"({H200.multiprocessors} blocks" in plan.steps[0]
+
+
 def like(w, shape):
     """Return a weight of the same format with another shape, whose memory is never touched."""
     metadata = w.metadata | {"shape": shape}

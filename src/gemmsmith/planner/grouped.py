@@ -162,6 +162,8 @@ def _ways(
     if 2 in (pins.cluster_m, pins.cluster_n):
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
     stacks, found = len(problem.bs), {}
+    # Another tile than the menu's would have too few registers beside a second block.
+    menu = tuple([x for x in menu if x.blocks == 1 or x._replace(**pinned) == x])  # type: ignore[arg-type]
     for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
         mma_tiles = (stacks if x.swap else 1) * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
         is_possible = (
