@@ -100,7 +100,8 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         width = received = widths[widths.searchsorted(ceil_div(sizes, pieces * tokens.blocks))]
         operand_rows = rows / MMA_M * (MMA_M * (not t.codes) + width)
     else:
-        width, received = round_up(sizes, MMA_M * tokens.blocks) / (pieces * tokens.blocks), tokens.size
+        width = round_up(sizes, MMA_M * tokens.blocks) / (pieces * tokens.blocks)
+        received = np.full_like(width, tokens.size)
         operand_rows = width / MMA_M * (MMA_M * t.pieces + rows)
     across, room = ceil_div(problem.n, columns.total), device.clusters[t.multicast_size - 1]
     all_tiles, each = across * _total(ceil_div(groups.sizes, height)), used / _SAMPLES
@@ -110,15 +111,14 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
     weights_us = each * len(problem.bs) * problem.k * problem.n * weight_size * byte_us
     token_bytes = size * problem.k + epilogue.output.out.dtype.itemsize * problem.n
     at_once = np.minimum(all_tiles, room * blocks)
+    weight_us = coded.weight_us(t.codes, width, device) if t.codes else np.zeros_like(width)
     return Work(
         area=rows * width,
         operand_rows=operand_rows,
         received_rows=weight_rows + received,
         fetched_rows=weight_rows / tokens.blocks + received / columns.blocks,
         gathered_rows=tokens.size * bool(t.gather),
-        decoding_us=rows * t.types.block_k * coded.weight_us(t.codes, width, device)
-        if t.codes
-        else 0 * width,
+        decoding_us=rows * t.types.block_k * weight_us,
         scaled_area=rows * width * t.types.promotes * is_swapped,
         steps=t.k_tiles(problem) * t.layers,
         stored=stored,
