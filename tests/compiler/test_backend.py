@@ -17,8 +17,11 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as f  # noqa: E402
 
 import gemmsmith.torch as gt  # noqa: E402
+from gemmsmith.arrays import CPU  # noqa: E402
+from gemmsmith.runtime.context import backend_for, current, forget_plans  # noqa: E402
 from gemmsmith.torch.compiler import backend  # noqa: E402
 from gemmsmith.torch.compiler.fusion import FusionPass  # noqa: E402
+from gemmsmith.torch.compiler.plans import programs_of  # noqa: E402
 from gemmsmith.torch.compiler.tables import store_tables  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
@@ -227,6 +230,26 @@ def test_dynamic_shapes_take_one_graph(device):
             (x,) = tensors(device, [shape])
             torch.testing.assert_close(compiled(x, *weights), gated(x, *weights), atol=0.03, rtol=0.03)
     assert [(x.products, *x.folded) for x in report] == [(2, "silu", "mul"), (1, "add")]
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_the_pass_foresees_the_kernels(device, dynamic, monkeypatch):
+    foreseen, launched = set(), set()
+    kind = type(backend_for(0 if device == "cuda" else CPU, current.get().simulator))
+    bind = kind.bind
+
+    def record(self, launches, *rest):
+        launched.update(x.program for x in launches)
+        return bind(self, launches, *rest)
+
+    forget_plans()
+    monkeypatch.setattr(kind, "bind", record)
+    monkeypatch.setattr(
+        "gemmsmith.torch.compiler.fusion.compile_kernels", lambda x: foreseen.update(programs_of(x))
+    )
+    check(gated, tensors(device, GATED), dynamic=dynamic)
+    assert launched
+    assert launched < foreseen if dynamic else launched == foreseen
 
 
 def test_an_input_that_is_changed_in_place(device):

@@ -20,6 +20,7 @@ from gemmsmith.frontends.torch.dispatch import (
     run,
     run_on_values,
     run_with_gradient,
+    signature_of,
 )
 from gemmsmith.frontends.torch.guards import is_autocasting, recognizer
 from gemmsmith.runtime.context import current
@@ -80,7 +81,11 @@ def _first_at_site(site: str, tensors: Sequence[Any], *rest: Any) -> list[Any]:
     is_usual = spec.options.subscripts is None and len(arrays) == len(tensors) and not wants_gradient(arrays)
     if not (is_usual and recognizer(arrays, ())) or any(x.data_ptr() & 15 for x in arrays):
         return _autograd_kernel(tensors, *rest)
-    shortcuts, plan = _current_context().shortcuts, plan_for(spec, arrays)
+    shortcuts = _current_context().shortcuts
+    if (signature := signature_of(spec, arrays)) and signature not in shortcuts:
+        _current_context().prepare(signature)  # which compiles no stand-ins, since M is fixed
+        remember(shortcuts, signature, True)
+    plan = plan_for(spec, arrays)
 
     def kernel(tensors: Sequence[Any], outputs: int, sizes: Sequence[Any], description: str) -> list[Any]:
         addresses = []

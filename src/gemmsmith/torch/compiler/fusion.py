@@ -31,6 +31,7 @@ from gemmsmith.torch.compiler.nodes import (
     value_of,
 )
 from gemmsmith.torch.compiler.norms import replace_norm_before
+from gemmsmith.torch.compiler.plans import compile_kernels
 from gemmsmith.torch.compiler.pointwise import Translator
 from gemmsmith.torch.compiler.products import Product, is_taken, product_at
 from gemmsmith.torch.compiler.tables import store_tables
@@ -56,9 +57,10 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
             for place, node in enumerate(nodes):
                 if node not in order.erased:
                     _fuse(node, nodes[place + 1 :], order)
-            for node in graph.find_nodes(op="call_function", target=PRODUCT):
+            for node in (ours := graph.find_nodes(op="call_function", target=PRODUCT)):
                 replace_norm_before(node, order)
             store_tables(order)
+            compile_kernels(ours)
 
     def uuid(self) -> Any:
         """Return this pass's key in Inductor's caches, or None if they must be skipped."""

@@ -9,20 +9,15 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from gemmsmith.arrays import library_of
 from gemmsmith.core.branches import has_branches
 from gemmsmith.core.call import PLAIN, Call, Options, formats_of, leaves, transposed
 from gemmsmith.core.dtypes import types_for
-from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.expression import Recording, record
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.lang import F32
-from gemmsmith.lowering import program
-from gemmsmith.lowering.entry import lower
-from gemmsmith.runtime.context import Signature, backend_for, current
-from gemmsmith.runtime.steps import plan_of
 from gemmsmith.torch.choice import is_ours_faster
-from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, hints, value_of
+from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, value_of
+from gemmsmith.torch.compiler.plans import plans_of
 from gemmsmith.torch.compiler.pointwise import FLOATS
 from gemmsmith.torch.fusion_report import described
 from gemmsmith.torch.precision import allows_tf32
@@ -82,29 +77,10 @@ def is_taken(product: Product) -> bool:
     if product.is_ours:
         return True
     a, b = map(value_of, product.node.args[-2:])
-    return is_ours_faster(a, b) and (a.is_cpu or _copies_little(a, b, product.call.options))
-
-
-def _copies_little(a: Any, b: Any, options: Options) -> bool:
-    """Return whether we would copy no large operand, at the sizes that the graph was traced with.
-
-    The scratch memory of a split K isn't counted, since cuBLAS keeps a larger workspace for that.
-    """
-    if free_unbacked_symbols([a, b]):
-        return True
-    descriptions = tuple(
-        [(x.dtype, hints(x.shape), hints(x.stride()), x.get_device(), _misalignment(x)) for x in (a, b)]
-    )
-    signature = Signature(Call(0, (1,), PLAIN, options), library_of(torch.Tensor), descriptions)
-    backend = backend_for(a.get_device(), current.get().simulator)
-    assert backend
-    steps = lower(signature.spec, signature.views, backend.device).steps
-    plans = [plan_of(x, backend.device, None) for x in steps if isinstance(x, program.Product)]
-    return sum(size for plan in plans for size, _ in plan.copies) <= _MOST_COPIED_BYTES
-
-
-def _misalignment(x: Any) -> int:
-    return int(hints([x.storage_offset()])[0] * x.itemsize % VECTOR_BYTES)
+    if not is_ours_faster(a, b):
+        return False
+    # A split K's scratch memory isn't counted, since cuBLAS keeps a larger workspace for that.
+    return a.is_cpu or sum(size for x in plans_of(product.call) for size, _ in x.copies) <= _MOST_COPIED_BYTES
 
 
 def _call_for_aten(node: Node) -> Call:
