@@ -10,6 +10,7 @@ that shares them. Two common cases can do without:
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -59,40 +60,47 @@ def simplify_attention(module: GraphModule) -> None:
             part.recompile()
 
 
-def _simplify(node: Node, causality: Any) -> bool:
+def _simplify(node: Node, causality: Callable[[Node, int, int], bool | None]) -> bool:
     given, result = _Attention(*node.args, **node.kwargs), example_of(node)
-    if given.attn_mask is None or given.is_causal is not False or not is_on_hopper(result):
+    if given.attn_mask is None or not _is_plain(given, result):
         return False
-    tensors = query, key, value, _ = [example_of(x) for x in given[:4]]
-    # The examples of subclasses, and of the tensors under `torch.func`, have other types.
-    if any(type(x) is not FakeTensor for x in tensors) or has_free_symbols(tensors):
-        return False
-    if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3] or 0 in key.shape:
-        return False
-    if len(query) != len(key) or 0 in query.shape or not (result.is_cpu or result.itemsize == 2):
-        return False
-    if query.shape[1] != key.shape[1] and not given.enable_gqa:  # one head is broadcast
-        return False
+    query, key, value = map(example_of, given[:3])
     repeats = count if (count := _repeats(given.key)) == _repeats(given.value) else 1
+    shape = described((*query.shape[:3], key.shape[2], query.shape[3]), result.dtype)
+    # Without a copy to save, cuDNN decodes up to a fifth faster than the two products do.
+    is_decoding = repeats > 1 and query.shape[2] <= _MOST_QUERIES and not result.requires_grad
+    settings: tuple[Any, ...]
     if (is_causal := causality(given.attn_mask, query.shape[2], key.shape[2])) is not None:
-        function, settings = without_mask, (given.dropout_p, is_causal)
+        node.target, settings = without_mask, (given.dropout_p, is_causal)
         repeats = repeats if _flash_takes(query, key, value, result.dtype, is_causal) else 1
-    elif (
-        repeats > 1 and query.shape[2] <= _MOST_QUERIES and given.dropout_p == 0 and not result.requires_grad
-    ):
-        function, settings = as_products, (given.attn_mask,)
+        fusion_report.note(Fusion(0, f"{shape} attention without its mask", is_ours=False))
+    elif is_decoding and given.dropout_p == 0:
+        node.target, settings = as_products, (given.attn_mask,)
+        fusion_report.note(Fusion(0, f"{shape} attention as products"))
     else:
         return False
     shared = [_before_repeat(x) if repeats > 1 else x for x in (given.key, given.value)]
     is_transposed = result.transpose(1, 2).is_contiguous()
-    node.target, node.kwargs = function, {}
-    node.args = given.query, *shared, given.scale, result.dtype, is_transposed, *settings
-    shape = described((*query.shape[:3], key.shape[2], query.shape[3]), result.dtype)
-    is_ours = function is as_products
-    fusion_report.note(
-        Fusion(0, f"{shape} attention {'as products' if is_ours else 'without its mask'}", (), is_ours)
-    )
+    node.args, node.kwargs = (given.query, *shared, given.scale, result.dtype, is_transposed, *settings), {}
     return True
+
+
+def _is_plain(given: _Attention, result: Any) -> bool:
+    """Return whether it has 16-bit tensors of fixed shapes on Hopper, and broadcasts only its mask."""
+    tensors = query, key, value, _ = [example_of(x) for x in given[:4]]
+    # The examples of subclasses, and of the tensors under `torch.func`, have other types.
+    if any(type(x) is not FakeTensor for x in tensors) or has_free_symbols(tensors):
+        return False
+    if (
+        given.is_causal is not False
+        or not is_on_hopper(result)
+        or not (result.is_cpu or result.itemsize == 2)
+    ):
+        return False
+    if {query.ndim, key.ndim, value.ndim} != {4} or 0 in (*query.shape, *key.shape):
+        return False
+    has_own_heads = query.shape[1] == key.shape[1] or given.enable_gqa
+    return bool(has_own_heads and len(query) == len(key) and key.shape[:3] == value.shape[:3])
 
 
 def _causality(node: Node, queries: int, keys: int) -> bool | None:
@@ -138,7 +146,9 @@ def _before_repeat(node: Node) -> Node:
 def _flash_takes(query: Any, key: Any, value: Any, dtype: Any, is_causal: bool) -> bool:
     """Return whether heads can share keys. PyTorch's other fused kernel would refuse them."""
     tensors = (x.to(dtype) for x in (query, key, value))
-    return query.is_cpu or cuda.can_use_flash_attention(cuda.SDPAParams(*tensors, None, 0.0, is_causal, True))
+    return bool(
+        query.is_cpu or cuda.can_use_flash_attention(cuda.SDPAParams(*tensors, None, 0.0, is_causal, True))
+    )
 
 
 def _laid_out(result: Any, is_transposed: bool) -> Any:

@@ -129,7 +129,7 @@ def _rows_of(scale: Node, inner: set[Node]) -> tuple[Node, Any] | None:
     mean, epsilon = _plus_number(_before_casts(scale.args[0], inner), inner)
     if mean.target is not aten.mean.dim or len(mean.args) != 3 or mean.kwargs:
         return None
-    squares, axes, keeps_axis = _before_casts(mean.args[0], inner), *mean.args[1:]
+    squares, (axes, keeps_axis) = _before_casts(mean.args[0], inner), mean.args[1:]
     if not (keeps_axis and axes in ([-1], [value_of(mean).ndim - 1])):
         return None
     if squares.target is not aten.pow.Tensor_Scalar or squares.args[1] != 2:
