@@ -274,6 +274,11 @@ def test_under_autocast(device):
     assert check(mixed, inputs, reference=attention_inputs) == [(3, "mul")]
 
 
+def fuse_small_losses(monkeypatch):
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_TERMS", 0)
+
+
 def shifted(x, w, target):
     logits = f.linear(x, w).float()[..., :-1, :].contiguous()
     return f.cross_entropy(logits.view(-1, logits.size(-1)), target[:, 1:].flatten(), ignore_index=3)
@@ -315,13 +320,30 @@ def some_classes(x, w, target):
 )
 @pytest.mark.exhaustive
 def test_cross_entropy(device, function, is_fused, monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    fuse_small_losses(monkeypatch)
     inputs = *tensors(device, [X, W], requires_grad=True), torch.randint(40, X[:2], device=device)
     assert ((1, "cross_entropy") in check(function, inputs, gradients=True)) == is_fused
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_loss_that_would_wait_for_the_host_is_fused_only_in_a_cuda_graph(mode):
+    torch._dynamo.reset()
+    (x, w), target = (
+        tensors("cuda", [(2, 2048, 768), (32768, 768)], requires_grad=True),
+        torch.randint(40, (2, 2048), device="cuda"),
+    )
+    expected = torch.autograd.grad(shifted(x, w, target), w)[0].float()
+    compiled = torch.compile(shifted, backend=backend, mode=mode)
+    with gt.fusions() as report:
+        for _ in range(3):  # the third call replays the graph
+            found = torch.autograd.grad(compiled(x, w, target), w)[0].float()
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert any("cross_entropy" in x.folded for x in report) == bool(mode)
+
+
 def test_returned_logits_are_computed_when_read_and_from_that_steps_weight(device, monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    fuse_small_losses(monkeypatch)
     (x, w), target = tensors(device, [X, W]), torch.randint(40, X[:2], device=device)
     w = nn.Parameter(w)
     with torch.no_grad():
@@ -345,7 +367,7 @@ def test_operands_that_change_in_place_before_the_loss(device, monkeypatch):
         f.relu(w, inplace=True)
         return loss, logits
 
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
+    fuse_small_losses(monkeypatch)
     (x, w), target = tensors(device, [X, W]), torch.randint(40, X[:2], device=device)
     assert (1, "cross_entropy") in check(changes_input, [x, w, target])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as with Inductor alone

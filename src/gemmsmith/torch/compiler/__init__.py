@@ -42,5 +42,5 @@ def backend(
     settings[_HOOK] = FusionPass(simulated_architecture(), settings.get(_HOOK, getattr(config, _HOOK)))
     settings[_CACHEABLE] = settings.get(_CACHEABLE, getattr(config, _CACHEABLE)) | _OUR_FUNCTIONS
     simplify_attention(graph)
-    deferrals = fuse_losses(graph)
+    deferrals = fuse_losses(graph, in_cuda_graph=settings.get("triton.cudagraphs", config.triton.cudagraphs))
     return with_logits(_inductor.compile(graph, list(inputs), settings), deferrals)

@@ -28,6 +28,9 @@ from gemmsmith.torch.fusion_report import Fusion, described
 
 _CASTS = "float", "to", "type", "type_as", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
+# The fused loss takes the host 2 ms or more, where Inductor's takes almost nothing. A step whose layer has
+# fewer multiply-adds than this would wait for the host.
+_LEAST_TERMS = 2**38
 
 
 class _Layer(NamedTuple):
@@ -38,14 +41,15 @@ class _Layer(NamedTuple):
     is_transposed: bool = False
 
 
-def fuse_losses(module: GraphModule) -> list[Deferral]:
+def fuse_losses(module: GraphModule, *, in_cuda_graph: bool) -> list[Deferral]:
     """Fuse each loss in the graph. Return a Deferral for each output of logits that is no longer computed."""
     deferrals: list[Deferral] = []
+    least_terms = 0 if in_cuda_graph else _LEAST_TERMS
     # After a graph break, more compiled code would read the logits.
     is_last = not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
     for part in graphs_in(module):
         losses = part.graph.find_nodes(op="call_function", target=functional.cross_entropy)
-        if sum(_fuse(x, deferrals if is_last and part is module else None) for x in losses):
+        if sum(_fuse(x, deferrals if is_last and part is module else None, least_terms) for x in losses):
             part.recompile()
     return deferrals
 
@@ -56,7 +60,7 @@ def _has_one_reader(node: Node) -> bool:
     return len(readers) == 1 and isinstance(example_of(node), torch.Tensor)
 
 
-def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
+def _fuse(loss: Node, deferrals: list[Deferral] | None, least_terms: int) -> bool:
     given = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
     given.apply_defaults()
     logits, target, class_weights, size_average, ignore_index, reduce, reduction, smoothing = given.args
@@ -69,7 +73,7 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None) -> bool:
             return False
         path.insert(0, logits := logits.args[0])
     steps, softcap, layer = _way_back(path)
-    if layer is None or not _is_worth_it(layer, logits) or _changes_grad_mode(layer.node, loss):
+    if layer is None or not _is_worth_it(layer, logits, least_terms) or _changes_grad_mode(layer.node, loss):
         return False
     graph, output, deferral = loss.graph, loss.graph.output_node(), None
     if returned := [i for i, x in enumerate(path) if output in x.users]:
@@ -178,7 +182,7 @@ def _layer_at(node: Node) -> _Layer | None:
     return None
 
 
-def _is_worth_it(layer: _Layer, logits: Node) -> bool:
+def _is_worth_it(layer: _Layer, logits: Node, least_terms: int) -> bool:
     x, weight, result, value = map(example_of, (layer.x, layer.weight, layer.node, logits))
     inputs = [y for y in map(example_of, layer[1:4]) if y is not None]
     if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
@@ -188,8 +192,12 @@ def _is_worth_it(layer: _Layer, logits: Node) -> bool:
         return False
     sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
     tokens, classes, features = hints(sizes)
-    is_known = None not in (tokens, classes, features) and result.itemsize == 2
-    return bool(x.is_cpu or (is_known and pays(tokens, classes, features, result.dtype == torch.float16)))
+    if x.is_cpu:
+        return True
+    if None in (tokens, classes, features) or result.itemsize != 2:
+        return False
+    is_large = tokens * classes * features >= least_terms
+    return bool(is_large and pays(tokens, classes, features, result.dtype == torch.float16))
 
 
 def _changes_grad_mode(first: Node, last: Node) -> bool:
