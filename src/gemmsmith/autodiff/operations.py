@@ -90,7 +90,7 @@ class Tape(Operations):
         for function, places, results in reversed(self._steps):
             if not needed.isdisjoint(results):
                 where = slice(results.start, results.stop)
-                steps.insert(0, (function, _getter(places), where, list(set(places) - needed)))
+                steps.insert(0, (function, getter(places), where, list(set(places) - needed)))
                 needed.update(places)
         blanks = [None] * sum(len(x.results) for x in self._steps)
 
@@ -106,5 +106,8 @@ class Tape(Operations):
         return replay
 
 
-def _getter(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a function that gives a sequence of the items at those places, however few they are."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

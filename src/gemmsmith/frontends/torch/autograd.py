@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith.arrays.torch_tensors import native_dtype
 from gemmsmith.autodiff.derivative import is_inexact, refusal
-from gemmsmith.autodiff.operations import Framework, Operations, Tape
+from gemmsmith.autodiff.operations import Framework, Operations, Tape, getter
 from gemmsmith.autodiff.reverse import Outline
 from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
@@ -107,6 +107,7 @@ class Node:
         in_formats = {slot for x in spec.matrices if any(formats_of(x)) for slot in leaves(x)}
         self.held = [slot for slot in read if slot in in_formats and tensors[slot].is_inference()]
         self.kept = [slot for slot in read if slot not in self.held]
+        self.kept_in = getter(self.kept)
         self.is_simple &= not self.held
         self.outlines = [Outline(tuple(x.shape), x.dtype) for x in tensors]
         self.column_major = [
@@ -179,10 +180,11 @@ class Node:
 
 class Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, node: Node, addresses: list[int], numbers: Sequence[Any], *tensors: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Node, list[int], Sequence[Any]], *tensors: Any) -> Any:
+        node, addresses, numbers = call  # in one argument, since autograd keeps a record of each
         results = node.forward(tensors, addresses, numbers)
         if node.is_simple:
-            ctx.save_for_backward(*[tensors[slot] for slot in node.kept])
+            ctx.to_save = node.kept_in(tensors)  # which is all that `save_for_backward` does
             ctx.state = node, numbers, current.get(), ()
             return results
         results = results if type(results) is tuple else (results,)
@@ -190,7 +192,7 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
         if node.count > 1:
             ctx.mark_non_differentiable(*[outputs[i] for i in node.whole])
             ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[tensors[slot] for slot in node.kept], *results[node.count :])
+        ctx.save_for_backward(*node.kept_in(tensors), *results[node.count :])
         ctx.state = node, numbers, current.get(), [tensors[slot] for slot in node.held]
         return tuple(outputs) if node.returns_tuple else outputs[0]
 
@@ -202,12 +204,12 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The products need the room.
         must_recompute = node.saves_values and _is_grad_enabled()
         if context is current.get() and not (must_recompute or is_autocasting()):
-            return None, None, None, *node.gradients(values, numbers, has_own_context=True)
+            return None, *node.gradients(values, numbers, has_own_context=True)
         with as_in_forward_pass(context):
             if must_recompute:
                 node.recompute_saved(values, numbers)
             gradients = node.gradients(values, numbers, has_own_context=context is current.get())
-            return None, None, None, *gradients
+            return None, *gradients
 
 
 # `Function.apply` adds Python of its own, which only tensors from `torch.func` need.

@@ -53,7 +53,7 @@ def with_gradients(
             results = forward(given, addresses, numbers)
         return tuple(
             [
-                apply(node, [x], [numbers[i] for i in places], *[given[i] for i in slots]) if node else x
+                apply((node, [x], [numbers[i] for i in places]), *[given[i] for i in slots]) if node else x
                 for x, (node, slots, places) in zip(results, nodes, strict=True)
             ]
         )

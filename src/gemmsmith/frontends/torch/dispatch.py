@@ -115,7 +115,7 @@ def _differentiable(
     if not spec.outs and has_different_widths(spec.bind(tensors)):
         return branches.with_gradients(PYTORCH, spec, tensors, bind, apply)
     node = Node(PYTORCH, spec, tensors, bind)
-    return lambda given, addresses, numbers: apply(node, addresses, numbers, *given)
+    return lambda given, addresses, numbers: apply((node, addresses, numbers), *given)
 
 
 def _run_unusual(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> Any:
