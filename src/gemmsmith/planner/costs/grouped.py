@@ -149,15 +149,14 @@ def microseconds(w: Work, r: Rates) -> Any:
     step = step + r.promotion * w.scaled_area
     hidden = r.ping_pong_factor**w.ping_pong * r.deferred_factor**w.defers_store
     store = (r.store * w.stored + r.instruction * w.instructions) * hidden
-    receiving = r.received_row * w.received_rows + r.fetched_row * w.fetched_rows
-    receiving = receiving + r.gathered_row * w.gathered_rows
+    receiving = r.received_row * w.received_rows + r.gathered_row * w.gathered_rows
     on_sm = w.steps * norm(r.sm_order, step, receiving) + store
 
     # A block that waits leaves its SM to the others there.
     latency = r.latency + r.multicast_latency * w.multicasts + r.gather_latency * w.gathers
     alone = r.step + step * (r.block_factor + r.lone_factor * w.is_lone + r.coded_factor * w.decodes)
     in_block = w.steps * norm(r.sm_order, alone, latency / w.steps_ahead) + store
-    in_block = in_block + r.tile + r.coded_tile * w.decodes + r.multicast_tile * w.multicasts
+    in_block = in_block + r.tile + r.coded_tile * w.decodes
     block_factor = w.idle_factor + r.tail_factor * (w.block_factor - w.idle_factor)
     sm_factor = 1 + r.sm_tail_factor * (w.sm_factor - 1)
     busy = w.tiles * norm(r.sm_order, on_sm * sm_factor, in_block * block_factor / w.blocks)
