@@ -31,6 +31,7 @@ from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.lang import I32, Arguments, DType, Shared, TensorMap, Value, Var, loop, when, where
 
 _QUEUED_TILES, _TILE_BYTES = 4, 16
+_LARGE_GROUP = 4  # times the mean
 
 
 class Side(NamedTuple):
@@ -72,8 +73,8 @@ def launch(
     across = ceil_div(problem.n, columns.total)
     arguments = spec.operand_arguments(kernel.tiling, problem) | gather.arguments(problem.a)
     arguments |= Groups.arguments(offsets, problem.m, across, band, chosen) | {"expert_rows": problem.n}
-    # If a group usually fits one cluster's tile, its weights are read once, and should leave the L2 first.
-    arguments["experts_stream"] = int(problem.m <= offsets.shape[0] * tokens.total)
+    # If even a large group fits one cluster's tile, its weights are read once, and should leave the L2 first.
+    arguments["experts_stream"] = int(_LARGE_GROUP * problem.m <= offsets.shape[0] * tokens.total)
     clusters = min(most_clusters, across * most_pieces(problem.m, len(chosen), tokens.total))
     return kernel.launch(
         clusters, problem.result.transposed() if spec.is_swapped else problem.result, arguments
