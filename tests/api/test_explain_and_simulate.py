@@ -24,7 +24,11 @@ def test_explain_keeps_the_pins_and_fills_in_the_rest(target, params):
     explanation = gs.explain(target.input(A), target.input(B), params=params)
     assert explanation.kernel == params.kernel
     assert params.pinned().items() <= explanation.params.pinned().items()
-    assert [name for name, x in asdict(explanation.params).items() if x is None] == ["lanes", "pack"]
+    assert [name for name, x in asdict(explanation.params).items() if x is None] == [
+        "cluster_k",
+        "lanes",
+        "pack",
+    ]
     assert "__global__" in explanation.source
     assert all(str(x) in str(explanation) for x in (explanation.params, explanation.reason))
     assert "wgmma" in explanation.source

@@ -5,21 +5,24 @@ import pytest
 from support.compiling import complaints
 from support.designs import Variant
 from support.layouts import AWKWARD, ODD_PITCH, ROWS
-from support.numbers import BF16, F32
+from support.numbers import F32
 from support.targets import Target, cases
 
 import gemmsmith as gs
 from gemmsmith import lang
 from gemmsmith.backends.device import H200, MODELS
-from gemmsmith.planner.menu import MENU, SWAPPED
+from gemmsmith.planner.menu import MENU, ONE_WIDTH
 
-USES = ("plain", "bias", "residual", "fp32", "unaligned")
+# The first two get every tile of MENU. test_any_width.py has the wide tiles that the others get.
+USES = ("in_place", "unaligned", "plain", "bias", "residual", "fp32")
 
 
 def source_of(variant, use):
     a, b, out = variant.samples()
     bias, residual = Target().output((64,), a.dtype), Target().output(out.shape, a.dtype, variant.out_layout)
     epilogues = {"bias": lambda acc: acc + bias, "residual": lambda acc: gs.relu(acc + bias) + residual}
+    if use == "in_place":
+        epilogues[use] = lambda acc: acc + out
     if use == "unaligned":
         out = Target().output(out.shape, out.dtype, variant.out_layout._replace(gap=1))
     return gs.explain(a, b, out=out, epilogue=epilogues.get(use), params=variant.params(), device=H200).source
@@ -27,7 +30,7 @@ def source_of(variant, use):
 
 def variants():
     for turn, design in enumerate(MENU):
-        for i, use in enumerate(USES):
+        for i, use in enumerate(USES if design in ONE_WIDTH else USES[:2]):
             turned = Variant.rotating(design, turn + i)
             variant = Variant(design, turned.transposes, turned.dtype, use == "fp32", turned.swap)
             first_tier = turn == i * (len(MENU) - 1) // (len(USES) - 1)
@@ -36,15 +39,6 @@ def variants():
 
 @pytest.mark.parametrize(("variant", "use"), list(variants()))
 def test_a_design_compiles_cleanly(variant, use):
-    assert complaints(source_of(variant, use)) == ""
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("use", ["plain", "bias"])
-@pytest.mark.parametrize("design", SWAPPED, ids=str)
-def test_a_swapped_design_compiles_cleanly(design, use):
-    variant = Variant(design, "nt", BF16, False, swap=True)
-    variant.out_layout = ROWS
     assert complaints(source_of(variant, use)) == ""
 
 

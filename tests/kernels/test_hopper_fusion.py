@@ -164,8 +164,8 @@ def _explained(m, n, k, bs=1, **keywords):
 
 
 def test_the_planners_choices():
-    assert _explained(8192, 4096, 1024, epilogue=gs.gelu).kernel == "ping_pong"
-    assert _explained(8192, 4096, 1024).kernel == "persistent"
+    assert _explained(4096, 4096, 1024, epilogue=gs.gelu).kernel == "ping_pong"
+    assert _explained(4096, 4096, 1024).kernel == "persistent"
     assert _explained(4096, 1024, 128).kernel == "ping_pong"
     assert _explained(4096, 1024, 128, transform_a=abs).kernel == "persistent"
     assert len(_explained(1, 14336, 4096, bs=2, epilogue=lambda g, u: gs.silu(g) * u).steps) == 1

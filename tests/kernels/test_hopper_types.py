@@ -90,7 +90,7 @@ def check(target, kind, shape, params, *layouts, **more):
 def is_valid(kind, design, swap):
     of_cols = kind.types.scale_rows[0 if swap else 1]
     is_large = design.block_n >= 128
-    return not (of_cols == 1 and is_large)
+    return not (of_cols == 1 and is_large) and not (design.kernel == "stream_k" and kind.types.sums == F16)
 
 
 def designs(first_tier):

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.designs import Variant, programs
-from support.layouts import ROWS, TRANSPOSES
+from support.layouts import TRANSPOSES
 from support.numbers import BF16, F16, operands
 from support.targets import Target
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
-from gemmsmith.planner.menu import MENU, SWAPPED
+from gemmsmith.planner.menu import MENU, widths_around
 
 LATER = [], [pytest.mark.exhaustive]
 ROTATING = [Variant.rotating(design, turn).parameter() for turn, design in enumerate(MENU)]
@@ -59,16 +59,6 @@ def test_each_design_is_exact_in_every_form(target, variant):
     check(target, variant)
 
 
-@pytest.mark.parametrize("turn", range(len(SWAPPED)))
-def test_each_turned_design_is_exact(target, turn):
-    variant = Variant(SWAPPED[turn], list(TRANSPOSES)[turn % 4], (BF16, F16)[turn % 2], False, swap=True)
-    variant.out_layout = ROWS
-    target.simulate(multiprocessors=variant.design.cluster)
-    for m, n, k in shapes(variant, fill_the_gpu=target.on_gpu):
-        a, b = operands(m + 3, n + -n % 8, k, variant.dtype)
-        target.check_product(a, b, variant.layouts, ROWS, variant.out_dtype, variant.params())
-
-
 def test_a_design_is_turned_only_where_its_epilogue_reads_no_matrix():
     x, weight, residual = (np.empty(shape, BF16) for shape in ((144, 4096), (16896, 4096), (144, 16896)))
     for added, is_transposed in (residual[0], True), (residual, False):
@@ -83,7 +73,8 @@ def test_the_pins_select_the_design(variant):
         kinds = zip([(m, k), (k, n), (m, n)], dtypes, (*variant.layouts, variant.out_layout), strict=True)
         (program,) = programs(*(Target().output(*kind) for kind in kinds), variant.params())
         assert program.name.startswith(design.kernel)
-        assert f"{design.block_m}x{design.block_n}" in program.name
+        widest = [design.block_n, *widths_around(design, b_k_major=variant.form().b_k_major)[-1:]]
+        assert any(f"{design.block_m}x{x}" in program.name for x in widest)
         assert program.blocks_per_multiprocessor == design.blocks
 
 

@@ -34,7 +34,7 @@ class Variant:
     def __init__(self, design, transposes, dtype, wide, swap):
         self.design, self.transposes, self.dtype, self.swap = design, transposes, dtype, swap
         self.layouts, self.out_dtype = TRANSPOSES[transposes], F32 if wide else dtype
-        # The planner swaps these designs only for a column-major result. SWAPPED has tests of its own.
+        # The planner swaps these designs only for a column-major result. ANY_WIDTH has tests of its own.
         self.out_layout = COLUMNS if swap and design.kernel != "split_k" else ROWS
 
     @classmethod
@@ -53,7 +53,9 @@ class Variant:
         dtypes, layouts = (self.dtype, self.dtype, self.out_dtype), (*self.layouts, self.out_layout)
         return [Target().output((64, 64), *kind) for kind in zip(dtypes, layouts, strict=True)]
 
-    def params(self):
+    def form(self):
         problem = problem_for(*self.samples())
-        form = Form.of(problem.transposed() if self.swap else problem)
-        return build(self.design, self.swap, None, form, H200).params
+        return Form.of(problem.transposed() if self.swap else problem)
+
+    def params(self, widths=()):
+        return build(self.design, self.swap, None, self.form(), H200, widths).params

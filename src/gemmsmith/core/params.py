@@ -31,6 +31,7 @@ class Params:
     cluster_m: int | None = None  # neighbouring tiles that share their loads by multicast
     cluster_n: int | None = None
     split: int | None = None  # split-K: the blocks that share a tile, each with a part of K
+    cluster_k: int | None = None  # of those, the ones in a cluster. Clusters' sums meet in scratch memory.
     lanes: int | None = None  # threads that share a tile's K in the thin kernel, or a row in short_k
     pack: bool | None = None  # apply transforms and layouts in a copy, not as the product reads
     group: int | None = None  # rows of tiles that are visited together, to share B in L2

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
 from gemmsmith.core.fragments import Fragment
@@ -27,7 +29,18 @@ from gemmsmith.kernels.sm90.tiles import Tiling, Transform
 from gemmsmith.kernels.wgmma import MMA_M, Types
 from gemmsmith.lang import F16, I32
 from gemmsmith.planner.costs import effort
-from gemmsmith.planner.menu import BYTE_CODED, CODED, NARROW, REDUCING, SWAPPED, UNSPLIT, TileConfig, menu_for
+from gemmsmith.planner.menu import (
+    ANY_WIDTH,
+    BYTE_CODED,
+    CODED,
+    NARROW,
+    ONE_WIDTH,
+    REDUCING,
+    UNSPLIT,
+    TileConfig,
+    menu_for,
+    widths_around,
+)
 
 MOST_STAGES = 16
 _FEWEST_STAGES, _ENOUGH_STAGES = 2, 4
@@ -51,6 +64,7 @@ class Form(NamedTuple):
     codes: Codes | None
     transposes_freely: bool  # the result is column-major, and costs no more to finish for that
     gather: Gather | None
+    takes_any_width: bool  # a tile can compute more columns than it stores
 
     @classmethod
     def of(cls, problem: Problem) -> Form:
@@ -59,6 +73,8 @@ class Form(NamedTuple):
         is_ragged, store_mode = problem.k % types.block_k != 0, store_mode_for(result.whole_outs)
         is_stmatrix = store_mode == "transposed" and all(x.dtype.itemsize == 2 for x in result.whole_outs)
         reads_vectors = all(0 in x.strides[-2:] for x in result.inputs)
+        is_plain = types.is_plain and problem.is_plain and not (result.only_once or result.triangle)
+        has_boxes = store_mode != "threads" and all(x.dtype.itemsize > 1 for x in result.whole_outs)
         return cls(
             types,
             fits_tma(problem.a) or problem.a.indexing is not None,
@@ -70,8 +86,9 @@ class Form(NamedTuple):
             len(problem.bs),
             Transform(Output.of(transform, reads=1, writes=1), is_ragged) if transform else None,
             Codes.of(problem.a),
-            is_stmatrix and types.is_plain and problem.is_plain and reads_vectors,
+            is_plain and is_stmatrix and reads_vectors,
             Gather.of(problem),
+            is_plain and has_boxes,
         )
 
 
@@ -94,8 +111,14 @@ def orientations(problem: Problem) -> dict[bool, Problem]:
 class Candidate(NamedTuple):
     """A Hopper kernel that can run a product, and the params that name it."""
 
-    params: Params  # with everything but `group`
+    params: Params  # `group` is None where the tiles are to go by square bands
     kernel: KernelSpec
+
+    def resized(self, rows: int, block_n: int) -> Candidate:
+        """Return the same kernel with another tile. It must take whichever side changes as an argument."""
+        params, t = replace(self.params, block_m=rows, block_n=block_n), self.kernel.tiling
+        tiling = replace(t, trimmed=t.trimmed and rows, narrowed=t.narrowed and block_n)
+        return Candidate(params, replace(self.kernel, tiling=tiling))
 
 
 def candidates(
@@ -112,47 +135,73 @@ def candidates(
             "params: this product's transform, codebook, tuple, tile epilogue or batch_invariant "
             f"needs swap={first}"
         )
-    kernel = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None)
-    changes = {name: value for name, value in pins.pinned().items() if name in TileConfig._fields}
-    hides = kernel == "ping_pong" or effort.of_epilogue(form.staged_output) >= effort.WORTH_HIDING
-    transforms = form.transform is not None
-    whole_menu = CODED if form.codes else menu_for(form.types, ping_pong=hides, transforms=transforms)
-    if form.codes and form.codes.name == "8_bits":
-        whole_menu += BYTE_CODED
-    if form.staged_output.reductions and not (form.codes or form.types.promotes):
-        whole_menu += REDUCING
-    if invariant:
-        more = UNSPLIT if form.types.is_plain else ()
-        whole_menu = (*(x for x in whole_menu if x.split == 1), *more)
-    if capped:
-        whole_menu += NARROW
-    menu = [x for x in whole_menu if kernel in (None, x.kernel)]
-    if not menu:
-        raise ValueError(f"params: the {kernel} kernel doesn't take fp8, codes or precision='split'")
-    configs = dict.fromkeys(x._replace(**changes) for x in menu)  # type: ignore[arg-type]
-    if changes:  # a pinned tile may rule out every cluster on the menu
-        plain = {name: 1 for name in ("cluster_m", "cluster_n", "split") if name not in changes}
-        configs |= dict.fromkeys(x._replace(**plain) for x in configs)  # type: ignore[arg-type]
-    ways = []
-    for config in configs:
-        is_free = config.kernel == "split_k" or len(forms) == 1 or (capped and config in NARROW)
-        swaps = by_swap if is_free else [form.out_is_column_major]
-        ways += [(config, swap) for swap in (swaps if pins.swap is None else [pins.swap])]
-    for swap, other in by_swap.items():
-        if other.transposes_freely and not changes and pins.swap in (None, swap):
-            ways += [(config, swap) for config in SWAPPED]
+    has_widths = by_swap.get(form.out_is_column_major, form).takes_any_width
+    configs = _pinned(_whole_menu(form, pins, has_widths, invariant, capped), pins)
     found, reasons = [], []
-    for config, swap in ways:
-        try:
-            found.append(build(config, swap, pins.stages, by_swap[swap], device))
-        except ValueError as reason:
-            reasons.append((config.cluster, config.block_m * config.block_n, str(reason)))
+    for config, swap, widths in dict.fromkeys(_ways(configs, by_swap, pins, has_widths, capped)):
+        for some in dict.fromkeys((widths, ())):  # pinned stages may fit only this very width
+            try:
+                found.append(build(config, swap, pins.stages, by_swap[swap], device, some))
+                break
+            except ValueError as reason:
+                reasons.append((bool(some), config.cluster, config.block_m * config.block_n, str(reason)))
     if not found:
         raise ValueError(f"params: {min(reasons)[-1]}")
     return list(dict.fromkeys(found))
 
 
-def _check(config: TileConfig, form: Form, device: Device) -> None:
+def _whole_menu(
+    form: Form, pins: Params, has_widths: bool, invariant: bool, capped: bool
+) -> tuple[TileConfig, ...]:
+    if form.codes:
+        menu = CODED + (BYTE_CODED if form.codes.name == "8_bits" else ())
+    elif has_widths:
+        menu = ANY_WIDTH + ONE_WIDTH
+    else:
+        hides = pins.kernel == "ping_pong" or effort.of_epilogue(form.staged_output) >= effort.WORTH_HIDING
+        menu = menu_for(form.types, ping_pong=hides, transforms=form.transform is not None)
+        if form.staged_output.reductions and not form.types.promotes:
+            menu += REDUCING
+    if invariant:
+        menu = (*(x for x in menu if x.split == 1), *(UNSPLIT if form.types.is_plain else ()))
+    return menu + NARROW if capped else menu
+
+
+def _changes(pins: Params) -> dict[str, Any]:
+    return {name: value for name, value in pins.pinned().items() if name in TileConfig._fields}
+
+
+def _pinned(menu: Sequence[TileConfig], pins: Params) -> list[TileConfig]:
+    kernel, changes = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None), _changes(pins)
+    configs = dict.fromkeys(x._replace(**changes) for x in menu if kernel in (None, x.kernel))
+    if not configs:
+        raise ValueError(f"params: the {kernel} kernel doesn't take fp8, codes or precision='split'")
+    if changes:  # a pinned tile may rule out every cluster on the menu
+        plain: dict[str, Any] = {x: 1 for x in ("cluster_m", "cluster_n", "split") if x not in changes}
+        configs |= dict.fromkeys(x._replace(**plain) for x in configs)
+    return list(configs)
+
+
+def _ways(
+    configs: Sequence[TileConfig], forms: dict[bool, Form], pins: Params, has_widths: bool, capped: bool
+) -> Iterator[tuple[TileConfig, bool, tuple[int, ...]]]:
+    """Yield each config with each swap that suits it, and with the widths that its kernel then takes."""
+    usual_swap, may_transpose = next(iter(forms.values())).out_is_column_major, not _changes(pins)
+    for config, (swap, form) in product(configs, forms.items()):
+        is_split_k, widths = config.kernel == "split_k", tuple[int, ...]()
+        if has_widths and (form.takes_any_width or is_split_k):
+            widths = widths_around(config, b_k_major=form.b_k_major)
+        is_free = is_split_k or len(forms) == 1 or (capped and config in NARROW)
+        suits = is_free or swap == usual_swap or (widths and form.transposes_freely and may_transpose)
+        if swap == pins.swap or (pins.swap is None and suits):
+            is_exact = not widths or config in ONE_WIDTH
+            if is_exact and (is_free or swap in (usual_swap, pins.swap)):
+                yield config, swap, ()
+            if not is_exact or (widths and config in ANY_WIDTH and not pins.block_n):
+                yield config._replace(block_n=pins.block_n or widths[-1]), swap, widths
+
+
+def _check(config: TileConfig, form: Form, device: Device, widths: Sequence[int]) -> None:
     step = 8 if config.kernel == "split_k" else 16
     if config.block_m > 256 or config.block_m % (8 if config.kernel == "split_k" else MMA_M):
         raise ValueError(
@@ -197,7 +246,7 @@ def _check(config: TileConfig, form: Form, device: Device) -> None:
         raise ValueError(
             f"cluster_m * cluster_n * split is {config.cluster}; a cluster here has up to {largest} blocks"
         )
-    if form.b_k_major and config.block_n // form.b_count % (8 * config.cluster_m):
+    if form.b_k_major and config.block_n // form.b_count % (8 * config.cluster_m) and not widths:
         raise ValueError(
             f"with cluster_m={config.cluster_m}, block_n must be a multiple of {8 * config.cluster_m}, "
             "since each block fetches a share of B's tile"
@@ -218,8 +267,18 @@ def _check_types(tiling: Tiling) -> None:
         )
 
 
-def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device: Device) -> Candidate:
-    _check(config, form, device)
+def build(
+    config: TileConfig,
+    swap: bool,
+    stages: int | None,
+    form: Form,
+    device: Device,
+    widths: tuple[int, ...] = (),
+) -> Candidate:
+    """With `widths`, the kernel takes its tile's width as an argument, and `block_n` is one of them."""
+    settings = {name: value for name, value in config._asdict().items() if name != "blocks"}
+    narrowed, config = config.block_n, config._replace(block_n=max(widths, default=config.block_n))
+    _check(config, form, device, widths)
     shape = round_up(config.block_m, MMA_M), config.block_n, config.cluster_m, config.cluster_n
     ping_pong, transform = config.kernel == "ping_pong", form.transform
     if transform and config.kernel == "split_k":  # a block's steps may all be past the end
@@ -231,6 +290,8 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
         tiling = replace(tiling, gather=form.gather)
     if triangle := form.staged_output.triangle:
         tiling = replace(tiling, triangle=triangle)
+    if widths:
+        tiling = replace(tiling, widths=widths, narrowed=narrowed)
     _check_types(tiling)
     if config.kernel == "split_k":
         adding = SplitKEpilogue(form.summed_output, form.out_is_column_major)
@@ -273,7 +334,6 @@ def build(config: TileConfig, swap: bool, stages: int | None, form: Form, device
     if isinstance(epilogue, Staged):
         epilogue = _with_spare_memory(epilogue, tiling, spare)
     kernel = KernelSpec(replace(kernel.tiling, stages=stages), kernel.scheduler, epilogue, blocks)
-    settings = {name: value for name, value in config._asdict().items() if name != "blocks"}
     return Candidate(Params(**settings, swap=swap, stages=stages), kernel)
 
 

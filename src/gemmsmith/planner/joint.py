@@ -8,11 +8,12 @@ family of kernels and any loader will do.
 from __future__ import annotations
 
 import contextlib
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from operator import itemgetter
+from typing import NamedTuple
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
@@ -30,6 +31,10 @@ from gemmsmith.planner.schedule import Plan
 from gemmsmith.planner.search import Priced, Prices, clusters_at_once, parts_of, prices_of, with_group
 
 MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
+
+
+class _Branch(Plan):
+    needs_time = False
 
 
 class JointPlan(Launches):
@@ -79,7 +84,7 @@ class JointPlan(Launches):
         plans, scratch = list[Plan](), list(self.scratch_bytes)
         for x in problems:
             x = replace(x, value_count=self.first_scratch_slot + len(scratch)) if scratch else x
-            plans.append(Plan(x, self.device, pins, "none" if self.overlap == "none" else "any"))
+            plans.append(_Branch(x, self.device, pins, "none" if self.overlap == "none" else "any"))
             scratch += plans[-1].scratch_bytes
         self.scratch_bytes = scratch
         return plans
@@ -140,41 +145,51 @@ def _fitted(choice: Choice, widths: Sequence[int], device: Device, pins: Params)
     return updated(best, pack=params.pack)
 
 
+class _Way(NamedTuple):
+    time_us: float
+    candidate: Candidate
+    rows: int
+    block_n: int
+
+
 @lru_cache(maxsize=16 * REMEMBERED)
 def _fitted_tiles(prices: Prices, m: int, widths: tuple[int, ...]) -> Params:
     """Scale each Hopper candidate's time by the waves that it gains, and return the fastest."""
     search = prices.search
 
-    def waves_of(candidate: Candidate, rows: int, widths: Sequence[int]) -> int:
+    def waves_of(candidate: Candidate, rows: int, columns: int, widths: Sequence[int]) -> int:
         params, t = candidate.params, candidate.kernel.tiling
-        height, width = (rows * t.cluster_m, t.columns * t.cluster_n)[:: -1 if params.swap else 1]
+        height, width = (rows * t.cluster_m, columns * t.cluster_n)[:: -1 if params.swap else 1]
         tiles = [search.problem.a.batches * ceil_div(m, height) * ceil_div(n, width) for n in widths]
         if params.kernel != "split_k":
             return _waves(tiles, clusters_at_once(candidate, search.device))
         return ceil_div(sum(tiles) * parts_of(params), search.device.clusters[candidate.kernel.cluster - 1])
 
-    def ways(candidate: Candidate, time_us: float) -> Iterator[tuple[float, int, Candidate]]:
-        """A trimmed tile can also grow."""
+    def improved(best: _Way, candidate: Candidate, time_us: float) -> _Way:
+        """Return the candidate if it beats `best`. A tile whose size is an argument can also grow."""
         t = candidate.kernel.tiling
-        priced = waves_of(candidate, t.rows, [sum(widths)])
-        for rows in range(t.rows, (search.pins.block_m or t.block_m) + 1, 8):
-            yield (
-                time_us * max(1, waves_of(candidate, rows, widths) / priced) * (rows / t.rows),
-                rows,
-                candidate,
-            )
+        priced, block_n = waves_of(candidate, t.rows, t.width, [sum(widths)]), t.narrowed or t.block_n
+        sizes = [(rows, block_n) for rows in range(t.rows, (search.pins.block_m or t.block_m) + 1, 8)]
+        sizes += [(t.rows, x) for x in t.widths if x > block_n and not search.pins.block_n]
+        for rows, x in sizes:
+            columns = t.width * x // block_n
+            if time_us * (growth := rows * columns / (t.rows * t.width)) < best.time_us:
+                fitted = time_us * max(1, waves_of(candidate, rows, columns, widths) / priced) * growth
+                best = _Way(fitted, candidate, rows, x) if fitted < best.time_us else best
+        return best
 
     def can_share(x: Priced) -> bool:
         return x.candidate.params.kernel != "stream_k"  # with which each branch would take all the SMs
 
-    best = prices.best(m)
-    if not can_share(best):
-        best = next(filter(can_share, search.ranked(m)), best)
-    time_us, rows, candidate = min(ways(*best), key=itemgetter(0))
-    if time_us > best.time_us:
-        others = [x for x in search.ranked(m) if x.time_us <= time_us and can_share(x)]
-        _, rows, candidate = min((way for x in (best, *others) for way in ways(*x)), key=itemgetter(0))
-    return updated(with_group(candidate, search.device, search.pins), block_m=rows)
+    first = prices.best(m)
+    if not can_share(first):
+        first = next(filter(can_share, search.ranked(m)), first)
+    best = improved(_Way(math.inf, first.candidate, 0, 0), *first)
+    if best.time_us > first.time_us:
+        for x in filter(can_share, search.ranked(m, best.time_us)):
+            if x.time_us < best.time_us:  # fitting only adds time
+                best = improved(best, *x)
+    return with_group(best.candidate.resized(best.rows, best.block_n), search.device, search.pins)
 
 
 def _waves(tiles: Sequence[int], room: int) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from gemmsmith.kernels.wgmma import Types
-from gemmsmith.lang import F16
+from gemmsmith.kernels import round_up
+from gemmsmith.kernels.wgmma import MMA_M, Types
 
 
 class TileConfig(NamedTuple):
@@ -70,20 +72,66 @@ MENU = (
     *(TileConfig("split_k", 64, n, split=2) for n in (128, 112, 64, 32, 16)),
     *(TileConfig("split_k", m, n) for m, n in ((192, 16), (128, 16), (64, 16), (64, 64))),
 )
-# These swap the operands and transpose each tile on its way out, so that M too comes in steps of 16.
-SWAPPED = (
-    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (224, 208, 160)),
-    TileConfig("persistent", 192, 160, cluster_m=2),
-    *(TileConfig("persistent", 256, n, cluster_n=2) for n in (176, 160, 144)),
-    *(TileConfig("persistent", m, n, cluster_n=2) for m, n in ((192, 144), (128, 144), (128, 96))),
-    TileConfig("persistent", 128, 64, cluster_m=2, cluster_n=2),
-    *(TileConfig("persistent", 192, n) for n in (160, 144)),
-    *(TileConfig("persistent", 128, n) for n in (224, 176, 144)),
-    *(TileConfig("ping_pong", m, n, cluster_m=2) for m, n in ((128, 176), (128, 112), (64, 64))),
-    *(TileConfig("ping_pong", m, n, cluster_n=2) for m, n in ((128, 176), (64, 96), (64, 64))),
-    TileConfig("ping_pong", 128, 160),
-    *(TileConfig("ping_pong", 64, n) for n in (256, 160, 96)),
+
+# A plain product's kernel takes the width of its tiles as an argument, along with its multicast. It has a
+# main loop for every width above one of these numbers, up to the next. Each number is about the widest that
+# still gets some number of stages or of threads.
+_WIDEST = {
+    64: (32, 64, 128, 192, 256),
+    128: (32, 64, 112, 144, 208, 256),
+    192: (64, 112, 160, 192),
+    256: (64, 128, 160, 192),
+}
+_WIDEST_PING_PONG = 32, 64, 112, 144, 192  # with 128 rows
+_WIDEST_IN_BOXES = 32, 64, 128, 192, 256  # if B isn't K-major, since its tile then has boxes of 64 columns
+
+_ALONE = ((1, 1),)
+_PAIRS = *_ALONE, (2, 1), (1, 2)
+_FOURS = *_PAIRS, (4, 1), (2, 2), (1, 4)
+
+
+def _each(
+    kernel: str, block_m: int, widest: Sequence[int], multicasts: Sequence[tuple[int, int]], split: int = 1
+) -> list[TileConfig]:
+    return [TileConfig(kernel, block_m, n, *x, split) for n in widest for x in multicasts]
+
+
+# The menu of such a product. These kernels can also swap the operands and transpose each tile on its way out,
+# so that either M or N comes in fine steps. A small tile waits for the L2, so more blocks share its loads.
+ANY_WIDTH = (
+    *_each("persistent", 128, (256, 208, 144), _PAIRS),
+    *_each("persistent", 128, (112,), _FOURS),
+    *_each("persistent", 192, (160, 112), _PAIRS),
+    *_each("persistent", 256, (160,), _PAIRS),
+    *_each("ping_pong", 128, (192, 144), _PAIRS),
+    *_each("ping_pong", 64, (192,), _ALONE),
+    *_each("ping_pong", 64, (128, 64), _FOURS),
+    *_each("split_k", 128, (208, 144, 112), _PAIRS),
+    *_each("split_k", 128, (144, 112), _FOURS, split=2),
+    *_each("split_k", 192, (192, 160), _PAIRS, split=2),
+    *_each("split_k", 64, (128, 64), _FOURS, split=2),
+    *_each("split_k", 64, (128, 64), _PAIRS, split=4),
+    *_each("split_k", 128, (112,), _PAIRS, split=4),
 )
+# And these, which are compiled for one width, since they then start sooner
+ONE_WIDTH = (
+    *(x for x in MENU if (x.block_n <= 64 and x.cluster_m * x.cluster_n == 1) or x.kernel == "stream_k"),
+    *(TileConfig("ping_pong", m, n) for m, n in ((128, 128), (64, 128), (64, 96))),
+    TileConfig("persistent", 192, 96),
+)
+
+
+def widths_around(config: TileConfig, *, b_k_major: bool) -> tuple[int, ...]:
+    """Return all the widths of the kernel that has this tile, or none if its width can't be an argument."""
+    widest = _WIDEST.get(round_up(config.block_m, MMA_M), ()) if b_k_major else _WIDEST_IN_BOXES
+    if b_k_major and (config.kernel, config.block_m) == ("ping_pong", 128):
+        widest = _WIDEST_PING_PONG
+    if config.kernel == "stream_k" or config.blocks > 1:
+        return ()
+    step = 8 if b_k_major else 16  # or a tile would start in the middle of a sector
+    ranges = (range(low + step, high + 1, step) for low, high in pairwise(widest))
+    return tuple(next((x for x in ranges if config.block_n in x), ()))
+
 
 _SMALL_RESULTS = (
     TileConfig("persistent", 128, 128, cluster_m=2),
@@ -154,4 +202,4 @@ def menu_for(types: Types, *, ping_pong: bool = False, transforms: bool = False)
         return MENU + more
     if types.promotes:
         return _HALVES if types.in_halves else _FP8
-    return tuple(x for x in _DIRECT if x.kernel != "stream_k" or types.sums != F16) + more
+    return _DIRECT + more

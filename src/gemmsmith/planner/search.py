@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +24,8 @@ from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, p
 from gemmsmith.planner.tiled import MOST_PARTS
 
 MOST_IN_CLUSTER = 8
-_DEEP_CLUSTER = 2  # blocks in a cluster, where more than that share a tile. Pairs can fill any GPU.
-_FEWEST_K_TILES = 16  # of such a cluster
+_PAIR = 2  # Pairs can fill any GPU, so no more blocks of a cluster split K where several clusters do.
+_FEWEST_K_TILES = 8  # of such a block
 _SCOUTED = 16  # one M in this many is priced in full, to find the candidates that bound the others' prices
 _CHUNK = 4096  # elements that are priced together, so that their arrays stay in the processor's cache
 
@@ -42,19 +42,18 @@ class Candidates:
         self.members, self.device = members, device
         self.traits = np.array([Traits.of(x.kernel, device) for x in members], float).T.copy()
         self.swaps = np.array([bool(x.params.swap) for x in members])
-        self.variants: dict[tuple[int, int, int], Candidate] = {}
+        self.variants: dict[tuple[int, ...], Candidate] = {}
 
-    def variant(self, index: int, parts: int, rows: int) -> Candidate:
-        """Return a candidate with K in that many parts, and that many rows in a tile."""
-        if (index, parts, rows) not in self.variants:
-            params, kernel = self.members[index]
+    def variant(self, index: int, parts: int, rows: int, block_n: int, goes_across: int) -> Candidate:
+        """Return a candidate with K in that many parts, and with a tile of that size."""
+        if (key := (index, parts, rows, block_n, goes_across)) not in self.variants:
+            params, kernel = self.members[index].resized(rows, block_n)
             if parts > 1:
-                params = replace(params, split=parts * _DEEP_CLUSTER)
-            if rows != kernel.tiling.rows:
-                params = replace(params, block_m=rows)
-                kernel = replace(kernel, tiling=replace(kernel.tiling, trimmed=rows))
-            self.variants[index, parts, rows] = Candidate(params, kernel)
-        return self.variants[index, parts, rows]
+                params = replace(
+                    params, split=parts * kernel.scheduler.split, cluster_k=kernel.scheduler.split
+                )
+            self.variants[key] = Candidate(replace(params, group=1 if goes_across else None), kernel)
+        return self.variants[key]
 
 
 @lru_cache(maxsize=256)
@@ -74,6 +73,7 @@ class _Entries(NamedTuple):
     column: Array  # the place of the M among those that are priced
     parts: Array  # clusters that share a tile. Their sums meet in scratch memory.
     rows: Array  # of the result, in a tile
+    block_n: Array
 
     def where(self, chosen: Any) -> _Entries:
         return _Entries(*(x[chosen] for x in self))
@@ -90,20 +90,15 @@ class Search:
     ) -> None:
         """By default the candidates are the menu's."""
         self.problem, self.device, self.pins, self.oriented = problem, device, pins, orientations(problem)
-        self.is_deep = (pins.split or 1) > MOST_IN_CLUSTER
-        self.may_deepen = menu is None and (self.is_deep or pins.split is None)
-        if pins.split and self.is_deep and (pins.split % _DEEP_CLUSTER or pins.split > MOST_PARTS):
-            raise ValueError(
-                f"params: a split above {MOST_IN_CLUSTER} must be even, and {MOST_PARTS} at most"
-            )
+        self.parts = parts_of(pins) if pins.split or menu or problem.batch_invariant else None  # or any
         self.forms = {swap: Form.of(x) for swap, x in self.oriented.items()}
-        asked = replace(pins, split=_DEEP_CLUSTER) if self.is_deep else pins
+        asked = _within_a_cluster(pins)
         self.menu = menu or _menu(
             tuple(self.forms.items()), device, asked, problem.batch_invariant, problem.max_sms is not None
         )
 
-    def ranked(self, m: int) -> list[Priced]:
-        """Return every way to run the product at that M, the fastest first."""
+    def ranked(self, m: int, most_us: float = np.inf) -> list[Priced]:
+        """Return every way to run the product at that M in `most_us` or less, the fastest first."""
         ms = np.array([m], float)
         entries = self._entries(ms)
         if not len(entries.candidate):
@@ -112,7 +107,17 @@ class Search:
                 "Use a persistent one."
             )
         times = self._times(entries, ms)
-        return self._priced(entries, times, np.lexsort((self._places(entries), times)))
+        order = np.lexsort((self._places(entries), times))
+        return self._priced(entries, times, order[times[order] <= most_us], ms)
+
+    @cached_property
+    def named(self) -> Priced | None:
+        """The way that the pins leave at every M, if there is just one. It needs no price, and has none."""
+        pins = self.pins
+        if not (pins.block_m and pins.block_n and pins.split and pins.group) or self.problem.max_sms:
+            return None
+        entries = self._entries(ms := np.ones(1))
+        return self._priced(entries, ms * np.inf, np.arange(1), ms)[0] if len(entries.rows) == 1 else None
 
     def best(self, ms: Array) -> list[Priced | None]:
         """Return the fastest way for each M, or None where `max_sms` leaves none."""
@@ -121,7 +126,9 @@ class Search:
             entries = entries.where(self._floors(entries, ms) <= self._bounds(entries, ms)[entries.column])
         times = self._times(entries, ms)
         chosen = self._winners(entries, times, ms)
-        found = dict(zip(entries.column[chosen].tolist(), self._priced(entries, times, chosen), strict=True))
+        found = dict(
+            zip(entries.column[chosen].tolist(), self._priced(entries, times, chosen, ms), strict=True)
+        )
         return [found.get(i) for i in range(len(ms))]
 
     def count(self, candidate: Candidate) -> work.Count:
@@ -133,9 +140,11 @@ class Search:
         sizes, parts = Sizes.of(self.problem, swap, self.problem.m), parts_of(candidate.params)
         return work.count(traits, parts, sizes, candidate.kernel.tiling, self.oriented[swap], self.device)
 
-    def _priced(self, entries: _Entries, times: Array, chosen: Array) -> list[Priced]:
-        index, _, parts, rows = (x.astype(int).tolist() for x in entries.where(chosen))
-        return list(map(Priced, map(self.menu.variant, index, parts, rows), times[chosen].tolist()))
+    def _priced(self, entries: _Entries, times: Array, chosen: Array, ms: Array) -> list[Priced]:
+        entries = entries.where(chosen)
+        goes_across = work.goes_across(self._traits(entries), *self._sides(entries, ms))
+        index, _, *sizes = (x.astype(int).tolist() for x in (*entries, goes_across))
+        return list(map(Priced, map(self.menu.variant, index, *sizes), times[chosen].tolist()))
 
     def _places(self, entries: _Entries) -> Array:
         """Ties go to whole tiles, and then to the candidate that comes first."""
@@ -162,19 +171,16 @@ class Search:
         problem, pins, count = self.problem, self.pins, len(self.menu.swaps)
         index, column = np.repeat(np.arange(count), len(ms)), np.tile(np.arange(len(ms)), count)
         x = Traits(*self.menu.traits)
-        entries = _Entries(index, column, np.ones(len(index)), x.rows[index])
+        entries = _Entries(index, column, np.ones(len(index)), x.rows[index], x.block_n[index])
         if problem.result.symmetry:  # stream_k cuts each tile's K in another place
             entries = entries.where((x.is_stream_k == 0)[index])
             index = entries.candidate
-        if self.may_deepen:
-            pairs = entries.where((x.split == _DEEP_CLUSTER)[index])
-            y, _, (_, _, tiles) = self._tiles(pairs, ms)
-            k_tiles = ceil_div(problem.k, y.block_k)
-            parts = np.floor(np.minimum(y.room * y.resident / tiles, k_tiles / _FEWEST_K_TILES))
-            parts = np.full_like(parts, pins.split // _DEEP_CLUSTER) if pins.split else parts
-            deep = pairs._replace(parts=np.minimum(parts, MOST_PARTS // _DEEP_CLUSTER))
-            deep = deep.where(parts * _DEEP_CLUSTER > MOST_IN_CLUSTER)
-            entries = deep if self.is_deep else entries.joined(deep)
+        if self.parts is None:
+            entries = entries.joined(self._in_parts(entries, ms))
+        else:
+            entries = entries._replace(parts=entries.parts * self.parts)
+        if pins.block_n is None:
+            entries = entries.joined(self._narrowed(entries, ms))
         if pins.block_m is None:
             entries = entries.joined(self._trimmed(entries, ms))
         if problem.max_sms:
@@ -182,6 +188,35 @@ class Search:
             clusters = np.where(y.is_split_k, tiles * entries.parts, 1)
             entries = entries.where(clusters * y.cluster_m * y.cluster_n * y.split <= problem.max_sms)
         return entries
+
+    def _in_parts(self, entries: _Entries, ms: Array) -> _Entries:
+        """Let as many clusters share each tile as the GPU has room for."""
+        x = Traits(*self.menu.traits)
+        has_widths = x.width_step > 0
+        may_share = (x.is_split_k > 0) & np.where(has_widths, x.split <= _PAIR, x.split == _PAIR)
+        entries = entries.where(may_share[entries.candidate])
+        y, _, (_, _, tiles) = self._tiles(entries, ms)
+        most = np.minimum(ceil_div(self.problem.k, y.block_k) / _FEWEST_K_TILES, MOST_PARTS) / y.split
+        parts = np.floor(np.minimum(y.room * y.resident / tiles, most))
+        # The other kernels' menus have a larger cluster for each shallower split.
+        fewest = np.where(has_widths[entries.candidate], 1, MOST_IN_CLUSTER / _PAIR)
+        return entries._replace(parts=parts).where(parts > fewest)
+
+    def _narrowed(self, entries: _Entries, ms: Array) -> _Entries:
+        """Give tiles the fewest columns that cost no further wave, and the fewest that cost just one."""
+        entries = entries.where(entries.block_n > Traits(*self.menu.traits).narrowest[entries.candidate])
+        x, _, (_, across, tiles) = self._tiles(entries, ms)
+        n, clusters = self._sides(entries, ms)[1], tiles * entries.parts
+
+        def fitting(more_waves: int) -> Any:
+            most_across = np.floor((round_up(clusters, x.room) + more_waves * x.room) * across / clusters)
+            return round_up(ceil_div(n, most_across * x.cluster_n), x.width_step)
+
+        first, second = np.maximum(fitting(0), x.narrowest), fitting(1)
+        found = entries._replace(block_n=first).where(first < entries.block_n)
+        return found.joined(
+            entries._replace(block_n=second).where((x.narrowest <= second) & (second < first))
+        )
 
     def _trimmed(self, entries: _Entries, ms: Array) -> _Entries:
         """Give tiles fewer rows, where the further tiles even out the SMs' shares."""
@@ -201,11 +236,14 @@ class Search:
     def _traits(self, entries: _Entries) -> Any:
         return _Gathered(self.menu.traits, entries)
 
+    def _sides(self, entries: _Entries, ms: Array) -> tuple[Array, Array]:
+        """Return the rows and the columns of the result, as each entry's kernel sees it."""
+        swaps, m, n = self.menu.swaps[entries.candidate], ms[entries.column], self.problem.n
+        return np.where(swaps, n, m), np.where(swaps, m, n)
+
     def _tiles(self, entries: _Entries, ms: Array) -> tuple[Traits, Array, tuple[Any, Any, Any]]:
         """Return the entries' traits, the rows of the result as their kernels see it, and their tiles."""
-        x, swaps = self._traits(entries), self.menu.swaps[entries.candidate]
-        m, n = ms[entries.column], self.problem.n
-        rows, cols = np.where(swaps, n, m), np.where(swaps, m, n)
+        x, (rows, cols) = self._traits(entries), self._sides(entries, ms)
         return x, rows, work.tiles_of(x, rows, cols, self.problem)
 
     def _floors(self, entries: _Entries, ms: Array) -> Any:
@@ -237,7 +275,8 @@ class _Gathered:
     """The Traits of some entries. Each array is gathered when it is first read."""
 
     def __init__(self, traits: Array, entries: _Entries) -> None:
-        self.traits, self.index, self.rows = traits, entries.candidate, entries.rows
+        self.traits, self.index = traits, entries.candidate
+        self.rows, self.block_n = entries.rows, entries.block_n
 
     def __getattr__(self, name: str) -> Array:
         found: Array = self.traits[Traits._fields.index(name)].take(self.index)
@@ -280,7 +319,21 @@ def priced_candidates(problem: Problem, device: Device, pins: Params) -> list[Pr
 
 def parts_of(params: Params) -> int:
     """Return how many clusters share a tile. Their sums meet in scratch memory."""
-    return params.split // _DEEP_CLUSTER if params.split and params.split > MOST_IN_CLUSTER else 1
+    split = params.split or 1
+    return max(1, split // (params.cluster_k or (_PAIR if split > MOST_IN_CLUSTER else split)))
+
+
+def _within_a_cluster(pins: Params) -> Params:
+    """Return the pins with a `split` that counts only the blocks of one cluster."""
+    if not pins.split:
+        return replace(pins, split=pins.cluster_k, cluster_k=None) if pins.cluster_k else pins
+    if pins.cluster_k and pins.split % pins.cluster_k:
+        raise ValueError(f"params: split={pins.split} must be a multiple of cluster_k={pins.cluster_k}")
+    if pins.split > MOST_PARTS or (pins.split > MOST_IN_CLUSTER and pins.split % (pins.cluster_k or _PAIR)):
+        raise ValueError(f"params: a split above {MOST_IN_CLUSTER} must be even, and {MOST_PARTS} at most")
+    if pins.split == 1 or pins.kernel not in (None, "split_k"):
+        return pins
+    return replace(pins, kernel="split_k", split=pins.split // parts_of(pins), cluster_k=None)
 
 
 def clusters_at_once(candidate: Candidate, device: Device) -> int:
@@ -289,6 +342,10 @@ def clusters_at_once(candidate: Candidate, device: Device) -> int:
 
 def with_group(candidate: Candidate, device: Device, pins: Params) -> Params:
     t = candidate.kernel.tiling
-    height, width = t.rows * t.cluster_m, t.block_n * t.cluster_n
-    group = pins.group or square_group(clusters_at_once(candidate, device), height, width)
+    height, width = t.rows * t.cluster_m, (t.narrowed or t.block_n) * t.cluster_n
+    group = (
+        pins.group
+        or candidate.params.group
+        or square_group(clusters_at_once(candidate, device), height, width)
+    )
     return updated(candidate.params, group=group)

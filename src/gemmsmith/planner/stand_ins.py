@@ -20,28 +20,28 @@ from gemmsmith.planner.search import Search
 _TILES = (128, 128), (64, 64)  # the first that fits. For a codebook, 128 columns give the shortest steps.
 
 
-def kind_of(candidate: Candidate, search: Search) -> tuple[bool, int]:
-    """Return the swap that a candidate's stand-in has, and the blocks of a cluster that split K."""
-    problem, kernel = search.problem, candidate.kernel
-    swap_matters = problem.precision == "halves"  # it orders their products
+def kind_of(candidate: Candidate, search: Search) -> tuple[bool, bool]:
+    """Return the swap that a candidate's stand-in has, and whether it splits K."""
+    swap_matters = search.problem.precision == "halves"  # it orders their products
     swap = bool(candidate.params.swap) if swap_matters else next(iter(search.forms))
-    return swap, kernel.scheduler.split
+    return swap, (candidate.params.split or 1) > 1
 
 
 def stand_in_for(candidate: Candidate, search: Search) -> Candidate | None:
-    swap, split = kind_of(candidate, search)
-    found = _built(search.forms[swap], swap, split, search.device)
+    swap, splits = kind_of(candidate, search)
+    cluster_k = candidate.kernel.scheduler.split if splits else None
+    found = _built(search.forms[swap], swap, cluster_k, search.device)
     return found if found and candidate.kernel.tiling.block_k % found.kernel.tiling.block_k == 0 else None
 
 
 @lru_cache(maxsize=1024)
-def _built(form: Form, swap: bool, split: int, device: Device) -> Candidate | None:
+def _built(form: Form, swap: bool, cluster_k: int | None, device: Device) -> Candidate | None:
     for tile in _TILES:
         with contextlib.suppress(ValueError):
-            config = TileConfig("split_k" if split > 1 else "persistent", *tile, split=split)
+            config = TileConfig("split_k" if cluster_k else "persistent", *tile, split=cluster_k or 1)
             params, kernel = build(config, swap, None, form, device)
             if form.codes and form.codes.quantized:  # the shortest K tile divides every other
                 kernel = replace(kernel, tiling=replace(kernel.tiling, layers=1))
-            scheduler = SplitK(split, any_split=True) if split > 1 else kernel.scheduler
+            scheduler = SplitK(cluster_k, any_split=True) if cluster_k else kernel.scheduler
             return Candidate(params, replace(kernel, scheduler=scheduler, blocks_per_multiprocessor=1))
     return None

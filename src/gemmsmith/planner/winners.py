@@ -35,7 +35,7 @@ def gpu_label(device: Device, *, simulated: bool = False) -> str:
 
 
 def key_of(gpu: str, kernels: str, problem: Problem, pins: Mapping[str, Any]) -> Key:
-    """The key leaves out the epilogue, which changes neither the main loop nor which params are valid."""
+    """The key leaves out the epilogue, which doesn't change the main loop."""
     matrices = {"a": problem.a, "b": problem.b, "out": problem.result.out}
     key: Key = {"gpu": gpu, "kernels": kernels, "pins": dict(pins)}
     if kernels == LIBRARY and (problem.sum_dtype != F32 or problem.precision or any(problem.scales)):

@@ -8,20 +8,34 @@ threads do where TMA can't reach the result.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument
+from gemmsmith.backends.interface import Argument, Boxes
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Runs, out_name
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.wgmma import WarpTile
-from gemmsmith.lang import BOOL, U16, U32, Arguments, DType, Registers, Shared, Value, loop, when
+from gemmsmith.lang import (
+    BOOL,
+    U16,
+    U32,
+    Arguments,
+    DType,
+    Index,
+    Registers,
+    Shared,
+    TensorMap,
+    Value,
+    loop,
+    otherwise,
+    when,
+)
 
 SUBTILE_ROWS = 16  # A warp holds this many rows of an MMA tile.
 SUBTILE_ROW_BYTES = 128
@@ -71,13 +85,14 @@ class Subtiles:
     columns: int
     mma_tiles: int
     store_mode: StoreMode
+    narrowest: int | None = None  # the fewest columns that a tile uses, if their number is an argument
 
     def _width(self, out: int) -> int:
         """Transposed subtiles all have one width, since the grouped store sends every output's together."""
         return SUBTILE_ROW_BYTES // (2 if self.store_mode == "transposed" else self.dtypes[out].itemsize)
 
     def box_width(self, out: int) -> int:
-        return math.gcd(self.columns, self._width(out))
+        return self._width(out) if self.narrowest else math.gcd(self.columns, self._width(out))
 
     @cached_property
     def in_order(self) -> list[Subtile]:
@@ -93,13 +108,19 @@ class Subtiles:
         """Return how many registers a thread needs to hold the subtiles from `first` on."""
         return sum((x.stop - x.start) * self.dtypes[x.out].itemsize for x in self.in_order[first:]) // 8
 
-    def arguments(self, outs: Sequence[Matrix]) -> dict[str, Argument]:
+    def arguments(self, outs: Sequence[Matrix], used: int = 0) -> dict[str, Argument]:
+        """If a tile has only `used` columns, its last subtile has a tensor map with a narrower box."""
         found: dict[str, Argument] = {}
         for i, out in enumerate(() if self.store_mode == "threads" else outs):
             box = SUBTILE_ROWS, self.box_width(i)
             stored, box = (out.transposed(), box[::-1]) if self.store_mode == "transposed" else (out, box)
             is_swizzled = box[1] * out.dtype.itemsize > VECTOR_BYTES
-            found |= batches.tensor_map_arguments(f"{out_name(i)}_map", stored, box, swizzled=is_swizzled)
+            name = f"{out_name(i)}_map"
+            found |= batches.tensor_map_arguments(name, stored, box, swizzled=is_swizzled)
+            if self.narrowest and isinstance(whole := found[name], Boxes):
+                edge = SUBTILE_ROWS, (used - 1) % self.box_width(i) + 1  # its rows keep the swizzle's pitch
+                edge = edge[::-1] if self.store_mode == "transposed" else edge
+                found[f"{name}_edge"] = whole._replace(box=(1, *edge))
         return found
 
 
@@ -107,7 +128,7 @@ class _WideValues:
     """One output's rounded values for an MMA tile, in a thread's registers. These have 32 bits or more."""
 
     def __init__(self, dtype: DType, columns: int) -> None:
-        self.dtype = dtype
+        self.dtype, self.columns = dtype, columns
         self.registers = Registers.filled(columns * dtype.itemsize // 8, 0, dtype)
 
     def hold(self, i: int, low: Value, high: Value) -> None:
@@ -116,7 +137,7 @@ class _WideValues:
     def write(self, box: Shared, first: int, width: int, lane: Value, *, transposed: bool) -> None:
         """Write `width` columns, from `first` on, into a box."""
         assert not transposed
-        for i in range(0, width // 2, 2):
+        for i in range(0, min(width, self.columns - first) // 2, 2):
             down, across = WarpTile.offset(i)
             to = swizzled(box, width, WarpTile.lane_row(lane) + down, WarpTile.lane_col(lane) + across)
             to.store_vector(0, [self.registers[first // 2 + i], self.registers[first // 2 + i + 1]])
@@ -126,13 +147,13 @@ class _HalfValues:
     """One output's 16-bit values. A register holds two neighbours, as stmatrix takes them."""
 
     def __init__(self, dtype: DType, columns: int) -> None:
-        self.dtype, self.registers = dtype, Registers.filled(columns // 4, 0, U32)
+        self.dtype, self.columns, self.registers = dtype, columns, Registers.filled(columns // 4, 0, U32)
 
     def hold(self, i: int, low: Value, high: Value) -> None:
         self.registers[i // 2] = lang.round_pair(low, high, self.dtype)
 
     def write(self, box: Shared, first: int, width: int, lane: Value, *, transposed: bool) -> None:
-        for col in range(0, width, 16):
+        for col in range(0, min(width, self.columns - first), 16):
             pairs = [self.registers[(first + col) // 4 + i] for i in range(4)]
             if transposed:
                 to = swizzled(box, SUBTILE_ROWS, lane // 16 * 8 + lane % 8 + col, lane & 8)
@@ -196,6 +217,14 @@ def _values_for(dtype: DType, columns: int) -> _ByteValues | _HalfValues | _Wide
     return _HalfValues(dtype, columns) if dtype.itemsize == 2 else _WideValues(dtype, columns)
 
 
+class SpareSlots(NamedTuple):
+    """Shared memory that the main loop no longer needs, so that a block's last subtiles wait for no slot."""
+
+    slots: dict[int, Shared]  # by the subtile's number
+    are_free: Value
+    claim: Callable[[], None]  # must run before the first is written
+
+
 class OutputStore:
     """One warp's store. `hold` rounds the epilogue's values into registers, and `send` stores a subtile.
 
@@ -210,7 +239,9 @@ class OutputStore:
         tile: WarpTile,
         memory: Shared,
         slots: int,
+        columns: Index = 0,
     ) -> None:
+        """A tile uses only its first `columns`, if the subtiles have a `narrowest`."""
         self.subtiles, self.arrays, self.tile, self.slots = subtiles, arrays, tile, slots
         self.lane = tile.thread % 32
         self.memory = memory + tile.warp * (slots * SUBTILE_BYTES)
@@ -223,7 +254,11 @@ class OutputStore:
         }
         names = {f"{out_name(i)}_map": x for i, x in enumerate(subtiles.dtypes) if self.by_tma}
         self.maps = [(args.tensor_map(name, x), arrays.batch.strides(name)) for name, x in names.items()]
-        for out_map, _ in self.maps:
+        self.edge_maps = [
+            args.tensor_map(f"{name}_edge", x) for name, x in names.items() if subtiles.narrowest
+        ]
+        self.columns = lang.lift(columns) if subtiles.narrowest else None
+        for out_map in [x for x, _ in self.maps] + self.edge_maps:
             with when(tile.thread == 0):
                 lang.prefetch_tensor_map(out_map)
 
@@ -232,19 +267,15 @@ class OutputStore:
         for out, (low, high) in enumerate(pairs):
             self.held[out, mma_tile].hold(i, low, high)
 
-    def send(self, number: int, corner: Place) -> None:
+    def send(self, number: int, corner: Place, spare: SpareSlots | None = None) -> None:
         """Store the subtile with this number, of the tile at `corner`. Subtiles must be sent in order."""
-        subtiles, slot = self.subtiles, number % self.slots
-        subtile, count = subtiles.in_order[number], len(subtiles.in_order)
-        dtype = subtiles.dtypes[subtile.out]
+        subtiles, subtile = self.subtiles, self.subtiles.in_order[number]
+        slot = self._free_slot(number, spare).view(subtiles.dtypes[subtile.out])
         boxes = {
-            col: (self.memory + slot * SUBTILE_BYTES).view(dtype) + (col - subtile.start) * SUBTILE_ROWS
+            col: slot + (col - subtile.start) * SUBTILE_ROWS
             for col in range(subtile.start, subtile.stop, subtiles.box_width(subtile.out))
         }
-        if self.by_tma:  # TMA may still be reading what this slot held last
-            last_use = max(i for i in range(slot - count, number) if i % count % self.slots == slot)
-            lang.tma_wait_read(number - last_use - 1)
-        with self._filling_slot():
+        with self._if_used(subtile), self._filling_slot():
             for col, box in boxes.items():
                 self._write(subtile, col, box)
         row = corner.row + self.tile.first_row(subtile.mma_tile)
@@ -252,13 +283,47 @@ class OutputStore:
             for col, box in boxes.items():
                 self._copy_out(subtile.out, box, Place(corner.batch, row, corner.col + col))
             return
-        out_map, strides = self.maps[subtile.out]
+        _, strides = self.maps[subtile.out]
         with when(lang.elect_one()):
             layer = batches.offset(corner.batch, strides)
             for col, box in boxes.items():
                 place = (corner.col + col, row) if self.is_transposed else (row, corner.col + col)
-                lang.tma_store(out_map, (layer, *place), box)
+                for out_map in self._map_for(subtile):
+                    lang.tma_store(out_map, (layer, *place), box)
             lang.tma_commit()
+
+    def _free_slot(self, number: int, spare: SpareSlots | None) -> Shared:
+        """Return where a subtile goes, once TMA has read what that slot held last."""
+        place, count = number % self.slots, len(self.subtiles.in_order)
+        own = self.memory + place * SUBTILE_BYTES
+        pending = number - 1 - max(i for i in range(place - count, number) if i % count % self.slots == place)
+        if spare is None or number not in spare.slots:
+            if self.by_tma:
+                lang.tma_wait_read(pending)
+            return own
+        if number == min(spare.slots):
+            with when(spare.are_free):
+                spare.claim()
+        with when(~spare.are_free):
+            lang.tma_wait_read(pending)
+        return Shared(lang.where(spare.are_free, spare.slots[number].address, own.address), own.dtype)
+
+    def _if_used(self, subtile: Subtile) -> AbstractContextManager[None]:
+        """Return a context that a tile skips if it ends before the subtile."""
+        if self.columns is None or subtile.start < (self.subtiles.narrowest or 0):
+            return nullcontext()
+        return when(self.columns > subtile.start)
+
+    def _map_for(self, subtile: Subtile) -> Iterator[TensorMap]:
+        """Yield each tensor map that may store a subtile, inside the branch where it does."""
+        whole, end = self.maps[subtile.out][0], subtile.start + self.subtiles.box_width(subtile.out)
+        if self.columns is None or end <= (self.subtiles.narrowest or 0):
+            yield whole
+            return
+        with when(self.columns >= end):
+            yield whole
+        with otherwise(), self._if_used(subtile):
+            yield self.edge_maps[subtile.out]
 
     def drain(self) -> None:
         """Wait until TMA has read every subtile, since shared memory is freed when the block ends."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gemmsmith.kernels.epilogue.loader import EPILOGUE_COLS, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Cursor
-from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore
+from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore, SpareSlots
 from gemmsmith.kernels.epilogue.tile_reduction import COLUMNS, ROWS, RunningRows, TileReduction, WarpLayout
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Registers
@@ -39,6 +39,7 @@ class WarpEpilogue:
         *,
         running: Sequence[RunningRows] = (),
         has_all_columns: bool | None = None,
+        spare: SpareSlots | None = None,
     ) -> None:
         """Apply the epilogue and store the tile. Store subtiles from `first_held` on stay in registers.
 
@@ -70,5 +71,5 @@ class WarpEpilogue:
                     store.hold(mma_tile, i, runs[place])
                 for number, subtile in enumerate(sent):
                     if (subtile.mma_tile, subtile.stop) == (mma_tile, stop):
-                        store.send(number, corner)
+                        store.send(number, corner, spare)
             reduction.store(ROWS)

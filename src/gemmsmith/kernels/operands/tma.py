@@ -111,6 +111,7 @@ class Load(NamedTuple):
     k_shift: Index = 0
     rows: Index | None = None  # of a box, if it has fewer than the tile's
     policy: Value | None = None  # for the L2
+    is_shared: bool = False  # true if it is multicast, where the kernel takes that as an argument
 
     @classmethod
     def whole(
@@ -134,10 +135,10 @@ class Load(NamedTuple):
         return self._replace(filled_bytes=size, rows=count // self.tile.multicast_size)
 
     def issue(self, to: Shared, filled: Shared, block_k: int) -> None:
-        tile, source, layer, start, k_tile, _, share, receivers, k_shift, rows, policy = self
+        tile, source, layer, start, k_tile, _, share, receivers, k_shift, rows, policy, is_shared = self
         for offset, row, col in tile.boxes(share, start, k_tile * block_k + k_shift, rows):
             box, at = to + offset, (layer, row, col)
-            if tile.multicast_size == 1:
-                lang.tma_load(box, source, at, filled, policy=policy)
-            else:
+            if is_shared or tile.multicast_size > 1:
                 lang.tma_multicast(box, source, at, filled, receivers, policy=policy)
+            else:
+                lang.tma_load(box, source, at, filled, policy=policy)

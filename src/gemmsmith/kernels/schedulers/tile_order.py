@@ -105,7 +105,7 @@ class TileOrder:
     """The dense tile scheduler's rasterisation: down each column of a band of `group` rows of tiles."""
 
     def __init__(
-        self, args: Arguments, batches: Batches, height: Index, width: int, triangle: Triangle | None = None
+        self, args: Arguments, batches: Batches, height: Index, width: Index, triangle: Triangle | None = None
     ) -> None:
         self.batches, self.height, self.width, self.triangle = batches, height, width, triangle
         names = ("rise", "run", "triangle_last_row", "triangle_last_col") if triangle else ()

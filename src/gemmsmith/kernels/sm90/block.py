@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gemmsmith import lang
 from gemmsmith.core.problem import VECTOR_BYTES
+from gemmsmith.kernels.sm90.multicast import Multicast
 from gemmsmith.kernels.sm90.pipeline import Pipeline
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import WarpTile
-from gemmsmith.lang import U32, Index, Shared, TensorMap, Value, loop, when
+from gemmsmith.lang import I32, U32, Arguments, Index, Shared, TensorMap, Value, loop, when
 
 # The named barriers. Barrier 0 is `sync_block`'s, and a kernel has only one scheduler.
 SCHEDULER_BARRIERS, TABLE_BARRIER, CLEARED_BARRIER = (1, 2), 3, 4
+FIRST_WARPGROUP_BARRIER = 5  # and one more for each further warpgroup that shares a tile
 
 
 class Block:
     """The consumer warpgroups are a block's first threads, and the producer is in the warp after them."""
 
-    def __init__(self, tiling: Tiling, stages: Shared, cluster: Index) -> None:
-        self.tiling, self.cluster, self.consumer_warps = tiling, cluster, 4 * tiling.consumers
+    def __init__(self, tiling: Tiling, stages: Shared, args: Arguments, split: Index) -> None:
+        """A cluster has `split` blocks for each of its tiles."""
+        self.tiling, self.split, self.consumer_warps = tiling, split, 4 * tiling.consumers
+        self.multicast = Multicast.of(tiling.cluster_m, tiling.cluster_n)
+        self.columns: Index = tiling.columns
+        if tiling.widths:
+            self.multicast, self.columns = Multicast.declare(args), args.scalar("tile_columns", I32)
+        self.cluster = self.multicast.size * split
         pitch = tiling.a.stage_bytes if tiling.b_lies_apart else tiling.stage_bytes
         self.pipeline = Pipeline(stages, tiling.stages, pitch, 32 * tiling.gather_warps)
         self.thread, self.warp = lang.thread_index(), lang.warp_index()
         self.warpgroup = lang.lift(0) if tiling.ping_pong else self.warp // 4  # among those that share a tile
-        self.rank = lang.block_index() % cluster
-        self.first_rank = self.rank - self.rank % tiling.multicast_size  # of the blocks that share its loads
-        self.rank_m = self.rank % tiling.cluster_m
-        self.rank_n = self.rank // tiling.cluster_m % tiling.cluster_n
+        self.rank = self._rank()
+        self.first_rank = self.rank - self.multicast.member(self.rank)  # of those that share its loads
+        self.rank_m, self.rank_n = self.multicast.place(self.rank)
         self.warp_tile = WarpTile(
             tiling.types,
             tiling.mma_tiles,
@@ -38,19 +45,41 @@ class Block:
             self.warpgroup,
         )
 
+    def _rank(self) -> Value:
+        index = lang.block_index()
+        if not self.tiling.widths:
+            return index % self.cluster
+        assert isinstance(self.split, int)
+        is_power_of_two = self.split.bit_count() == 1
+        return index & self.cluster - 1 if is_power_of_two else index - self.clusters_in(index) * self.cluster
+
+    def clusters_in(self, blocks: Value) -> Value:
+        """Return how many whole clusters that many blocks make."""
+        if self.tiling.widths:
+            return self.multicast.whole(blocks) // self.split
+        return blocks // self.cluster
+
+    def if_multicast(self) -> Iterator[None]:
+        """Yield once, in the branch where blocks share their loads. A kernel that can't has no branch."""
+        if not isinstance(self.multicast.size, int):
+            with when(self.multicast.size > 1):
+                yield
+        elif self.multicast.size > 1:
+            yield
+
     def set_up(self, tensor_maps: Sequence[TensorMap], releasers: int) -> None:
         """Set up the pipeline, whose consumers release a stage in groups of `releasers` threads."""
         t = self.tiling
         with when(self.thread == 32 * self.consumer_warps):
             for tensor_map in tensor_maps:
                 lang.prefetch_tensor_map(tensor_map)
-        self.pipeline.initialise(self.warp, releases=128 // releasers * t.partners * t.multicast_size)
+        self.pipeline.initialise(self.warp, releases=128 // releasers * t.partners * self.multicast.size)
         lang.sync_block()
-        if t.multicast_size > 1:  # a neighbour's copy must not reach a barrier that isn't set up
+        for _ in self.if_multicast():  # a neighbour's copy must not reach a barrier that isn't set up
             lang.cluster_arrive_relaxed()
             lang.cluster_wait()
 
-    def clear_unfilled(self, start: int, filled: Index, size: int) -> None:
+    def clear_unfilled(self, start: int, filled: Index, size: Index) -> None:
         """Zero what follows the first `filled` bytes of the tile at `start` in every stage."""
         pipeline, threads = self.pipeline, 32 * self.consumer_warps
         with when((self.warp < self.consumer_warps) & (filled < size)):
@@ -73,12 +102,11 @@ class Block:
 
     def shares(self) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
         """Return, for A's tile and for B's, the share that this block fetches and the ranks that get it."""
-        t = self.tiling
-        same_rows = sum(1 << j * t.cluster_m for j in range(t.cluster_n)) << self.first_rank + self.rank_m
-        same_cols = (1 << t.cluster_m) - 1 << self.rank - self.rank_m
+        same_rows = self.multicast.row_mask << self.first_rank + self.rank_m
+        same_cols = (1 << self.multicast.down) - 1 << self.rank - self.rank_m
         return (self.rank_n, same_rows), (self.rank_m, same_cols)
 
     def outlive_neighbours(self) -> None:
         """Hold the producer, and so the block, until its neighbours' last arrivals at its barriers."""
-        if self.tiling.multicast_size > 1:
+        for _ in self.if_multicast():
             self.pipeline.wait_until_drained()

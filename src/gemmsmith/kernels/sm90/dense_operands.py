@@ -8,7 +8,7 @@ from typing import Any
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels import batches, ceil_div, round_up
+from gemmsmith.kernels import batches, ceil_div
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.tma import CodeTile, Load, SmemTile
@@ -17,7 +17,7 @@ from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import ROW_BYTES
-from gemmsmith.lang import I32, Arguments, Index, Value, loop, when
+from gemmsmith.lang import I32, Arguments, Index, Value, loop, otherwise, when
 
 _PREFETCHER = 3  # a consumer warp, so as not to hold up the first copy
 _FEW_READERS = 2  # an operand with no more readers streams through the L2, and its lines are evicted first
@@ -39,7 +39,7 @@ def _by_tma(tiling: Tiling) -> slice:
 def box_rows(tile: SmemTile, rows: int) -> int:
     """TMA makes a row of zeros more slowly than it fetches one, so a short operand's box shrinks."""
     count = tile.multicast_size
-    return min(tile.box_rows, rows if count == 1 else round_up(ceil_div(rows, count), 8))
+    return min(tile.box_rows, ceil_div(rows, count))
 
 
 def prefetched_k_tiles(operand_bytes: Any) -> Any:
@@ -56,7 +56,7 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
     a, down, across = problem.a, *tiling.tiles(problem)
     operands, total_bytes = [(tiling.left, a, across, problem.n, tiling.rows)], a.distinct_bytes
     for b in problem.bs:
-        operands.append((tiling.b, b.transposed(), down, problem.m, tiling.columns))
+        operands.append((tiling.b, b.transposed(), down, problem.m, tiling.width))
         total_bytes += b.distinct_bytes
     prefetched, matrices = prefetched_k_tiles(total_bytes), a.batches // parts
     # Where many tiles share each line, a miss brings in the next K tile's too.
@@ -73,7 +73,27 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
             found |= tile.arguments(name, x, rows, fetched_bytes)
         else:
             found |= tile.arguments(name, x)
+            if tiling.widths and isinstance(tile, SmemTile):
+                found[f"{name}_box_rows"] = tile.box_rows
     return found
+
+
+def _which_are_shared(counts: Sequence[Index]) -> Iterator[tuple[bool, ...]]:
+    """Yield which operands have more than one block to fetch them, inside the branch where that is so.
+
+    A branch for each copy would slow the producer, which has no time to spare with a small tile.
+    """
+    if not counts:
+        yield ()
+        return
+    for others in _which_are_shared(counts[1:]):
+        if isinstance(counts[0], int):
+            yield counts[0] > 1, *others
+            continue
+        with when(counts[0] == 1):
+            yield False, *others
+        with otherwise():
+            yield True, *others
 
 
 class DenseOperands:
@@ -88,16 +108,20 @@ class DenseOperands:
 
     def set_up(self, args: Arguments, releasers: int, first_work: Work | None) -> None:
         """Set up the block, and prefetch for `first_work` if that is known."""
-        names = self.block.tiling.operand_names[self.own]
+        block, t = self.block, self.block.tiling
+        names = t.operand_names[self.own]
+        self.counts = [block.multicast.across, *[block.multicast.down] * t.b_count][
+            self.own
+        ]  # that fetch a share
         self.prefetched_k_tiles = args.scalar("prefetched_k_tiles", I32)
         self.streams = [args.scalar(f"{name}_streams", I32) for name in names]
         self.box_rows = [
-            args.scalar(f"{name}_box_rows", I32) if _shrinks(tile) else None
+            args.scalar(f"{name}_box_rows", I32) if _shrinks(tile) or t.widths else None
             for name, tile in zip(names, self.tiles, strict=True)
         ]
         self.filled_bytes = [
-            tile.stage_bytes if rows is None else rows * (tile.multicast_size * ROW_BYTES)
-            for tile, rows in zip(self.tiles, self.box_rows, strict=True)
+            rows * (count * ROW_BYTES) if rows is not None and _shrinks(tile) else tile.stage_bytes
+            for tile, rows, count in zip(self.tiles, self.box_rows, self.counts, strict=True)
         ]
         self.block.set_up(self.maps, releasers)
         if first_work:
@@ -115,13 +139,14 @@ class DenseOperands:
         policies = [lang.cache_policy(x != 0) for x in self.streams]
         shares = self._shares(corner)
         operands = self.tiles, self.maps, layers, self.filled_bytes, shares, self.box_rows, policies
-        for k_tile in loop(first, first + k_tiles, unroll=1):
-            yield [
-                Load(tile, source, layer, start, k_tile, size, share, receivers, k_shift, rows, policy)
-                for tile, source, layer, size, (share, start, receivers), rows, policy in zip(
-                    *operands, strict=True
-                )
-            ]
+        for are_shared in _which_are_shared(self.counts):
+            for k_tile in loop(first, first + k_tiles, unroll=1):
+                yield [
+                    Load(tile, source, layer, start, k_tile, size, share, receivers, k_shift, *others)
+                    for tile, source, layer, size, (share, start, receivers), *others in zip(
+                        *operands, are_shared, strict=True
+                    )
+                ]
 
     def _shares(self, corner: Place) -> list[tuple[Value, Value, Value]]:
         """Return this block's share of each operand's tile, the tile's start, and the ranks that get it."""
@@ -131,11 +156,11 @@ class DenseOperands:
 
     def _prefetch(self, work: Work) -> None:
         """Of the blocks that read the same rows of an operand, each brings another K tile into the L2."""
-        t = self.block.tiling
+        block, t = self.block, self.block.tiling
         with when((self.block.warp == _PREFETCHER) & (self.prefetched_k_tiles > 0)), when(lang.elect_one()):
             corner = work.corner()
-            turn_of_a = corner.col // (t.columns * t.cluster_n)
-            turns = [turn_of_a, *[corner.row // (t.block_m * t.cluster_m)] * t.b_count][self.own]
+            turn_of_a = corner.col // (block.columns * block.multicast.across)
+            turns = [turn_of_a, *[corner.row // (t.block_m * block.multicast.down)] * t.b_count][self.own]
             layers = self.layers(corner)
             operands = zip(
                 self.tiles, self.box_rows, self._shares(corner), self.maps, layers, turns, strict=True
@@ -148,8 +173,10 @@ class DenseOperands:
 
     def _clear_unfilled_rows(self) -> None:
         """Write zeros, in every stage, to the rows that a shrunken box never fills."""
-        start = self.block.tiling.a.stage_bytes if self.own.start else 0
-        for tile, filled in zip(self.tiles, self.filled_bytes, strict=True):
+        t = self.block.tiling
+        start = t.a.stage_bytes if self.own.start else 0
+        sizes = [t.left.stage_bytes, *[self.block.columns * ROW_BYTES] * t.b_count][self.own]
+        for tile, filled, size in zip(self.tiles, self.filled_bytes, sizes, strict=True):
             if _shrinks(tile):
-                self.block.clear_unfilled(start, filled, tile.stage_bytes)
+                self.block.clear_unfilled(start, filled, size)
             start += tile.stage_bytes

@@ -51,7 +51,7 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
     memory = lang.shared(kernel.data_bytes, align=1024)  # the stages come first
     epilogue_start, scheduler_start, _ = kernel.shared_offsets
     arrays = Arrays(kernel.epilogue.output, args)
-    block = Block(kernel.tiling, memory, kernel.scheduler.traced_cluster(kernel.tiling, args))
+    block = Block(kernel.tiling, memory, args, kernel.scheduler.traced_split(args))
     scheduler = kernel.scheduler.bind(block, args, arrays, memory + scheduler_start)
     mainloop = mainloop_for(block, args, arrays.batch)
 

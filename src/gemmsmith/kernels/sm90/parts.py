@@ -37,6 +37,7 @@ class Work(NamedTuple):
     rows_before: Index = 0  # of A's codebook, which belong to the matrices before this tile's
     resumes: Value | None = None  # true if the accumulators already hold the sums of the earlier K tiles
     pauses: bool = False  # true if another block will go on from these accumulators
+    is_last: Value | None = None  # true if no other tile will use the stages, or still does
 
     def corner(self) -> Place:
         """Return the first element of this block's part. Working it out again spares registers."""
@@ -94,8 +95,8 @@ class Mainloop(ABC):
     def release(self, drained: Shared) -> None:
         """Tell every block whose copies land in this stage that it may refill it."""
         neighbour = self.block.thread % self.releasers
-        with when(neighbour < self.tiling.multicast_size):
-            if self.tiling.multicast_size == 1:
+        with when(neighbour < self.block.multicast.size):
+            if self.tiling.multicast_size == 1 and not self.tiling.widths:
                 lang.barrier_arrive(drained)
             else:
                 lang.barrier_arrive_in(self.block.first_rank + neighbour, drained)
@@ -146,9 +147,9 @@ class SchedulerSpec(ABC):
     @abstractmethod
     def bind(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared) -> Scheduler: ...
 
-    def traced_cluster(self, tiling: Tiling, args: Arguments) -> Index:
-        """Return the number of blocks in a cluster, inside the kernel."""
-        return tiling.multicast_size
+    def traced_split(self, args: Arguments) -> Index:
+        """Return `split`, inside the kernel."""
+        return self.split
 
     def as_compiled(self) -> Self:
         """Return the spec with a fixed value for whatever the kernel takes as an argument."""

@@ -17,7 +17,7 @@ class Pipeline:
         self.filled, self.drained = lang.shared(stages, U64, align=8), lang.shared(stages, U64, align=8)
         self.stage, self.phase = Var(0), Var(0)
 
-    def initialise(self, warp: Value, releases: int) -> None:
+    def initialise(self, warp: Value, releases: Index) -> None:
         """Set up the barriers. A stage will count as drained after `releases` arrivals."""
         counts = (self.filled, 1 + self.copiers), (self.drained, releases)
         for turn, (barriers, arrivals) in enumerate(counts):

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Result
 from gemmsmith.kernels.epilogue.loader import EpilogueInputs, EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Arrays, Output
-from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, OutputStore, StoreMode, Subtiles
+from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, OutputStore, SpareSlots, StoreMode, Subtiles
 from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
+from gemmsmith.kernels.sm90.block import FIRST_WARPGROUP_BARRIER, Block
 from gemmsmith.kernels.sm90.parts import Epilogue, EpilogueSpec, Mainloop, Scheduler, Work
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
-from gemmsmith.kernels.wgmma import WIDEST_MMA
+from gemmsmith.kernels.wgmma import MMA_M, WIDEST_MMA
 from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, when
 
 _SPARE_REGISTERS = 40  # for addresses, counters and the epilogue's arithmetic
@@ -40,7 +41,8 @@ class Staged(EpilogueSpec):
     load_stages: int = 0  # subtiles of the epilogue's arrays that it can have on their way in
 
     def subtiles(self, t: Tiling) -> Subtiles:
-        return _subtiles(tuple([x.dtype for x in self.output.outs]), t.columns, t.mma_tiles, self.store_mode)
+        dtypes = tuple([x.dtype for x in self.output.outs])
+        return _subtiles(dtypes, t.columns, t.mma_tiles, self.store_mode, min(t.widths, default=None))
 
     def inputs(self, t: Tiling) -> EpilogueInputs:
         return EpilogueInputs(self.output.inputs, t.columns, self.load_stages)
@@ -74,7 +76,9 @@ class Staged(EpilogueSpec):
         return 4 * tiling.consumers * (self.slots * SUBTILE_BYTES + self.inputs(tiling).warp_bytes)
 
     def arguments(self, tiling: Tiling, result: Result) -> dict[str, Argument]:
-        return self.output.arguments(result) | self.subtiles(tiling).arguments(result.whole_outs)
+        return self.output.arguments(result) | self.subtiles(tiling).arguments(
+            result.whole_outs, tiling.width
+        )
 
     def bind(
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
@@ -84,22 +88,42 @@ class Staged(EpilogueSpec):
 
     def for_warp(self, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared) -> WarpEpilogue:
         t, block = mainloop.tiling, mainloop.block
-        store = OutputStore(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots)
+        store = OutputStore(
+            self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots, block.columns
+        )
         inputs = memory + block.consumer_warps * self.slots * SUBTILE_BYTES
         return WarpEpilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
+
+
+def _spare_slots(block: Block, store: OutputStore, first: int, is_last: Value | None) -> SpareSlots | None:
+    """Give subtiles from `first` on the place of their warpgroup's rows of A, which no other one reads."""
+    t, count = block.tiling, len(store.subtiles.in_order)
+    if is_last is None or not t.widths:
+        return None
+    tile_bytes = MMA_M * t.k_bytes
+    mine = block.pipeline.data + (block.warpgroup * t.mma_tiles * tile_bytes + block.warp % 4 * SUBTILE_BYTES)
+    places = [x * t.stage_bytes + i * tile_bytes for x in range(t.stages) for i in range(t.mma_tiles)]
+    numbers = range(max(first, store.slots, count - len(places)), count)
+    slots = {number: mine + place for number, place in zip(numbers, places, strict=False)}
+    return SpareSlots(
+        slots, is_last, partial(lang.sync_threads, FIRST_WARPGROUP_BARRIER + block.warpgroup, 128)
+    )
 
 
 class _Immediate(Epilogue):
     def __init__(self, warp: WarpEpilogue, mainloop: Mainloop) -> None:
         self.warp, self.mainloop = warp, mainloop
+        # A narrow main loop leaves some accumulators alone. New ones would cost it the time to clear those.
+        self.acc = mainloop.accumulators() if mainloop.tiling.widths else None
 
     def begin(self, work: Work) -> Sequence[Registers]:
-        self.corner, acc = work.corner(), self.mainloop.accumulators()
+        self.corner, acc = work.corner(), self.acc or self.mainloop.accumulators()
         self.warp.expect(self.corner)
         return acc
 
     def finish(self, acc: Sequence[Registers], work: Work) -> None:
-        self.warp.finish(acc, self.corner)
+        spare = _spare_slots(self.mainloop.block, self.warp.store, 0, work.is_last)
+        self.warp.finish(acc, self.corner, spare=spare)
 
     def drain(self) -> None:
         self.warp.store.drain()
@@ -107,7 +131,7 @@ class _Immediate(Epilogue):
 
 class _Deferred(Epilogue):
     def __init__(self, warp: WarpEpilogue, mainloop: Mainloop, held: range) -> None:
-        self.warp, self.held = warp, held
+        self.warp, self.held, self.block = warp, held, mainloop.block
         self.held_tile, self.acc = Var(-1), mainloop.accumulators()
 
     def begin(self, work: Work) -> Sequence[Registers]:
@@ -133,6 +157,7 @@ class _Deferred(Epilogue):
 
     def drain(self) -> None:
         corner = self.locate(self.held_tile)
+        spare = _spare_slots(self.block, self.warp.store, self.held.start, lang.lift(True))
         for subtile in self.held:
-            self.warp.store.send(subtile, corner)
+            self.warp.store.send(subtile, corner, spare)
         self.warp.store.drain()

@@ -15,6 +15,7 @@ from gemmsmith.kernels.operands.gather import Gather
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.operands.tma import WIDEST_BOX, CodeTile, SmemTile
 from gemmsmith.kernels.schedulers.tile_order import Tiles
+from gemmsmith.kernels.sm90.multicast import Multicast
 from gemmsmith.kernels.sm90.scale_table import ScaleTable, TileScales
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
@@ -62,6 +63,9 @@ class Tiling:
     gather: Gather | None = None
     prefetches_scales: bool = False  # true if a warp brings each tile's scales to the L2 ahead of the codes
     triangle: Triangle | None = None  # the only part of the result that the tiles cover
+    # With these, one kernel serves every tile of those widths, and takes its multicast as arguments too.
+    widths: tuple[int, ...] = ()  # the last is `block_n`
+    narrowed: int | None = None  # the one that the tiles have
 
     @cached_property
     def is_plain(self) -> bool:
@@ -79,8 +83,13 @@ class Tiling:
 
     @cached_property
     def columns(self) -> int:
-        """The columns of the result in a tile."""
+        """The most columns of the result that a tile can have."""
         return self.block_n // self.b_count
+
+    @cached_property
+    def width(self) -> int:
+        """The columns of the result in a tile."""
+        return self.narrowed or self.columns
 
     @cached_property
     def a(self) -> SmemTile:
@@ -203,14 +212,15 @@ class Tiling:
         ]
 
     def as_compiled(self) -> Tiling:
-        return replace(self, trimmed=self.block_m) if self.trimmed else self
+        tiling = replace(self, narrowed=None, cluster_m=1, cluster_n=1) if self.widths else self
+        return replace(tiling, trimmed=self.block_m) if self.trimmed else tiling
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Return the rows and columns of tiles in one matrix. A tile here is a whole cluster's."""
         return self.computed_tiles(problem)._replace(triangle=None).shape
 
     def computed_tiles(self, problem: Problem) -> Tiles:
-        height, width = self.rows * self.cluster_m, self.columns * self.cluster_n
+        height, width = self.rows * self.cluster_m, self.width * self.cluster_n
         return Tiles(problem.m, problem.n, height, width, self.triangle)
 
     def tile_count(self, problem: Problem) -> int:
@@ -231,8 +241,10 @@ class Tiling:
             "k_tiles": self.k_tiles(problem, split),
             "tile_rows": self.rows,
             "last_row": round_up(max(0, problem.m - self.rows), down) if moves else 2**31 - 1,
-            "last_col": round_up(max(0, problem.n - self.columns), across) if moves else 2**31 - 1,
+            "last_col": round_up(max(0, problem.n - self.width), across) if moves else 2**31 - 1,
         }
+        if self.widths:
+            found |= {"tile_columns": self.width, **Multicast.of(self.cluster_m, self.cluster_n).arguments()}
         if transform := problem.transforms[0]:
             found |= Output.arguments(transform, "a_")
         if self.types.in_halves:  # a quarter of K at a time keeps the error bound, and 256 costs no speed

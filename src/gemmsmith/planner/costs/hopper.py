@@ -17,18 +17,20 @@ def microseconds(count: Count, r: Rates) -> Any:
     """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
     w, full, last = count
     splits = w.split > 1
-    store = w.stored * (r.store + r.split_store * splits + r.transposed_store * w.turns)
+    store = w.stored * (r.store + r.split_store * splits + r.transposed_store * w.transposes)
     store += (
         r.summed_store * w.area * w.sums + r.thread_column * w.thread_columns + r.narrow_box * w.narrow_boxes
     )
+    store += r.misaligned_store * w.misaligned
     step = norm(_SHARP, r.mma * w.area, r.operand_row * w.operand_rows, r.transform * w.transform)
     rounds = (w.rounds - 1) * _round_us(w, full, step, store, r) + _round_us(w, last, step, store, r)
-    start = r.launch + r.persistent_launch * (1 - w.sums) + r.multicast * w.multicasts
+    start = r.launch + r.persistent_launch * (1 - w.sums) + r.widths * w.has_widths
+    start += r.multicast * (w.multicast_size > 1) + r.multicast_block * (w.multicast_size - 1)
     start += r.cold_start * w.cold + r.first_row * w.received_rows
     start += (r.waiting_for_room + r.stage * w.stages) * w.waits_for_room
     start += r.crowding_factor * w.may_crowd * w.memory_us
     end = w.exposed_stores * store + r.hidden_epilogue * w.hidden_epilogue
-    end += w.rounds * (r.split * splits + r.split_block * w.split)
+    end += w.rounds * (r.split * splits + r.split_block * w.split + r.tile * (1 - w.ping_pong))
     end += r.saved * w.saved
     adding = r.adding * (w.parts > 0) + r.part * w.parts + r.parts_factor * w.parts_us
     least = r.least + r.least_block * full.blocks + r.least_stage * w.stages
@@ -42,23 +44,26 @@ def floor_us(steps: Any, area: Any, operand_rows: Any, r: Rates) -> Any:
 
 
 def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
+    multicasts = w.multicast_size > 1
     rows = r.received_row * w.received_rows + r.straddling_row * w.straddling_rows
-    rows += r.clipped_row * w.clipped_rows
+    rows += r.clipped_row * w.clipped_rows + r.fetched_row * w.fetched_rows
     imbalance = tiles.imbalance * (r.imbalance_factor + r.paired_imbalance_factor * tiles.paired)
-    rereads = r.a_reread_factor * w.a_reread_us + r.b_reread_factor * w.b_reread_us
-    rereads *= 1 + r.split_reread_factor * (w.split > 1)
+    rereads = r.far_reread_factor * w.far_reread_us + r.near_reread_factor * w.near_reread_us
+    rereads *= 1 + r.split_reread_factor * (w.split > 1) + r.multicast_reread_factor * multicasts
     memory = (r.memory_factor + imbalance) * w.memory_us + rereads
     pairing = 1 + tiles.paired * (r.paired_factor + r.unshared_factor * (w.split > 1))
+    l2_rows = r.l2_row * w.fetched_rows + r.l2_unshared_row * w.unshared_rows
+    l2_rows += r.l2_straddling_row * w.straddling_rows
     loading = norm(
         r.load_order,
         w.steps * tiles.crowd * rows * pairing,
-        w.steps * (r.load_latency + r.multicast_latency * w.multicasts) / (w.stages - 1),
-        w.steps * tiles.blocks * (r.l2_row * w.fetched_rows + r.l2_straddling_row * w.straddling_rows),
+        w.steps * (r.load_latency + r.multicast_latency * multicasts) / (w.stages - 1),
+        w.steps * tiles.blocks * l2_rows,
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
     energy += r.received_energy * w.received_rows
-    alone = r.step + r.promotion * w.promotes
+    alone = r.step + r.multicast_step * multicasts + r.promotion * w.promotes
     hidden, exposed = store * w.ping_pong, store * (1 - w.ping_pong)
     overlapping = norm(
         r.order,

@@ -23,12 +23,16 @@ from gemmsmith.planner.costs import effort
 from gemmsmith.planner.costs.arithmetic import ceil_div, round_up, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
+_FLATTEST_WAVE = 2.25  # its width over its height
+
 
 class Traits(NamedTuple):
     """The numbers in which the kernels for one product differ."""
 
     block_m: Any
     block_n: Any
+    narrowest: Any  # that the same kernel can make its tiles
+    width_step: Any  # 0 if it has only one width
     rows: Any  # of the result, in a tile
     block_k: Any
     mma_tiles: Any
@@ -43,23 +47,26 @@ class Traits(NamedTuple):
     ping_pong: Any
     defers_store: Any
     boxes: Any  # that store 64 columns
-    turns: Any
+    transposes: Any
     stores_by_threads: Any
     epilogue: Any  # instructions for an element
+    may_go_across: Any  # see `goes_across`
 
     @classmethod
     def of(cls, kernel: KernelSpec, device: Device) -> Traits:
         t, epilogue, split = kernel.tiling, kernel.epilogue, kernel.scheduler.split
         if isinstance(epilogue, Staged):
-            boxes, mode = 64 // math.gcd(t.columns, 64), epilogue.store_mode
+            boxes, mode = 1 if t.widths else 64 // math.gcd(t.columns, 64), epilogue.store_mode
             store = bool(epilogue.held(t)), boxes, mode == "transposed", mode == "threads"
         else:
             store = False, 1, False, epilogue.output.out.vector < RUN
         is_split_k = isinstance(kernel.scheduler, SplitK)
+        widths = (t.widths[0], t.widths[1] - t.widths[0]) if t.widths else (t.block_n, 0)
         return cls(
-            t.block_m, t.block_n, t.rows, t.block_k, t.mma_tiles, t.stages, t.cluster_m, t.cluster_n, split,
-            kernel.blocks_per_multiprocessor, device.clusters[kernel.cluster - 1], is_split_k,
-            isinstance(kernel.scheduler, StreamK), t.ping_pong, *store, effort.of_epilogue(epilogue.output),
+            t.block_m, t.narrowed or t.block_n, *widths, t.rows, t.block_k, t.mma_tiles, t.stages,
+            t.cluster_m, t.cluster_n, split, kernel.blocks_per_multiprocessor,
+            device.clusters[kernel.cluster - 1], is_split_k, isinstance(kernel.scheduler, StreamK),
+            t.ping_pong, *store, effort.of_epilogue(epilogue.output), t.is_plain and not t.triangle,
         )  # fmt: skip
 
 
@@ -101,6 +108,7 @@ class Work(NamedTuple):
     operand_rows: Any  # that the MMAs read from shared memory
     received_rows: Any
     fetched_rows: Any  # its share of those
+    unshared_rows: Any  # of those, counting half of any that the block with the next number fetches too
     straddling_rows: Any  # that touch two lines of the L2
     clipped_rows: Any  # that end in zeros
     # Of one tile
@@ -108,6 +116,7 @@ class Work(NamedTuple):
     steps: Any
     stored: Any  # elements
     thread_columns: Any  # that one thread converts
+    misaligned: Any  # stored elements, if rows of tiles start in the middle of a sector
     narrow_boxes: Any  # more than those columns would need if each box were whole
     # Of the whole product
     rounds: Any  # not a whole number with Stream-K
@@ -116,8 +125,9 @@ class Work(NamedTuple):
     waits_for_room: Any  # how often a block can't start until another has ended
     may_crowd: Any  # 1 if blocks that could each have an SM may start in pairs instead
     memory_us: Any  # for every array to cross the memory bus once, at its peak
-    a_reread_us: Any  # the same for A, times the logarithm of how often it is fetched
-    b_reread_us: Any  # whose readers are neighbours in the order of tiles
+    # The same for an operand, times the logarithm of how often it is fetched
+    far_reread_us: Any
+    near_reread_us: Any  # for the one whose readers are neighbours in the order of tiles
     parts: Any  # of K whose sums meet in scratch memory, or 0
     parts_us: Any  # for those sums to cross the bus
     # Of the kernel
@@ -125,9 +135,10 @@ class Work(NamedTuple):
     cleared_rows: Any  # of all stages, which no copy fills
     ping_pong: Any  # 0 or 1
     promotes: Any  # how often, in a step, a warpgroup waits for all its MMAs
-    multicasts: Any  # 0 or 1
+    multicast_size: Any
+    has_widths: Any  # 0 or 1
     sums: Any  # 1 if the result goes through shared memory in fp32
-    turns: Any  # 1 if it is transposed on its way to TMA
+    transposes: Any  # 1 if it is transposed on its way to TMA
     split: Any
     # Of the user's functions, in instructions
     exposed_epilogue: Any  # for a tile, where no MMA overlaps it
@@ -154,6 +165,16 @@ def tiles_of(x: Traits, m: Any, n: Any, problem: Problem) -> tuple[Any, Any, Any
     return down, across, down * across * problem.a.batches
 
 
+def goes_across(x: Traits, m: Any, n: Any) -> Any:
+    """Return whether tiles are numbered row by row, and not down the columns of a band.
+
+    Blocks with neighbouring numbers start together, and the L2 serves their common loads as one. So they
+    should share the larger operand, unless a wave would then be much wider than it is tall.
+    """
+    wave = x.room * x.resident * x.rows * x.cluster_m * x.block_n * x.cluster_n
+    return (x.may_go_across > 0) & (m / x.cluster_n > n / x.cluster_m) & (n * n <= _FLATTEST_WAVE * wave)
+
+
 def operand_rows(x: Traits) -> Any:
     """Return the rows that a step's MMAs read from shared memory."""
     return x.block_m / 64 * (64 + x.block_n)
@@ -171,10 +192,10 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     in_last = clusters - (rounds - 1) * at_once
     if np.any(x.is_stream_k):
         streams = (x.is_stream_k > 0) & (tiles > 1)
-        shared = np.minimum.reduce(
+        duration = np.minimum.reduce(
             [Shares.of(clusters, x.room, np.minimum(y, x.room)).duration for y in TEAMS]
         )
-        rounds = np.where(streams, np.minimum(shared, rounds), rounds)
+        rounds = np.where(streams, np.minimum(duration, rounds), rounds)
         at_once, in_last = (np.where(streams, clusters / rounds, y) for y in (at_once, in_last))
     scatters = x.stores_by_threads * (1 - x.is_split_k) * out.is_column_major
 
@@ -184,10 +205,13 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         return Round(blocks, crowd, imbalance, 2 * blocks > device.multiprocessors, active / clusters)
 
     loads = _loads(problem.a, t.a_k_major, x.block_m, x.rows, m, x.cluster_n)
+    of_a = loads[1]
     for b in problem.bs:
         more = _loads(b.transposed(), t.b_k_major, columns, columns, n, x.cluster_m)
         loads = tuple(y + z for y, z in zip(loads, more, strict=True))
     received, fetched, straddling, clipped = (y / t.types.products for y in loads)
+    shares_a = goes_across(x, m, n) & (tile_cols > 1) | (tile_rows == 1)
+    shared = np.where(shares_a, of_a, loads[1] - of_a) / t.types.products * (multicast_size * x.split == 1)
     used_rows = np.minimum(x.rows, m)
     # A tile's partial reductions cost about as much as its stores would, unless they stay in registers.
     stored = used_rows * np.minimum(columns, n) * (1 if problem.result.whole_outs else 1 - x.ping_pong)
@@ -204,17 +228,20 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     prefetched = a_bytes * np.minimum(tile_cols, ahead) + b_bytes * np.minimum(tile_rows, ahead)
     unused = t.a_k_major * (x.block_m - used_rows) + t.b_k_major * t.b_count * np.maximum(0, columns - n)
     transform = effort.of_transform(t.transform.output) if t.transform else 0
+    a_rereads, b_rereads = a_bytes * np.log2(tile_cols), b_bytes * np.log2(tile_rows)
     work = Work(
         area=x.block_m * x.block_n,
         operand_rows=operand_rows(x),
         received_rows=received,
         fetched_rows=fetched,
+        unshared_rows=fetched - shared / 2,
         straddling_rows=straddling,
         clipped_rows=clipped,
         cold=1 - prefetched / (steps * (a_bytes + b_bytes)),
         steps=steps * t.types.products,
         stored=stored,
         thread_columns=x.mma_tiles * columns,
+        misaligned=stored * (columns % 16 > 0) * (1 - x.transposes) * (1 - x.is_split_k),
         narrow_boxes=x.mma_tiles * columns * (x.boxes - 1) / 64,
         rounds=rounds,
         saved=x.is_stream_k * x.block_m * x.block_n,
@@ -224,17 +251,18 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         waits_for_room=np.where(is_split_k, rounds, 1) - (2 * clusters <= x.room * x.resident),
         may_crowd=x.resident > tiles,
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
-        a_reread_us=a_bytes * np.log2(tile_cols) * byte_us,
-        b_reread_us=b_bytes * np.log2(tile_rows) * byte_us,
+        far_reread_us=np.where(shares_a, b_rereads, a_rereads) * byte_us,
+        near_reread_us=np.where(shares_a, a_rereads, b_rereads) * byte_us,
         parts=parts_apart,
         parts_us=parts_apart * out.batches * m * n * 4 * byte_us,
         stages=x.stages,
         cleared_rows=unused * x.stages,
         ping_pong=x.ping_pong,
         promotes=promotes,
-        multicasts=multicast_size > 1,
+        multicast_size=multicast_size,
+        has_widths=x.width_step > 0,
         sums=x.is_split_k,
-        turns=x.turns,
+        transposes=x.transposes,
         split=x.split,
         exposed_epilogue=epilogue * ~hides_epilogue,
         hidden_epilogue=epilogue * hides_epilogue,

@@ -90,7 +90,8 @@ def _packed(launches: Launches, x: Matrix, name: str) -> Matrix:
 
 
 def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
-    (best, time_us), search = prices.best(problem.m), prices.search
+    search = prices.search
+    best, time_us = (not launches.needs_time and search.named) or prices.best(problem.m)
     params = with_group(best, search.device, search.pins)
     count, group = parts_of(params), params.group or 1
     launch_of = partial(_launch, best, count, group, search.device)
@@ -113,8 +114,7 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
 def _kind_at(prices: Prices, m: int) -> Hashable:
     if not (best := prices.table[m]):
         return None
-    swap, split = stand_ins.kind_of(best.candidate, prices.search)
-    return swap, split > 1, parts_of(best.candidate.params) > 1
+    return *stand_ins.kind_of(best.candidate, prices.search), parts_of(best.candidate.params) > 1
 
 
 def _launch(candidate: Candidate, count: int, group: int, device: Device, problem: Problem) -> Launch:

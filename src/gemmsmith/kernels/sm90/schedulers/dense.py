@@ -12,7 +12,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
-from gemmsmith.kernels.sm90 import dense_operands
+from gemmsmith.kernels.sm90 import dense_operands, mma_widths
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.dense_operands import DenseOperands
 from gemmsmith.kernels.sm90.gemm import KernelSpec
@@ -59,22 +59,22 @@ class DenseScheduler(Scheduler):
         self.operands, self.k_tiles = DenseOperands(block, args, arrays.batch), args.scalar("k_tiles", I32)
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
         self.rows: Index = args.scalar("tile_rows", I32) if t.trimmed else t.block_m
-        height, width = self.rows * t.cluster_m, t.columns * t.cluster_n
+        height, width = self.rows * block.multicast.down, block.columns * block.multicast.across
         self.order = TileOrder(args, arrays.batch, height, width, t.triangle)
 
     def corner(self, tile: Value) -> Place:
         """Return the first element of this block's part of its cluster's tile."""
         (batch, row, col), block = self.order.corner(tile), self.block
         row = lang.minimum(row + block.rank_m * self.rows, self.last_row)
-        return Place(batch, row, lang.minimum(col + block.rank_n * block.tiling.columns, self.last_col))
+        return Place(batch, row, lang.minimum(col + block.rank_n * block.columns, self.last_col))
 
 
 class PersistentScheduler(DenseScheduler):
     """Cluster i of c takes the tiles i, i + c, i + 2c and so on."""
 
     def set_up(self, releasers: int) -> None:
-        self.first, self.count = lang.block_index() // self.block.cluster, self.args.scalar("tiles", I32)
-        self.stride = lang.block_count() // self.block.cluster
+        self.first, self.count = self.block.clusters_in(lang.block_index()), self.args.scalar("tiles", I32)
+        self.stride = self.block.clusters_in(lang.block_count())
         self.operands.set_up(self.args, releasers, None if self.reads_memory else self.work(self.first))
 
     def work(self, tile: Value) -> Work:
@@ -91,7 +91,14 @@ class PersistentScheduler(DenseScheduler):
 
     def tiles(self) -> Iterator[Work]:
         for tile in loop(self.first, self.count, self.stride, unroll=1):
-            yield self.work(tile)
+            yield self.work(tile)._replace(is_last=tile + self.stride >= self.count)
+
+    def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
+        if widths := self.block.tiling.widths:
+            work = work._replace(columns=lang.lift(self.block.columns))
+            mma_widths.multiply_narrowest(mainloop, widths, acc, work, overlap)
+        else:
+            mainloop.multiply(acc, work, overlap)
 
 
 class PingPongScheduler(PersistentScheduler):
@@ -101,8 +108,10 @@ class PingPongScheduler(PersistentScheduler):
     def tiles(self) -> Iterator[Work]:
         self.turns = Turns(self.block, self.first, self.count, self.stride, self.k_tiles)
         for tile in self.turns.tiles():
-            yield self.work(tile)
+            # With fewer K tiles, some stages may still be the other warpgroup's.
+            is_alone = (self.k_tiles >= self.block.tiling.stages) | (tile == self.first)
+            yield self.work(tile)._replace(is_last=(tile + self.stride >= self.count) & is_alone)
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         with self.turns.turn(work.tile, overlap) as passing:
-            mainloop.multiply(acc, work, passing)
+            super().multiply(mainloop, acc, work, passing)

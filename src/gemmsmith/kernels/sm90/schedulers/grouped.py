@@ -20,6 +20,7 @@ from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, StoreMode, Subtiles
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.sm90.block import Block
+from gemmsmith.kernels.sm90.mma_widths import multiply_narrowest, narrowest
 from gemmsmith.kernels.sm90.parts import (
     Epilogue,
     EpilogueSpec,
@@ -31,7 +32,7 @@ from gemmsmith.kernels.sm90.parts import (
 from gemmsmith.kernels.sm90.schedulers.group_tiles import GroupScheduler, GroupSchedulerSpec
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
-from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, loop, otherwise, when, where
+from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, loop, when, where
 
 _GRAIN, _FINE_GRAIN = 16, 8  # of an MMA's width
 _SPARE_REGISTERS = 40  # for addresses, counters and the epilogue's arithmetic
@@ -79,24 +80,6 @@ def mma_widths(tiling: Tiling) -> list[int]:
     return [x for x in range(grain, block_n + 1, grain) if block_n <= 128 or x > 128 or x % 32 == 0]
 
 
-def _narrowest(widths: Sequence[int], tokens: Value) -> Iterator[int]:
-    """Yield each width, inside the branch where it is the narrowest that holds the tokens."""
-    if len(widths) == 1:
-        yield widths[0]
-        return
-    half = len(widths) // 2
-    with when(tokens <= widths[half - 1]):
-        yield from _narrowest(widths[:half], tokens)
-    with otherwise():
-        yield from _narrowest(widths[half:], tokens)
-
-
-def _move(sources: Sequence[Registers], targets: Sequence[Registers]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        for i in range(min(len(source), len(target))):
-            target[i] = source[i]
-
-
 class _SwappedScheduler(GroupScheduler):
     def __init__(self, spec: Grouped, block: Block, args: Arguments, arrays: Arrays, memory: Shared) -> None:
         t = block.tiling
@@ -110,7 +93,7 @@ class _SwappedScheduler(GroupScheduler):
         """Loop over a tile's K tiles. Gathered tokens have a loader of their own."""
         t, (of_a, of_b) = self.block.tiling, self.block.shares()
         policy = lang.cache_policy(self.experts_stream != 0)
-        for width in [0] if t.gather else _narrowest(self.widths, tokens):
+        for width in [0] if t.gather else narrowest(self.widths, tokens):
             for k_tile in loop(0, self.k_tiles, unroll=1):
                 loads = [
                     Load(t.left, x, expert * step, row, k_tile, t.left.stage_bytes, *of_a, policy=policy)
@@ -123,13 +106,8 @@ class _SwappedScheduler(GroupScheduler):
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Another group's tokens reach only their own columns, which nobody stores."""
-        assert work.columns is not None
         with self.turns.turn(work.tile, overlap) if self.turns else nullcontext(overlap) as overlap:
-            for width in _narrowest(self.widths, work.columns):
-                narrow = mainloop.accumulators(width)
-                _move(acc, narrow)  # these are the same registers, so it is free
-                mainloop.multiply(narrow, work, overlap)
-                _move(narrow, acc)
+            multiply_narrowest(mainloop, self.widths, acc, work, overlap)
 
 
 @dataclass(frozen=True)

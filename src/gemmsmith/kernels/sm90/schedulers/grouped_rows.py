@@ -19,7 +19,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.group_edges import cut_short
 from gemmsmith.kernels.epilogue.loader import EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Arrays
-from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, SUBTILE_ROWS, OutputStore
+from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, SUBTILE_ROWS, OutputStore, SpareSlots
 from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place
@@ -101,9 +101,9 @@ class RowsEpilogue(Staged):
 class _EdgeStore(OutputStore):
     """TMA can't stop at a group's end, so the warp whose rows straddle it stores with its own threads."""
 
-    def send(self, number: int, corner: Place) -> None:
+    def send(self, number: int, corner: Place, spare: SpareSlots | None = None) -> None:
         with when(corner.row + self.tile.first_row(0) + SUBTILE_ROWS <= self.arrays.rows):
-            super().send(number, corner)
+            super().send(number, corner, spare)
         with otherwise():
             self.drain()  # or TMA may still be reading the slot
             by_threads = copy.copy(self)

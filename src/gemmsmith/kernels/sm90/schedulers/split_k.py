@@ -23,13 +23,14 @@ from gemmsmith.core.problem import Problem, Result
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place
+from gemmsmith.kernels.sm90 import mma_widths
 from gemmsmith.kernels.sm90.block import SCHEDULER_BARRIERS, Block
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Epilogue, EpilogueSpec, Mainloop, Scheduler, SchedulerSpec, Work
 from gemmsmith.kernels.sm90.schedulers import dense
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
-from gemmsmith.lang import F32, I32, Arguments, Index, Registers, Shared, Value, Var, loop, when
+from gemmsmith.lang import F32, I32, Arguments, Index, Registers, Shared, Value, Var, loop, when, where
 
 RUN = 4  # neighbours that a thread adds up and stores at once
 _SPARE_REGISTERS = 32
@@ -40,7 +41,7 @@ _add = partial(lang.apply_wrapping, "add")
 class SplitK(SchedulerSpec):
     split: int = 1
     in_parts: bool = False  # true if the first batch axis counts further parts of K, as in `grids/dense.py`
-    any_split: bool = False  # true if `split` is an argument, so one kernel serves every split above 1
+    any_split: bool = False  # true if `split` is an argument, so one kernel serves every split
 
     def kernel_name(self, tiling: Tiling) -> str:
         return f"split_k_{tiling.name}_by_{'any' if self.any_split else self.split}"
@@ -48,8 +49,8 @@ class SplitK(SchedulerSpec):
     def as_compiled(self) -> Self:
         return replace(self, split=2) if self.any_split else self
 
-    def traced_cluster(self, tiling: Tiling, args: Arguments) -> Index:
-        return tiling.multicast_size * (args.scalar("split", I32) if self.any_split else self.split)
+    def traced_split(self, args: Arguments) -> Index:
+        return args.scalar("split", I32) if self.any_split else self.split
 
     def bind(self, block: Block, args: Arguments, arrays: Arrays, memory: Shared) -> Scheduler:
         return _SplitKScheduler(self, block, args, arrays)
@@ -68,12 +69,12 @@ class _SplitKScheduler(dense.DenseScheduler):
 
     def __init__(self, spec: SplitK, block: Block, args: Arguments, arrays: Arrays) -> None:
         super().__init__(block, args, arrays)
-        self.spec, self.split = spec, block.cluster // block.tiling.multicast_size
+        self.spec, self.split = spec, block.split
 
     def set_up(self, releasers: int) -> None:
-        tile = lang.block_index() // self.block.cluster
+        tile = self.block.clusters_in(lang.block_index())
         self.top = self.corner(tile)
-        self.part = self.block.rank // self.block.tiling.multicast_size
+        self.part = self.block.multicast.whole(self.block.rank)
         first = (
             self.top.batch[0] * self.split + self.part if self.spec.in_parts else self.part
         ) * self.k_tiles
@@ -86,7 +87,11 @@ class _SplitKScheduler(dense.DenseScheduler):
             yield from self.operands.loads(self.top, layers, self.work.first_k_tile, self.k_tiles)
 
     def tiles(self) -> Iterator[Work]:
-        yield self.work
+        # Each width has its own accumulators up to shared memory. Merging them would serialise the wgmmas.
+        t = self.block.tiling
+        for width in mma_widths.narrowest(t.widths or [t.block_n], self.block.columns):
+            self.width = width
+            yield self.work
 
 
 @dataclass(frozen=True)
@@ -130,19 +135,19 @@ class _BoundSplitKEpilogue(Epilogue):
             128 * t.consumers,
         )
         self.sums = self.block.pipeline.data.view(t.types.unpacked)
-        self.is_clustered = t.multicast_size * scheduler.spec.split > 1
+        self.is_clustered = not isinstance(self.block.cluster, int) or self.block.cluster > 1
 
     def begin(self, work: Work) -> Sequence[Registers]:
-        return self.mainloop.accumulators()
+        return self.mainloop.accumulators(self.scheduler.width)
 
     def finish(self, acc: Sequence[Registers], work: Work) -> None:
         # Another warp's MMAs may still read the stages.
         lang.sync_threads(SCHEDULER_BARRIERS[0], self.threads)
         self._write_to_shared(acc)
-        self._sync()
-        self._add_and_store()
 
     def drain(self) -> None:
+        self._sync()
+        self._add_and_store()
         if self.is_clustered:  # the block's shared memory must outlive its neighbours' reads
             self._sync()
 
@@ -161,7 +166,7 @@ class _BoundSplitKEpilogue(Epilogue):
             mine = self.sums + (
                 (tile.first_row(mma_tile) + tile.lane_row(lane)) * down + tile.lane_col(lane) * across
             )
-            for i in range(0, tile.columns // 2, 2):
+            for i in range(0, self.scheduler.width // 2, 2):
                 pair, (row, col) = tile.types.pair(values, i), tile.offset(i)
                 at = row * down + col * across
                 if self.is_transposed:
@@ -171,11 +176,13 @@ class _BoundSplitKEpilogue(Epilogue):
 
     def _add_and_store(self) -> None:
         s, block, sums, (rows, cols, pitch) = self.scheduler, self.block, self.sums, self.shape
-        spec, corner, apart = s.spec, s.top, block.tiling.multicast_size
+        spec, corner, apart = s.spec, s.top, block.multicast.size
         top, left = (corner.col, corner.row) if self.is_transposed else (corner.row, corner.col)
-        end = corner.row + s.rows
-        arrays = self.arrays.before(col=end) if self.is_transposed else self.arrays.before(row=end)
-        ranks, runs = [block.rank % apart + i * apart for i in range(spec.split)], rows * cols // RUN
+        ends = corner.row + s.rows, corner.col + block.columns if block.tiling.widths else None
+        bottom, right = ends[::-1] if self.is_transposed else ends
+        arrays = self.arrays.before(row=bottom, col=right)
+        lowest = block.multicast.member(block.rank)
+        ranks, runs = [lowest + i * apart for i in range(spec.split)], rows * cols // RUN
         # The blocks take turns at a warp's worth of runs. A thread loads `together` runs, then stores them.
         first = (block.warp * s.split + s.part) * 32 + block.thread % 32
         stride, together = self.threads * s.split, 1
@@ -186,12 +193,16 @@ class _BoundSplitKEpilogue(Epilogue):
             for run in (start + i * stride for i in range(together)):
                 row, col = run // (cols // RUN), run % (cols // RUN) * RUN
                 parts: list[Sequence[Value] | Registers]
+                at, sources = row * pitch + col, ranks
+                if block.tiling.widths:  # a run outside the tile has no sums, so any that are near will do
+                    is_inside = (top + row < arrays.rows) & (left + col < arrays.cols)
+                    at, sources = where(is_inside, at, 0), [where(is_inside, x, block.rank) for x in ranks]
                 if spec.any_split:
-                    parts = [_total(sums, row * pitch + col, s.split)]
+                    parts = [_total(sums, at, s.split)]
                 elif spec.split == 1:
-                    parts = [sums.load_vector(row * pitch + col, RUN)]
+                    parts = [sums.load_vector(at, RUN)]
                 else:
-                    parts = [sums.load_vector_from(rank, row * pitch + col, RUN) for rank in ranks]
+                    parts = [sums.load_vector_from(rank, at, RUN) for rank in sources]
                 loaded.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
             for cursor, parts in loaded:
                 cursor.store_each(cursor.finish([[reduce(_add, x) for x in zip(*parts, strict=True)]]))
