@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +45,10 @@ class Semiring:
             raise TypeError(f"a Semiring's zero is a real number, not {self.zero!r}")
 
     def recorded(self) -> RecordedSemiring:
+        """A user's functions are recorded at each call, since the numbers that they close over may change."""
+        return _built_in(self) if any(self is x for x in _BUILT_IN) else self._recorded()
+
+    def _recorded(self) -> RecordedSemiring:
         add, multiply = record(self.add, accumulators=2), record(self.multiply, accumulators=2)
         for name, (expression, arrays, _) in (("add", add), ("multiply", multiply)):
             if arrays or expression.uses_position:
@@ -251,3 +256,5 @@ MIN_PLUS = Semiring(minimum, operator.add, math.inf)
 MAX_MIN = Semiring(maximum, minimum, -math.inf)
 BOOLEAN = Semiring(np.logical_or, np.logical_and, False)
 LOG_SUM_EXP = Semiring(logaddexp, operator.add, -math.inf)
+_BUILT_IN = MAX_PLUS, MIN_PLUS, MAX_MIN, BOOLEAN, LOG_SUM_EXP
+_built_in = cache(Semiring._recorded)
