@@ -23,7 +23,9 @@ from gemmsmith.lang.turns import conditional, in_turns, side_by_side
 # What `out` shares with the inputs: nothing, exactly the elements of an epilogue's array, or anything else.
 Overlap: TypeAlias = Literal["none", "in place", "any"]
 
-_SHORT_ROW = 64  # elements. Padding would swell a copy of shorter rows, so it is made of columns.
+# Padding would swell a copy of rows with fewer elements, so it is made of columns.
+# Such a copy is several times slower for longer rows.
+_SHORT_ROW = 16
 _MOST_JOINED = 2**14  # blocks. Beside more, the pause is nothing.
 _LINE_BYTES = 128  # of the L2. A box's row that straddles two costs two requests.
 
