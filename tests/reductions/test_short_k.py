@@ -91,15 +91,20 @@ def test_an_out_may_be_one_of_the_arrays(target):
     target.check(out, (product(a, b) + before[:16]).max(-1))
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "launches"), [((10**6, 100, 3), F32, 1), ((10_007, 333, 40), BF16, 2)], ids=str
-)
-def test_a_nearest_centre_never_stores_the_distances(shape, dtype, launches):
+@pytest.mark.parametrize(("shape", "dtype"), [((10**6, 100, 3), F32), ((10_007, 333, 40), BF16)], ids=str)
+def test_a_nearest_centre_of_few_dimensions_is_one_launch(shape, dtype):
     m, n, k = shape
     a, b = np.empty((m, k), dtype), np.empty((n, k), dtype).T
     found = gs.explain(a, b, epilogue=lambda acc: acc.argmin(-1), device="sm_90")
-    assert len(found.steps) <= launches
-    assert found.scratch_bytes < m * n // 4
+    assert (len(found.steps), found.scratch_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_ragged_rows_are_multicast(target, axis):
+    x, w = integers((150, 40)), integers((141, 40), seed=1)
+    found = gs.linear(target.input(x), target.input(w), epilogue=lambda acc: acc.argmin(axis))
+    check_reduction(target.result(found), "argmin", product(x, w.T), axis)
+    assert gs.explain(x, w.T, epilogue=lambda acc: acc.argmin(axis), device="sm_90").params.cluster_m == 2
 
 
 def test_refusals():

@@ -173,8 +173,11 @@ PING_PONG = (
     TileConfig("ping_pong", 64, 256, cluster_m=2),
 )
 
-# Also this, for reductions. It leaves a thread the registers to find the index of an extreme.
-REDUCING = (TileConfig("ping_pong", 128, 160, cluster_m=2),)
+# Also these, for reductions. The first leaves registers to find an index, and the others suit few centres.
+REDUCING = (
+    TileConfig("ping_pong", 128, 160, cluster_m=2),
+    *(TileConfig("ping_pong", 128, n) for n in (32, 16)),
+)
 
 
 # For a codebook as A

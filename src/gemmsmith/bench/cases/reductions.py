@@ -13,7 +13,12 @@ from gemmsmith.bench.accuracy import Accuracy, bounds, tensor_core_slack
 from gemmsmith.bench.cases.case import Case, Inputs, Peer
 from gemmsmith.bench.cases.tensors import compare, normal, product, sample, size_text
 
-NEAREST = ("bf16", 10**6, 4096, 128), ("fp32", 10**5, 4096, 128), ("bf16", 10_007, 333, 40)
+NEAREST = (
+    ("bf16", 10**6, 4096, 128),
+    ("fp32", 10**5, 4096, 128),
+    ("bf16", 10_007, 333, 40),
+    ("fp32", 10**6, 100, 3),
+)
 SQUARES = (4096, 4096, 4096), (1000, 1001, 1000)
 GREEDY = ((1, 128256, 2048), (64, 128256, 2048))
 GRADIENTS = 16384, 16384, 256
