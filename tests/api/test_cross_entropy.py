@@ -134,6 +134,19 @@ def test_large_vocabularies_with_no_wait_and_the_same_bits(target, shape, chunk_
     assert all(map(torch.equal, *passes))
 
 
+@on("torch_gpu")
+@pytest.mark.parametrize("keywords", [{}, {"label_smoothing": 0.1}], ids=str)
+@pytest.mark.exhaustive
+def test_a_weight_so_large_that_its_products_are_pinned(target, keywords):
+    inputs, classes = drawn(4700, 65_539, 2048, torch.bfloat16, "cuda", 2)
+    found, expected = (
+        results(f, [x.to(dtype) for x in inputs[:2]], classes, **keywords)
+        for f, dtype in ((gs.linear_cross_entropy, torch.bfloat16), (unfused, torch.float32))
+    )
+    for x, y in zip(found, expected, strict=True):
+        assert (x - y).norm() < 2**-8 * y.norm()
+
+
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_wide_ranges_and_masked_classes(reduction):
     (x, w, bias), target = drawn()

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
@@ -56,10 +57,12 @@ _LEAST_CLASSES = 4096  # With fewer, it takes less time than the passes over x d
 # A weight with this many elements fills an H200 with any tile, and these params measured faster there.
 _LARGE = 2**27
 _EXPONENTIALS = Params(cluster_m=2, cluster_n=1, group=64)  # x stays in the L2, and the weight is read once
-_ADDING = Params(group=4)
-_LAST = Params(kernel="ping_pong", block_m=128, block_n=128, group=2)  # which waits for memory
-_NO_SCRATCH = Params(kernel="persistent")  # for x's gradient, when the memory in use is at its peak
-_FEW_ROWS = None
+# Reading and writing the weight's gradient in float32 crowds the L2, and multicast eases that.
+_ADDING = Params(kernel="ping_pong", block_m=128, block_n=192, cluster_m=2, cluster_n=1, group=2)
+_LAST = replace(_ADDING, block_n=128, stages=4, group=1)
+# The product for x's gradient splits K if it has few tiles. Stream-K's scratch would add to the peak.
+_FEW_TILES = Params(kernel="split_k", block_m=128, block_n=256, cluster_m=1, cluster_n=1, split=16)
+_MANY_TILES = Params(kernel="persistent")
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
 _TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its settings
@@ -67,21 +70,25 @@ _TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its s
 
 def suits(loss: Loss, chunk_size: int | None) -> bool:
     """Return whether the forward pass can make this loss's gradients, and whether that is quicker."""
-    tensors = [x for x in loss if isinstance(x, torch.Tensor)]
-    if not isinstance(loss.weight, torch.Tensor) or any(type(x) not in _PLAIN_TYPES for x in tensors):
+    x, weight = loss.x, loss.weight
+    if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or torch.compiler.is_exporting():
         return False
-    if not wants_gradient(tensors) or is_transformed(tensors) or torch.compiler.is_exporting():
+    tokens, size = x.shape[0], weight.numel()
+    is_small = x.is_cuda and (tokens * size < _LEAST_TERMS or weight.shape[0] < _LEAST_CLASSES)
+    if not chunk_size and (
+        is_small or (weight.requires_grad and size > _FEW_ELEMENTS and tokens < _LEAST_TOKENS)
+    ):
+        return False
+    tensors = [y for y in loss if isinstance(y, torch.Tensor)]
+    if (
+        any(type(y) not in _PLAIN_TYPES for y in tensors)
+        or not wants_gradient(tensors)
+        or is_transformed(tensors)
+    ):
         return False
     has_learned_weights = loss.class_weights is not None and loss.class_weights.requires_grad
-    if loss.weight.ndim != 2 or has_learned_weights or (loss.smoothing and loss.softcap):
-        return False
-    x, weight = loss.x, loss.weight
-    is_large = weight.requires_grad and weight.numel() > _FEW_ELEMENTS
     is_alike = _dtype(x) == _dtype(weight) and x.dtype in _DTYPES and len({y.device for y in tensors}) == 1
-    if not (is_alike and x.numel()):
-        return False
-    is_small = x.is_cuda and (x.shape[0] * weight.numel() < _LEAST_TERMS or len(weight) < _LEAST_CLASSES)
-    return bool(chunk_size) or not (is_small or (is_large and x.shape[0] < _LEAST_TOKENS))
+    return is_alike and bool(x.numel()) and not (has_learned_weights or (loss.smoothing and loss.softcap))
 
 
 def total(loss: Loss, chunk_size: int | None) -> Any:
@@ -105,7 +112,10 @@ def _chunk_sizes(weight: Any, asked: int | None) -> tuple[int, int]:
     classes, depth = map(int, weight.shape)
     least = ceil_div(5 * depth, 4)
     most = asked or max(least, min(_TOKENS, 4 * least), _FEW_ELEMENTS // classes)
-    return most, max(0, most - depth) if weight.requires_grad else 0
+    is_worth_it = weight.requires_grad and (
+        asked or weight.numel() > _FEW_ELEMENTS
+    )  # a small one rounds quickly
+    return most, max(0, most - depth) if is_worth_it else 0
 
 
 def _last_tokens(tokens: int, most: int) -> Any:
@@ -214,7 +224,8 @@ class _Chunks:
         """Return the total, the gradients, and the two matrices whose product the weight's still lacks."""
         loss, tokens, of_bias = self.loss, self.tokens, self.gradients[2]
         count = len(loss.x) - _last_tokens(len(loss.x), most_last)
-        size = min(most, round_up(ceil_div(count, ceil_div(count, most)), 128))
+        holds_all = count == len(loss.x) and count * loss.class_count > _FEW_ELEMENTS
+        size = min(most, round_up(ceil_div(count, max(ceil_div(count, most), 1 + holds_all)), 128))
         for start in range(0, count, size):
             self.add_chunk(start, min(start + size, count))
         last = _waiting(loss, len(loss.x) - count)
@@ -287,6 +298,8 @@ class _Chunks:
                 exponentials.T, scaled, epilogue=added, out=of_weight, params=_on_hopper(loss.weight, _ADDING)
             )
         if chunk.x_gradient is not None:
+            size = chunk.x.numel()
+            by_size = _FEW_TILES if size <= 2**20 else _MANY_TILES if size >= 2**22 else None
             finish = recorded(
                 epilogues.x_gradient,
                 scales=scales,
@@ -300,7 +313,7 @@ class _Chunks:
                 loss.weight,
                 epilogue=finish,
                 out=chunk.x_gradient,
-                params=_on_hopper(loss.weight, _FEW_ROWS if waiting else _NO_SCRATCH),
+                params=_on_hopper(loss.weight, by_size),
             )
         if of_bias is not None:
             added = recorded(epilogues.running_sum, boost=boost, earlier=of_bias if start else None)
