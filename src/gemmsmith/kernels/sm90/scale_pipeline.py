@@ -61,6 +61,39 @@ class _Source(NamedTuple):
     is_aligned: Value  # 1 if vectors can be read along K
 
 
+class _Copy(NamedTuple):
+    """A lane's part in copying one operand's scales into a table."""
+
+    table: Shared
+    source: _Source
+    batch: list[Value]
+    top: Value  # the tile's first row of the operand
+    first: Value  # the table's first K tile
+    lane: Value
+
+    def by_vectors(self) -> None:
+        """Past the end of K, the scales are zeros."""
+        side, matrix, at_once = self.source.side, self.source.matrix, 32 // _ENTRY_LANES
+        own, k_tile = self.lane // _ENTRY_LANES, self.lane % _ENTRY_LANES * _VECTOR
+        size = lang.minimum(lang.maximum(matrix.cols - (self.first + k_tile), 0), _VECTOR) * F32.itemsize
+        to = _scale_at(self.table, self.source.start + own, k_tile)
+        column = matrix.column(self.batch, self.first + k_tile)
+        for entry in range(0, side.entries, at_once):
+            with when(own < min(at_once, side.entries - entry)):
+                index = matrix.index(column, self.top + (own + entry) * side.run)
+                lang.copy_async(to + entry * TABLE_K_TILES, matrix.data, index, size)
+
+    def by_elements(self, k_bits: Value) -> None:
+        """The low `k_bits` of a lane's number go along K. Fewer suit column-major scales."""
+        side, matrix = self.source.side, self.source.matrix
+        unroll = 4 if side.entries > _FEW_ENTRIES else 1
+        for k_tile in loop(self.lane & (1 << k_bits) - 1, TABLE_K_TILES, 1 << k_bits, unroll=1):
+            column = matrix.column(self.batch, self.first + k_tile)
+            for entry in loop(self.lane >> k_bits, side.entries, 32 >> k_bits, unroll=unroll):
+                to = _scale_at(self.table, self.source.start + entry, k_tile)
+                lang.copy_element_async(to, matrix.data, matrix.index(column, self.top + entry * side.run))
+
+
 class ScalePipeline(Pipeline):
     def __init__(self, block: Block, table: ScaleTable, args: Arguments, batch: Batches) -> None:
         super().__init__(
@@ -90,15 +123,16 @@ class ScalePipeline(Pipeline):
             self.has_waited.set(1)
         for first in loop(work.first_k_tile, work.first_k_tile + work.k_tiles, TABLE_K_TILES, unroll=1):
             table, filled = self.next_drained()
+            lane = lang.shuffle(self.lane, self.lane)  # or the compiler keeps every address, and spills
             for source, top in tops:
-                given = table, source, corner.batch, top, first
+                copy = _Copy(table, source, corner.batch, top, first, lane)
                 if source.side.entries <= _FEW_ENTRIES:
-                    self._copy_elements(*given, lang.lift(4))
+                    copy.by_elements(lang.lift(4))
                     continue
                 with when((source.is_aligned != 0) & (first % _VECTOR == 0)):
-                    self._copy_vectors(*given)
+                    copy.by_vectors()
                 with otherwise():
-                    self._copy_elements(*given, where(source.matrix.down == 1, 2, 4))
+                    copy.by_elements(where(source.matrix.down == 1, 2, 4))
             lang.copy_async_commit()
             if self.table.has_flag:
                 self._flag(table)[0] = 0
@@ -113,36 +147,6 @@ class ScalePipeline(Pipeline):
         for first in range(0, source.side.entries, 32):
             row = top + lang.minimum(first + self.lane, source.side.entries - 1) * source.side.run
             lang.prefetch(source.matrix.data, source.matrix.index(column, row))
-
-    def _copy_vectors(
-        self, table: Shared, source: _Source, batch: list[Value], top: Value, first: Value
-    ) -> None:
-        """Past the end of K, the scales are zeros."""
-        side, matrix, at_once = source.side, source.matrix, 32 // _ENTRY_LANES
-        own, k_tile = self.lane // _ENTRY_LANES, self.lane % _ENTRY_LANES * _VECTOR
-        size = lang.minimum(lang.maximum(matrix.cols - (first + k_tile), 0), _VECTOR) * F32.itemsize
-        to, column = _scale_at(table, source.start + own, k_tile), matrix.column(batch, first + k_tile)
-        with when(own < at_once):
-            for entry in loop(0, side.entries - own, at_once, unroll=2):
-                index = matrix.index(column, top + (own + entry) * side.run)
-                lang.copy_async(to + entry * TABLE_K_TILES, matrix.data, index, size)
-
-    def _copy_elements(
-        self, table: Shared, source: _Source, batch: list[Value], top: Value, first: Value, k_bits: Value
-    ) -> None:
-        """The low `k_bits` of a lane's number go along K. Fewer suit column-major scales."""
-        for k_tile in loop(self.lane & (1 << k_bits) - 1, TABLE_K_TILES, 1 << k_bits, unroll=1):
-            column = source.matrix.column(batch, first + k_tile)
-            for entry in loop(
-                self.lane >> k_bits,
-                source.side.entries,
-                32 >> k_bits,
-                unroll=2 if source.side.entries > _FEW_ENTRIES else 1,
-            ):
-                index = source.matrix.index(column, top + entry * source.side.run)
-                lang.copy_element_async(
-                    _scale_at(table, source.start + entry, k_tile), source.matrix.data, index
-                )
 
     def _flag(self, table: Shared) -> Shared:
         return table.view(I32) + self.table.entries * TABLE_K_TILES
