@@ -75,16 +75,12 @@ def suits(loss: Loss, chunk_size: int | None) -> bool:
         return False
     tokens, size = x.shape[0], weight.numel()
     is_small = x.is_cuda and (tokens * size < _LEAST_TERMS or weight.shape[0] < _LEAST_CLASSES)
-    if not chunk_size and (
-        is_small or (weight.requires_grad and size > _FEW_ELEMENTS and tokens < _LEAST_TOKENS)
-    ):
+    has_few_tokens = weight.requires_grad and size > _FEW_ELEMENTS and tokens < _LEAST_TOKENS
+    if not chunk_size and (is_small or has_few_tokens):
         return False
     tensors = [y for y in loss if isinstance(y, torch.Tensor)]
-    if (
-        any(type(y) not in _PLAIN_TYPES for y in tensors)
-        or not wants_gradient(tensors)
-        or is_transformed(tensors)
-    ):
+    is_plain = all(type(y) in _PLAIN_TYPES for y in tensors) and not is_transformed(tensors)
+    if not (is_plain and wants_gradient(tensors)):
         return False
     has_learned_weights = loss.class_weights is not None and loss.class_weights.requires_grad
     is_alike = _dtype(x) == _dtype(weight) and x.dtype in _DTYPES and len({y.device for y in tensors}) == 1
@@ -107,14 +103,13 @@ def _chunk_sizes(weight: Any, asked: int | None) -> tuple[int, int]:
     """Return the most tokens in a chunk, and the number of last tokens, which wait for the backward pass.
 
     A chunk's exponentials take a little more memory than the weight, or up to five times as much if the
-    weight has few features. Those of the last tokens must leave room for the rounded gradient.
+    weight has few features. Those of the last tokens must leave room for the rounded gradient. A small weight
+    has none, since a pass rounds its gradient in less time than their launches take.
     """
     classes, depth = map(int, weight.shape)
     least = ceil_div(5 * depth, 4)
     most = asked or max(least, min(_TOKENS, 4 * least), _FEW_ELEMENTS // classes)
-    is_worth_it = weight.requires_grad and (
-        asked or weight.numel() > _FEW_ELEMENTS
-    )  # a small one rounds quickly
+    is_worth_it = weight.requires_grad and (asked or weight.numel() > _FEW_ELEMENTS)
     return most, max(0, most - depth) if is_worth_it else 0
 
 

@@ -24,7 +24,8 @@ KERNELS: tuple[str, ...] = ("short_k",)
 
 _LONGEST_K = 64
 _WINNING_K = {2: 7, 4: 32, 8: 16}  # by the bytes of an element
-_COPY_TERMS = 2000  # A row's copy takes about as long as this many multiply-adds.
+# A row's copy, and an element's epilogue, take about as long as this many multiply-adds.
+_COPY_TERMS, _EPILOGUE_TERMS = 2000, 6
 _ALL_LANES = tuple(1 << i for i in range(MOST_LANES.bit_length()))
 _ALL_PARTS = tuple(1 << i for i in range(12))
 # A block takes this long for each instruction of its threads where it shares an SM, and where it is alone.
@@ -34,14 +35,12 @@ _LOAD_US, _PASS_US = 0.4, 2.5
 
 def may_win(problem: Problem, device: Device) -> bool:
     """With a longer K, tensor cores or larger tiles win, unless they would first copy an operand."""
-    itemsize, (few, many) = (
-        problem.a.dtype.itemsize,
-        sorted((problem.a, problem.b.transposed()), key=lambda x: x.rows),
-    )
+    if not problem.result.reductions:
+        return False
+    few, many = sorted((problem.a, problem.b.transposed()), key=lambda x: x.rows)
     needs_copy = not (fits_tma(many) or fits_tma(many.transposed()))
-    return problem.k <= _WINNING_K.get(itemsize, 0) or (
-        needs_copy and few.rows * (problem.k + 6) <= _COPY_TERMS
-    )
+    is_short = problem.k <= _WINNING_K.get(problem.a.dtype.itemsize, 0)
+    return is_short or (needs_copy and few.rows * (problem.k + _EPILOGUE_TERMS) <= _COPY_TERMS)
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
