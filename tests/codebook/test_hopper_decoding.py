@@ -12,8 +12,9 @@ from support.targets import Target, cases
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
-from gemmsmith.planner.menu import BYTE_CODED
 from gemmsmith.planner.menu import CODED as MENU
+
+WITH_BITS = [(x, 8 if x.block_n == 384 else bits) for x, bits in zip(MENU, cycle((8, 4, 2)))]
 
 
 def pins(design):
@@ -27,13 +28,10 @@ def only_hopper(target):
 
 
 def designs():
-    yield pytest.param(*BYTE_CODED, 8, 128, id="widest", marks=pytest.mark.exhaustive)
-    for turn, design in enumerate(MENU):
-        for i, bits in enumerate((8, 4, 2)):
-            marks = [] if (turn + i * 7) % 12 == 0 else [pytest.mark.exhaustive]
-            name = "_".join(map(str, (*design, bits)))
-            if not marks or (turn + i) % 3 == 0:
-                yield pytest.param(design, bits, (128, 32, None, 48)[(turn + i) % 4], id=name, marks=marks)
+    for turn, (design, bits) in enumerate(WITH_BITS):
+        marks = [] if turn % 11 == 0 else [pytest.mark.exhaustive]
+        name = "_".join(map(str, (*design, bits)))
+        yield pytest.param(design, bits, (128, 32, None, 48)[turn % 4], id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("design", "bits", "group"), list(designs()))
@@ -76,14 +74,21 @@ def test_batches_a_tuple_and_an_epilogue(target):
     only_hopper(target)
 
 
-def _large(bits):
-    codes = np.zeros((8192, 4096 * bits // 8), np.uint8)
-    return gs.Codebook(codes, np.ones(2**bits, BF16), np.ones((8192, 32), BF16), bits=bits, group=128)
+def _large(bits, n=8192):
+    codes = np.zeros((n, 4096 * bits // 8), np.uint8)
+    return gs.Codebook(codes, np.ones(2**bits, BF16), np.ones((n, 32), BF16), bits=bits, group=128)
+
+
+def test_the_widest_tile_needs_codes_that_leave_it_the_registers():
+    x, params = np.empty((384, 4096), BF16), gs.Params(block_n=384, pack=False)
+    assert gs.explain(x, _large(8).T, params=params, device=H200).params.block_n == 384
+    with pytest.raises(ValueError, match=r"registers|up to 256"):
+        gs.explain(x, _large(4).T, params=params, device=H200)
 
 
 def test_a_thin_product_makes_no_copy_and_a_tall_one_may():
-    for bits, m, copies in ((8, 32768, True), (4, 1, False), (4, 64, False), (4, 256, False)):
-        q = _large(bits)
+    for bits, m, copies in ((8, 16000, True), (4, 1, False), (4, 64, False), (4, 256, False)):
+        q = _large(bits, 1024 if copies else 8192)
         assert (
             gs.explain(np.empty((m, 4096), BF16), q.T, device=H200).scratch_bytes >= 1.9 * q.nbytes
         ) == copies
@@ -91,7 +96,7 @@ def test_a_thin_product_makes_no_copy_and_a_tall_one_may():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("design", "bits"), [*zip(MENU, cycle((8, 4, 2))), (*BYTE_CODED, 8)], ids=str)
+@pytest.mark.parametrize(("design", "bits"), WITH_BITS, ids=str)
 def test_each_design_compiles_cleanly(design, bits):
     x, params = Target().output((64, 4096)), pins(design)
     assert complaints(gs.explain(x, _large(bits).T, params=params, device=H200).source) == ""

@@ -31,7 +31,6 @@ from gemmsmith.lang import F16, I32
 from gemmsmith.planner.costs import effort
 from gemmsmith.planner.menu import (
     ANY_WIDTH,
-    BYTE_CODED,
     CODED,
     NARROW,
     ONE_WIDTH,
@@ -153,8 +152,9 @@ def candidates(
 def _whole_menu(
     form: Form, pins: Params, has_widths: bool, invariant: bool, capped: bool
 ) -> tuple[TileConfig, ...]:
+    menu: tuple[TileConfig, ...]
     if form.codes:
-        menu = CODED + (BYTE_CODED if form.codes.name == "8_bits" else ())
+        menu = CODED
     elif has_widths:
         menu = ANY_WIDTH + ONE_WIDTH
     else:

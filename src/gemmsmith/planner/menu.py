@@ -180,15 +180,26 @@ REDUCING = (
 )
 
 
-# For a codebook as A
+# For codes as A. The columns are tokens, and a tile decodes each of its weights once for all of them.
 CODED = (
-    *(TileConfig("split_k", 128, n, split=split, blocks=2) for n in (16, 32) for split in (1, 2, 4, 8)),
-    *(TileConfig("split_k", 128, n, split=split) for n in (64, 128) for split in (1, 2, 4)),
-    *(TileConfig("persistent", 128, n) for n in (64, 256)),  # for one wave, which multicast only delays
-    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (64, 96, 128, 160, 192, 224, 256, 304, 352)),
+    # A few tokens, where the streaming kernel can't run
+    *(TileConfig("split_k", 128, 16, split=split, blocks=2) for split in (1, 2, 4, 8)),
+    # Too few tiles to fill the GPU
+    *(TileConfig("split_k", 64, n, split=2) for n in (32, 48, 64, 96, 128)),
+    *(TileConfig("split_k", 64, n, split=4) for n in (32, 48, 64)),
+    *(TileConfig("split_k", 128, n, split=2) for n in range(32, 257, 16)),
+    *(TileConfig("split_k", 128, n, split=3) for n in range(32, 193, 32)),
+    *(TileConfig("split_k", 128, n, split=4) for n in (32, 48, 64, 96)),
+    TileConfig("split_k", 128, 32, split=8, blocks=2),
+    *(TileConfig("split_k", 192, n, split=2) for n in (96, 128)),
+    # Widths in fine steps fill the last wave. Codes are so small that multicast gains these nothing.
+    *(TileConfig("persistent", 64, n) for n in range(32, 129, 16)),
+    *(TileConfig("persistent", 128, n) for n in range(32, 257, 16)),
+    *(TileConfig("persistent", 192, n) for n in range(64, 129, 16)),
+    # Many waves, or a format that is slow to decode
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 304, 352, 384)),
+    *(TileConfig("stream_k", 128, n, cluster_m=2) for n in (192, 256, 352)),
 )
-# Also this, for a Codebook of 8 bits. With fewer bits it would spill.
-BYTE_CODED = (TileConfig("persistent", 128, 384, cluster_m=2),)
 
 # With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by many stages.
 UNSPLIT = tuple(TileConfig("split_k", 64, n) for n in (8, 16, 32, 64))

@@ -56,6 +56,16 @@ class Codes(NamedTuple):
         return 16 if self.quantized else 32
 
     @property
+    def registers(self) -> int:
+        """What a main loop holds beside its fragments: words of short codes, and their early lookups."""
+        return 8 if self.table_bytes and self.bits < 8 else 0
+
+    @property
+    def by_row(self) -> bool:
+        """Whether each row has scales of its own."""
+        return self.quantized is None or self.quantized.by_row
+
+    @property
     def has_zero_points(self) -> bool:
         return self.quantized is not None and "zero_points" in self.quantized.extras
 

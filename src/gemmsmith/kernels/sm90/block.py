@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from gemmsmith import lang
 from gemmsmith.core.problem import VECTOR_BYTES
@@ -79,14 +80,14 @@ class Block:
             lang.cluster_arrive_relaxed()
             lang.cluster_wait()
 
-    def clear_unfilled(self, start: int, filled: Index, size: Index) -> None:
-        """Zero what follows the first `filled` bytes of the tile at `start` in every stage."""
+    def clear_unfilled(self, starts: Sequence[int], filled: Index, size: Index) -> None:
+        """Zero all but the first `filled` of the `size` bytes at each of `starts`, in every stage."""
         pipeline, threads = self.pipeline, 32 * self.consumer_warps
         with when((self.warp < self.consumer_warps) & (filled < size)):
             for first in loop(filled, size, threads * VECTOR_BYTES, unroll=1):
                 byte = first + self.thread * VECTOR_BYTES
                 with when(byte < size):
-                    for stage in range(pipeline.stages):
+                    for stage, start in product(range(pipeline.stages), starts):
                         chunk = pipeline.data + (stage * pipeline.stage_bytes + start + byte)
                         chunk.view(U32).store_vector(0, [0] * 4)
             lang.fence_async_proxy()  # or wgmma may not see them

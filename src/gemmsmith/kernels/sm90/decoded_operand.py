@@ -49,13 +49,10 @@ class DecodedOperand:
     def fragments(self, top: Place, work: Work) -> Fragments:
         fragments, t = _Fragments(self, top, work), self.block.tiling
         if not t.prefetches_scales and self.decoders[0].codes.span < t.block_k:  # loads have little time
-            self._prefetch(work, self.block.thread, 128 * t.consumers)
+            self.prefetch(work, self.block.thread, 128 * t.consumers)
         return fragments
 
-    def prefetch(self, work: Work) -> None:
-        self._prefetch(work, self.block.thread % 32, 32)
-
-    def _prefetch(self, work: Work, thread: Value, threads: int) -> None:
+    def prefetch(self, work: Work, thread: Value, threads: int) -> None:
         t, corner = self.block.tiling, work.corner()
         k, end = (lang.lift(work.first_k_tile + x) * t.block_k for x in (0, work.k_tiles))
         for decoder, strides in zip(self.decoders, self.matrix_strides, strict=True):

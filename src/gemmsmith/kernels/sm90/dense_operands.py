@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
@@ -27,8 +27,8 @@ _MOST_PREFETCHED_BYTES, _PREFETCHED_K_TILES = 12 * 2**20, 4
 _SMALL_BYTES, _SMALL_PREFETCHED_K_TILES = 2 * 2**20, 16
 
 
-def _shrinks(tile: SmemTile | CodeTile) -> bool:
-    return isinstance(tile, SmemTile) and tile.k_major and tile.layers == 1
+def _shrinks(tile: SmemTile | CodeTile) -> TypeGuard[SmemTile]:
+    return isinstance(tile, SmemTile) and tile.k_major
 
 
 def _by_tma(tiling: Tiling) -> slice:
@@ -68,7 +68,7 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
             continue
         is_broadcast = matrices > 1 and x.distinct_matrices().batches < matrices
         found[f"{name}_streams"] = int(readers <= _FEW_READERS and x.shape[-2] >= other and not is_broadcast)
-        if isinstance(tile, SmemTile) and _shrinks(tile):
+        if _shrinks(tile):
             rows = found[f"{name}_box_rows"] = box_rows(tile, min(x.shape[-2], used))
             found |= tile.arguments(name, x, rows, fetched_bytes)
         else:
@@ -120,7 +120,9 @@ class DenseOperands:
             for name, tile in zip(names, self.tiles, strict=True)
         ]
         self.filled_bytes = [
-            rows * (count * ROW_BYTES) if rows is not None and _shrinks(tile) else tile.stage_bytes
+            rows * (count * tile.layers * ROW_BYTES)
+            if rows is not None and _shrinks(tile)
+            else tile.stage_bytes
             for tile, rows, count in zip(self.tiles, self.box_rows, self.counts, strict=True)
         ]
         self.block.set_up(self.maps, releasers)
@@ -178,5 +180,6 @@ class DenseOperands:
         sizes = [t.left.stage_bytes, *[self.block.columns * ROW_BYTES] * t.b_count][self.own]
         for tile, filled, size in zip(self.tiles, self.filled_bytes, sizes, strict=True):
             if _shrinks(tile):
-                self.block.clear_unfilled(start, filled, size)
+                starts = range(start, start + tile.stage_bytes, tile.layer_bytes)
+                self.block.clear_unfilled(starts, filled // tile.layers, size)
             start += tile.stage_bytes

@@ -62,6 +62,8 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
         with when(block.warp < block.consumer_warps):
             kernel.warps.become_consumer()
             if not scheduler.reads_memory:
+                if scheduler.first_work:
+                    mainloop.prefetch(scheduler.first_work)
                 follow_previous_kernel()
             mainloop.begin()
             scheduler.begin(mainloop)

@@ -61,6 +61,9 @@ class Mainloop(ABC):
     def __init__(self, block: Block) -> None:
         self.block, self.tiling = block, block.tiling
 
+    def prefetch(self, work: Work) -> None:  # noqa: B027
+        """Bring to the L2 what the first tile needs beside the stages, while the previous kernel runs."""
+
     def begin(self) -> None:  # noqa: B027
         """Run in every consumer before its first tile, once the previous kernel has ended."""
 
@@ -107,6 +110,7 @@ class Scheduler(ABC):
 
     # True if the tiles depend on global memory. The whole block then waits for the previous kernel first.
     reads_memory: ClassVar[bool] = False
+    first_work: Work | None = None  # `set_up` sets this, if it is known without global memory
 
     @abstractmethod
     def set_up(self, releasers: int) -> None:

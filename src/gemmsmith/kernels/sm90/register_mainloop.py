@@ -13,6 +13,7 @@ from gemmsmith.kernels.wgmma import ROW_BYTES, WIDEST_MMA
 from gemmsmith.lang import U32, U64, Index, Registers, Shared, Value, Var, when
 
 UNIT = 32  # of K, in two fragments
+_PREFETCHED_K = 1024  # of the first tile. The main loop's own loads are early enough for the rest.
 _SHORT = 64  # columns. Such MMAs end so soon that they are issued in larger groups.
 
 
@@ -43,8 +44,8 @@ class RegisterOperand(Protocol):
     def fragments(self, top: Place, work: Work) -> Fragments:
         """Start a tile. `top` is in this thread's first row."""
 
-    def prefetch(self, work: Work) -> None:
-        """Bring to the L2 what a coming tile will load. One warp runs this, if the tiling has a loader."""
+    def prefetch(self, work: Work, thread: Value, threads: int) -> None:
+        """Bring to the L2 what a coming tile will load. That many threads share the work."""
         return
 
 
@@ -81,7 +82,13 @@ class RegisterMainloop(Mainloop):
         self.operand.begin()
 
     def load_for(self, work: Work) -> None:
-        self.operand.prefetch(work)
+        self.operand.prefetch(work, self.block.thread % 32, 32)
+
+    def prefetch(self, work: Work) -> None:
+        t = self.tiling
+        if t.codes and t.codes.by_row:  # scales that rows share are so few that this only delays the start
+            k_tiles = lang.minimum(work.k_tiles, _PREFETCHED_K // t.block_k)
+            self.operand.prefetch(work._replace(k_tiles=k_tiles), self.block.thread, 128 * t.consumers)
 
     def accumulators(self, columns: int | None = None) -> list[Registers]:
         block_n = self.tiling.block_n

@@ -165,6 +165,7 @@ class Tiling:
         if self.types.promotes:  # these hold a K tile's sums
             sums += self.types.registers(self.block_n // self.pieces)
         fragments = _FRAGMENT_REGISTERS if self.transform or self.codes else 0
+        fragments += self.codes.registers if self.codes else 0
         scales = self.scales.registers(self.block_n // self.pieces) if self.scales else 0
         return sums + fragments + scales
 

@@ -34,7 +34,7 @@ def adding_us(problem: Problem, parts: Any, m: Any, device: Device) -> Any:
 
 def passes_us(copies: list[tuple[int, bool]], products_us: list[float], device: Device) -> float:
     """Return the time of some copies and then some products. A copy is its bytes, and whether it decodes."""
-    copying: float = sum(copy_us(size * (1.4 if decodes else 2), device) for size, decodes in copies)
+    copying: float = sum(copy_us(2 * size, device) for size, _ in copies)  # decoding is no faster than that
     margin = _DENSE_COPY_MARGIN if any(decodes for _, decodes in copies) else 1
     launching: float = device.rates.memory.pass_launch * (len(products_us) - 1)
     return margin * (copying + sum(products_us) + launching)

@@ -175,6 +175,11 @@ def goes_across(x: Traits, m: Any, n: Any) -> Any:
     return (x.may_go_across > 0) & (m / x.cluster_n > n / x.cluster_m) & (n * n <= _FLATTEST_WAVE * wave)
 
 
+def stream_k_rounds(clusters: Any, room: Any) -> Any:
+    """Return the time of Stream-K's best shares, if one tile takes 1. There are more tiles than `room`."""
+    return np.minimum.reduce([Shares.of(clusters, room, np.minimum(x, room)).duration for x in TEAMS])
+
+
 def operand_rows(x: Traits) -> Any:
     """Return the rows that a step's MMAs read from shared memory."""
     return x.block_m / 64 * (64 + x.block_n)
@@ -192,10 +197,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     in_last = clusters - (rounds - 1) * at_once
     if np.any(x.is_stream_k):
         streams = (x.is_stream_k > 0) & (tiles > 1)
-        duration = np.minimum.reduce(
-            [Shares.of(clusters, x.room, np.minimum(y, x.room)).duration for y in TEAMS]
-        )
-        rounds = np.where(streams, np.minimum(duration, rounds), rounds)
+        rounds = np.where(streams, np.minimum(stream_k_rounds(clusters, x.room), rounds), rounds)
         at_once, in_last = (np.where(streams, clusters / rounds, y) for y in (at_once, in_last))
     scatters = x.stores_by_threads * (1 - x.is_split_k) * out.is_column_major
 

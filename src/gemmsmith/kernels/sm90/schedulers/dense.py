@@ -75,7 +75,8 @@ class PersistentScheduler(DenseScheduler):
     def set_up(self, releasers: int) -> None:
         self.first, self.count = self.block.clusters_in(lang.block_index()), self.args.scalar("tiles", I32)
         self.stride = self.block.clusters_in(lang.block_count())
-        self.operands.set_up(self.args, releasers, None if self.reads_memory else self.work(self.first))
+        self.first_work = None if self.reads_memory else self.work(self.first)
+        self.operands.set_up(self.args, releasers, self.first_work)
 
     def work(self, tile: Value) -> Work:
         return Work(tile, self.corner, self.k_tiles)

@@ -66,7 +66,7 @@ class _SampledScheduler(Scheduler):
         self.block.set_up(self.maps, releasers)
         filled, whole = self.loaded[0].stage_bytes, self.block.tiling.a.stage_bytes
         if filled < whole:
-            self.block.clear_unfilled(0, lang.lift(filled), whole)
+            self.block.clear_unfilled([0], lang.lift(filled), whole)
 
     def _entries(self) -> Iterator[Value]:
         return loop(lang.block_index(), self.count, lang.block_count(), unroll=1)

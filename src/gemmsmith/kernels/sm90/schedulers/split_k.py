@@ -78,7 +78,7 @@ class _SplitKScheduler(dense.DenseScheduler):
         first = (
             self.top.batch[0] * self.split + self.part if self.spec.in_parts else self.part
         ) * self.k_tiles
-        self.work = Work(tile, self.corner, self.k_tiles, first)
+        self.work = self.first_work = Work(tile, self.corner, self.k_tiles, first)
         self.operands.set_up(self.args, releasers, self.work)
 
     def loads(self) -> Iterator[Sequence[Load]]:
