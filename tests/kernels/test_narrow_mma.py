@@ -8,7 +8,7 @@ from support.numbers import BF16, F32, assert_within_bound, integers, normal
 import gemmsmith as gs
 
 TILES = (128, 32), (128, 16), (64, 64), (32, 128), (32, 64), (32, 32), (16, 128), (16, 16)
-TILES += (128, 64), (64, 128), (64, 32), (64, 16), (16, 64)
+TILES += (64, 32), (64, 16), (16, 64)
 KINDS = ("mma", BF16), ("mma", np.dtype("float64")), ("mma_f64", F32)
 
 
@@ -38,12 +38,20 @@ def test_every_tile_reads_its_operands_in_place(target, tile, kernel, dtype, lay
 
 @pytest.mark.parametrize("layouts", range(4))
 def test_16_bit_rows_at_odd_addresses_need_no_copy(target, layouts):
-    tile = TILES[2 * layouts + 2]
+    tile = [(64, 64), (32, 32), (128, 64), (64, 16)][layouts]
     params = gs.Params(kernel="mma", block_m=tile[0], block_n=tile[1], swap=False, split=1)
     a, b = integers((35, 141), BF16), integers((141, 21), BF16, seed=1)
     orders = [Layout(column_major=bool(layouts & bit), grain=1, gap=2) for bit in (1, 2)]
     target.check_product(a, b, orders, DENSE, params=params)
     assert target.on_gpu or len(target.simulator.launches) == 1
+
+
+@pytest.mark.parametrize(("tile", "dtype"), [((64, 128), "float64"), ((128, 64), "complex128")])
+def test_eight_warps_take_a_long_k(target, tile, dtype):
+    a, b = integers((9, 1027), "float64").astype(dtype), integers((1027, 40), "float64", seed=1).astype(dtype)
+    params = gs.Params(kernel="mma", block_m=tile[0], block_n=tile[1], split=1)
+    result = gs.matmul(target.input(a), target.input(b), params=params)
+    np.testing.assert_array_equal(target.result(result), a @ b)
 
 
 @pytest.mark.parametrize("stages", [2, 3, 7])

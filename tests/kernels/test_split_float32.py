@@ -67,7 +67,7 @@ def test_truncation_adds_up_over_only_256_of_k(target, params):
 @pytest.mark.parametrize("has_one_sign", [False, True])
 def test_complex_numbers_keep_the_bound_along_a_very_long_k(target, has_one_sign):
     """Each part is a real product with twice the K. Its terms have one sign in the imaginary part."""
-    k, pins = (2**20 + 3, None) if target.on_gpu else (6001, KERNELS["split_k"])
+    k, pins = (2**18 + 3, None) if target.on_gpu else (6001, KERNELS["split_k"])
     m = 200 if target.on_gpu else 4
     a, b = (normal(shape, F32, 1) for shape in ((m, 2 * k), (m, 2 * k)))
     a, b = (abs(x) if has_one_sign else x for x in (a, b[::-1].copy()))

@@ -64,7 +64,7 @@ def fitted(measured, peers_us, start, tables):
         return weights / over_its_product(weights)
 
     best, weights = over_its_product(times, "amin"), softmin(times, 0.15)
-    closeness = (best.exp() / torch.tensor(peers_us)[product] / CLOSE).square().clamp(0.2, 1)
+    closeness = (best.exp() / torch.tensor(peers_us)[product] / CLOSE).pow(4).clamp(0.15, 1.5)
     importance = closeness * best.exp().clamp(max=LONG_US) / LONG_US
     first = torch.tensor([getattr(getattr(start, x), name) for x, name in names], dtype=torch.float64).log()
     log_rates = first.clone().requires_grad_()

@@ -27,7 +27,7 @@ HOPELESS = 2.0  # times the best kernel's expected time
 class Work(NamedTuple):
     kernel: Any
     copies_us: float  # of the operands, before the kernel
-    height: int = 0
+    height: int = 0  # of the tile on which a tiled kernel's rate depends
     width: int = 0
 
 
@@ -119,11 +119,13 @@ def counted(corner, device, params):
         return Counted(small, _small_us, Work(small.priced(problem, device, params)[0].work, copies_us))
     if family not in MENUS:  # its rates stay as they are
         return Counted(None, _other_us, Work(choice.time_us, copies_us))
-    work = tiled.prices_of(params.kernel, MENUS[family], choice.problem, device, params).count(ms)
-    price = partial(_tiled_us, family, choice.problem)
-    return Counted(
-        (family, corner.dtype), price, Work(_numbers(work), copies_us, params.block_m, params.block_n)
+    prices = tiled.prices_of(params.kernel, MENUS[family], choice.problem, device, params)
+    kernel, work = prices.table[problem.m].kernel, _numbers(prices.count(ms))
+    sizes = (
+        (kernel.block_m, kernel.block_n) if family is portable else (kernel.tile.warp_m, kernel.tile.warp_n)
     )
+    price = partial(_tiled_us, family, choice.problem)
+    return Counted((family, corner.dtype), price, Work(work, copies_us, *sizes))
 
 
 def _numbers(work):

@@ -23,6 +23,7 @@ MOST_PARTS = 256
 _MOST_TILED_PARTS = 2048
 _SPLITS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536
 _MOST_PARTIAL_BYTES = 2**26  # unless the split is pinned
+_USUAL_STAGES = 4  # at most
 _STAND_IN_AREA = 64 * 128
 
 # The kernels that fit the device and the pins, for a problem as the kernel will see it. If there are none,
@@ -47,10 +48,13 @@ class Prices:
         self.name, self.problem, self.device, self.pins = name, problem, device, pins
         self.ways: list[tuple[bool, TiledKernel, int, int]] = []
         traits = []
-        for swap in _swaps(name, problem, pins):
+        swaps: dict[tuple[int, int], bool] = {}  # of each tile. The one that stores along rows is preferred.
+        for swap in sorted(_swaps(name, problem, pins), reverse=problem.result.out.is_column_major):
             oriented = problem.transposed() if swap else problem
             for x in menu(oriented, device, pins):
                 tile = (x.block_n, x.block_m) if swap else (x.block_m, x.block_n)
+                if swaps.setdefault(tile, swap) != swap:
+                    continue
                 rates = (
                     x.block_k,
                     steps_of(x)[1],
@@ -70,7 +74,10 @@ class Prices:
         return tiled.count(self.traits, self.problem, ms, self.device)
 
     def _times(self, ms: Array) -> Array:
-        times: Array = tiled.microseconds(self.count(ms), self.device.rates.tiled)
+        work = self.count(ms)
+        times: Array = tiled.microseconds(work, self.device.rates.tiled)
+        if not self.pins.stages:  # where there are blocks enough, they hide latency better than stages do
+            times[(work.stages > _USUAL_STAGES) & (work.rounds > 1)] = np.inf
         if not self.pins.split:
             parts = self.traits.parts
             times[(parts > 1) & (copies.partial_bytes(self.problem, parts, ms) > _MOST_PARTIAL_BYTES)] = (

@@ -74,10 +74,8 @@ def stand_in(problem: Problem, sharing: Sharing, step_k: int) -> Launch | None:
 def _index_dtype(problem: Problem, overshoot: int) -> DType:
     """Narrow indices take half the instructions. A masked load's may pass the end of K by `overshoot`."""
     for x in (problem.a, problem.b.transposed()):
-        reach = sum(
-            size * abs(step)
-            for size, step in zip((*x.shape[:-1], x.cols + overshoot), x.strides, strict=True)
-        )
+        sizes = *x.shape[:-1], x.cols + overshoot
+        reach = sum(size * abs(step) for size, step in zip(sizes, x.strides, strict=True))
         if reach * planes_of(x.dtype) >= 2**31:
             return I64
     return I32
@@ -117,8 +115,8 @@ class _Thread:
     def __init__(
         self, tile: ThreadTile, output: Output, run: int, index_dtype: DType, args: Arguments
     ) -> None:
-        self.index_dtype = index_dtype
-        self.tile, self.run, self.lanes, arrays = tile, run, Lanes(args), Arrays(output, args)
+        self.tile, self.run, self.index_dtype = tile, run, index_dtype
+        self.lanes, arrays = Lanes(args), Arrays(output, args)
         batch, col, row = TileOrder(args, arrays.batch, run, tile.height).corner(self.lanes.task)
         batch, row, col = list(map(lang.opaque, batch)), lang.opaque(row), lang.opaque(col)
         first = batch[0] * args.scalar("part_step", I32)

@@ -19,7 +19,7 @@ from gemmsmith.lang import F64, U32, Arguments, DType, Index, Shared, Value, Var
 _BANK_BYTES = 128  # of all the banks, side by side
 _SWIZZLED_LINES = 8  # after which every swizzle repeats
 NARROWEST_ASYNC_COPY = 4  # bytes
-_FEW_ROWS, _SHORT_ROW_BYTES = 32, 256
+_L1_BYTES = 2**15
 _DECODED_AT_ONCE = 4  # runs. More would spill.
 
 
@@ -43,8 +43,8 @@ class Side(NamedTuple):
             return cls(x.dtype, rows, True, True, index_dtype=found.index.dtype)
         along_k, across_k = row_alignment(x), row_alignment(x.transposed())
         size = max(along_k, across_k)
-        # If every block fetched the same few lines from the L2 cache, they would all queue for those.
-        in_l1 = rows <= _FEW_ROWS or x.cols * x.dtype.itemsize <= _SHORT_ROW_BYTES
+        # With a short K, every block may fetch the same few lines, and they would queue for those in the L2.
+        in_l1 = rows * x.cols * x.dtype.itemsize <= _L1_BYTES
         return cls(x.dtype, rows, along_k >= across_k, x.rows % rows != 0, copied_bytes=size, in_l1=in_l1)
 
     @property

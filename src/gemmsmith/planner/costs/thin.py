@@ -67,6 +67,7 @@ class Work(NamedTuple):
     stored_lines: Any
     memory_us: Any  # this and the rest are for the whole product
     imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
+    scattering: Any  # a thread's runs after the first, times the result's share of the bytes
     is_split: Any
     parts_us: Any  # for the parts' sums to cross the memory bus
 
@@ -87,7 +88,9 @@ def microseconds(w: Work, r: Rates) -> Any:
         + w.stored_sectors * r.stored_sector
         + w.stored_lines * r.stored_line,
     )
-    memory = (r.memory_factor + r.imbalance_factor * w.imbalance) * w.memory_us
+    memory = (
+        r.memory_factor + r.imbalance_factor * w.imbalance + r.scattering_factor * w.scattering
+    ) * w.memory_us
     return r.launch + norm(r.order, in_sm, memory) + w.is_split * (r.adding + r.parts_factor * w.parts_us)
 
 
@@ -167,6 +170,7 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
         stored_lines=warps * stores * lines,
         memory_us=copies.moving_us(bytes_moved, device),
         imbalance=np.minimum(blocks * sms / ceil_div(tiles * parts, in_block), 2) - 1,
+        scattering=(x.width / x.run - 1) * a.batches * m * n * out.dtype.itemsize / bytes_moved,
         is_split=parts > 1,
         parts_us=copies.moving_us(2 * partial_bytes, device),
     )

@@ -19,7 +19,6 @@ from gemmsmith.planner.costs import copies
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
-_SHARP = 16  # the order of a norm that is nearly a maximum
 _LINE_BYTES = 128
 
 
@@ -70,12 +69,13 @@ class Work(NamedTuple):
     parts_us: Any  # for the parts' sums to cross the memory bus
 
 
-def mma_operations_per_us(block_m: Any, block_n: Any, problem: Problem, r: Rates) -> Any:
+def mma_operations_per_us(warp_m: Any, warp_n: Any, problem: Problem, r: Rates) -> Any:
     """Return one SM's rate in the mma kernel. A complex multiply-add counts as two operations."""
-    read, loads = problem.a.dtype, 1 / block_m + 1 / block_n  # for each multiply-add
+    read, loads = problem.a.dtype, 1 / warp_m + 1 / warp_n  # of fragments, for each multiply-add
     if problem.sum_dtype != F64:
         size = 2 if is_fp8(read) else read.itemsize
-        return r.f16_operations_per_us * 2 / size / (1 + r.f16_load_factor * loads)
+        slowdown = (1 + r.f16_load_factor * loads) / (1 + r.f16_load_factor / 32)  # from a warp of 64 x 64
+        return r.f16_operations_per_us * 2 / size / slowdown
     factor, planes = r.widened_load_factor if real_dtype(read) == F32 else r.f64_load_factor, planes_of(read)
     return r.f64_operations_per_us / planes**2 / (1 + factor * loads / planes)
 
@@ -97,13 +97,18 @@ def microseconds(w: Work, r: Rates) -> Any:
     )
     work = norm(r.work_order, loop + w.steps * r.step + ends, r.fetched_byte * fetched + stored)
     # A block that has the SM to itself has few warps to fill its waits, and may leave tensor cores idle.
-    alone = loop * norm(_SHARP, r.lone_factor, r.lone_warp_factor / w.schedulers) + w.steps * r.lone_step
+    alone = (
+        loop * norm(r.lone_order, r.lone_factor, r.lone_warp_factor / w.schedulers) + w.steps * r.lone_step
+    )
+    alone = alone + w.steps * r.lone_narrow_load * w.narrow_loads / w.schedulers
     alone = norm(r.step_order, alone, w.steps * r.step_latency / (w.stages - 1), r.fetched_byte * fetched)
     alone = alone + w.steps * w.blocking_loads * r.blocking_load + r.tile + stored
     alone = alone + r.lone_end_factor * ends / w.schedulers
     # Further blocks on the SM fill those waits, and then each adds its work.
     together = (w.tiles + r.crowding_factor * w.spare_places) / w.rounds
     in_sm = w.rounds * (alone**r.sm_order + (together**r.sm_order - 1) * work**r.sm_order) ** (1 / r.sm_order)
+    # In a long kernel the clock falls until the power fits, and fetching bytes takes power.
+    in_sm = in_sm + w.tiles * fetched * r.throttling_byte * in_sm / (in_sm + r.throttling)
     memory = (r.memory_factor + r.imbalance_factor * w.imbalance) * w.memory_us
     adding = w.is_split * (r.adding + r.added_element * w.elements + r.parts_factor * w.parts_us)
     return r.launch + norm(r.order, in_sm, memory, w.blocks * fetched * r.l2_byte) + adding

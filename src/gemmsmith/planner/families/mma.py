@@ -24,7 +24,8 @@ from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 
 KERNELS: tuple[str, ...] = ("mma",)
 
-_NARROW, _SHORT = 32, 32  # rows or columns, and K
+_NARROW = 32  # rows or columns
+_SHORT, _LONG_K = 32, 1024  # K
 _FEW_TERMS = 2**27
 _MOST_BLOCKING_K = 256  # for loads that pass through registers, and so wait for memory in every step
 _FEW_ROWS_PER_BYTE = 128  # of an element
@@ -163,11 +164,12 @@ def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params, name: str = "mma") -> Choice:
-    operands = []
+    operands, start = [], len(launches.launches)
     for side, x in (("a", problem.a), ("b", problem.b.transposed())):
         dtype = _read_as(problem, x.dtype, device)
         is_ready = x.indexing or problem.operator.takes_complex or _is_read_unaligned(problem, x, dtype)
         operands.append(x if is_ready else launches.readable(x, side, dtype=dtype, by_rows=_by_rows(dtype)))
+    launches.join_pair(start)
     packed = problem.with_matrices(operands[0], [operands[1].transposed(), *problem.bs[1:]])
     return tiled.add(name, dense_menu, launches, packed, device, pins)
 
@@ -191,7 +193,8 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
         tiles = (*tiles, *_NARROW_TILES)
         if _copied_bytes(problem) < VECTOR_BYTES or problem.operator.takes_complex:
             tiles = tuple(x for x in tiles if x.warp_m * x.warp_n <= 32 * 32)  # the others would spill
-        tiles = (*tiles, *(x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in tiles)))
+        if problem.sum_dtype != F64 or problem.k >= _LONG_K:  # with F64, one block has the SM to itself
+            tiles = (*tiles, *(x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in tiles)))
     if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
         tiles = tuple(
             x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
@@ -268,7 +271,7 @@ def _enough_stages(tile: Tile, problem: Problem, k_tile_bytes: int) -> int:
 
 def _kernel(tile: Tile, problem: Problem, device: Device, block_k: int, stages: int, blocks: int) -> Mma:
     in_halves = problem.precision == "halves"
-    rate = mma_operations_per_us(tile.block_m, tile.block_n, problem, device.rates.tiled)
+    rate = mma_operations_per_us(tile.warp_m, tile.warp_n, problem, device.rates.tiled)
     if terms := problem.operator.terms:
         rate /= sum(map(len, terms.pairs))
         terms = terms.swapped() if problem.swapped else terms
@@ -290,10 +293,8 @@ def _resident_warps(tile: Tile, problem: Problem) -> int:
     """Return how many warps an SM has registers for."""
     sums = tile.warp_m * tile.warp_n * max(problem.sum_dtype.itemsize, 4) * problem.accumulators // 128
     size = _copied_bytes(problem)
-    if (
-        size <= NARROWEST_ASYNC_COPY
-        and (tile.block_m + tile.block_n) * 128 >= _MANY_COPIES * tile.threads * size
-    ):
+    copies = (tile.block_m + tile.block_n) * 128 // (size * tile.threads)
+    if size <= NARROWEST_ASYNC_COPY and copies >= _MANY_COPIES:
         return 12 if sums <= 32 and max(tile[:2]) < 128 else _FEWEST_WARPS
     return 16 if sums <= 32 else 12 if sums <= 64 and problem.sum_dtype == F64 else _FEWEST_WARPS
 
