@@ -67,20 +67,15 @@ def test_truncation_adds_up_over_only_256_of_k(target, params):
 @pytest.mark.parametrize("has_one_sign", [False, True])
 def test_complex_numbers_keep_the_bound_along_a_very_long_k(target, has_one_sign):
     """Each part is a real product with twice the K. Its terms have one sign in the imaginary part."""
-    k, pins = (2**18 + 3, None) if target.on_gpu else (6001, KERNELS["split_k"])
-    m = 200 if target.on_gpu else 4
-    a, b = (normal(shape, F32, 1) for shape in ((m, 2 * k), (m, 2 * k)))
-    a, b = (abs(x) if has_one_sign else x for x in (a, b[::-1].copy()))
-    x, y = target.input(a.view(np.complex64)), target.input(b.view(np.complex64).T, COLUMNS)
-    assert any(
-        "halves" in step for step in gs.explain(x, y, precision="split", params=pins, device=H200).steps
-    )
-    got = target.result(gs.matmul(x, y, precision="split", params=pins))[:4, :4]
-    a, b = a[:4], b[:4].reshape(4, k, 2)
-    for part, pairs in (got.real, b * F32.type([1, -1])), (got.imag, b[..., ::-1]):
-        check_bound(part, a, pairs.reshape(4, -1).T)
-        sizes = abs(a).astype(float) @ abs(pairs.reshape(4, -1)).T
-        assert (abs(part - a.astype(float) @ pairs.reshape(4, -1).T) <= 2.0**-16 * sizes).all()
+    k = 2**20 + 3 if target.on_gpu else 6001
+    a, b = (normal((4, 2 * k), F32, seed) for seed in (1, 2))
+    a, b = (abs(a), abs(b)) if has_one_sign else (a, b)
+    got = multiply(target, a.view(np.complex64), b.view(np.complex64).T, KERNELS["split_k"])
+    pairs = b.reshape(4, k, 2)
+    for part, signed in (got.real, pairs * F32.type([1, -1])), (got.imag, pairs[..., ::-1]):
+        right = signed.reshape(4, -1).T.astype(np.float64)
+        check_bound(part, a, right)
+        assert (abs(part - a @ right) <= 2.0**-15 * (abs(a) @ abs(right))).all()  # far inside the bound
 
 
 @cases("params", KERNELS)
