@@ -19,6 +19,7 @@ TABLES = "thin", "small", "tiled"
 
 MENUS = {mma: mma.dense_menu, mma_f64: mma.dense_menu, portable: portable.menu}
 MOST_TILES, MOST_CANDIDATES = 6, 16  # Each tile takes a compile, and its splits and lanes don't.
+MOST_ALIKE = 4  # candidates with one tile
 SMALL_BYTES = 2**20  # Few products with smaller arrays are drawn, since any kernel suits them.
 PRODUCT_US = 1500  # A long product has fewer candidates.
 HOPELESS = 2.0  # times the best kernel's expected time
@@ -49,10 +50,8 @@ def draw(rng):
             m, n = rng.sample([m, n], 2)
             corner = Corner(rng.choice(list(DTYPES)), m, n, k, batch, corner.layout)
         size = max(corner.elements) * ITEM_BYTES[corner.dtype]
-        is_usual = (
-            ITEM_BYTES[corner.dtype] == 2 and min(corner.m, corner.n, corner.k) > 256
-        )  # for Hopper's own
-        is_kept = rng.random() < (0.3 if is_usual else max(0.05, size / SMALL_BYTES))
+        suits_wgmma = ITEM_BYTES[corner.dtype] == 2 and min(corner.m, corner.n, corner.k) > 256
+        is_kept = rng.random() < (0.3 if suits_wgmma else max(0.05, size / SMALL_BYTES))
         if is_kept and size < MOST_BYTES and corner.terms < 2 * MOST_TERMS:
             return corner
 
@@ -91,12 +90,13 @@ def worth_timing(corner, device, rng):
     for time_us, params in (x for ways in ranked for x in ways[1:]):
         of_tile = luck.setdefault(_tile(params), rng.lognormvariate(0, 0.15))
         others.append((time_us * of_tile * rng.lognormvariate(0, 0.1), params))
-    chosen, tiles = {}, set()
+    chosen = []
     for time_us, params in [x[0] for x in ranked] + sorted(others, key=lambda x: x[0]):
-        has_room = len(tiles | {_tile(params)}) <= MOST_TILES and len(chosen) < most
-        if has_room and time_us < HOPELESS * best_us and sum(_tile(x) == _tile(params) for x in chosen) < 4:
-            chosen[params] = tiles.add(_tile(params))
-    return list(chosen), best_us
+        has_room = len({*map(_tile, chosen), _tile(params)}) <= MOST_TILES and len(chosen) < most
+        is_new = params not in chosen and sum(_tile(x) == _tile(params) for x in chosen) < MOST_ALIKE
+        if has_room and is_new and time_us < HOPELESS * best_us:
+            chosen.append(params)
+    return chosen, best_us
 
 
 def _time(ways):

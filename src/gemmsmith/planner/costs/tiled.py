@@ -92,15 +92,12 @@ def microseconds(w: Work, r: Rates) -> Any:
     loop = multiplying + w.steps * (r.narrow_load * w.narrow_loads + r.staged_byte * w.staged_bytes)
     ends = r.block + r.sum * w.sums + r.store * w.stores
     fetched = w.fetched_bytes + r.straddling_factor * w.straddling_bytes
-    stored = (
-        r.stored_byte * w.stored_bytes + r.restored_byte * w.restored_bytes + r.column_store * w.column_stores
-    )
+    stored = r.stored_byte * w.stored_bytes + r.restored_byte * w.restored_bytes
+    stored = stored + r.column_store * w.column_stores
     work = norm(r.work_order, loop + w.steps * r.step + ends, r.fetched_byte * fetched + stored)
     # A block that has the SM to itself has few warps to fill its waits, and may leave tensor cores idle.
-    alone = (
-        loop * norm(r.lone_order, r.lone_factor, r.lone_warp_factor / w.schedulers) + w.steps * r.lone_step
-    )
-    alone = alone + w.steps * r.lone_narrow_load * w.narrow_loads / w.schedulers
+    alone = loop * norm(r.lone_order, r.lone_factor, r.lone_warp_factor / w.schedulers)
+    alone = alone + w.steps * (r.lone_step + r.lone_narrow_load * w.narrow_loads / w.schedulers)
     alone = norm(r.step_order, alone, w.steps * r.step_latency / (w.stages - 1), r.fetched_byte * fetched)
     alone = alone + w.steps * w.blocking_loads * r.blocking_load + r.tile + stored
     alone = alone + r.lone_end_factor * ends / w.schedulers
@@ -132,6 +129,7 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
     rows, cols = ms / ceil_div(ms, x.height), problem.n / ceil_div(problem.n, x.width)  # that a tile uses
     dtype = working_dtype(problem.sum_dtype)
     run, longest = stored_run(result, dtype), VECTOR_BYTES // dtype.itemsize
+    stored_bytes = rows * cols * sum(y.dtype.itemsize for y in result.outs)
     moved = bytes_at([problem.a, *result.outs], ms) + problem.b.distinct_bytes
     return Work(
         tiles=tiles,
@@ -148,13 +146,8 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
         operations_per_us=x.operations_per_us,
         sums=problem.accumulators * x.height * x.width,
         stores=x.height * x.width / run,
-        stored_bytes=rows * cols * sum(y.dtype.itemsize for y in result.outs),
-        restored_bytes=x.is_portable
-        * rows
-        * cols
-        * result.out.dtype.itemsize
-        * len(result.outs)
-        * (longest / run - 1),
+        stored_bytes=stored_bytes,
+        restored_bytes=x.is_portable * stored_bytes * (longest / run - 1),
         column_stores=rows * cols * problem.accumulators * x.is_column_major,
         fetched_bytes=x.span * size * (rows + cols),
         straddling_bytes=x.span * size * (rows * _straddles(problem.a) + cols * _straddles(problem.b)),
