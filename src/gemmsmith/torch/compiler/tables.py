@@ -1,6 +1,6 @@
 """Store a table of sines or cosines that many heads share, as a rotary embedding's is.
 
-Inductor would compute each entry again for every element that it multiplies, which takes four times as long
+Inductor would compute each entry again for every element that it multiplies, which takes three times as long
 as reading those elements.
 """
 
@@ -10,6 +10,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from gemmsmith.torch.choice import is_on_hopper
 from gemmsmith.torch.compiler.nodes import Order, aten, consumers, is_light, value_of
 
 _LEAST_SHARING, _LEAST_ELEMENTS = 4, 2**20  # in a reader. With fewer, one more launch costs more.
@@ -17,7 +18,7 @@ _LEAST_SHARING, _LEAST_ELEMENTS = 4, 2**20  # in a reader. With fewer, one more 
 
 def store_tables(order: Order) -> None:
     for node in [x for x in order.graph.nodes if x.target in (aten.cos.default, aten.sin.default)]:
-        if not has_free_symbols(value_of(node)):
+        if is_on_hopper(value_of(node)) and not has_free_symbols(value_of(node)):
             _store(node, order)
 
 
