@@ -85,9 +85,8 @@ _WIDEST = {
 _WIDEST_PING_PONG = 32, 64, 112, 144, 192  # with 128 rows
 _WIDEST_IN_BOXES = 32, 64, 128, 192, 256  # if B isn't K-major, since its tile then has boxes of 64 columns
 
-_ALONE = ((1, 1),)
-_PAIRS = *_ALONE, (2, 1), (1, 2)
-_FOURS = *_PAIRS, (4, 1), (2, 2), (1, 4)
+_PAIRS = (1, 1), (2, 1), (1, 2)
+_FOURS = (4, 1), (2, 2), (1, 4)
 
 
 def _each(
@@ -99,19 +98,28 @@ def _each(
 # The menu of such a product. These kernels can also swap the operands and transpose each tile on its way out,
 # so that either M or N comes in fine steps. A small tile waits for the L2, so more blocks share its loads.
 ANY_WIDTH = (
-    *_each("persistent", 128, (256, 208, 144), _PAIRS),
-    *_each("persistent", 128, (112,), _FOURS),
-    *_each("persistent", 192, (160, 112), _PAIRS),
+    *_each("persistent", 128, (256, 208), _PAIRS),
+    *_each("persistent", 128, (112,), ((2, 1), (1, 2), (4, 2))),
+    *_each("persistent", 192, (192, 160), _PAIRS),
+    *_each("persistent", 192, (112,), _PAIRS + _FOURS),
     *_each("persistent", 256, (160,), _PAIRS),
     *_each("ping_pong", 128, (192, 144), _PAIRS),
-    *_each("ping_pong", 64, (192,), _ALONE),
-    *_each("ping_pong", 64, (128, 64), _FOURS),
-    *_each("split_k", 128, (208, 144, 112), _PAIRS),
-    *_each("split_k", 128, (144, 112), _FOURS, split=2),
-    *_each("split_k", 192, (192, 160), _PAIRS, split=2),
-    *_each("split_k", 64, (128, 64), _FOURS, split=2),
+    *_each("ping_pong", 64, (256,), ((1, 1),)),
+    *_each("ping_pong", 64, (192, 64), ((1, 1), (1, 2), *_FOURS)),
+    *_each("ping_pong", 64, (128,), _PAIRS + _FOURS),
+    # Few tiles and a long K. These split it only through scratch memory,
+    *_each("split_k", 192, (192, 160), ((1, 1), (1, 2))),
+    *_each("split_k", 128, (208, 144), ((1, 1), (2, 2))),
+    *_each("split_k", 128, (112,), ((1, 2), (1, 4))),
+    *_each("split_k", 64, (128, 64), ((1, 1), (2, 4))),
+    # and these within a cluster too.
+    *_each("split_k", 192, (160, 112), ((1, 1), (1, 2), (2, 2), (1, 4)), split=2),
+    *_each("split_k", 128, (208, 144, 112), ((1, 2), *_FOURS), split=2),
+    *_each("split_k", 128, (64,), ((2, 2), (1, 4)), split=2),
+    *_each("split_k", 64, (128, 64), ((1, 2), (2, 1), *_FOURS), split=2),
+    *_each("split_k", 64, (128,), ((1, 1),), split=2),
+    *_each("split_k", 128, (112,), _PAIRS[1:], split=4),
     *_each("split_k", 64, (128, 64), _PAIRS, split=4),
-    *_each("split_k", 128, (112,), _PAIRS, split=4),
 )
 # And these, which are compiled for one width, since they then start sooner
 ONE_WIDTH = (

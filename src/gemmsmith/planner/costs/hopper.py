@@ -49,21 +49,24 @@ def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
     rows += r.clipped_row * w.clipped_rows + r.fetched_row * w.fetched_rows
     imbalance = tiles.imbalance * (r.imbalance_factor + r.paired_imbalance_factor * tiles.paired)
     rereads = r.far_reread_factor * w.far_reread_us + r.near_reread_factor * w.near_reread_us
-    rereads *= 1 + r.split_reread_factor * (w.split > 1) + r.multicast_reread_factor * multicasts
+    rereads *= (
+        1 + r.split_reread_factor * (w.split > 1) + r.cluster_reread_factor * (w.multicast_size * w.split > 1)
+    )
     memory = (r.memory_factor + imbalance) * w.memory_us + rereads
     pairing = 1 + tiles.paired * (r.paired_factor + r.unshared_factor * (w.split > 1))
     l2_rows = r.l2_row * w.fetched_rows + r.l2_unshared_row * w.unshared_rows
-    l2_rows += r.l2_straddling_row * w.straddling_rows
+    l2_rows += r.l2_distinct_row * w.distinct_rows + r.l2_straddling_row * w.straddling_rows
     loading = norm(
         r.load_order,
         w.steps * tiles.crowd * rows * pairing,
-        w.steps * (r.load_latency + r.multicast_latency * multicasts) / (w.stages - 1),
+        w.steps * (r.load_latency + r.multicast_latency * multicasts) / (w.stages - 1)
+        + r.latency_factor * tiles.share * w.memory_us,
         w.steps * tiles.blocks * l2_rows,
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
     energy += r.received_energy * w.received_rows
-    alone = r.step + r.multicast_step * multicasts + r.promotion * w.promotes
+    alone = r.step + r.promotion * w.promotes
     hidden, exposed = store * w.ping_pong, store * (1 - w.ping_pong)
     overlapping = norm(
         r.order,

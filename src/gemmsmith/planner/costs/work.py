@@ -24,6 +24,7 @@ from gemmsmith.planner.costs.arithmetic import ceil_div, round_up, triangle_tile
 from gemmsmith.planner.products import bytes_at
 
 _FLATTEST_WAVE = 2.25  # its width over its height
+_GPC_BLOCKS, _SCATTERED_BLOCKS = 16, 10  # whose common loads are merged. See `_distinct_rows`.
 
 
 class Traits(NamedTuple):
@@ -109,6 +110,7 @@ class Work(NamedTuple):
     received_rows: Any
     fetched_rows: Any  # its share of those
     unshared_rows: Any  # of those, counting half of any that the block with the next number fetches too
+    distinct_rows: Any  # its share of the different ones that its GPC fetches
     straddling_rows: Any  # that touch two lines of the L2
     clipped_rows: Any  # that end in zeros
     # Of one tile
@@ -212,7 +214,9 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         more = _loads(b.transposed(), t.b_k_major, columns, columns, n, x.cluster_m)
         loads = tuple(y + z for y, z in zip(loads, more, strict=True))
     received, fetched, straddling, clipped = (y / t.types.products for y in loads)
-    shares_a = goes_across(x, m, n) & (tile_cols > 1) | (tile_rows == 1)
+    is_across = goes_across(x, m, n)
+    shares_a = is_across & (tile_cols > 1) | (tile_rows == 1)
+    distinct = _distinct_rows(x, (of_a, loads[1] - of_a), (tile_rows, tile_cols), parts, is_across)
     shared = np.where(shares_a, of_a, loads[1] - of_a) / t.types.products * (multicast_size * x.split == 1)
     used_rows = np.minimum(x.rows, m)
     # A tile's partial reductions cost about as much as its stores would, unless they stay in registers.
@@ -237,6 +241,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         received_rows=received,
         fetched_rows=fetched,
         unshared_rows=fetched - shared / 2,
+        distinct_rows=distinct / t.types.products,
         straddling_rows=straddling,
         clipped_rows=clipped,
         cold=1 - prefetched / (steps * (a_bytes + b_bytes)),
@@ -273,6 +278,28 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         scattered_stores=x.block_m * columns * scatters,
     )
     return Count(work, round_of(at_once), round_of(in_last))
+
+
+def _distinct_rows(
+    x: Traits, fetched: tuple[Any, Any], tiles: tuple[Any, Any], parts: Any, is_across: Any
+) -> Any:
+    """Return a block's share of the different rows that its GPC fetches, given its own of A and of B.
+
+    Single blocks fill one GPC after another, so each GPC has a patch of tiles. Clusters are dealt out to the
+    GPCs in turn, so theirs share an operand's rows only by chance.
+    """
+    (of_a, of_b), (down, across), size = fetched, tiles, x.cluster_m * x.cluster_n
+    band = np.where(
+        is_across, 1, np.clip(np.sqrt(x.room * x.block_n / x.rows), 1, np.minimum(down, _GPC_BLOCKS))
+    )
+    columns = np.minimum(across, _GPC_BLOCKS / band)
+    in_patch = of_a / columns + of_b / np.minimum(down, _GPC_BLOCKS / columns)
+
+    def new_share(tiles: Any) -> Any:
+        draws = _SCATTERED_BLOCKS / (size * x.split * parts * np.minimum(tiles, x.room))
+        return -np.expm1(-draws) / draws
+
+    return np.where(size * x.split == 1, in_patch, of_a * new_share(down) + of_b * new_share(across))
 
 
 def _loads(
