@@ -27,10 +27,10 @@ def in_tiers(designs, step):
 
 def params_for(design, transposes, swap, place):
     """Return the params of one of the kernel's widths."""
-    b_k_major = Variant(design, transposes, BF16, False, swap).form().b_k_major
-    widths = widths_around(design, b_k_major=b_k_major)
-    settings = design._replace(block_n=widths[place % len(widths)])._asdict()
-    return gs.Params(**{name: x for name, x in settings.items() if name != "blocks"}, swap=swap)
+    variant = Variant(design, transposes, BF16, False, swap)
+    widths = widths_around(design, b_k_major=variant.form().b_k_major)
+    variant.design = design._replace(block_n=widths[place % len(widths)])
+    return variant.params(widths)
 
 
 @pytest.mark.parametrize(("design", "turn"), in_tiers(ANY_WIDTH, 13))

@@ -123,7 +123,8 @@ ANY_WIDTH = (
 )
 # And these, which are compiled for one width, since they then start sooner
 ONE_WIDTH = (
-    *(x for x in MENU if (x.block_n <= 64 and x.cluster_m * x.cluster_n == 1) or x.kernel == "stream_k"),
+    *(x for x in MENU if x.block_n <= 64 and x.cluster_m * x.cluster_n == 1),
+    *(x for x in MENU if x.block_n > 64 and (x.blocks > 1 or x.kernel == "stream_k")),
     *(TileConfig("ping_pong", m, n) for m, n in ((128, 128), (64, 128), (64, 96))),
     TileConfig("persistent", 192, 96),
 )
@@ -134,7 +135,7 @@ def widths_around(config: TileConfig, *, b_k_major: bool) -> tuple[int, ...]:
     widest = _WIDEST.get(round_up(config.block_m, MMA_M), ()) if b_k_major else _WIDEST_IN_BOXES
     if b_k_major and (config.kernel, config.block_m) == ("ping_pong", 128):
         widest = _WIDEST_PING_PONG
-    if config.kernel == "stream_k" or config.blocks > 1:
+    if config.kernel == "stream_k":
         return ()
     step = 8 if b_k_major else 16  # or a tile would start in the middle of a sector
     ranges = (range(low + step, high + 1, step) for low, high in pairwise(widest))

@@ -6,6 +6,7 @@ The thin kernel shares a tile's K in this way. The kernel in this file shares th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from gemmsmith import lang
@@ -87,7 +88,10 @@ def launch(result: Result, parts: Sequence[Matrix]) -> Launch:
     arguments |= Output.arguments(result) | {"parts": count, "part_stride": parts[0].strides[0]}
     arguments |= Divisor.arguments("height", out.rows) | Divisor.arguments("width", out.cols)
     arguments |= {f"x{i}": x.region for i, x in enumerate(parts, start=len(result.operands) - len(parts))}
-    return Launch(_program(Output.of(result, reads=1, writes=1), len(parts)), blocks, arguments)
+    output, own = Output.of(result, reads=1, writes=1), len(result.operands) - len(parts)
+    sums = tuple(x._replace(varies_down=True) for x in output.operands[own:])  # even if there is one row
+    output = replace(output, operands=output.operands[:own] + sums)
+    return Launch(_program(output, len(parts)), blocks, arguments)
 
 
 @cache
