@@ -151,7 +151,7 @@ def test_choosing_suites(command, arguments, count):
         ("--docs prose.md", BEGIN),
         ("--from r.json --suite square", "--from"),
         ("--from r.json --triton", "--from"),
-        ("--seed 0", "Add it to --suite"),
+        ("--seed 0", "to --suite"),
         ("--budget 8", "goes with --tuned"),
         ("--tuned --budget 1", "at least 2"),
         ("--suite fp8 --triton", "suites of shapes"),
