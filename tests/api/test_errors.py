@@ -195,7 +195,7 @@ def test_the_stages_that_an_error_suggests_work(target):
 
 
 def test_an_unknown_kernel_is_refused_at_once():
-    with pytest.raises(ValueError, match=r"persistent, ping_pong, .*, small, not 'fast'"):
+    with pytest.raises(ValueError, match=r"persistent, ping_pong, .*, short_k, not 'fast'"):
         gs.Params(kernel="fast")
 
 
