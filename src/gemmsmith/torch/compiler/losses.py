@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +29,10 @@ from gemmsmith.torch.fusion_report import Fusion, described
 
 _CASTS = "float", "to", "type", "type_as", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
-# The fused loss takes the host 2 ms or more, where Inductor's takes almost nothing. A step whose layer has
-# fewer multiply-adds than this would wait for the host.
-_LEAST_TERMS = 2**38
+# The fused loss takes the host 0.8 ms for each chunk of tokens, where Inductor's takes almost nothing. So it
+# needs this many multiply-adds in its layer, and half as many in each chunk, or the GPU would wait.
+_LEAST_TERMS = 5 * 10**11
+_USUAL_CHUNK = 2048  # tokens, or more
 
 
 class _Layer(NamedTuple):
@@ -98,6 +100,8 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None, least_terms: int) -> boo
                 x = graph.call_function(rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
         settings |= {"label_smoothing": smoothing, "softcap": softcap}
+        chunk = least_terms // 2 // (hints([example_of(layer.weight).numel()])[0] or 1)
+        settings["chunk_size"] = chunk if chunk > _USUAL_CHUNK else None
         dtypes = example_of(layer.node).dtype, example_of(loss).dtype
         fused = graph.call_function(
             fused_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings
@@ -220,12 +224,14 @@ def fused_loss(
     operands: Any,
     result: Any,
     /,
+    chunk_size: int | None,
     **settings: Any,
 ) -> Any:
     """Compute the fused loss.
 
     `operands` and `result` are the types of the layer and the loss, since either may have run under autocast.
     """
+    settings["options"] = SimpleNamespace(batch_chunk_size=chunk_size)
     with torch.autocast(x.device.type, enabled=False):
         x, weight, bias = (y if y is None else y.to(operands) for y in (x, weight, bias))
         found = linear_cross_entropy(
