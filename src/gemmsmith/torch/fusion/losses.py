@@ -18,6 +18,9 @@ from gemmsmith.torch.stored import Stored
 
 _LABELS = "labels", "targets", "target"
 _LEAST_LOGITS = 2**26  # with fewer, PyTorch's passes over them take less time than our further calls
+# In eager mode the loss's launches cost the host a few milliseconds, so the GPU needs this much work.
+# A logit counts once for PyTorch's passes over it, and once more for each 768 features of its products.
+_LEAST_EAGER_WORK, _FEATURES_LIKE_PASSES = 2**29, 768
 _MOST_FEATURES_TO_REPEAT = 4096  # with more, computing the logits twice takes longer than those passes
 _LEAST_TOKENS_TO_KEEP = 1024  # with fewer, `linear_cross_entropy` computes them twice
 
@@ -88,7 +91,9 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
     ):
         return None
     tokens, must_repeat = x.numel() // x.shape[-1], is_stored or dtype == torch.float16
-    if x.is_cuda and not pays(tokens, layer.out_features, layer.in_features, must_repeat):
+    classes, features = layer.out_features, layer.in_features
+    is_long = tokens * classes * (1 + features / _FEATURES_LIKE_PASSES) >= _LEAST_EAGER_WORK
+    if x.is_cuda and not (is_long and pays(tokens, classes, features, must_repeat)):
         return None
     # The input is copied, since the model or its caller may write to it before the logits are read.
     return Head(
