@@ -19,7 +19,7 @@ from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.store import StoreMode, store_mode_for
 from gemmsmith.kernels.operands.gather import Gather
-from gemmsmith.kernels.operands.lookup import LONGEST_SPAN, Codes
+from gemmsmith.kernels.operands.lookup import LONGEST_SPAN, MOST_SHARED_COLUMNS, Codes
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.dense import Persistent
 from gemmsmith.kernels.sm90.schedulers.split_k import RUN, SplitK, SplitKEpilogue
@@ -328,7 +328,7 @@ def build(
             f"shared memory; this GPU has {device.shared_bytes:,}. "
             f"Use stages={most_stages(device.shared_bytes)}."
         )
-    is_crowded = form.codes and (config.block_n > form.codes.most_shared_columns or form.gather)
+    is_crowded = form.codes and (config.block_n > MOST_SHARED_COLUMNS or form.gather)
     blocks = 2 if size(stages) <= half and kernel.warps.two_blocks_fit and not is_crowded else 1
     spare = (half if blocks == 2 else device.shared_bytes) - size(stages)
     if isinstance(epilogue, Staged):

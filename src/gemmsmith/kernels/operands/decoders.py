@@ -171,7 +171,7 @@ class _QuantizedDecoder(Decoder):
         self.kind: Quantized = codes.quantized
         self.codes, self.dtype, self.blocks = codes, dtype, BlockFactors(name, self.kind, args)
         values, nested = (self.blocks.arrays.get(x) for x in ("table", "scale_table"))
-        self.table = values and Table(codes, dtype, values, nested=nested)
+        self.table = Table(codes, dtype, values, nested=nested) if values else None
         self.groups, self.group_size = self.blocks.across, self.blocks.block_cols
         self.scale_pairs = (
             args.pointer(f"{name}_scale_pairs", unsigned(2 * codes.scales.itemsize)) if neighbours else None

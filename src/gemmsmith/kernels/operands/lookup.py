@@ -21,6 +21,7 @@ from gemmsmith.lang import BF16, F16, F32, I32, U32, DType, Global, Index, Share
 _ENTRY_BYTES = 128  # a word for each lane
 _NESTED_BYTES = 256 * 4  # of the table of nested scales
 LONGEST_SPAN = 256
+MOST_SHARED_COLUMNS = 16  # the widest tile that leaves registers for a second block on its SM
 
 
 class Codes(NamedTuple):
@@ -49,11 +50,6 @@ class Codes(NamedTuple):
     @property
     def name(self) -> str:
         return self.quantized.format if self.quantized else f"{self.bits}_bits"
-
-    @property
-    def most_shared_columns(self) -> int:
-        """The widest tile that leaves registers for a second block on its SM."""
-        return 16 if self.quantized else 32
 
     @property
     def registers(self) -> int:

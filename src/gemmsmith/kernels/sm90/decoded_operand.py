@@ -15,7 +15,7 @@ from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.epilogue.store import swizzled
 from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, ScaleRegion, decoder_for, kept
-from gemmsmith.kernels.operands.lookup import Codes
+from gemmsmith.kernels.operands.lookup import MOST_SHARED_COLUMNS, Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
 from gemmsmith.kernels.sm90.parts import Work
@@ -67,7 +67,7 @@ class _QuadFactors:
         t, self.lane, self.first = block.tiling, block.thread % 32, work.first_k_tile
         self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
         self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
-        may_share_sm = bool(t.trimmed) and t.block_n <= decoder.codes.most_shared_columns
+        may_share_sm = bool(t.trimmed) and t.block_n <= MOST_SHARED_COLUMNS
         roomy = _ROOMY if work.columns is None else _ROOMY_WITH_WIDTHS
         self.keeps = t.a_count * t.mma_tiles * t.block_n <= roomy and not may_share_sm
         self.quad_k, self.quad = self.lane % 4 * self.stretch, self.lane & 28
