@@ -48,6 +48,13 @@ def test_persistent(target, kind):
     check_linear(target, kind, 70, 261, 328, params, F16)
 
 
+@kinds("nvfp4", "int8_zero_points")
+@pytest.mark.parametrize("block_n", [80, 144])
+def test_long_k_tiles_and_fewer_tokens_than_columns(target, kind, block_n):
+    params = gs.Params(kernel="persistent", block_m=128, block_n=block_n, cluster_m=1, pack=False)
+    check_linear(target, kind, 37, 130, 1096, params)
+
+
 @kinds("int4_symmetric", "nvfp4")
 @pytest.mark.parametrize("kernel", ["mma", "portable"])
 def test_kernels_that_load_by_position(target, kind, kernel):

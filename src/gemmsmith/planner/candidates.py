@@ -43,6 +43,7 @@ from gemmsmith.planner.menu import (
 
 MOST_STAGES = 16
 _FEWEST_STAGES, _ENOUGH_STAGES = 2, 4
+_ENOUGH_LONG_STAGES = 3  # if each has several layers
 _MOST_SPANS = 4  # scales that a row has in a step of codes
 _LAYER_COLUMNS = 128  # that such a step holds of B, over all its layers
 _LEAST_SPARE_REGISTERS = 24  # beside a main loop's numbers
@@ -91,12 +92,20 @@ class Form(NamedTuple):
         )
 
 
-def layers_for(codes: Codes, block_n: int) -> int:
-    """A K tile takes a whole line of codes where they are most of the traffic, and at least a sector."""
+def fewest_layers(codes: Codes) -> int:
+    """A K tile takes at least a sector of each row's codes."""
+    return max(4 // codes.bits, 1)
+
+
+def _most_layers(codes: Codes) -> int:
     spans = LONGEST_SPAN if codes.quantized else _MOST_SPANS * codes.span
-    most = min(128 * 8 // codes.bits, LONGEST_SPAN, spans) // 64
+    return max(fewest_layers(codes), min(128 * 8 // codes.bits, LONGEST_SPAN, spans) // 64)
+
+
+def layers_for(codes: Codes, block_n: int) -> int:
+    """A K tile takes a whole line of codes where they are most of the traffic."""
     columns = 2 * _LAYER_COLUMNS if codes.quantized else _LAYER_COLUMNS
-    return max(4 // codes.bits, 1, min(most, columns // 2 ** (block_n - 1).bit_length()))
+    return max(fewest_layers(codes), min(_most_layers(codes), columns // 2 ** (block_n - 1).bit_length()))
 
 
 def orientations(problem: Problem) -> dict[bool, Problem]:
@@ -299,7 +308,8 @@ def build(
     else:
         scheduler = StreamK() if config.kernel == "stream_k" else Persistent()
         kernel = KernelSpec(tiling, scheduler, Staged(form.staged_output, form.store_mode))
-    epilogue = kernel.epilogue
+    kernel = _with_longer_k_tiles(kernel, stages, device)
+    tiling, epilogue = kernel.tiling, kernel.epilogue
     if ping_pong and not kernel.warps.fit:
         raise ValueError(
             "with these outputs, a thread has too few registers for that tile. Use a smaller block_n."
@@ -319,7 +329,8 @@ def build(
         stages = most_stages(room)
         if isinstance(epilogue, Staged):  # a deep pipeline can spare stages for the epilogue's arrays
             wanted = replace(epilogue, load_stages=2).shared_bytes(tiling) - epilogue.shared_bytes(tiling)
-            stages = max(most_stages(room - wanted), min(stages, _ENOUGH_STAGES))
+            enough = _ENOUGH_STAGES if tiling.layers == 1 else _ENOUGH_LONG_STAGES
+            stages = max(most_stages(room - wanted), min(stages, enough))
     if not _FEWEST_STAGES <= stages <= MOST_STAGES:
         raise ValueError(f"stages must be from {_FEWEST_STAGES} to {MOST_STAGES}, not {stages}")
     if size(stages) > device.shared_bytes:
@@ -335,6 +346,21 @@ def build(
         epilogue = _with_spare_memory(epilogue, tiling, spare)
     kernel = KernelSpec(replace(kernel.tiling, stages=stages), kernel.scheduler, epilogue, blocks)
     return Candidate(Params(**settings, swap=swap, stages=stages), kernel)
+
+
+def _with_longer_k_tiles(kernel: KernelSpec, stages: int | None, device: Device) -> KernelSpec:
+    """Double the K tile of codes, if enough stages still fit.
+
+    The start of a K tile delays a decoding warp. Only the MMAs of the widest tiles hide that.
+    """
+    t = kernel.tiling
+    if not t.codes or t.ping_pong or t.block_m != 128 or not 64 < t.block_n <= 192:
+        return kernel
+    if kernel.scheduler.split > 1 and t.layers > 1:  # the parts of K would be too uneven
+        return kernel
+    longer = replace(kernel, tiling=replace(t, layers=min(2 * t.layers, _most_layers(t.codes))))
+    fits = longer.with_stages(stages or _ENOUGH_LONG_STAGES).shared_bytes <= device.shared_bytes
+    return longer if fits else kernel
 
 
 def _with_spare_memory(epilogue: Staged, tiling: Tiling, spare: int) -> Staged:

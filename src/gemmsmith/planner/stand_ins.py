@@ -13,11 +13,11 @@ from functools import lru_cache
 
 from gemmsmith.backends.device import Device
 from gemmsmith.kernels.sm90.schedulers.split_k import SplitK
-from gemmsmith.planner.candidates import Candidate, Form, build
+from gemmsmith.planner.candidates import Candidate, Form, build, fewest_layers
 from gemmsmith.planner.menu import TileConfig
 from gemmsmith.planner.search import Search
 
-_TILES = (128, 128), (64, 64)  # the first that fits. For a codebook, 128 columns give the shortest steps.
+_TILES = (128, 128), (64, 64)  # the first that fits
 
 
 def kind_of(candidate: Candidate, search: Search) -> tuple[bool, bool]:
@@ -40,8 +40,8 @@ def _built(form: Form, swap: bool, cluster_k: int | None, device: Device) -> Can
         with contextlib.suppress(ValueError):
             config = TileConfig("split_k" if cluster_k else "persistent", *tile, split=cluster_k or 1)
             params, kernel = build(config, swap, None, form, device)
-            if form.codes and form.codes.quantized:  # the shortest K tile divides every other
-                kernel = replace(kernel, tiling=replace(kernel.tiling, layers=1))
+            if form.codes:  # the shortest K tile divides every other
+                kernel = replace(kernel, tiling=replace(kernel.tiling, layers=fewest_layers(form.codes)))
             scheduler = SplitK(cluster_k, any_split=True) if cluster_k else kernel.scheduler
             return Candidate(params, replace(kernel, scheduler=scheduler, blocks_per_multiprocessor=1))
     return None
