@@ -9,7 +9,7 @@ from gemmsmith import backends
 from gemmsmith.backends import cuda
 from gemmsmith.backends.device import MODELS
 from gemmsmith.planner import schedule
-from gemmsmith.planner.families import mma
+from gemmsmith.planner.families import mma, thin
 
 pytest.importorskip("cuda.bindings.driver")
 
@@ -32,6 +32,9 @@ def compiled(monkeypatch, tmp_path):
 
 def test_calls_on_any_card_of_the_architecture_compile_nothing(command, compiled, monkeypatch):
     monkeypatch.setattr(mma, "_TILES", [mma.Tile(32, 32, 16, 32)])  # tracing them all takes a while
+    monkeypatch.setattr(mma, "_NARROW_TILES", [mma.Tile(16, 64, 16, 16)])
+    monkeypatch.setattr(mma, "_EIGHT_WARP_TILES", [])
+    monkeypatch.setattr(thin, "TILES", [(1, 2), (4, 4)])
     outcome = command("compile", "--arch", "sm_80", "--dtype", "fp16", "--transpose-b", "--json")
     count = outcome.json["kernels"]
     assert count == len(compiled) > 0

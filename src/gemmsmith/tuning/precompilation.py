@@ -25,7 +25,9 @@ from gemmsmith.tuning.spaces import planned
 
 # Kernels take sizes as arguments, and are specialised only on whether a dimension is 1, short, ragged or a
 # multiple of the tile. These sizes cover those cases.
-REPRESENTATIVE_SIZES = tuple((m, n, k) for m in (1, 17, 65, 256) for n in (16, 80, 256) for k in (16, 4096))
+REPRESENTATIVE_SIZES = tuple(
+    (m, n, k) for m in (1, 17, 65, 256) for n in (16, 80, 256) for k in (16, 48, 4096)
+)
 
 _PLUS_BIAS = record(lambda acc, bias: acc + bias, extra=1).expression
 

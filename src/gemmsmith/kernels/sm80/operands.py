@@ -19,7 +19,7 @@ from gemmsmith.lang import F64, U32, Arguments, DType, Index, Shared, Value, Var
 _BANK_BYTES = 128  # of all the banks, side by side
 _SWIZZLED_LINES = 8  # after which every swizzle repeats
 NARROWEST_ASYNC_COPY = 4  # bytes
-_L1_BYTES = 2**15
+SHORT_K_BYTES = 256
 _DECODED_AT_ONCE = 4  # runs. More would spill.
 
 
@@ -44,7 +44,7 @@ class Side(NamedTuple):
         along_k, across_k = row_alignment(x), row_alignment(x.transposed())
         size = max(along_k, across_k)
         # With a short K, every block may fetch the same few lines, and they would queue for those in the L2.
-        in_l1 = rows * x.cols * x.dtype.itemsize <= _L1_BYTES
+        in_l1 = x.cols * x.dtype.itemsize <= SHORT_K_BYTES
         return cls(x.dtype, rows, along_k >= across_k, x.rows % rows != 0, copied_bytes=size, in_l1=in_l1)
 
     @property

@@ -12,7 +12,7 @@ from gemmsmith.kernels.batches import fits_tma
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.sm80.accumulators import Tile
 from gemmsmith.kernels.sm80.mma import Mma
-from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, Side, row_alignment
+from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, SHORT_K_BYTES, Side, row_alignment
 from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice
@@ -230,9 +230,8 @@ def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is
     dtype, lines = problem.a.dtype, tile.block_m + tile.block_n
     step_bytes = [128] if dtype.itemsize >= 8 or min(tile[:2]) < 32 else [128, 64]
     useful = 4  # stages. A short K has a use for only those that it fills.
-    if is_bare:
-        step_bytes = step_bytes[-1:] if problem.k * dtype.itemsize <= 64 else step_bytes
-        useful = min(max(ceil_div(problem.k * dtype.itemsize, 128), 2), useful)
+    if is_bare and problem.k * dtype.itemsize <= SHORT_K_BYTES:
+        step_bytes, useful = step_bytes[-1:] if problem.k * dtype.itemsize <= 64 else step_bytes, 2
     is_gathered = problem.a.indexing or problem.b.indexing
     if tile == Tile(128, 128, 64, 64) and (is_gathered or not _divides(tile, problem)):
         step_bytes = [64]  # the masks of a longer step's copies would spill
