@@ -58,7 +58,7 @@ class Fp8Mainloop(Mainloop):
                 scales = of_k_tile and of_k_tile.load(accumulator, range(first, first + len(part)))
                 if turn == 0:
                     _, drained = pipeline.next_full()
-                lang.pin_registers(part)
+                lang.pin_registers(part)  # or the compiler gives the next sums other registers
                 lang.wgmma_fence()  # or the MMAs overwrite what the last additions have yet to read
                 for byte in range(0, ROW_BYTES, MMA_K_BYTES):
                     a, b = (

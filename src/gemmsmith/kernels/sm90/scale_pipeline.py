@@ -204,7 +204,8 @@ class KTileScales:
 
     def load(self, accumulator: int, sums: range) -> Scales:
         """Read the scales of some of an accumulator's sums."""
-        places, readers = [self._place(accumulator, i) for i in sums], (self.of_a, cache(self.of_b))
+        places = [self._place(accumulator, i) for i in sums]
+        readers: list[Callable[[int], Value]] = [self.of_a, cache(self.of_b)]
         values = {
             place: [read(entry) for read, entry in zip(readers, place, strict=True) if entry is not None]
             for place in places
