@@ -125,6 +125,14 @@ def test_only_large_groups_take_it_unasked():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
-def test_it_compiles_cleanly(cluster):
-    assert complaints(layer(32768, gathers=False, params=rows(cluster)).source) == ""
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)], ids=str)
+def test_it_compiles_cleanly(cluster, gathers):
+    assert complaints(layer(32768, gathers=gathers, params=rows(cluster)).source) == ""
+
+
+def test_gate_and_up_share_a_launch_that_gathers():
+    plan = layer(32768, gathers=True, params=gs.Params(swap=False, block_n=256))
+    assert (len(plan.steps), plan.scratch_bytes) == (1, 0)
+    with pytest.raises(ValueError, match="cluster_n must be 1"):
+        layer(32768, gathers=True, params=rows((1, 2)))

@@ -54,7 +54,8 @@ _CODED_MENU = Shape(128, 32), Shape(64, 32)  # a tile of codes has only a few wi
 # For one stack, these take the place of 128 tokens, which are slower and may spill.
 _QUANTIZED_MENU = Shape(128, 96), Shape(128, 160, 2)
 # For large groups of fp8
-_ROWS_MENU = tuple(Shape(128, 256, *cluster, swap=False) for cluster in ((1, 1), (2, 1), (1, 2)))
+_ROWS_MENU = Shape(128, 256, swap=False), Shape(128, 256, 2, swap=False)
+_LEAST_SPARE_REGISTERS = 24  # of such a kernel, beside its main loop's numbers
 _ALLOWED_FOR_ROWS = (128,), (128, 256), (1, 2), (1, 2), ("persistent",)
 _ALLOWED = (
     (64, 128),
@@ -145,11 +146,11 @@ def _ways(
     for name, allowed in zip(Shape._fields, _ALLOWED if is_swapped else _ALLOWED_FOR_ROWS, strict=False):
         if pinned.get(name) not in (None, *allowed):
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
-    has_rows = not is_swapped or (not pinned and pins.pack is not False and _suits_rows(problem))
+    has_rows = not is_swapped or (not pinned and _suits_rows(problem))
     menu = _menu_for(problem) * is_swapped + _ROWS_MENU * has_rows
-    if problem.a.indexing and is_swapped:
-        if pinned.get("cluster_m", 1) != 1:
-            raise ValueError("params: gathered rows can't be multicast, so cluster_m must be 1")
+    if problem.a.indexing:
+        if pinned.get(name := "cluster_m" if is_swapped else "cluster_n", 1) != 1:
+            raise ValueError(f"params: gathered rows can't be multicast, so {name} must be 1")
         menu = tuple([x._replace(cluster_m=1) if x.swap else x for x in menu])
     is_plain = Types.of(problem).is_plain and not (problem.b.storage or problem.transforms[1])
     if pins.kernel == "ping_pong" and not is_plain:
@@ -187,10 +188,10 @@ def _parts(problem: Problem, offsets_dtype: DType, shape: Shape) -> list[KernelS
     """Return a shape's kernels with no stages yet, by falling use of shared memory. There may be none."""
     if shape.swap:
         return _swapped_parts(problem, Grouped(offsets_dtype), shape)
-    tiling = Tiling(Types.of(problem), True, True, *shape[:4], 0, len(problem.bs))
+    tiling = Tiling(Types.of(problem), True, True, *shape[:4], 0, len(problem.bs), gather=Gather.of(problem))
     output, scheduler = Output.of(problem.result, reads=8, writes=8), GroupedRows(offsets_dtype)
     epilogues = (RowsEpilogue(output, "tma", *x) for x in ((2, 1), (1, 1), (1, 0)))
-    return [KernelSpec(tiling, scheduler, x) for x in epilogues if x.warps(tiling).fit]
+    return [KernelSpec(tiling, scheduler, x) for x in epilogues if tiling.warps(_LEAST_SPARE_REGISTERS).fit]
 
 
 def _swapped_parts(problem: Problem, scheduler: Grouped, shape: Shape) -> list[KernelSpec]:

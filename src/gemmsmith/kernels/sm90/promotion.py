@@ -12,7 +12,6 @@ from gemmsmith import lang
 from gemmsmith.kernels.sm90.block import SCHEDULER_BARRIERS, Block
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Work
 from gemmsmith.kernels.sm90.scale_pipeline import KTileScales, ScalePipeline
-from gemmsmith.kernels.sm90.scale_table import TABLE_K_TILES
 from gemmsmith.kernels.wgmma import MMA_K_BYTES, MMA_M, ROW_BYTES
 from gemmsmith.lang import I32, U32, U64, Arguments, Registers, Shared, Value, Var, loop, when
 
@@ -88,8 +87,8 @@ class Fp8Mainloop(Mainloop):
         if not self.scales:
             self._skip_stages(work.k_tiles)
             return
-        for _, first in self.scales.tables(work):
-            self._skip_stages(lang.minimum(work.k_tiles - first, TABLE_K_TILES))
+        for _, _, count in self.scales.tables(work):
+            self._skip_stages(count)
 
     def _skip_stages(self, count: Value) -> None:
         for _ in loop(0, count, unroll=1):

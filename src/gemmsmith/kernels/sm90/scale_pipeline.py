@@ -20,14 +20,13 @@ from gemmsmith.kernels.operands.block_scales import Factors, ScaleMatrix
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.pipeline import Pipeline
-from gemmsmith.kernels.sm90.scale_table import TABLE_K_TILES, TABLES, ScaleTable, TileScales
+from gemmsmith.kernels.sm90.scale_table import TABLES, ScaleTable, TileScales
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang import (
     F32,
     I32,
     U32,
     Arguments,
-    Index,
     Registers,
     Shared,
     Value,
@@ -41,14 +40,9 @@ from gemmsmith.lang import (
 # The bits of 2 ** -63 and 2 ** 63. Any two numbers between have a normal product.
 _LEAST, _MOST = (127 - 63) << 23, (127 + 63) << 23
 _VECTOR = VECTOR_BYTES // F32.itemsize
-_ENTRY_LANES = TABLE_K_TILES // _VECTOR  # that copy an entry in vectors
 _FEW_ENTRIES = 8  # are as quick to copy by elements
 
 _Place = tuple[int | None, int | None]  # a sum's entries of A and of B, counted from the thread's first
-
-
-def _scale_at(table: Shared, entry: Index, k_tile: Index) -> Shared:
-    return table.view(F32) + k_tile + entry * TABLE_K_TILES
 
 
 class _Source(NamedTuple):
@@ -65,6 +59,7 @@ class _Copy(NamedTuple):
     """A lane's part in copying one operand's scales into a table."""
 
     table: Shared
+    k_tiles: int  # in an entry
     source: _Source
     batch: list[Value]
     top: Value  # the tile's first row of the operand
@@ -73,25 +68,28 @@ class _Copy(NamedTuple):
 
     def by_vectors(self) -> None:
         """Past the end of K, the scales are zeros."""
-        side, matrix, at_once = self.source.side, self.source.matrix, 32 // _ENTRY_LANES
-        own, k_tile = self.lane // _ENTRY_LANES, self.lane % _ENTRY_LANES * _VECTOR
+        side, matrix, lanes = self.source.side, self.source.matrix, self.k_tiles // _VECTOR
+        own, k_tile, at_once = self.lane // lanes, self.lane % lanes * _VECTOR, 32 // lanes
         size = lang.minimum(lang.maximum(matrix.cols - (self.first + k_tile), 0), _VECTOR) * F32.itemsize
-        to = _scale_at(self.table, self.source.start + own, k_tile)
+        to = self._at(self.source.start + own, k_tile)
         column = matrix.column(self.batch, self.first + k_tile)
         for entry in range(0, side.entries, at_once):
             with when(own < min(at_once, side.entries - entry)):
                 index = matrix.index(column, self.top + (own + entry) * side.run)
-                lang.copy_async(to + entry * TABLE_K_TILES, matrix.data, index, size)
+                lang.copy_async(to + entry * self.k_tiles, matrix.data, index, size)
 
     def by_elements(self, k_bits: Value) -> None:
         """The low `k_bits` of a lane's number go along K. Fewer suit column-major scales."""
         side, matrix = self.source.side, self.source.matrix
         unroll = 4 if side.entries > _FEW_ENTRIES else 1
-        for k_tile in loop(self.lane & (1 << k_bits) - 1, TABLE_K_TILES, 1 << k_bits, unroll=1):
+        for k_tile in loop(self.lane & (1 << k_bits) - 1, self.k_tiles, 1 << k_bits, unroll=1):
             column = matrix.column(self.batch, self.first + k_tile)
             for entry in loop(self.lane >> k_bits, side.entries, 32 >> k_bits, unroll=unroll):
-                to = _scale_at(self.table, self.source.start + entry, k_tile)
+                to = self._at(self.source.start + entry, k_tile)
                 lang.copy_element_async(to, matrix.data, matrix.index(column, self.top + entry * side.run))
+
+    def _at(self, entry: Value, k_tile: Value) -> Shared:
+        return self.table.view(F32) + k_tile + entry * self.k_tiles
 
 
 class ScalePipeline(Pipeline):
@@ -114,25 +112,25 @@ class ScalePipeline(Pipeline):
 
     def fill(self, work: Work) -> None:
         """Fill a tile's tables, in the loader warp. This waits for the previous kernel."""
-        corner = work.corner()
+        corner, k_bits = work.corner(), lang.lift((self.table.k_tiles - 1).bit_length())
         tops = [(x, corner.row if x.is_a else corner.col) for x in self.sources]
         with when(self.has_waited == 0):
             for source, top in tops:
                 self._prefetch(source, source.matrix.column(corner.batch, work.first_k_tile), top)
             lang.wait_for_previous_kernel()
             self.has_waited.set(1)
-        for first in loop(work.first_k_tile, work.first_k_tile + work.k_tiles, TABLE_K_TILES, unroll=1):
+        for first in loop(work.first_k_tile, work.first_k_tile + work.k_tiles, self.table.k_tiles, unroll=1):
             table, filled = self.next_drained()
             lane = lang.shuffle(self.lane, self.lane)  # or the compiler keeps every address, and spills
             for source, top in tops:
-                copy = _Copy(table, source, corner.batch, top, first, lane)
+                copy = _Copy(table, self.table.k_tiles, source, corner.batch, top, first, lane)
                 if source.side.entries <= _FEW_ENTRIES:
-                    copy.by_elements(lang.lift(4))
+                    copy.by_elements(k_bits)
                     continue
                 with when((source.is_aligned != 0) & (first % _VECTOR == 0)):
                     copy.by_vectors()
                 with otherwise():
-                    copy.by_elements(where(source.matrix.down == 1, 2, 4))
+                    copy.by_elements(where(source.matrix.down == 1, 2, k_bits))
             lang.copy_async_commit()
             if self.table.has_flag:
                 self._flag(table)[0] = 0
@@ -149,12 +147,12 @@ class ScalePipeline(Pipeline):
             lang.prefetch(source.matrix.data, source.matrix.index(column, row))
 
     def _flag(self, table: Shared) -> Shared:
-        return table.view(I32) + self.table.entries * TABLE_K_TILES
+        return table.view(I32) + self.table.entries * self.table.k_tiles
 
     def _flag_extremes(self, table: Shared) -> None:
         """Set the flag if a scale is neither zero nor between _LEAST and _MOST."""
         least, most = Var(_LEAST, U32), Var(0, U32)
-        for i in loop(self.lane * _VECTOR, self.table.entries * TABLE_K_TILES, 32 * _VECTOR, unroll=4):
+        for i in loop(self.lane * _VECTOR, self.table.entries * self.table.k_tiles, 32 * _VECTOR, unroll=4):
             for bits in table.view(U32).load_vector(i, _VECTOR):
                 least.set(lang.minimum(least, bits - 1))  # zero wraps round
                 most.set(lang.maximum(most, bits))
@@ -162,19 +160,19 @@ class ScalePipeline(Pipeline):
             self._flag(table)[0] = 1
         lang.sync_warp()
 
-    def tables(self, work: Work) -> Iterator[tuple[Shared, Value]]:
-        """Loop, in a consumer, over a tile's tables. Yield each with the number of its first K tile."""
-        for first in loop(0, work.k_tiles, TABLE_K_TILES, unroll=1):
+    def tables(self, work: Work) -> Iterator[tuple[Shared, Value, Value]]:
+        """Loop, in a consumer, over a tile's tables. Yield each, its first K tile and its K tiles."""
+        for first in loop(0, work.k_tiles, self.table.k_tiles, unroll=1):
             table, drained = self.next_full()
-            yield table, first
+            yield table, first, lang.minimum(work.k_tiles - first, self.table.k_tiles)
             lang.sync_warp()  # or the table is refilled before another lane has read it
             with when(self.lane == 0):
                 lang.barrier_arrive(drained)
 
     def k_tiles(self, work: Work, unroll: int) -> Iterator[tuple[Value, KTileScales]]:
         """Loop over a tile's K tiles, and yield each one's number and scales."""
-        for table, first in self.tables(work):
-            own = work._replace(k_tiles=lang.minimum(work.k_tiles - first, TABLE_K_TILES))
+        for table, first, count in self.tables(work):
+            own = work._replace(k_tiles=count)
             for is_extreme in self._cases(table):
                 for k_tile in own.each_k_tile(1 if is_extreme else unroll):
                     yield first + k_tile, KTileScales(self, table, k_tile, is_extreme)
@@ -198,9 +196,10 @@ class KTileScales:
         (a, b), tile, lane = self.sides, self.block.warp_tile, pipeline.lane
         first_of_a = (tile.first_row(0) + tile.lane_row(lane)) // a.run if a else 0
         first_of_b = self.sides.b_start + (tile.lane_col(lane) if b and b.run == 1 else 0)
-        of_a, of_b = (_scale_at(table, first, k_tile) for first in (first_of_a, first_of_b))
-        self.of_a: Callable[[int], Value] = cache(lambda entry: of_a[entry * TABLE_K_TILES])
-        self.of_b: Callable[[int], Value] = lambda entry: of_b[entry * TABLE_K_TILES]  # too many to keep
+        pitch = self.sides.k_tiles
+        of_a, of_b = (table.view(F32) + k_tile + first * pitch for first in (first_of_a, first_of_b))
+        self.of_a: Callable[[int], Value] = cache(lambda entry: of_a[entry * pitch])
+        self.of_b: Callable[[int], Value] = lambda entry: of_b[entry * pitch]  # too many to keep
 
     def load(self, accumulator: int, sums: range) -> Scales:
         """Read the scales of some of an accumulator's sums."""

@@ -10,7 +10,6 @@ from gemmsmith.kernels.sm90.pipeline import BARRIER_BYTES
 from gemmsmith.lang import F32
 
 TABLES = 2  # one is filled while the other is read
-TABLE_K_TILES = 12  # an odd number of vectors, so that the same scale of 8 entries lies in 8 banks
 
 
 class TileScales(NamedTuple):
@@ -43,13 +42,20 @@ class ScaleTable(NamedTuple):
         return self.b_start + (self.b.entries * self.b.operands if self.b else 0)
 
     @property
+    def k_tiles(self) -> int:
+        """The K tiles in a table. It must last longer than a trip to memory, and small tiles are quick."""
+        if self.b and self.b.entries > 32:  # a thread reads many of them, and this has no bank conflicts
+            return 12
+        return 16 if self.entries <= 72 else 8
+
+    @property
     def has_flag(self) -> bool:
         """Only the product of two scales can leave float32's range."""
         return bool(self.a and self.b)
 
     @property
     def table_bytes(self) -> int:
-        return self.entries * TABLE_K_TILES * F32.itemsize + VECTOR_BYTES
+        return self.entries * self.k_tiles * F32.itemsize + VECTOR_BYTES
 
     @property
     def shared_bytes(self) -> int:

@@ -24,7 +24,7 @@ from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 _SAMPLES = 8  # sizes that stand for all the groups
 # In each draw the experts' popularity is log-normal, with one of these deviations.
 _UNEVENNESS = np.linspace(0.05, 0.9, 12)
-_COPY_US, _COPY_FACTOR = 2.0, 1.3  # a copy's launch, and its time over the bus's
+_UNSWAPPED_SHARE = 0.5  # of the time for adding up fp8's sums, where a thread reads only its rows' scales
 _SHARP = 8  # the order of a norm that is nearly a maximum
 
 
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     fetched_rows: Any  # its share of those
     gathered_rows: Any
     decoding_us: Any  # by the dense kernel's rates
-    scaled_area: Any  # whose sums are added up in float32, column by column
+    scaled_area: Any  # whose sums are added up in float32
     # Of one tile
     steps: Any
     stored: Any  # elements
@@ -62,7 +62,6 @@ class Work(NamedTuple):
     multicasts: Any
     gathers: Any
     decodes: Any
-    copy_us: Any = 0  # for gathered tokens to cross the bus beforehand, if the kernel doesn't gather
 
 
 class Groups(NamedTuple):
@@ -119,7 +118,7 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         fetched_rows=weight_rows / tokens.blocks + received / columns.blocks,
         gathered_rows=tokens.size * bool(t.gather),
         decoding_us=rows * t.types.block_k * weight_us,
-        scaled_area=rows * width * t.types.promotes * is_swapped,
+        scaled_area=rows * width * t.types.promotes * (1 if is_swapped else _UNSWAPPED_SHARE),
         steps=t.k_tiles(problem) * t.layers,
         stored=stored,
         instructions=stored * effort.of_epilogue(epilogue.output),
@@ -139,7 +138,6 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         multicasts=t.multicast_size > 1,
         gathers=bool(t.gather),
         decodes=bool(t.codes),
-        copy_us=_total(groups.sizes) * size * problem.k * byte_us * bool(problem.a.indexing and not t.gather),
     )
 
 
@@ -176,5 +174,4 @@ def microseconds(w: Work, r: Rates) -> Any:
     apart = _total(norm(r.order, busy, memory, energy))
     together = norm(r.order, _total(busy), _total(memory), _total(energy))
     mixing = w.groups_at_once / (w.groups_at_once + r.mixed_groups)
-    start = r.launch + r.multicast * w.multicasts + _COPY_FACTOR * w.copy_us + _COPY_US * (w.copy_us > 0)
-    return start + spread + apart + mixing * (together - apart)
+    return r.launch + r.multicast * w.multicasts + spread + apart + mixing * (together - apart)

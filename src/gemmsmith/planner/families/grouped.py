@@ -30,7 +30,7 @@ from gemmsmith.lang import F16, F32
 from gemmsmith.planner import grouped, tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
 from gemmsmith.planner.families import hopper, mma, portable
-from gemmsmith.planner.families.gathering import as_if_strided, copy_of_rows, gathers
+from gemmsmith.planner.families.gathering import as_if_strided, gathers
 from gemmsmith.planner.interleaved import interleaved_pair, whole_stack
 from gemmsmith.planner.launches import Fusion, Launches
 from gemmsmith.planner.products import product_of
@@ -95,7 +95,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     if any(x.storage and (pins.pack or not _can_decode(x)) for x in pair):
         return Fusion(reads_a, b=True)
     are_alike = len({(x.strides, x.alignment, Codes.of(x)) for x in pair}) == 1
-    has_room = (pins.block_n or 0) < 256 and name == "persistent"
+    has_room = (pins.swap is False or (pins.block_n or 0) < 256) and name == "persistent"
     return Fusion(reads_a, b=True, b_count=2 if are_alike and has_room else 1)
 
 
@@ -231,16 +231,10 @@ def _add_persistent(
             device.clusters[x.cluster - 1], tokens.total, columns.total * len(bs)
         )
 
-    # A kernel that doesn't gather reads a copy. Its stand-in doesn't, so that it serves every M.
-    copies = a.indexing and not kernel.tiling.gather
-    copied = problem.with_matrices(copy_of_rows(launches, a), bs) if copies else problem
-
     def launch_of(chosen: range, x: KernelSpec | None = None) -> Launch:
         x = x or prices.stand_in
         room = device.clusters[x.cluster - 1] * x.blocks_per_multiprocessor
-        return group_tiles.launch(
-            x, problem if x.tiling.gather else copied, offsets, chosen, band_for(x), room
-        )
+        return group_tiles.launch(x, problem, offsets, chosen, band_for(x), room)
 
     for chosen in turns:
         launches.add(launch := launch_of(chosen, kernel), _PURPOSE, partial(launch_of, chosen))

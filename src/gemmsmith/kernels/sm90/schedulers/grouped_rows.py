@@ -2,8 +2,6 @@
 
 A thread has only two rows, so it reads two of the tokens' scales for each K tile. With the operands swapped,
 it would read one for each of its columns. The price is that tokens come 64 at a time, and not 16.
-
-It never gathers. Warps that copy a tile beside these MMAs delay them by more than a copy beforehand takes.
 """
 
 from __future__ import annotations
@@ -44,7 +42,7 @@ class GroupedRows(GroupSchedulerSpec):
         return _RowScheduler(self, block, args, arrays, memory)
 
     def operand_arguments(self, tiling: Tiling, problem: Problem) -> dict[str, Argument]:
-        found = tiling.arguments(problem) | tiling.a.arguments("a", problem.a)
+        found = tiling.arguments(problem) | ({} if tiling.gather else tiling.a.arguments("a", problem.a))
         for name, experts in zip(tiling.operand_names[1:], problem.bs, strict=True):
             found |= tiling.b.arguments(name, experts.transposed())
         return found
@@ -56,17 +54,18 @@ class _RowScheduler(GroupScheduler):
     ) -> None:
         super().__init__(spec, block, args, arrays, memory, MMA_M, MMA_M)
         t = block.tiling
-        self.tokens = args.tensor_map("a", t.types.a)
+        self.tokens = [] if t.gather else [args.tensor_map("a", t.types.a)]
         self.experts = [
             (args.tensor_map(x, t.types.b), arrays.batch.strides(x)[0]) for x in t.operand_names[1:]
         ]
-        self.tensor_maps = [self.tokens, *(x for x, _ in self.experts)]
+        self.tensor_maps = [*self.tokens, *(x for x, _ in self.experts)]
 
     def loads_of(self, col: Value, start: Value, tokens: Value, expert: Value) -> Iterator[Sequence[Load]]:
         t, (of_a, of_b) = self.block.tiling, self.block.shares()
         policy = lang.cache_policy(self.experts_stream != 0)
         for k_tile in loop(0, self.k_tiles, unroll=1):
-            yield [Load(t.a, self.tokens, 0, start, k_tile, t.a.stage_bytes, *of_a)] + [
+            loads = [Load(t.a, x, 0, start, k_tile, t.a.stage_bytes, *of_a) for x in self.tokens]
+            yield loads + [
                 Load(t.b, x, expert * step, col, k_tile, t.b.stage_bytes, *of_b, policy=policy)
                 for x, step in self.experts
             ]
