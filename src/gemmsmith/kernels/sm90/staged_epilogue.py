@@ -114,7 +114,9 @@ class _Immediate(Epilogue):
     def __init__(self, warp: WarpEpilogue, mainloop: Mainloop) -> None:
         self.warp, self.mainloop = warp, mainloop
         # A narrow main loop leaves some accumulators alone. New ones would cost it the time to clear those.
-        self.acc = mainloop.accumulators() if mainloop.tiling.widths else None
+        # But an epilogue that reads a matrix needs their registers.
+        is_kept = mainloop.tiling.widths and not any(x.access.varies_down for x in warp.store.arrays.inputs)
+        self.acc = mainloop.accumulators() if is_kept else None
 
     def begin(self, work: Work) -> Sequence[Registers]:
         self.corner, acc = work.corner(), self.acc or self.mainloop.accumulators()

@@ -187,7 +187,10 @@ class _BoundSplitKEpilogue(Epilogue):
         first = (block.warp * s.split + s.part) * 32 + block.thread % 32
         stride, together = self.threads * s.split, 1
         if isinstance(stride, int):
-            together = max((x for x in range(1, 16 // spec.split + 1) if runs % (x * stride) == 0), default=1)
+            most = (
+                min(16 // spec.split, 4 if arrays.inputs else 8) if block.tiling.widths else 16 // spec.split
+            )
+            together = max((x for x in range(1, most + 1) if runs % (x * stride) == 0), default=1)
         for start in loop(first, runs, stride * together, unroll=1):
             loaded = []
             for run in (start + i * stride for i in range(together)):
