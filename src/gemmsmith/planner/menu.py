@@ -24,7 +24,7 @@ class TileConfig(NamedTuple):
         return self.cluster_m * self.cluster_n * self.split
 
 
-# For fp16 and bf16, summed in float32
+# For fp16 and bf16, summed in float32. A plain product has ANY_WIDTH and ONE_WIDTH instead.
 MENU = (
     # Large products. The odd sizes are there to fill the last wave.
     *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 240, 224, 192, 160, 144)),
@@ -107,7 +107,7 @@ ANY_WIDTH = (
     *_each("ping_pong", 64, (256,), ((1, 1),)),
     *_each("ping_pong", 64, (192, 64), ((1, 1), (1, 2), *_FOURS)),
     *_each("ping_pong", 64, (128,), _PAIRS + _FOURS),
-    # Few tiles and a long K. These split it only through scratch memory,
+    # Few tiles and a long K. These split it through scratch memory,
     *_each("split_k", 192, (192, 160), ((1, 1), (1, 2))),
     *_each("split_k", 128, (208, 144), ((1, 1), (2, 2))),
     *_each("split_k", 128, (112,), ((1, 2), (1, 4))),

@@ -187,9 +187,9 @@ class _BoundSplitKEpilogue(Epilogue):
         first = (block.warp * s.split + s.part) * 32 + block.thread % 32
         stride, together = self.threads * s.split, 1
         if isinstance(stride, int):
-            most = (
-                min(16 // spec.split, 4 if arrays.inputs else 8) if block.tiling.widths else 16 // spec.split
-            )
+            most = 16 // spec.split
+            if block.tiling.widths:  # its further addresses would spill
+                most = min(most, 4 if arrays.inputs else 8)
             together = max((x for x in range(1, most + 1) if runs % (x * stride) == 0), default=1)
         for start in loop(first, runs, stride * together, unroll=1):
             loaded = []
