@@ -40,7 +40,7 @@ def test_every_tile_reads_its_operands_in_place(target, tile, kernel, dtype, lay
 def test_16_bit_rows_at_odd_addresses_need_no_copy(target, layouts):
     tile = [(64, 64), (32, 32), (128, 64), (64, 16)][layouts]
     params = gs.Params(kernel="mma", block_m=tile[0], block_n=tile[1], swap=False, split=1)
-    a, b = integers((35, 141), BF16), integers((141, 21), BF16, seed=1)
+    a, b = integers((35, 301), BF16), integers((301, 21), BF16, seed=1)
     orders = [Layout(column_major=bool(layouts & bit), grain=1, gap=2) for bit in (1, 2)]
     target.check_product(a, b, orders, DENSE, params=params)
     assert target.on_gpu or len(target.simulator.launches) == 1

@@ -159,7 +159,8 @@ def _is_read_unaligned(problem: Problem, x: Matrix, dtype: DType) -> bool:
     may_transpose = x.dtype.itemsize == 2 or problem.sum_dtype == F64
     alignment = max(row_alignment(x), row_alignment(x.transposed()) * may_transpose)
     is_suited = _is_bare(problem) and x.dtype == dtype and x.dtype.itemsize > 1
-    narrowest = NARROWEST_ASYNC_COPY if problem.k > _MOST_BLOCKING_K else x.dtype.itemsize
+    may_block = problem.k <= _MOST_BLOCKING_K or max(problem.m, problem.n) <= 2 * _NARROW  # each is read once
+    narrowest = x.dtype.itemsize if may_block else NARROWEST_ASYNC_COPY
     return is_suited and alignment >= (narrowest if _is_copy_wasted(problem) else VECTOR_BYTES)
 
 
