@@ -101,8 +101,10 @@ def test_many_uneven_groups_give_the_bits_of_the_swapped_kernel(cluster):
     given = {"scale_a": torch.rand(m, 18, device="cuda"), "scale_b": torch.rand(96, 18, 7, device="cuda")}
     swapped = gs.grouped_matmul(x, w.mT, offsets, params=gs.Params(swap=True), **given)
     assert swapped[:-5].any(1).all()
-    for _ in range(20):
-        assert torch.equal(gs.grouped_matmul(x, w.mT, offsets, params=rows(cluster), **given), swapped)
+    order = torch.randperm(m, device="cuda")
+    gathered = gs.gather(x.view(torch.uint8)[order].view(x.dtype), order.argsort())
+    for tokens in [x, gathered if cluster[1] == 1 else x] * 10:
+        assert torch.equal(gs.grouped_matmul(tokens, w.mT, offsets, params=rows(cluster), **given), swapped)
 
 
 def layer(m, *, gathers, **keywords):
