@@ -11,18 +11,19 @@ from support.targets import Target, cases
 import gemmsmith as gs
 from gemmsmith import lang
 from gemmsmith.backends.device import H200, MODELS
+from gemmsmith.planner.candidates import build
 from gemmsmith.planner.menu import MENU, ONE_WIDTH
 
 # The first two get every tile of MENU. test_any_width.py has the wide tiles that the others get.
-USES = ("in_place", "unaligned", "plain", "bias", "residual", "fp32")
+USES = ("one_width", "unaligned", "plain", "bias", "residual", "fp32")
 
 
 def source_of(variant, use):
+    if use == "one_width":
+        return lang.to_cuda(build(variant.design, variant.swap, None, variant.form(), H200).kernel.program)
     a, b, out = variant.samples()
     bias, residual = Target().output((64,), a.dtype), Target().output(out.shape, a.dtype, variant.out_layout)
     epilogues = {"bias": lambda acc: acc + bias, "residual": lambda acc: gs.relu(acc + bias) + residual}
-    if use == "in_place":
-        epilogues[use] = lambda acc: acc + out
     if use == "unaligned":
         out = Target().output(out.shape, out.dtype, variant.out_layout._replace(gap=1))
     return gs.explain(a, b, out=out, epilogue=epilogues.get(use), params=variant.params(), device=H200).source
