@@ -134,6 +134,11 @@ def test_an_array_is_multiplied_in_place_by_our_matrices(name):
         SQUARE * ours
 
 
+def test_our_matrices_can_be_found_among_arrays():
+    ours = gs.Diagonal(np.ones(3))
+    assert [np.ones(3), ours].index(ours) == 1
+
+
 def test_a_product_in_place_keeps_the_arrays_shape_and_kind():
     whole, row = np.ones((2, 3), int), np.ones((1, 3))
     with pytest.raises(TypeError, match="same_kind"):

@@ -62,7 +62,7 @@ _NOT_ARRAYS: set[type] = {Operand}  # every leaf is looked up here, and `isinsta
 
 
 class _Ufuncs:
-    """`__array_ufunc__`, by which `array @= matrix` works in place and every other ufunc fails at once.
+    """`__array_ufunc__`, by which `array @= matrix` works in place and other arithmetic fails at once.
 
     NumPy reads it from the class. CuPy reads it from the instance, and leaves `@` to us only if it is None.
     """
@@ -75,6 +75,8 @@ class _Ufuncs:
     def _apply(
         self, _: Any, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (), axes: Any = None, **more: Any
     ) -> Any:
+        if ufunc in (np.equal, np.not_equal):  # `matrix in items` compares it with any arrays there
+            return ufunc is np.not_equal
         if ufunc is not np.matmul or method != "__call__" or more or axes not in self._IN_PLACE_AXES:
             return NotImplemented
         result = Formatted.matmul(*inputs)
