@@ -129,6 +129,19 @@ def test_a_split_must_be_whole_clusters():
         gs.explain(a, a.copy().T, params=gs.Params(split=5, cluster_k=2), device=H200)
 
 
+@pytest.mark.parametrize("kernel", ["mma", "portable", "thin"])
+def test_only_hoppers_kernel_splits_k_in_a_cluster(kernel):
+    a = np.empty((128, 4096), BF16)
+    with pytest.raises(ValueError, match=f"the {kernel} kernel has no clusters"):
+        gs.explain(a, a.copy().T, params=gs.Params(kernel=kernel, cluster_k=2), device=H200)
+
+
+def test_an_invariant_product_is_not_split_in_a_cluster():
+    a = np.empty((128, 4096), BF16)
+    with pytest.raises(ValueError, match="cluster_k can't be 2"):
+        gs.explain(a, a.copy().T, params=gs.Params(cluster_k=2), batch_invariant=True, device=H200)
+
+
 @pytest.mark.parametrize(("m", "n"), [(285, 5504), (5504, 285)])
 def test_neighbouring_tiles_share_the_larger_operand(m, n):
     a, b = np.empty((m, 4096), BF16), np.empty((n + -n % 8, 4096), BF16)

@@ -205,6 +205,16 @@ def test_the_space_is_wider_than_the_menu_and_starts_with_the_planners_choice():
     assert all(gs.explain(a, b, params=x, device=H200).params == x for x in found[-5:])
 
 
+@pytest.mark.parametrize("pins", [{"split": 4, "cluster_k": 1}, {"cluster_k": 2}, {"split": 12}])
+def test_the_space_keeps_a_pinned_split(pins):
+    a, b = np.empty((32, 8192), BF16), np.empty((8192, 32), BF16)
+    tile = {"block_m": 64, "cluster_m": 1, "cluster_n": 1}
+    found = LibrarySpace(problem(a, b), H200, pins | tile, 12).candidates
+    assert len(found) > 2
+    for params in found:
+        assert pins.items() <= ({"cluster_k": params.split} | params.pinned()).items()
+
+
 def _zeros(*shape):
     return np.zeros(shape, F16)
 

@@ -46,6 +46,14 @@ class Params:
         if self.kernel not in (None, *KERNELS):
             raise ValueError(f"params: kernel must be one of {', '.join(KERNELS)}, not {self.kernel!r}")
 
+    @property
+    def has_clusters(self) -> bool:
+        return max(self.cluster_m or 1, self.cluster_n or 1, self.cluster_k or 1) > 1
+
+    @property
+    def splits_k(self) -> bool:
+        return max(self.split or 1, self.cluster_k or 1) > 1
+
     def pinned(self) -> dict[str, str | int]:
         return {name: x for name in self.__dataclass_fields__ if (x := getattr(self, name)) is not None}
 

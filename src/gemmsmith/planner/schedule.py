@@ -42,9 +42,10 @@ class Plan(Launches):
             product.is_planned = True
         if not (product.is_prepared or self.is_pinned):
             self.is_first = product.is_prepared = True
-        if problem.batch_invariant and (pins.split or 1) > 1:
+        if problem.batch_invariant and pins.splits_k:
+            name = "split" if (pins.split or 1) > 1 else "cluster_k"
             raise ValueError(
-                f"params: batch_invariant=True sums K in one part, so split can't be {pins.split}"
+                f"params: batch_invariant=True sums K in one part, so {name} can't be {getattr(pins, name)}"
             )
         result = problem.result
         self.choice: Choice | None = None

@@ -92,7 +92,7 @@ class Search:
         self.problem, self.device, self.pins, self.oriented = problem, device, pins, orientations(problem)
         self.parts = parts_of(pins) if pins.split or menu or problem.batch_invariant else None  # or any
         self.forms = {swap: Form.of(x) for swap, x in self.oriented.items()}
-        asked = _within_a_cluster(pins)
+        asked = within_a_cluster(pins)
         self.menu = menu or _menu(
             tuple(self.forms.items()), device, asked, problem.batch_invariant, problem.max_sms is not None
         )
@@ -323,14 +323,16 @@ def parts_of(params: Params) -> int:
     return max(1, split // (params.cluster_k or (_PAIR if split > MOST_IN_CLUSTER else split)))
 
 
-def _within_a_cluster(pins: Params) -> Params:
+def within_a_cluster(pins: Params) -> Params:
     """Return the pins with a `split` that counts only the blocks of one cluster."""
     if not pins.split:
         return replace(pins, split=pins.cluster_k, cluster_k=None) if pins.cluster_k else pins
     if pins.cluster_k and pins.split % pins.cluster_k:
         raise ValueError(f"params: split={pins.split} must be a multiple of cluster_k={pins.cluster_k}")
-    if pins.split > MOST_PARTS or (pins.split > MOST_IN_CLUSTER and pins.split % (pins.cluster_k or _PAIR)):
-        raise ValueError(f"params: a split above {MOST_IN_CLUSTER} must be even, and {MOST_PARTS} at most")
+    if pins.split > MOST_PARTS:
+        raise ValueError(f"params: split can be {MOST_PARTS} at most, not {pins.split}")
+    if pins.split > MOST_IN_CLUSTER and pins.split % (pins.cluster_k or _PAIR):
+        raise ValueError(f"params: a split above {MOST_IN_CLUSTER} must be even, or have cluster_k=1")
     if pins.split == 1 or pins.kernel not in (None, "split_k"):
         return pins
     return replace(pins, kernel="split_k", split=pins.split // parts_of(pins), cluster_k=None)

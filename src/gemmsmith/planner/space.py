@@ -15,7 +15,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.wgmma import Types
 from gemmsmith.planner.candidates import Form, build
 from gemmsmith.planner.menu import TileConfig
-from gemmsmith.planner.search import Candidates, Search, priced_candidates, with_group
+from gemmsmith.planner.search import Candidates, Search, priced_candidates, with_group, within_a_cluster
 
 _AXES = {
     "kernel": ("persistent", "ping_pong", "split_k"),
@@ -38,7 +38,7 @@ def promising(problem: Problem, device: Device, pins: Params, budget: int) -> li
     for swap in (False, True) if pins.swap is None else (pins.swap,):
         transposed = problem.transposed() if swap else problem
         form = Form.of(transposed)
-        for config in _configs(transposed, device, pins):
+        for config in _configs(transposed, device, within_a_cluster(pins)):
             with contextlib.suppress(ValueError):
                 built.append(build(config, swap, pins.stages, form, device))
     priced = Search(problem, device, pins, Candidates(built, device)).ranked(problem.m) if built else []

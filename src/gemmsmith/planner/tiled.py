@@ -140,7 +140,7 @@ def priced(name: str, menu: Menu, problem: Problem, device: Device, pins: Params
 
 def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
     """Check the pins, and return the values that they leave for `swap`."""
-    if (pins.cluster_m or 1) * (pins.cluster_n or 1) > 1:
+    if pins.has_clusters:
         raise ValueError(f"params: the {name} kernel has no clusters")
     if (pins.split or 1) > _MOST_TILED_PARTS:
         raise ValueError(f"params: split can be up to {_MOST_TILED_PARTS}, not {pins.split}")

@@ -64,7 +64,7 @@ def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
     """Only the types count, as they are after any transform. Either Hopper kernel gives "persistent"."""
     if pins.kernel not in (None, *KERNELS):
         raise ValueError(f"params: a grouped product's kernel is one of {', '.join(KERNELS)}")
-    if (pins.split or 1) > 1:
+    if pins.splits_k:
         raise ValueError("params: a grouped product doesn't split K")
     refusals = {
         "persistent": "takes no groups of float32"

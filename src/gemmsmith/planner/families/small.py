@@ -69,7 +69,8 @@ def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
 
 def priced(problem: Problem, device: Device, pins: Params) -> list[Way]:
     """Return every way to run the product, the fastest first."""
-    ways, fixed = [], {"swap": False, "stages": 1, "split": 1, "cluster_m": 1, "cluster_n": 1, "lanes": 1}
+    ones = "stages", "split", "cluster_m", "cluster_n", "cluster_k", "lanes"
+    ways, fixed = [], {"swap": False, **dict.fromkeys(ones, 1)}
     for height, width in TILES:
         if found := _fitted(problem, height, width, device):
             kernel, tile, run = found

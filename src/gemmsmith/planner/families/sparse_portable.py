@@ -56,7 +56,7 @@ def _reading(problem: Problem, device: Device) -> tuple[int, bool]:
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
-    if (pins.cluster_m or 1) * (pins.cluster_n or 1) > 1 or pins.stages not in (None, 2):
+    if pins.has_clusters or pins.stages not in (None, 2):
         raise ValueError("params: the portable kernel has 2 stages, and no clusters")
     if (pins.split or 1) > MOST_PARTS:
         raise ValueError(f"params: split can be up to {MOST_PARTS}, not {pins.split}")

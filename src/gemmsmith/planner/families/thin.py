@@ -91,7 +91,7 @@ class Prices:
     """A product's fastest tile, lanes and split for every M."""
 
     def __init__(self, product: Product, device: Device, pins: Params) -> None:
-        if (pins.cluster_m or 1) * (pins.cluster_n or 1) > 1:
+        if pins.has_clusters:
             raise ValueError("params: the thin kernel has no clusters")
         if pins.lanes not in (None, *_LANES):
             raise ValueError(f"params: lanes must be a power of two up to {THREADS}, not {pins.lanes}")
