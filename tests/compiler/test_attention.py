@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as attend  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+import gemmsmith as gs  # noqa: E402
 import gemmsmith.torch as gt  # noqa: E402
 from gemmsmith.torch.compiler import attention, backend  # noqa: E402
 
@@ -68,6 +69,18 @@ def edited(q):
     return mask
 
 
+def edited_through_data(q):
+    mask = below(q)
+    mask.data[4:, 0] = False
+    return mask
+
+
+def edited_in_a_list(q):
+    mask = below(q)
+    torch._foreach_mul_([mask[4:]], [~below(q, -8)[4:]])
+    return mask
+
+
 CONSTANT_MASKS = {
     "causal": (below, True),
     "added": (lambda q: torch.full((TOKENS, TOKENS), -math.inf, device=q.device).triu(1).to(q.dtype), True),
@@ -76,6 +89,8 @@ CONSTANT_MASKS = {
     "a window": (lambda q: below(q) & ~below(q, -8), False),
     "a mild bias": (lambda q: torch.where(below(q), 0.0, -2.0).to(q.dtype), False),
     "edited in place": (edited, False),
+    "edited through data": (edited_through_data, False),
+    "edited in a list": (edited_in_a_list, False),
     "random": (lambda q: below(q) | (torch.rand(TOKENS, TOKENS, device=q.device) > 2), False),
     "from the input": (lambda q: below(q) | (q[0, 0, :, :1] > 100), False),
 }
@@ -109,6 +124,26 @@ def changes_the_copy(x):
 def test_heads_share_their_keys_only_if_the_copies_are_equal(device, repeat, heads):
     found = rewritten(lambda q, k, v: attend(q, repeat(k), repeat(v), below(q)), *inputs_of(device, TOKENS))
     assert found == ("without_mask", heads)
+
+
+def test_a_repeat_of_one_head_sees_later_writes(device):
+    def updated(q, k, v):
+        keys, values = expanded(k), expanded(v)
+        v[:, :, 0] = 5
+        return attend(q, keys, values, below(q))
+
+    assert rewritten(updated, *inputs_of(device, TOKENS, groups=1)) == ("without_mask", 1)
+
+
+def test_a_result_with_its_tokens_first_can_still_be_viewed():
+    def tokens_first(*inputs):
+        q, k, v = (x.permute(1, 2, 0, 3) for x in inputs)
+        result = attend(q, k, v, below(q))
+        return result.permute(2, 0, 1, 3).view(TOKENS, 2, -1)
+
+    with gs.simulate("sm_90"):  # PyTorch's CPU kernel keeps the queries' layout
+        found = rewritten(tokens_first, *torch.randn(3, TOKENS, 2, HEADS, WIDTH, dtype=torch.bfloat16))
+    assert found == ("without_mask", HEADS)
 
 
 def test_dropout_and_masks_that_are_not_square(device):

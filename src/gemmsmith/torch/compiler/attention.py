@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch._subclasses import FakeTensor
@@ -30,6 +30,7 @@ from gemmsmith.torch.compiler.nodes import are_same
 from gemmsmith.torch.fusion_report import Fusion, described
 
 _MOST_QUERIES = 8  # so that the scores take less memory than the copies of the keys and values did
+_Order: TypeAlias = tuple[int, ...]  # a tensor's axes, from the largest stride to the smallest
 
 
 class _Attention(NamedTuple):
@@ -79,9 +80,9 @@ def _simplify(node: Node, causality: Callable[[Node, int, int], bool | None]) ->
         fusion_report.note(Fusion(0, f"{shape} attention as products"))
     else:
         return False
-    shared = [_before_repeat(x) if repeats > 1 else x for x in (given.key, given.value)]
-    is_transposed = result.transpose(1, 2).is_contiguous()
-    node.args, node.kwargs = (given.query, *shared, given.scale, result.dtype, is_transposed, *settings), {}
+    shared = [_before_repeat(x, node) if repeats > 1 else x for x in (given.key, given.value)]
+    order = tuple(sorted(range(4), key=result.stride, reverse=True))
+    node.args, node.kwargs = (given.query, *shared, given.scale, result.dtype, order, *settings), {}
     return True
 
 
@@ -133,10 +134,11 @@ def _repeats(node: Node) -> int:
     return int(count) if is_merged and is_expanded else 1
 
 
-def _before_repeat(node: Node) -> Node:
-    """Return a node with each head once."""
+def _before_repeat(node: Node, reader: Node) -> Node:
+    """Return a node with each head once, and with the values that `reader` finds in `node`."""
     source = node.args[0]
-    with node.graph.inserting_before(node):
+    is_view = example_of(node).stride(1) == 0  # repeating a single head needs no copy
+    with node.graph.inserting_before(reader if is_view else node):
         if name_of(node) != "repeat_interleave":
             source = node.graph.call_function(torch.squeeze, (source.args[0], 2))
         # A later node may change the source in place. If none does, Inductor drops this copy.
@@ -151,24 +153,22 @@ def _flash_takes(query: Any, key: Any, value: Any, dtype: Any, is_causal: bool) 
     )
 
 
-def _laid_out(result: Any, is_transposed: bool) -> Any:
+def _laid_out(result: Any, order: _Order) -> Any:
     """Give the result its original strides, which later views rely on."""
-    return result.transpose(1, 2).contiguous().transpose(1, 2) if is_transposed else result.contiguous()
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 def without_mask(
-    query: Any, key: Any, value: Any, scale: Any, _: Any, is_transposed: bool, dropout: Any, is_causal: bool
+    query: Any, key: Any, value: Any, scale: Any, _: Any, order: _Order, dropout: Any, is_causal: bool
 ) -> Any:
     is_grouped = query.shape[1] != key.shape[1]
     result = scaled_dot_product_attention(
         query, key, value, dropout_p=dropout, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
     )
-    return _laid_out(result, is_transposed)
+    return _laid_out(result, order)
 
 
-def as_products(
-    query: Any, key: Any, value: Any, scale: Any, dtype: Any, is_transposed: bool, mask: Any
-) -> Any:
+def as_products(query: Any, key: Any, value: Any, scale: Any, dtype: Any, order: _Order, mask: Any) -> Any:
     """Compute attention in `dtype`, with the heads that share their keys as the rows of one product."""
     heads, width, groups = query.shape[:3], query.shape[3], key.shape[:2]
     with torch.autocast(query.device.type, enabled=False):
@@ -182,4 +182,4 @@ def as_products(
         totals = weights.sum(-1, keepdim=True).clamp_min(1).reshape(*groups, -1, 1)
         weights = weights.to(dtype).reshape(*groups, -1, key.shape[2])
         result = matmul(weights, value, epilogue=lambda acc: acc / totals, out_dtype=dtype)
-    return _laid_out(result.reshape(*heads, -1), is_transposed)
+    return _laid_out(result.reshape(*heads, -1), order)
