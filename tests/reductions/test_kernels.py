@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.layouts import COLUMNS
 from support.numbers import BF16, F32, integers, normal, operands, product
 from support.reductions import KINDS, check_reduction
 from support.targets import cases, on
@@ -92,6 +93,15 @@ def test_a_block_keeps_its_rows_states_along_a_strip(target, rows, cluster):
     found = gs.explain(a, b, epilogue=lambda acc: acc.argmin(-1), device="sm_90", **keywords)
     assert "strips" in found.steps[1]
     check(target, a, b, [("argmin", -1), ("logsumexp", -1)], lambda x: x + 90, **keywords)
+
+
+def test_the_spare_strip_of_a_column_major_operand_is_aligned(target):
+    a, b = integers((9, 16)), integers((16, 130), seed=1)
+    given = target.input(a, COLUMNS), target.input(b)
+    params = gs.Params(kernel="ping_pong", block_m=64, block_n=48, cluster_m=1, cluster_n=1, swap=False)
+    keywords = {"epilogue": lambda acc: acc.argmax(-1), "params": params, "max_sms": 1}
+    assert "strips_bfloat16_m" in gs.explain(*given, device="sm_90", **keywords).steps[0]
+    check_reduction(target.result(gs.matmul(*given, **keywords)), "argmax", product(a, b), -1)
 
 
 @pytest.mark.parametrize("columns", [48, 160])

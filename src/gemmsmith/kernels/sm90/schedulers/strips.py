@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
@@ -72,6 +72,8 @@ class StripScheduler(dense.PingPongScheduler):
     def __init__(self, block: Block, args: Arguments, arrays: Arrays) -> None:
         super().__init__(block, args, arrays)
         self.end_row = arrays.rows
+        if not block.tiling.a.k_major:  # TMA faults unless a box starts at a multiple of 16 bytes
+            self.end_row = (arrays.rows + VECTOR_BYTES - 1) & -VECTOR_BYTES
 
     def set_up(self, releasers: int) -> None:
         self.first_pair = lang.block_index() // self.block.cluster
