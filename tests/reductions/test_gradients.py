@@ -140,6 +140,13 @@ def test_a_product_with_a_vector(shapes):
     assert_follows(ours, lambda a, b: (a @ b).logsumexp(-1) * 2, randoms(shapes), 1e-12)
 
 
+def test_a_vector_times_a_batch_with_a_factor_for_each_matrix():
+    def ours(a, b, v):
+        return gs.matmul(a, b, epilogue=lambda acc: acc.logsumexp(-1) * v)
+
+    assert_follows(ours, lambda a, b, v: (a @ b).logsumexp(-1) * v, randoms([(4,), (3, 4, 5), (3,)]), 1e-12)
+
+
 def test_einsum_tuples_and_transforms():
     def ours(a, b, c):
         gated = gs.matmul(a, (b, c), transform_a=gs.tanh, epilogue=lambda g, u: (g * u).amax(1))

@@ -30,10 +30,26 @@ def run_as_matrices(framework: Framework, call: Call) -> Any:
     if len(call.a.shape) == 1:
         call = call.with_matrices(as_array, a=True, result=True)
         call = call.with_matrices(lambda x: x[..., None, :] if x.ndim else x, a=True, result=True)
+        call = _with_row_axis_last(call)
     found = framework.run(*call.flatten())
     if type(found) is not tuple:
         return found.reshape(shapes[0])
     return tuple([x.reshape(shape) for x, shape in zip(found, shapes, strict=True)])
+
+
+def _with_row_axis_last(call: Call) -> Call:
+    """Move the new row axis to the end of each array that only meets values whose columns are gone."""
+    if not reduces(call.epilogue.expression):
+        return call
+    parts, reductions = split(call.epilogue.expression), reductions_of(call)
+    moved = {
+        i
+        for _, (first, *_), arithmetic in parts.reduced
+        if arithmetic and reductions[first][1:] == (-1, False)
+        for i in set(arithmetic.arrays) - set(parts.values.arrays)
+    }
+    arrays = [x.mT if i in moved and x.ndim else x for i, x in enumerate(call.epilogue.arrays)]
+    return call._replace(epilogue=call.epilogue._replace(arrays=tuple(arrays)))
 
 
 def _with_axes_from_end(call: Call, like: Call, shift: int = 0) -> Call:
