@@ -159,6 +159,16 @@ def test_activations_follow_the_checkpoint(name, expected, tmp_path):
     assert error_of(ours(IDS).logits, reference(IDS).logits) < 0.2
 
 
+@pytest.mark.exhaustive
+def test_our_own_checkpoint_keeps_its_activations(tmp_path):
+    written(tmp_path, name="fp8_rows")
+    (ours := opened(tmp_path, activations="fp8")).save_pretrained(tmp_path / "ours")
+    again = from_pretrained(tmp_path / "ours", dtype=torch.float32, activations="fp8")
+    assert torch.equal(again(IDS).logits, ours(IDS).logits)
+    with pytest.raises(ValueError, match="can't be opened with activations=None"):
+        from_pretrained(tmp_path / "ours", activations=None)
+
+
 def edited(folder, tensors=(), **settings):
     """Add tensors to the quantized checkpoint, and settings to its quantization_config."""
     saved, config = read(folder / "quantized")

@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from gemmsmith.torch.accounting import shown
 from gemmsmith.torch.converting import convert
+from gemmsmith.torch.weights.packed import PackedWeight
 from gemmsmith.transformers import importer, quantizer
 from gemmsmith.transformers.files import QUANTIZED
 from gemmsmith.transformers.methods import method_for
@@ -68,8 +69,21 @@ def from_pretrained(
     lacked = [key for key in missing if model_class is None or re.search(r"(layers?|h|blocks?)\.\d", key)]
     if source and lacked:
         raise ValueError(f"this checkpoint lacks {shown(lacked)}")
+    if not is_imported and activations != "auto":
+        _check_saved_activations(model, activations)
     convert(model)
     return (model, report) if wants_report else model
+
+
+def _check_saved_activations(model: Any, asked: str | None) -> None:
+    """Our own checkpoints aren't repacked, and the order of fp8 codes depends on their activations."""
+    for name, x in model.named_modules():
+        matrix = x._matrix if isinstance(x, PackedWeight) else None  # an offloaded weight has none
+        if matrix is not None and matrix.format == "fp8" and matrix.activations != asked:
+            raise ValueError(
+                f"gemmsmith saved {name} with activations={matrix.activations!r}, so it can't be opened "
+                f"with activations={asked!r}. Leave that out, or open the original checkpoint."
+            )
 
 
 def _check_is_dense(unread: list[str]) -> None:
