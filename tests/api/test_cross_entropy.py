@@ -137,7 +137,7 @@ def test_large_vocabularies_with_no_wait_and_the_same_bits(target, shape, chunk_
 @on("torch_gpu")
 @pytest.mark.parametrize("keywords", [{}, {"label_smoothing": 0.1}], ids=str)
 @pytest.mark.exhaustive
-def test_a_weight_so_large_that_its_products_are_pinned(target, keywords):
+def test_a_large_weight_in_several_chunks(target, keywords):
     inputs, classes = drawn(4700, 65_539, 2048, torch.bfloat16, "cuda", 2)
     found, expected = (
         results(f, [x.to(dtype) for x in inputs[:2]], classes, **keywords)

@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
@@ -54,15 +53,7 @@ _LEAST_TOKENS = 2048
 # With fewer multiply-adds than this, a product takes a GPU less time than the small kernels here do.
 _LEAST_TERMS = 2**36
 _LEAST_CLASSES = 4096  # With fewer, it takes less time than the passes over x do.
-# A weight with this many elements fills an H200 with any tile, and these params measured faster there.
-_LARGE = 2**27
-_EXPONENTIALS = Params(cluster_m=2, cluster_n=1, group=64)  # x stays in the L2, and the weight is read once
-# Reading and writing the weight's gradient in float32 crowds the L2, and multicast eases that.
-_ADDING = Params(kernel="ping_pong", block_m=128, block_n=192, cluster_m=2, cluster_n=1, group=2)
-_LAST = replace(_ADDING, block_n=128, stages=4, group=1)
-# The product for x's gradient splits K if it has few tiles. Stream-K's scratch would add to the peak.
-_FEW_TILES = Params(kernel="split_k", block_m=128, block_n=256, cluster_m=1, cluster_n=1, split=16)
-_MANY_TILES = Params(kernel="persistent")
+_FULL_WAVE = 2**22  # A result with this many elements has a tile for each SM of a Hopper GPU.
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
 _TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its settings
@@ -106,11 +97,11 @@ def _chunk_sizes(weight: Any, asked: int | None) -> tuple[int, int]:
     weight has few features. Those of the last tokens must leave room for the rounded gradient. A small weight
     has none, since a pass rounds its gradient in less time than their launches take.
     """
-    classes, depth = map(int, weight.shape)
-    least = ceil_div(5 * depth, 4)
+    classes, features = map(int, weight.shape)
+    least = ceil_div(5 * features, 4)
     most = asked or max(least, min(_TOKENS, 4 * least), _FEW_ELEMENTS // classes)
     is_worth_it = weight.requires_grad and (asked or weight.numel() > _FEW_ELEMENTS)
-    return most, max(0, most - depth) if is_worth_it else 0
+    return most, max(0, most - features) if is_worth_it else 0
 
 
 def _last_tokens(tokens: int, most: int) -> Any:
@@ -155,13 +146,15 @@ def _finished(gradient: Any, factor: Any, like: Any, last: tuple[Any, Any] | Non
         epilogues.final_gradient, earlier=gradient, factor=factor, boost=_boost(like) if last else 1
     )
     if last:
-        return matmul(*last, epilogue=function, out_dtype=like.dtype, params=_on_hopper(like, _LAST))
+        return matmul(*last, epilogue=function, out_dtype=like.dtype)
     return elementwise(gradient, function, out_dtype=like.dtype)
 
 
-def _on_hopper(weight: Any, params: Params | None) -> Params | None:
-    is_large = weight.is_cuda and weight.dtype.itemsize == 2 and weight.numel() >= _LARGE
-    return params if is_large and torch.cuda.get_device_capability(weight.device)[0] == 9 else None
+def _without_stream_k(out: Any, x: Any) -> Params | None:
+    """Return params that keep Stream-K's scratch out of the peak memory, where it would gain little."""
+    is_large = x.is_cuda and x.dtype.itemsize == 2 and out.numel() >= _FULL_WAVE
+    is_hopper = is_large and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] == 9
+    return Params(kernel="persistent") if is_hopper else None
 
 
 def _boost(x: Any) -> float:
@@ -240,11 +233,7 @@ class _Chunks:
             offsets = torch.where(chunk.is_counted, others, math.inf)
         given = {"offsets": offsets, "classes": chunk.classes, **logit}
         outs = (out, sums) if self.shares is None else (out, sums, smoothed)
-        product(
-            epilogue=recorded(epilogues.exponentials, **given, shares=self.shares),
-            out=outs,
-            params=_on_hopper(self.loss.weight, _EXPONENTIALS),
-        )
+        product(epilogue=recorded(epilogues.exponentials, **given, shares=self.shares), out=outs)
         found = {"offsets": offsets, "sums": sums, "smoothed": None if self.shares is None else smoothed}
         if out.dtype == torch.float16:
             return found
@@ -289,12 +278,8 @@ class _Chunks:
             if not start and self.shares is not None:
                 earlier |= {"shares": self.shares[:, None], "counted_x": self.class_counted_x}
             added = recorded(epilogues.running_sum, boost=boost, **earlier)
-            matmul(
-                exponentials.T, scaled, epilogue=added, out=of_weight, params=_on_hopper(loss.weight, _ADDING)
-            )
+            matmul(exponentials.T, scaled, epilogue=added, out=of_weight)
         if chunk.x_gradient is not None:
-            size = chunk.x.numel()
-            by_size = _FEW_TILES if size <= 2**20 else _MANY_TILES if size >= 2**22 else None
             finish = recorded(
                 epilogues.x_gradient,
                 scales=scales,
@@ -308,7 +293,7 @@ class _Chunks:
                 loss.weight,
                 epilogue=finish,
                 out=chunk.x_gradient,
-                params=_on_hopper(loss.weight, by_size),
+                params=_without_stream_k(chunk.x_gradient, chunk.x),
             )
         if of_bias is not None:
             added = recorded(epilogues.running_sum, boost=boost, earlier=of_bias if start else None)

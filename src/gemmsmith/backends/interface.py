@@ -59,6 +59,7 @@ class Launch:
     arguments: Mapping[str, Argument]  # by parameter name
     cluster: int = 1  # blocks in a cluster
     may_start_early: bool = True  # allows programmatic dependent launch, to overlap the previous kernel
+    compiles_slowly: bool = False  # several times as slowly as its stand-in
 
 
 # A launcher takes `values`, which are one call's addresses and scalars, and a stream's handle.

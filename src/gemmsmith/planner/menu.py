@@ -95,6 +95,9 @@ def _each(
     return [TileConfig(kernel, block_m, n, *x, split) for n in widest for x in multicasts]
 
 
+# If neither operand is K-major, this tile measures about 20% slower than its price, and isn't used.
+FLATTEST = TileConfig("ping_pong", 64, 256)
+
 # The menu of such a product. These kernels can also swap the operands and transpose each tile on its way out,
 # so that either M or N comes in fine steps. A small tile waits for the L2, so more blocks share its loads.
 ANY_WIDTH = (
@@ -104,7 +107,7 @@ ANY_WIDTH = (
     *_each("persistent", 192, (112,), _PAIRS + _FOURS),
     *_each("persistent", 256, (160,), _PAIRS),
     *_each("ping_pong", 128, (192, 144), _PAIRS),
-    *_each("ping_pong", 64, (256,), ((1, 1),)),
+    FLATTEST,
     *_each("ping_pong", 64, (192, 64), ((1, 1), (1, 2), *_FOURS)),
     *_each("ping_pong", 64, (128,), _PAIRS + _FOURS),
     # Few tiles and a long K. These split it through scratch memory,

@@ -35,11 +35,12 @@ def bind(
     for place, launch in enumerate(launches):
         if context.is_ready(launch.program):
             continue
-        if (other := stand_ins.stand_in(place)) and context.is_ready(other.program):
+        other = stand_ins.stand_in(place)
+        is_ready = other is not None and context.is_ready(other.program)
+        if other and (is_ready or launch.compiles_slowly):
             interim[place] = other
             missing.append(launch.program)
-        else:
-            must_wait = True
+        must_wait |= not is_ready
 
     def needed() -> Iterator[Program]:
         yield from (x.program for x in interim if x.program not in context.functions)

@@ -203,7 +203,8 @@ class KernelSpec:
     def launch(self, clusters: int, result: Result, arguments: dict[str, Argument]) -> Launch:
         """`result` lies as the tiles do. The `arguments` are the scheduler's and the operands'."""
         arguments |= self.epilogue.arguments(self.tiling, result)
-        return Launch(self.program, clusters * self.cluster, arguments, self.cluster)
+        blocks, has_widths = clusters * self.cluster, bool(self.tiling.widths)  # each has its own main loop
+        return Launch(self.program, blocks, arguments, self.cluster, compiles_slowly=has_widths)
 
 
 @cache
