@@ -98,6 +98,15 @@ def test_no_new_m_compiles_or_traces_in_the_caller(fake, jobs, monkeypatch):
     assert 10 < len(jobs) < 60
 
 
+def test_a_first_call_leaves_a_kernel_with_many_widths_to_a_worker(jobs):
+    jobs.held = True
+    with fake_cuda(compiles=True) as driver:
+        start = bound(4096)
+        assert kernel_run_by(start, driver) == STAND_IN
+        jobs.finish()
+        assert kernel_run_by(start, driver) == BEST
+
+
 def test_a_first_call_starts_no_worker_and_prepares_other_rows_even_after_a_pinned_one(jobs):
     jobs.held = True
     with fake_cuda(compiles=True) as driver:

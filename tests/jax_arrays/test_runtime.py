@@ -147,9 +147,9 @@ def test_the_gpus_handler_with_the_simulator_for_a_gpu(on_cpu, monkeypatch):
     monkeypatch.setattr(ffi, "stream", lambda frame: 7)
     monkeypatch.setattr(memory, "device_of", lambda address: 0)
     monkeypatch.setattr(memory, "StreamMemory", Memory)
-    x = np.ones((24, 13), np.float16)
-    pinned = gs.Params(kernel="mma")
-    assert (np.asarray(jax.jit(lambda x: gs.linear(x, x, params=pinned))(x)) == 13).all()
+    x = np.ones((24, 130), np.float16)
+    pinned = gs.Params(kernel="mma", split=2)
+    assert (np.asarray(jax.jit(lambda x: gs.linear(x, x, params=pinned))(x)) == 130).all()
     assert taken
     assert simulator.launches
     handler.bound_on.cache_clear()

@@ -109,14 +109,14 @@ def _layout(data: Any, shape: tuple[int, int], index: Recording) -> Operand:
     return Operand(data, layout=Part(IndexedLayout(_concrete(shape), index.expression), *index[1:]))
 
 
-def _matrix(sizes: Any, held_dtype: Any, is_transposed: bool, as_a: Any, as_b: Any) -> Operand:
+def _matrix(sizes: Any, held_dtype: Any, turned: bool, as_a: Any, as_b: Any) -> Operand:
     form, (data, *arrays) = as_a
     if type(form) is Coding:
-        return Operand(data, is_transposed, encoding=Part(form, tuple(arrays)))
+        return Operand(data, turned, encoding=Part(form, tuple(arrays)))
     if type(form) is Blocks:
-        (by_rows, of_rows), (by_columns, of_columns) = (as_b, as_a) if is_transposed else (as_a, as_b)
+        (by_rows, of_rows), (by_columns, of_columns) = (as_b, as_a) if turned else (as_a, as_b)
         form, arrays = BlockPattern(by_rows, by_columns), [*of_rows[1:], *of_columns[1:]]
-    return Operand(data, is_transposed, structure=Part(form, tuple(arrays)))
+    return Operand(data, turned, structure=Part(form, tuple(arrays)))
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
