@@ -89,6 +89,12 @@ def test_bfloat16_is_no_less_accurate_than_unfused(target, scale):
     check_error(inputs[:2], classes, **IN_CHUNKS)
 
 
+def test_a_chunk_has_some_tokens():
+    (x, w, _), classes = drawn()
+    with pytest.raises(ValueError, match="batch_chunk_size must be a positive whole number"):
+        gs.linear_cross_entropy(x, w, classes, options=SimpleNamespace(batch_chunk_size=-1))
+
+
 @on("torch_simulator", "torch_gpu")
 def test_tokens_that_share_a_target_add_to_one_row(target):
     (x, w, bias), classes = drawn(20, 5, 8, torch.float64, target.device)

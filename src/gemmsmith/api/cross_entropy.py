@@ -58,6 +58,8 @@ def linear_cross_entropy(
         )
     xp = namespace_of(input)
     _check_settings(reduction, ignore_index, label_smoothing, softcap)
+    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+        raise ValueError(f"batch_chunk_size must be a positive whole number or None, not {chunk_size!r}")
     has_probabilities = _check_arrays(input, linear_weight, target, linear_bias, weight)
     if has_probabilities and ignore_index is not None:
         raise ValueError("ignore_index is for targets that are classes, and these are probabilities")
