@@ -100,7 +100,12 @@ def gated(p):
 
 
 def reduced(axis):
-    return lambda p: p.finish(lambda acc: gs.sum(acc, axis=axis), lambda acc: acc.sum(axis=axis))
+    def row(p):
+        p.finish(lambda acc: gs.sum(acc, axis=axis), lambda acc: acc.sum(axis=axis))
+        if p.column == "Dense":  # or one block would span the axis, as it does only in small products
+            p.pins |= {"kernel": "persistent", "block_m": 64, "block_n": 64}
+
+    return row
 
 
 def result_of(dtype):

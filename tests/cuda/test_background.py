@@ -260,9 +260,10 @@ def test_with_real_workers_and_then_in_a_second_process(tmp_path, is_writable):
     if not is_writable:
         cache.write_text("a file")
     environment = {"GEMMSMITH_CACHE": str(cache), "GEMMSMITH_COMPILE_WORKERS": "2"}
-    assert run_python(CALLS, **environment) == "128x128 128x256"
+    best = best_plan(problems.dense(4096, 14336, 4096), H200, NO_PINS).launches[0].program.name[-7:]
+    assert run_python(CALLS, **environment) == f"128x128 {best}"
     if is_writable:
-        assert run_python(NO_TRACES, CALLS, **environment) == "128x256 128x256"
+        assert run_python(NO_TRACES, CALLS, **environment) == f"{best} {best}"
 
 
 @pytest.mark.exhaustive

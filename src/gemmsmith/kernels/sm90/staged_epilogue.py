@@ -98,7 +98,8 @@ class Staged(EpilogueSpec):
 def _spare_slots(block: Block, store: OutputStore, first: int, is_last: Value | None) -> SpareSlots | None:
     """Give subtiles from `first` on the place of their warpgroup's rows of A, which no other one reads."""
     t, count = block.tiling, len(store.subtiles.in_order)
-    if is_last is None or not t.widths:
+    would_spill = t.ping_pong and any(x.access.varies_down for x in store.arrays.inputs)
+    if is_last is None or not t.widths or would_spill:
         return None
     tile_bytes = MMA_M * t.k_bytes
     mine = block.pipeline.data + (block.warpgroup * t.mma_tiles * tile_bytes + block.warp % 4 * SUBTILE_BYTES)

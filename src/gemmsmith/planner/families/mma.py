@@ -205,6 +205,8 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
         is_light = words <= 2 and problem.a.dtype.itemsize == 2 and problem.k % 64 == 0
         tallest = 64 if is_light and _divides(_OPERATOR_TILES[0], problem) else 32 if words < 4 else 16
         tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m <= tallest)
+        if problem.a.dtype.itemsize > 2:  # a thread of the others has so many copies that it would spill
+            tiles = tuple(x for x in tiles if x.threads >= x.block_m + x.block_n + 32)
     if problem.a.storage and problem.b.storage:  # it would decode both at once, and spill
         tiles = tuple(x for x in tiles if x.block_n > 64)
     if problem.batch_invariant and problem.a.dtype != F64:  # it has no step of 64 bytes
