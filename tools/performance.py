@@ -55,6 +55,8 @@ def overview_lines(reports):
         ("bf16, random shapes", "cuBLAS"): shapes(reports, ["fresh"]),
         ("fp32, fp64 and complex64", "cuBLAS"): cases(reports, ["wide_types"], ["cuBLAS"]),
         ("Tiny, thin and extreme shapes", "cuBLAS"): cases(reports, ["corners", "extremes"], ["cuBLAS"]),
+        ("The same in CuPy, by the wall clock", "CuPy"): cases(reports, ["libraries"], ["cupy.matmul"]),
+        ("The same in JAX, one call at a time", "JAX"): cases(reports, ["libraries"], ["jnp.matmul"]),
         ('precision="split"', "cuBLAS"): shapes(reports, ["split"])
         + cases(reports, ["residues"], ["cuBLAS"]),
         ("Symmetric products", "cuBLAS's GEMM"): cases(reports, ["symmetric"], ["cuBLAS"]),
