@@ -199,7 +199,7 @@ SPECIAL = {
 def test_the_special_kernels_compile(kernel, architecture, launches):
     with gs.simulate(architecture):
         SPECIAL[kernel]()
-    assert kernel in [launch.program.name.split("_")[0] for launch in launches]
+    assert any(f"{launch.program.name}_".startswith(f"{kernel}_") for launch in launches)
     for launch in launches:
         assert backends.resources_of(launch.program, architecture).spill_bytes == 0
 
