@@ -13,7 +13,7 @@ from gemmsmith import lang
 from gemmsmith.backends import cuda
 from gemmsmith.backends.cuda import bound_kernel
 from gemmsmith.backends.device import MODELS
-from gemmsmith.backends.interface import Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Launch, Number, Region, TensorMapSpec
 from gemmsmith.lang import F32
 
 HIGH = 2**47  # it doesn't fit 32 bits
@@ -26,7 +26,7 @@ def scaling(args):
 
 def bound(alpha=Number(2), rows=8):  # noqa: B008
     a, out = (Region(slot, F32, (rows, 8), (16, 1)) for slot in range(2))
-    arguments = {"a": Boxes(a, (8, 8), 0), "out": out, "alpha": alpha}
+    arguments = {"a": TensorMapSpec(a, (8, 8), 0), "out": out, "alpha": alpha}
     return cuda.gpu(0).bind([Launch(lang.trace(scaling, "scaling", threads=32), 7, arguments)])
 
 
@@ -86,7 +86,9 @@ def test_a_repeated_launch_follows_addresses_streams_and_contexts(fake, alpha):
 
 
 def test_the_driver_gets_a_tensor_map_with_its_innermost_axis_first(fake):
-    a = Boxes(Region(0, F32, (3, 100, 40), (4800, 48, 1)), (1, 16, 32), 128, tf32=True, fetched_bytes=256)
+    a = TensorMapSpec(
+        Region(0, F32, (3, 100, 40), (4800, 48, 1)), (1, 16, 32), 128, tf32=True, fetched_bytes=256
+    )
     arguments = {"a": a, "out": a.region, "alpha": 1.0}
     cuda.gpu(0).bind([Launch(lang.trace(scaling, "scaling", threads=32), 7, arguments)])([HIGH], 0)
     driver = fake.driver

@@ -14,7 +14,7 @@ from gemmsmith import lang
 from gemmsmith.backends import hip
 from gemmsmith.backends.hip import compiler
 from gemmsmith.backends.hip.bound_kernel import BoundKernel
-from gemmsmith.backends.interface import Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Launch, Number, Region, TensorMapSpec
 from gemmsmith.lang import BOOL, F32, F64, I32, I64
 
 OUT = Region(0, F32, (64,), (1,))
@@ -124,7 +124,7 @@ def test_the_largest_launch_that_hip_allows(fake):
         (launch(2**26), "67,108,864 blocks of 64 threads, and HIP allows 4,294,967,295"),
         (launch(shared_bytes=65_537), "65,537 bytes of shared memory, and AMD Instinct MI300X has 65,536"),
         (Launch(program(), 2, ARGUMENTS, cluster=2), "needs a Hopper GPU"),
-        (Launch(program(), 2, {**ARGUMENTS, "out": Boxes(OUT, (8,), 0)}), "needs a Hopper GPU"),
+        (Launch(program(), 2, {**ARGUMENTS, "out": TensorMapSpec(OUT, (8,), 0)}), "needs a Hopper GPU"),
     ],
 )
 def test_a_launch_that_cannot_run_is_refused_before_anything_is_loaded(fake, refused, message):

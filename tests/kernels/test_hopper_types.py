@@ -33,7 +33,7 @@ class Kind(NamedTuple):
 
     @property
     def keywords(self):
-        return {"precision": self.precision, "acc_dtype": F16 if self.types.sums == F16 else None}
+        return {"precision": self.precision, "acc_dtype": F16 if self.types.sum_dtype == F16 else None}
 
 
 def scaled(a_rows, b_rows):
@@ -90,7 +90,9 @@ def check(target, kind, shape, params, *layouts, **more):
 def is_valid(kind, design, swap):
     of_cols = kind.types.scale_rows[0 if swap else 1]
     is_large = design.block_n >= 128
-    return not (of_cols == 1 and is_large) and not (design.kernel == "stream_k" and kind.types.sums == F16)
+    return not (of_cols == 1 and is_large) and not (
+        design.kernel == "stream_k" and kind.types.sum_dtype == F16
+    )
 
 
 def designs(first_tier):

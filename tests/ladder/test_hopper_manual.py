@@ -10,7 +10,7 @@ from support.targets import parameters
 from gemmsmith import lang
 from gemmsmith.backends import cuda
 from gemmsmith.backends.device import H200
-from gemmsmith.backends.interface import Boxes, Launch, Region
+from gemmsmith.backends.interface import Launch, Region, TensorMapSpec
 from gemmsmith.backends.simulator import Simulator
 from gemmsmith.kernels import ceil_div
 from gemmsmith.lang import F16, F32, U64
@@ -47,7 +47,7 @@ def run(request):
 
         arrays = [box.astype(F16), np.eye(16, 64, dtype=F16), np.zeros((128, count), dtype)]
         a, b, out = (Region(i, x.dtype, x.shape, (x.shape[1], 1)) for i, x in enumerate(arrays))
-        arguments = {"box": Boxes(a, a.shape, 128), "eye": Boxes(b, b.shape, 128), "out": out}
+        arguments = {"box": TensorMapSpec(a, a.shape, 128), "eye": TensorMapSpec(b, b.shape, 128), "out": out}
         launches = [Launch(lang.trace(kernel, "look", threads=128), 1, arguments)]
         if request.param == "simulator":
             Simulator(H200).bind(launches)([x.ctypes.data for x in arrays], 0)

@@ -10,7 +10,7 @@ import pytest
 from gemmsmith import lang
 from gemmsmith.backends import cuda
 from gemmsmith.backends.device import H200
-from gemmsmith.backends.interface import Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Launch, Number, Region, TensorMapSpec
 from gemmsmith.backends.simulator import SimulationError, Simulator
 
 
@@ -34,7 +34,7 @@ def _launch(kernel, threads, blocks, cluster, given):
     arguments, values, declarations = {}, [], {}
     for slot, (name, x) in enumerate(given.items()):
         if isinstance(x, Mapped):
-            arguments[name] = Boxes(region_of(slot, x.array), x.box, x.swizzle, x.tf32)
+            arguments[name] = TensorMapSpec(region_of(slot, x.array), x.box, x.swizzle, x.tf32)
             declarations[name], value = (lang.Arguments.tensor_map, x.array.dtype), x.array
         elif isinstance(x, Textured):
             arguments[name] = region_of(slot, x.array)

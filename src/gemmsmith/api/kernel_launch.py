@@ -12,7 +12,7 @@ import numpy as np
 from gemmsmith import lang
 from gemmsmith.arrays import CPU
 from gemmsmith.backends.device import H200
-from gemmsmith.backends.interface import Argument, Backend, Boxes, Launch, Launcher, Number
+from gemmsmith.backends.interface import Argument, Backend, Launch, Launcher, Number, TensorMapSpec
 from gemmsmith.core.view import View
 from gemmsmith.lang.program import Parameter
 from gemmsmith.runtime.context import backend_for, current
@@ -66,7 +66,7 @@ def launch(
             if view.device != device:
                 raise ValueError(f"`{name}` and `{array_parameters[0].name}` must be on the same device")
             is_map = parameter.kind == "tensor_map"
-            arguments[name] = Boxes(view.region, tuple(x.box), x.swizzle) if is_map else view.region
+            arguments[name] = TensorMapSpec(view.region, tuple(x.box), x.swizzle) if is_map else view.region
         values: list[int | float] = [*addresses]
         for parameter in program.parameters:
             if parameter.kind == "scalar":

@@ -155,12 +155,12 @@ class Derivative:
         saving = spec._replace(epilogue=spec.epilogue._replace(expression=self.epilogue.forward))
         usual = types_of_any(saving.with_options(out_dtype=(*types.results, *[None] * count)), dtypes)
         saved = usual.results[-count:]
-        is_narrow = types.sums.kind == "f" and types.multiplied[0].itemsize < 4
+        is_narrow = types.sum_dtype.kind == "f" and types.multiplied[0].itemsize < 4
         has_wide_result = any(x.kind == "f" and x.itemsize >= 4 for x in types.results)
         # A finite result may come from a sum that doesn't fit in float16.
         if types.multiplied[0] == F16 or (is_narrow and has_wide_result and not spec.options.autocast):
             saved = (F32,) * count
-        elif not is_inexact(types.sums):
+        elif not is_inexact(types.sum_dtype):
             saved = tuple([F32 if x == F64 else x for x in saved])
         return saving.with_options(out_dtype=(*types.results, *saved))
 

@@ -85,7 +85,7 @@ def _terms(passes: Passes, place: int) -> Terms:
         a = _reshaped(passes, a, (math.prod(a.shape[:-1]), a.shape[-1]))
     operator, own, k = passes.call.operator, passes.call.options, a.shape[-1]
     assert operator
-    semiring, sums = replace(operator.kind, has_indices=False), passes.derivative.types.sums
+    semiring, sums = replace(operator.kind, has_indices=False), passes.derivative.types.sum_dtype
     options = Options(sums, acc_dtype=sums, batch_invariant=own.batch_invariant, max_sms=own.max_sms)
     call = Call(a, (b,), PLAIN, options, operator=operator._replace(kind=semiring))
     term: Term = _TERM

@@ -66,7 +66,7 @@ class Terms(NamedTuple):
             Recording(IDENTITY, tuple([self.arrays[i] for i in order if self.sides[i] == side]), ())
             for side in (LEFT, RIGHT, OWN)
         )
-        framework, dtype, (*batch, m, n) = passes.ops.framework, passes.derivative.types.sums, self.shape
+        framework, dtype, (*batch, m, n) = passes.ops.framework, passes.derivative.types.sum_dtype, self.shape
         shapes = (*batch, m, self.k), (*batch, self.k, n)
         a, b = passes.ops.apply(
             lambda x: tuple([framework.broadcast_to(framework.empty((), dtype, x), y) for y in shapes]),

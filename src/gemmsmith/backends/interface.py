@@ -31,7 +31,7 @@ def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple
     return sum(x for x in spans if x < 0), sum(x for x in spans if x > 0) + itemsize
 
 
-class Boxes(NamedTuple):
+class TensorMapSpec(NamedTuple):
     """A tensor map, with which TMA copies `box`-shaped tiles of `region`. The last stride must be 1."""
 
     region: Region
@@ -47,7 +47,7 @@ class Number(NamedTuple):
     slot: int
 
 
-Argument: TypeAlias = int | float | Number | Region | Boxes
+Argument: TypeAlias = int | float | Number | Region | TensorMapSpec
 
 
 @dataclass(frozen=True)

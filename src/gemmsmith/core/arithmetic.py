@@ -42,38 +42,38 @@ def types(
         names = " or ".join(map(str, takers))
         raise TypeError(f"precision={precision!r} is for {names} operands, and these are {a}")
     if _is_byte(a):
-        sums, result = I32, I32
+        sum_dtype, result = I32, I32
     elif rank(a) == rank(F32) and a.itemsize < 4:
-        sums, result = F32, BF16 if is_fp8(a) else a
+        sum_dtype, result = F32, BF16 if is_fp8(a) else a
     else:
-        sums, result = a, a
+        sum_dtype, result = a, a
     if operator:
-        return _with_operator(a, b, sums, result, acc_dtype, operator)
-    asked = sums if acc_dtype is None else numpy_dtype(acc_dtype)
-    allowed = [sums] if precision else [sums, *{F16: [F16], F32: [F64]}.get(a, [])]
+        return _with_operator(a, b, sum_dtype, result, acc_dtype, operator)
+    asked = sum_dtype if acc_dtype is None else numpy_dtype(acc_dtype)
+    allowed = [sum_dtype] if precision else [sum_dtype, *{F16: [F16], F32: [F64]}.get(a, [])]
     if asked not in allowed:
         raise TypeError(f"this product of {a} can be summed in {' or '.join(map(str, allowed))}, not {asked}")
     return asked, result
 
 
 def _with_operator(
-    a: DType, b: DType, sums: DType, result: DType, acc_dtype: Any, operator: Any
+    a: DType, b: DType, sum_dtype: DType, result: DType, acc_dtype: Any, operator: Any
 ) -> tuple[DType, DType]:
-    """Return an operator's accumulator and result types, given the plain product's `sums` and `result`."""
+    """Return an operator's accumulator and result types, given those of the plain product."""
     if operator.takes_complex:
         if a not in (np.complex64, np.complex128):
             raise TypeError(f"this operator takes complex64 or complex128 operands, not {a}")
-        sums = result = np.finfo(a).dtype
-    elif sums not in C_NAMES:
+        sum_dtype = result = np.finfo(a).dtype
+    elif sum_dtype not in C_NAMES:
         raise TypeError(f"this operator takes booleans, integers and real floats, not {a}")
     # the extreme of their type stands for infinity
     elif _is_byte(a) and any(map(math.isinf, operator.zeros)):
-        sums = result = np.promote_types(a, b)
+        sum_dtype = result = np.promote_types(a, b)
     if acc_dtype is None:
-        return sums, result
+        return sum_dtype, result
     asked = numpy_dtype(acc_dtype)
-    if asked not in C_NAMES or asked in NARROW_FLOATS or not np.can_cast(sums, asked):
-        raise TypeError(f"with an operator, {a} can be summed in {sums} or a wider type, not {asked}")
+    if asked not in C_NAMES or asked in NARROW_FLOATS or not np.can_cast(sum_dtype, asked):
+        raise TypeError(f"with an operator, {a} can be summed in {sum_dtype} or a wider type, not {asked}")
     return asked, result if rank(a) >= rank(F32) else asked
 
 

@@ -64,7 +64,7 @@ def check(
         kind = call.operator.kind
         if type(kind) is RecordedMmaOperator:
             kind = kind.for_operands(types.multiplied[0], call.options.precision)
-        operator = _typed(kind, types.sums)
+        operator = _typed(kind, types.sum_dtype)
         own = zip(call.operator.numbers, operator.number_dtypes or (), strict=True)
         number_dtypes = number_dtypes | dict(own)
     builder = _Builder(call, types, shape, first_number=len(views) + len(new) + later_results)
@@ -98,19 +98,19 @@ def check_outs(call: Call) -> None:
         )
 
 
-def _typed(operator: Any, sums: DType) -> Operator:
+def _typed(operator: Any, sum_dtype: DType) -> Operator:
     """Return the operator for this accumulator type.
 
     An Operator with no key may close over values that change, so it is traced each time.
     """
     is_fixed = not isinstance(operator, Operator) or operator.key is not None
-    typed: Operator = _typed_once(operator, sums) if is_fixed else operator.typed(sums)
+    typed: Operator = _typed_once(operator, sum_dtype) if is_fixed else operator.typed(sum_dtype)
     return typed
 
 
 @lru_cache(maxsize=256)
-def _typed_once(operator: Any, sums: DType) -> Any:
-    return operator.typed(sums)
+def _typed_once(operator: Any, sum_dtype: DType) -> Any:
+    return operator.typed(sum_dtype)
 
 
 class _Builder:
@@ -139,7 +139,7 @@ class _Builder:
             bs=bs,
             result=self.result(self.epilogue(), results, m, n, types.acc, tile_call),
             value_count=self.first_number + number_count,
-            sum_dtype=types.sums,
+            sum_dtype=types.sum_dtype,
             precision=options.precision,
             scales=(self.scales([call.a], a.rows, is_left=True), self.scales(call.bs, bs[0].cols)),
             transforms=(

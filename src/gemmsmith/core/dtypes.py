@@ -24,7 +24,7 @@ from gemmsmith.lang import BF16, F16, F32, I64, DType
 class Types(NamedTuple):
     operands: tuple[DType, DType]  # of a and of the right operands, as they are read
     multiplied: tuple[DType, DType]  # of the same, after their transforms
-    sums: DType  # the narrowest type that the accumulators may have
+    sum_dtype: DType  # the narrowest type that the accumulators may have
     acc: DType  # of the accumulators, as the epilogue sees them
     computed: tuple[DType, ...]  # of the epilogue's values, before they are rounded
     results: tuple[DType, ...]
@@ -57,11 +57,13 @@ def types_of(spec: Spec, dtypes: tuple[Any, ...]) -> Types:
     has_layout = any(type(form) is IndexedLayout for x in call.operands for form in formats_of(x))
     if operator and operator.takes_complex and (of_a or of_b or has_layout):
         raise TypeError("an operator on complex numbers takes no transform or Layout. Apply it first.")
-    sums, usual = arithmetic.types(*multiplied, options.acc_dtype, options.precision, operator)
+    sum_dtype, usual = arithmetic.types(*multiplied, options.acc_dtype, options.precision, operator)
     _check_scales(call)
-    acc = F32 if sums == F16 else with_room_for_indices(sums) if has_indices(operator) else sums
+    acc = (
+        F32 if sum_dtype == F16 else with_room_for_indices(sum_dtype) if has_indices(operator) else sum_dtype
+    )
     computed = typed(call.epilogue, acc)
-    return Types((a, b), multiplied, sums, acc, computed, _results(call, acc, computed, usual), numbers)
+    return Types((a, b), multiplied, sum_dtype, acc, computed, _results(call, acc, computed, usual), numbers)
 
 
 def types_of_any(spec: Spec, dtypes: tuple[Any, ...]) -> Types:

@@ -106,11 +106,11 @@ class RecordedMmaOperator:
             raise TypeError(f"an MmaOperator multiplies real floats, not {dtype}. Convert the operands.")
         return replace(self, rounded_to=F16 if is_fp8(dtype) else dtype, is_tf32=precision == "tf32")
 
-    def typed(self, sums: DType) -> Operator:
+    def typed(self, sum_dtype: DType) -> Operator:
         """Return the same sums as an Operator, which NumPy and the portable kernel can run too."""
         factors = (only_output(self.factors, i)[0] for i in range(self.factors.outputs))
         pairs = tuple([tuple([(next(factors), next(factors)) for _ in range(n)]) for n in self.counts])
-        terms = Terms(pairs, self.rounded_to, self.is_tf32, number_dtypes(self.factors, sums, ()))
+        terms = Terms(pairs, self.rounded_to, self.is_tf32, number_dtypes(self.factors, sum_dtype, ()))
 
         def accumulate(totals: list[list[Any]], a: list[Value], b: list[Value], *numbers: Value) -> None:
             of_a, of_b = (
@@ -141,4 +141,4 @@ class RecordedMmaOperator:
             key=terms,
             number_dtypes=terms.number_dtypes,
             terms=terms,
-        ).typed(sums)
+        ).typed(sum_dtype)

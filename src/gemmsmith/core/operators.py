@@ -52,9 +52,9 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`accumulate(sums, a, b, *numbers)` takes one k: it updates each `sums[y][x]` from `a[y]` and `b[x]`.
+    """`accumulate(acc, a, b, *numbers)` takes one k: it updates each `acc[y][x]` from `a[y]` and `b[x]`.
 
-    It is written in the kernel language. If `zero` is a tuple, so is each element of `sums`, and the epilogue
+    It is written in the kernel language. If `zero` is a tuple, so is each element of `acc`, and the epilogue
     has an accumulator for each item.
     """
 
@@ -107,14 +107,14 @@ class Operator:
         """The number of real values in an operand's element."""
         return 2 if self.takes_complex else 1
 
-    def typed(self, sums: DType) -> Operator:
-        """Return this operator for accumulators of type `sums`. Its key defaults to its generated code."""
-        zeros = tuple(zero_of(x, sums) for x in self.zeros)
+    def typed(self, sum_dtype: DType) -> Operator:
+        """Return this operator for accumulators of that type. Its key defaults to its generated code."""
+        zeros = tuple(zero_of(x, sum_dtype) for x in self.zeros)
         found = replace(
             self,
             zero=self._whole(zeros),
-            dtype=sums if self.dtype is None else self.dtype,
-            number_dtypes=self.number_dtypes or (sums,) * len(self.numbers),
+            dtype=sum_dtype if self.dtype is None else self.dtype,
+            number_dtypes=self.number_dtypes or (sum_dtype,) * len(self.numbers),
         )
         steps = (x for x in found._probe(combines=False).body.walk() if isinstance(x, Step))
         cost = max(1, costs.instructions(x.instruction.name for x in steps) / 4)
@@ -133,11 +133,11 @@ class Operator:
             def pair(count: int) -> list[Element]:
                 return [[data[next(places)] for _ in range(count)] for _ in range(2)]
 
-            sums = [pair(len(self.zeros)), pair(len(self.zeros))]
-            sums = self.step(sums, pair(self.parts), pair(self.parts), numbers)
+            acc = [pair(len(self.zeros)), pair(len(self.zeros))]
+            acc = self.step(acc, pair(self.parts), pair(self.parts), numbers)
             if combines and self.combine:
-                sums.append([self.combined(sums[0][0], sums[1][1], numbers)])
-            for value in (x for row in sums for element in row for x in element):
+                acc.append([self.combined(acc[0][0], acc[1][1], numbers)])
+            for value in (x for row in acc for element in row for x in element):
                 data[next(places)] = value
 
         return lang.trace(kernel, "probe", threads=32)
@@ -146,22 +146,22 @@ class Operator:
         return [args.scalar(f"operator_number_{i}", x) for i, x in enumerate(self.number_dtypes or ())]
 
     def step(
-        self, sums: list[list[Element]], a: list[Element], b: list[Element], numbers: Sequence[Value]
+        self, acc: list[list[Element]], a: list[Element], b: list[Element], numbers: Sequence[Value]
     ) -> list[list[Element]]:
         """Return the accumulators after one k."""
-        dtype, given = sums[0][0][0].dtype, [[self._whole(x) for x in row] for row in sums]
+        dtype, given = acc[0][0][0].dtype, [[self._whole(x) for x in row] for row in acc]
         operands = ([tuple(x) if self.takes_complex else x[0] for x in side] for side in (a, b))
         accumulate: Callable[..., object] = self.accumulate
         if accumulate(given, *operands, *numbers) is not None:
-            raise TypeError("an Operator's function returns nothing. Assign to `sums[y][x]` instead.")
+            raise TypeError("an Operator's function returns nothing. Assign to `acc[y][x]` instead.")
         return [[self._each(x, dtype) for x in row] for row in given]
 
     def combined(self, earlier: Element, later: Element, numbers: Sequence[Value]) -> Element:
         assert self.combine
         return self._each(self.combine(self._whole(earlier), self._whole(later), *numbers), later[0].dtype)
 
-    def _whole(self, sums: Sequence[Any]) -> Any:
-        return tuple(sums) if isinstance(self.zero, tuple) else sums[0]
+    def _whole(self, acc: Sequence[Any]) -> Any:
+        return tuple(acc) if isinstance(self.zero, tuple) else acc[0]
 
     def _each(self, whole: Any, dtype: DType) -> Element:
         values = whole if isinstance(whole, tuple | list) else (whole,)
@@ -174,23 +174,25 @@ def is_real_number(x: object) -> bool:
     return isinstance(x, int | float | np.integer | np.floating | np.bool_)
 
 
-def zero_of(zero: float, sums: DType) -> float:
+def zero_of(zero: float, sum_dtype: DType) -> float:
     """Where the type has no infinity, its extreme stands for one."""
-    if sums.kind == "f":
+    if sum_dtype.kind == "f":
         return float(zero)
-    least, most = (0, 1) if sums.kind == "b" else (np.iinfo(sums).min, np.iinfo(sums).max)
+    least, most = (0, 1) if sum_dtype.kind == "b" else (np.iinfo(sum_dtype).min, np.iinfo(sum_dtype).max)
     if math.isinf(zero):
         return most if zero > 0 else least
     if not (least <= zero <= most and zero == int(zero)):
-        raise ValueError(f"the operator's zero, {zero}, is not a value of {sums}. Use operands that hold it.")
+        raise ValueError(
+            f"the operator's zero, {zero}, is not a value of {sum_dtype}. Use operands that hold it."
+        )
     return int(zero)
 
 
-def working_dtype(sums: DType) -> DType:
+def working_dtype(sum_dtype: DType) -> DType:
     """Return the type to compute in. Integers are unsigned, since only those wrap in C++."""
-    if sums.kind in "biu":
-        return U64 if sums.itemsize == 8 else U32
-    return sums if sums.itemsize == 8 else F32
+    if sum_dtype.kind in "biu":
+        return U64 if sum_dtype.itemsize == 8 else U32
+    return sum_dtype if sum_dtype.itemsize == 8 else F32
 
 
 def snake(height: int, width: int) -> Iterator[tuple[int, int]]:
@@ -198,9 +200,9 @@ def snake(height: int, width: int) -> Iterator[tuple[int, int]]:
     return ((y, x) for y in range(height) for x in range(width)[:: -1 if y % 2 else 1])
 
 
-def _plus_times(sums: list[list[Value]], a: list[Value], b: list[Value]) -> None:
+def _plus_times(acc: list[list[Value]], a: list[Value], b: list[Value]) -> None:
     for y, x in snake(len(a), len(b)):
-        sums[y][x] = fma(a[y], b[x], sums[y][x]) if a[y].dtype.kind == "f" else sums[y][x] + a[y] * b[x]
+        acc[y][x] = fma(a[y], b[x], acc[y][x]) if a[y].dtype.kind == "f" else acc[y][x] + a[y] * b[x]
 
 
 PLUS_TIMES = Operator(
@@ -222,10 +224,10 @@ def complex_terms(height: int, width: int) -> Iterator[tuple[int, int, int, int]
 def complex_operator(conjugate_a: bool, conjugate_b: bool) -> Operator:
     """Return the operator that takes four real multiply-adds for each complex term."""
 
-    def accumulate(sums: list[list[Any]], a: list[Element], b: list[Element]) -> None:
+    def accumulate(acc: list[list[Any]], a: list[Element], b: list[Element]) -> None:
         for y, x, i, j in complex_terms(len(a), len(b)):
             is_negative = (i * j + i * conjugate_a + j * conjugate_b) % 2
-            total = sums[y][x] = list(sums[y][x])
+            total = acc[y][x] = list(acc[y][x])
             total[i ^ j] = fma(-a[y][i] if is_negative else a[y][i], b[x][j], total[i ^ j])
 
     def on_arrays(a: Array, b: Array) -> tuple[Array, Array]:

@@ -98,24 +98,24 @@ class RecordedSemiring:
         """The operation that `add` applies to its two values, if it does nothing else."""
         return _only_operation(self.add)
 
-    def typed(self, sums: DType) -> Operator:
-        add, multiply, zero, dtype = self.add, self.multiply, zero_of(self.zero, sums), sums
-        _check_type("add", add, sums)
-        _check_type("multiply", multiply, sums)
-        if sums.kind in "iu" and math.isinf(self.zero):
-            multiply = saturating(multiply, sums, int(zero))
-        of_add, of_multiply = number_dtypes(add, sums, ()), number_dtypes(multiply, sums, ())
+    def typed(self, sum_dtype: DType) -> Operator:
+        add, multiply, zero, dtype = self.add, self.multiply, zero_of(self.zero, sum_dtype), sum_dtype
+        _check_type("add", add, sum_dtype)
+        _check_type("multiply", multiply, sum_dtype)
+        if sum_dtype.kind in "iu" and math.isinf(self.zero):
+            multiply = saturating(multiply, sum_dtype, int(zero))
+        of_add, of_multiply = number_dtypes(add, sum_dtype, ()), number_dtypes(multiply, sum_dtype, ())
         in_kernel, is_on_bits = (add, multiply), False
         if self.has_indices:
-            dtype = with_room_for_indices(sums)
-        elif sums == BOOL and (bit_add := on_bits(add)) and (bit_multiply := on_bits(multiply)):
+            dtype = with_room_for_indices(sum_dtype)
+        elif sum_dtype == BOOL and (bit_add := on_bits(add)) and (bit_multiply := on_bits(multiply)):
             in_kernel, dtype, is_on_bits = (bit_add, bit_multiply), U32, True
 
         def plus(x: Value, y: Value, *numbers: Value) -> Value:
             return replay(in_kernel[0], (x, y), (), numbers[: len(of_add)])[0].to(dtype)
 
         def term(x: Value, y: Value, *numbers: Value) -> Value:
-            own = dtype if is_on_bits else sums
+            own = dtype if is_on_bits else sum_dtype
             pair = [lang.minimum(z, 1) if is_on_bits else z.to(own) for z in (x, y)]  # any byte but 0 is true
             return replay(in_kernel[1], pair, (), numbers[len(of_add) :])[0].to(own).to(dtype)
 
@@ -131,16 +131,16 @@ class RecordedSemiring:
             return total, lang.where(has_changed(earlier[0], total) | (earlier[1] == 0), later[1], earlier[1])
 
         def on_arrays(a: Array, b: Array, *numbers: float) -> Any:
-            times = _of_arrays(multiply, numbers[len(of_add) :], sums)
+            times = _of_arrays(multiply, numbers[len(of_add) :], sum_dtype)
             if self.has_indices:
                 return _product_and_indices(
-                    a.astype(sums, copy=False),
-                    b.astype(sums, copy=False),
+                    a.astype(sum_dtype, copy=False),
+                    b.astype(sum_dtype, copy=False),
                     self.add_name == "maximum",
                     times,
                     zero,
                 )
-            return _product(a, b, _of_arrays(add, numbers[: len(of_add)], sums), times, zero)
+            return _product(a, b, _of_arrays(add, numbers[: len(of_add)], sum_dtype), times, zero)
 
         is_log_sum = self.add_name == "logaddexp" and zero == -math.inf
         names = tuple(map(_only_operation, in_kernel))
@@ -150,7 +150,7 @@ class RecordedSemiring:
             with_winner if self.has_indices else plus,
             numbers=(0,) * len(self.numbers),
             on_arrays=on_arrays,
-            key=(*in_kernel, str(sums)),
+            key=(*in_kernel, str(sum_dtype)),
             dtype=dtype,
             number_dtypes=of_add + of_multiply,
             term=term,
@@ -158,8 +158,8 @@ class RecordedSemiring:
             is_log_sum=is_log_sum,
             is_boolean=zero == 0
             and names == (("bitwise_or", "bitwise_and") if is_on_bits else ("logical_or", "logical_and")),
-        ).typed(sums)
-        if is_log_sum and sums.itemsize == 4:
+        ).typed(sum_dtype)
+        if is_log_sum and sum_dtype.itemsize == 4:
             return replace(typed, cost=_LOG_SUM_COST + costs.of_expression(multiply))
         # the two clamps to 0 or 1 are shared by a whole row or column of terms
         return replace(typed, cost=typed.cost - 2) if is_on_bits else typed
@@ -170,9 +170,9 @@ def has_indices(operator: Any) -> bool:
     return bool(getattr(getattr(operator, "kind", operator), "has_indices", False))
 
 
-def with_room_for_indices(sums: DType) -> DType:
+def with_room_for_indices(sum_dtype: DType) -> DType:
     """Return the type of the accumulators, if some of them hold a k."""
-    return I32 if sums.itemsize < 4 else sums
+    return I32 if sum_dtype.itemsize < 4 else sum_dtype
 
 
 def has_changed(before: Any, after: Any) -> Any:
@@ -186,11 +186,11 @@ def _only_operation(function: Expression) -> str | None:
     return parsed.steps[0].operation if is_simple else None
 
 
-def _check_type(name: str, function: Expression, sums: DType) -> None:
-    (dtype,) = result_dtypes(function, sums, ())
-    if not np.can_cast(dtype, sums, "same_kind") and not (dtype.kind == "i" and sums.kind == "u"):
+def _check_type(name: str, function: Expression, sum_dtype: DType) -> None:
+    (dtype,) = result_dtypes(function, sum_dtype, ())
+    if not np.can_cast(dtype, sum_dtype, "same_kind") and not (dtype.kind == "i" and sum_dtype.kind == "u"):
         raise TypeError(
-            f"this Semiring's {name} gives {dtype}, which sums of {sums} can't hold. "
+            f"this Semiring's {name} gives {dtype}, which sums of {sum_dtype} can't hold. "
             "Convert the operands, or pass a wider acc_dtype."
         )
 
@@ -198,8 +198,8 @@ def _check_type(name: str, function: Expression, sums: DType) -> None:
 _OfArrays = Callable[[Array, Array], Array]
 
 
-def _of_arrays(function: Expression, numbers: Sequence[float], sums: DType) -> _OfArrays:
-    return lambda x, y: evaluate(function, (x, y), (), numbers)[0].astype(sums, copy=False)
+def _of_arrays(function: Expression, numbers: Sequence[float], sum_dtype: DType) -> _OfArrays:
+    return lambda x, y: evaluate(function, (x, y), (), numbers)[0].astype(sum_dtype, copy=False)
 
 
 def _blocks(a: Array, b: Array, multiply: _OfArrays, size: int) -> Iterator[tuple[Any, int, Array]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gemmsmith.backends.interface import Argument, Boxes, Region
+from gemmsmith.backends.interface import Argument, Region, TensorMapSpec
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.lang import I32, Arguments, DType, Value, lift
@@ -86,5 +86,7 @@ def tensor_map_arguments(
     layers, unit = _layers(x)
     region = Region(x.slot, x.dtype, (layers, x.shape[-2], x.shape[-1]), (unit, x.strides[-2], 1))
     arguments = stride_arguments(name, x, unit or 1)
-    arguments[name] = Boxes(region, (1, *box), box[1] * x.dtype.itemsize * swizzled, tf32, fetched_bytes)
+    arguments[name] = TensorMapSpec(
+        region, (1, *box), box[1] * x.dtype.itemsize * swizzled, tf32, fetched_bytes
+    )
     return arguments

@@ -18,7 +18,7 @@ ROW_BYTES = 128  # of a stage. A K tile fills one such row.
 class Types(NamedTuple):
     a: DType
     b: DType
-    sums: DType = F32
+    sum_dtype: DType = F32
     in_halves: bool = False  # true if each pair of fp16 is a float32. See `copies/halves.py`.
     scale_rows: tuple[int, int] = (0, 0)  # rows of A and columns of B that share a scale; 0 with no scales
 
@@ -54,30 +54,30 @@ class Types(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether 16-bit floats go straight into float32 sums."""
-        return self.a in (F16, BF16) and self.sums == F32 and not self.in_halves
+        """Whether 16-bit floats go straight into float32 accumulators."""
+        return self.a in (F16, BF16) and self.sum_dtype == F32 and not self.in_halves
 
     @property
     def unpacked(self) -> DType:
-        """The type of the sums, once they have left the accumulators."""
-        return I32 if self.sums == I32 else F32
+        """The type of an accumulator's values, once they are unpacked from its registers."""
+        return I32 if self.sum_dtype == I32 else F32
 
     @property
     def name(self) -> str:
         parts = [x.name for x in dict.fromkeys((self.a, self.b))]
         parts += ["halves"] * self.in_halves + ["scaled"] * any(self.scale_rows)
-        return "_".join(parts + ["short_sums"] * (self.sums == F16))
+        return "_".join(parts + ["short_sums"] * (self.sum_dtype == F16))
 
     def registers(self, columns: int) -> int:
         """Return the registers that each thread needs for the accumulators of one wgmma."""
-        return columns * self.sums.itemsize // 8
+        return columns * self.sum_dtype.itemsize // 8
 
     def accumulator(self, columns: int) -> Registers:
-        return Registers.filled(self.registers(columns), 0, U32 if self.sums == F16 else self.sums)
+        return Registers.filled(self.registers(columns), 0, U32 if self.sum_dtype == F16 else self.sum_dtype)
 
     def pair(self, acc: Registers, i: int) -> Sequence[Value]:
-        """Return the sums `i` and `i + 1`, for an even `i`. They are neighbours in a row."""
-        if self.sums == F16:
+        """Return the accumulators `i` and `i + 1`, for an even `i`. They are neighbours in a row."""
+        if self.sum_dtype == F16:
             return [x.to(F32) for x in lang.unpack_pair(acc[i // 2], F16)]
         return [acc[i], acc[i + 1]]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gemmsmith import lang
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Argument, Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Argument, Launch, Number, Region, TensorMapSpec
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
@@ -104,7 +104,7 @@ class StepSchedule(Launches):
             region = Region(x.slot, x.dtype, x.shape[1:], (x.strides[1], 1))
             arguments |= {letter: region, f"{letter}_texture": region, f"{letter}_pitch": x.strides[1]}
             if letter in boxes:
-                arguments[f"{letter}_map"] = Boxes(region, boxes[letter][:2], boxes[letter][2])
+                arguments[f"{letter}_map"] = TensorMapSpec(region, boxes[letter][:2], boxes[letter][2])
         arguments |= {f"b_{name}": x for name, x in (b_arrays or {}).items()}
         blocks, cluster = params.grid(problem.m, problem.n, device)
         self.add(Launch(program, blocks, arguments, cluster), "the product")

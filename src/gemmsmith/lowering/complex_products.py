@@ -127,7 +127,7 @@ class ComplexProduct:
             return False
         if self.program.gpu is None or a.dtype not in (F32, F64):
             return False
-        return not self.call.options.precision and self.types.sums == a.dtype
+        return not self.call.options.precision and self.types.sum_dtype == a.dtype
 
     def _real_by_complex(self) -> None:
         """Multiply a real and a complex matrix. Interleaved rows count as real rows, twice as long."""

@@ -101,7 +101,7 @@ def _as_elementwise(program: Program, call: Call, types: Types) -> Call:
         return call._replace(a=_unread(program, a), bs=unread).with_options(reads_operands=False)
     if not isinstance(operator, RecordedSemiring | None) or has_block_scales(call):
         raise dense_only("scales by blocks" if has_block_scales(call) else "a gs.Operator or gs.MmaOperator")
-    arrays, empty_sum = list(given), operator.typed(types.sums).zero if operator else 0
+    arrays, empty_sum = list(given), operator.typed(types.sum_dtype).zero if operator else 0
 
     def as_sum(term: Term) -> Term:
         return (f"cast_{types.acc.name}", term) if operator else term

@@ -46,7 +46,7 @@ def _check(call: Call) -> None:
         if isinstance(x, Diagonal | Zeros):
             raise TypeError(f"return_indices=True takes no gs.{type(x).__name__}. Pass the dense matrix.")
     k = (getattr(call.a, "shape", ()) or (0,))[-1]
-    if k > _MOST_FLOAT32_K and types_for(*call.flatten()[:2]).sums == F32:
+    if k > _MOST_FLOAT32_K and types_for(*call.flatten()[:2]).sum_dtype == F32:
         raise ValueError(
             f"with float32 sums, indices and gradients take K up to {_MOST_FLOAT32_K:,}, not {k:,}. "
             "Pass acc_dtype='float64'."

@@ -234,7 +234,7 @@ def _check(config: TileConfig, form: Form, device: Device, widths: Sequence[int]
         raise ValueError(f"the {config.kernel} kernel doesn't split K. Use kernel='split_k'.")
     if config.kernel == "ping_pong" and (config.block_m > 128 or config.block_m * config.block_n > 128 * 192):
         raise ValueError("in the ping_pong kernel one warpgroup holds a tile: up to 64 x 256 or 128 x 192")
-    is_direct = not (form.types.promotes or form.types.sums == F16 or form.transform)
+    is_direct = not (form.types.promotes or form.types.sum_dtype == F16 or form.transform)
     if config.kernel == "stream_k" and (form.gather or not is_direct):
         raise ValueError(
             "the stream_k kernel takes no fp8, transform, gather, fp16 sums or precision='split'"
@@ -267,7 +267,7 @@ def _check(config: TileConfig, form: Form, device: Device, widths: Sequence[int]
 
 def _check_types(tiling: Tiling) -> None:
     types, block_n = tiling.types, tiling.block_n
-    if types.sums == I32 and block_n > 24 and block_n % 16:
+    if types.sum_dtype == I32 and block_n > 24 and block_n % 16:
         raise ValueError(f"for integers, block_n must be 8, 24 or a multiple of 16, not {block_n}")
     if types.in_halves and tiling.mma_tiles > 1:
         raise ValueError(f"with precision='split', block_m must be 192 or less, not {tiling.rows}")

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels import round_up
 from gemmsmith.planner.costs import contraction as cost
-from gemmsmith.planner.costs.contraction import Lines, Unit
+from gemmsmith.planner.costs.contraction import MatrixLayout, Unit
 
 Group: TypeAlias = str  # indices, one letter each, the outermost first
 
@@ -128,13 +128,13 @@ class Contraction:
         for (a, a_us), (b, b_us), (out, copies_out) in itertools.product(
             self._readable(self.a, batch, m, k), self._readable(self.b, batch, n, k), results
         ):
-            sides = self._lines(a or self.a, m, k), self._lines(b or self.b, n, k)
-            time_us = cost.product_us(self.unit, self.size(batch), *sides, self._lines(out, m, n))
+            sides = self._layout(a or self.a, m, k), self._layout(b or self.b, n, k)
+            time_us = cost.product_us(self.unit, self.size(batch), *sides, self._layout(out, m, n))
             if copies_out:
                 time_us += sum(cost.copy_us(2 * self._bytes(x), self.unit.device) for x in self.outs)
             yield Way(time_us + a_us + b_us + fixed_us, batch, m, n, k, swap, (a, b, *arrays), copies_out)
 
-    def _lines(self, x: Tensor, rows: Group, cols: Group) -> Lines:
+    def _layout(self, x: Tensor, rows: Group, cols: Group) -> MatrixLayout:
         down, across = (abs(x.step(group[-1:])) for group in (rows, cols))
         is_column_major = bool(down) and (down < across or not across)
         near, far = (down, across) if is_column_major else (across, down)
@@ -143,11 +143,13 @@ class Contraction:
         is_aligned &= x.alignment == VECTOR_BYTES
         shape = self.size(rows), self.size(cols)
         is_unit = near == 1 or shape == (1, 1)
-        return Lines(*shape, x.itemsize, self._bytes(x), is_column_major, is_unit, is_aligned, far)
+        return MatrixLayout(*shape, x.itemsize, self._bytes(x), is_column_major, is_unit, is_aligned, far)
 
     def _readable(self, x: Tensor, batch: Group, side: Group, k: Group) -> list[tuple[Tensor | None, float]]:
         """Return the copies of `x` that the product could read, with their times. None is `x` itself."""
-        if not self.size(side + k) or (self._merges(x, side, k) and self.unit.reads(self._lines(x, side, k))):
+        if not self.size(side + k) or (
+            self._merges(x, side, k) and self.unit.reads(self._layout(x, side, k))
+        ):
             return [(None, 0)]
         found: list[tuple[Tensor | None, float]] = []
         outer = "".join(i for i in batch if x.step(i))

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Argument, Boxes, Launch, Region
+from gemmsmith.backends.interface import Argument, Launch, Region, TensorMapSpec
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem, Result
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.batches import fits_tma
@@ -46,7 +46,9 @@ def within(launch: Launch, most: int) -> Launch:
     launch = replace(launch, may_start_early=False)  # or two kernels' blocks would be there at once
     if launch.blocks <= most:
         return launch
-    assert not any(isinstance(x, Boxes) for x in launch.arguments.values()), "these are planned to fit"
+    assert not any(isinstance(x, TensorMapSpec) for x in launch.arguments.values()), (
+        "these are planned to fit"
+    )
     return Launch(in_turns(launch.program), most, {**launch.arguments, "all_blocks": launch.blocks}, 1, False)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from gemmsmith.backends.cuda.driver import check_code, entry_point
-from gemmsmith.backends.interface import Boxes
+from gemmsmith.backends.interface import TensorMapSpec
 
 MAP_BYTES = 128
 _BLACKWELL = range(100, 130)  # compute capabilities
@@ -35,18 +35,18 @@ ENCODE_TYPES = _POINTER, _INT, _INT, _POINTER, *[_ARRAY] * 4, *[_INT] * 4
 
 
 class TensorMapArgument:
-    __slots__ = ("boxes", "cell", "clears_bit_85", "is_encoded", "pointer", "replace_address", "slot")
+    __slots__ = ("cell", "clears_bit_85", "is_encoded", "pointer", "replace_address", "slot", "spec")
 
-    def __init__(self, boxes: Boxes, pointer: int, capability: int) -> None:
+    def __init__(self, spec: TensorMapSpec, pointer: int, capability: int) -> None:
         """`pointer` is the map's address in the kernel's argument buffer."""
-        self.boxes, self.pointer, self.slot, self.is_encoded = boxes, pointer, boxes.region.slot, False
+        self.spec, self.pointer, self.slot, self.is_encoded = spec, pointer, spec.region.slot, False
         self.cell = _POINTER()  # ready-made arguments halve the time that ctypes takes for a call
         self.replace_address = partial(
             entry_point(b"cuTensorMapReplaceAddress"), _POINTER.from_param(pointer), self.cell
         )
         # Drivers set bit 85 for some small tensors with gaps between their rows, and TMA on Blackwell may
         # then fault past the allocation. NVIDIA's release notes for driver 595.71.05 say to clear it.
-        self.clears_bit_85 = capability in _BLACKWELL and boxes.region.extent[1] < _SMALL_TENSOR_BYTES
+        self.clears_bit_85 = capability in _BLACKWELL and spec.region.extent[1] < _SMALL_TENSOR_BYTES
 
     def move(self, address: Any) -> None:
         self.cell.value = address
@@ -57,7 +57,7 @@ class TensorMapArgument:
         self.is_encoded = True
 
     def _encode(self, address: int) -> int:
-        (_, dtype, shape, strides), box, swizzle, tf32, fetched_bytes = self.boxes
+        (_, dtype, shape, strides), box, swizzle, tf32, fetched_bytes = self.spec
         itemsize, rank = dtype.itemsize, len(box)
         return entry_point(b"cuTensorMapEncodeTiled", ENCODE_TYPES)(
             self.pointer,

@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.hip import runtime
-from gemmsmith.backends.interface import Boxes, Launch, Number, Region
+from gemmsmith.backends.interface import Launch, Number, Region, TensorMapSpec
 
 # HIP counts a grid's threads in 32 bits.
 _MOST_THREADS = 2**32 - 1
@@ -18,7 +18,7 @@ _MOST_THREADS = 2**32 - 1
 
 def check_launch(launch: Launch, device: Device) -> None:
     program = launch.program
-    if launch.cluster > 1 or any(isinstance(x, Boxes) for x in launch.arguments.values()):
+    if launch.cluster > 1 or any(isinstance(x, TensorMapSpec) for x in launch.arguments.values()):
         raise ValueError(
             f"{program.name} uses clusters or tensor maps, which {device.name} lacks. It needs a Hopper GPU."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.backends.device import Device
-from gemmsmith.backends.interface import Boxes, Launch, Launcher, Number, Region, StandIns
+from gemmsmith.backends.interface import Launch, Launcher, Number, Region, StandIns, TensorMapSpec
 from gemmsmith.backends.simulator.blocks import Cluster, Grid
 from gemmsmith.backends.simulator.compiler import compile_program
 from gemmsmith.backends.simulator.global_memory import Pointer, mapped_array, tensor_map_problem
@@ -24,7 +24,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "scalar": (int, float, np.generic, Number),
     "pointer": (Region,),
     "texture": (Region,),
-    "tensor_map": (Boxes,),
+    "tensor_map": (TensorMapSpec,),
 }
 
 
@@ -92,7 +92,7 @@ def _check(launch: Launch, device: Device) -> None:
         argument = launch.arguments.get(parameter.name)
         if not isinstance(argument, _KINDS[parameter.kind]):
             raise _refusal(launch, f"`{parameter.name}` is a {parameter.kind}, and was given {argument!r}")
-        if isinstance(argument, Boxes) and (problem := tensor_map_problem(argument)):
+        if isinstance(argument, TensorMapSpec) and (problem := tensor_map_problem(argument)):
             raise _refusal(launch, f"`{parameter.name}` is no valid tensor map: {problem}")
 
 
@@ -100,7 +100,7 @@ def _argument(launch: Launch, parameter: Parameter, values: Sequence[int | float
     name, dtype, argument = parameter.name, parameter.dtype, launch.arguments[parameter.name]
     if isinstance(argument, Region):
         return Pointer(name, dtype.itemsize, argument, int(values[argument.slot]))
-    if isinstance(argument, Boxes):
+    if isinstance(argument, TensorMapSpec):
         address = int(values[argument.region.slot])
         if address % CHUNK_BYTES:
             raise _refusal(
@@ -119,8 +119,8 @@ def _simulate(launch: Launch, values: Sequence[int | float], device: Device) -> 
     pointers = {x.name: x for x in arguments if isinstance(x, Pointer)}
     log = AccessLog(pointers, code.written if launch.blocks > 1 else ())
     for slot, parameter in enumerate(program.parameters):
-        if isinstance(boxes := launch.arguments[parameter.name], Boxes):
-            arguments[slot] = mapped_array(arguments[slot], boxes)
+        if isinstance(spec := launch.arguments[parameter.name], TensorMapSpec):
+            arguments[slot] = mapped_array(arguments[slot], spec)
     slots = arguments + code.values[len(arguments) :]
     grid = Grid(program, code, slots, launch.blocks, device.warp_size, Counter(), log)
     clusters = (Cluster(grid, first, launch.cluster) for first in range(0, launch.blocks, launch.cluster))

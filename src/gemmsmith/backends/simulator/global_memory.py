@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gemmsmith.backends.interface import Boxes, Region
+from gemmsmith.backends.interface import Region, TensorMapSpec
 from gemmsmith.backends.simulator.reports import HazardError
 from gemmsmith.backends.simulator.vectors import every, greatest, least, some
 from gemmsmith.lang.machine import CHUNK_BYTES, MappedArray
@@ -111,9 +111,9 @@ def count_sectors(warps: Array, offsets: Array) -> int:
     return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
 
 
-def tensor_map_problem(boxes: Boxes) -> str | None:
+def tensor_map_problem(spec: TensorMapSpec) -> str | None:
     """Return why the driver would refuse this tensor map."""
-    region, box, swizzle, tf32, _ = boxes
+    region, box, swizzle, tf32, _ = spec
     itemsize = region.dtype.itemsize
     if tf32 and region.dtype != F32:
         return f"it can round only float32 to tf32, not {region.dtype}"
@@ -147,7 +147,7 @@ def addresses_of(part: Array) -> tuple[Array, int]:
     return addresses.ravel(), width
 
 
-def mapped_array(pointer: Pointer, boxes: Boxes) -> MappedArray:
+def mapped_array(pointer: Pointer, spec: TensorMapSpec) -> MappedArray:
     return MappedArray(
-        pointer.name, pointer.strided(pointer.window), tuple(boxes.box), boxes.swizzle, boxes.tf32
+        pointer.name, pointer.strided(pointer.window), tuple(spec.box), spec.swizzle, spec.tf32
     )

@@ -95,7 +95,7 @@ class Node:
         is_rounded = is_asked or any(x is not None for x in spec.epilogue.expression.casts)
         has_no_floats = len(self.whole) == self.count
         is_rounded = is_rounded and not returns_only_indices(spec.epilogue.expression)
-        if has_no_floats and (is_rounded or not is_inexact(derivative.types.sums)):
+        if has_no_floats and (is_rounded or not is_inexact(derivative.types.sum_dtype)):
             raise with_remedy(refusal("a result of integers or booleans"))
         self.forward = bind(derivative.saving_spec if self.saves_values else spec)
         self.is_simple = not (self.returns_tuple or self.saves_values or derivative.is_einsum)

@@ -15,7 +15,7 @@ from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Value, when
 from gemmsmith.lang.deferred import defer
 
-_LANES, _SQUADS = 32, 8  # threads side by side, and one above the other. There is one for each entry.
+_LANES, _WARPS = 32, 8  # threads side by side, and one above the other. There is one for each entry.
 _ROWS = 8  # that one thread takes
 
 
@@ -54,14 +54,14 @@ def launch(source: Matrix, target: Matrix, first_row: int = 0) -> Launch:
     arguments = elements.arguments("x", source.storage) | Divisor.arguments("blocks_across", across)
     arguments |= {"out": target.region, "pitch": target.strides[-2], "rows": target.rows, "cols": source.cols}
     arguments["first_row"] = first_row
-    blocks = across * ceil_div(target.rows, _SQUADS * _ROWS)
+    blocks = across * ceil_div(target.rows, _WARPS * _ROWS)
     return Launch(_program(elements.kind_of(source.storage), source.dtype, target.dtype), blocks, arguments)
 
 
 @cache
 def _program(kind: Coded, computed: DType, dtype: DType) -> Program:
     kernel = partial(decode, kind, computed, dtype)
-    return defer(kernel, "pack", threads=_LANES * _SQUADS, blocks_per_multiprocessor=4)
+    return defer(kernel, "pack", threads=_LANES * _WARPS, blocks_per_multiprocessor=4)
 
 
 def decode(kind: Coded, computed: DType, dtype: DType, args: Arguments) -> None:
@@ -69,7 +69,7 @@ def decode(kind: Coded, computed: DType, dtype: DType, args: Arguments) -> None:
     rows, cols, first_row = (args.scalar(name, I32) for name in ("rows", "cols", "first_row"))
     thread, run = lang.thread_index(), VECTOR_BYTES // dtype.itemsize
     down, across = Divisor.declare(args, "blocks_across").divide(lang.block_index())
-    top, col = (down * _SQUADS + thread // _LANES) * _ROWS, (across * _LANES + thread % _LANES) * run
+    top, col = (down * _WARPS + thread // _LANES) * _ROWS, (across * _LANES + thread % _LANES) * run
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
     places = [(first_row + top + i, col, (top + i < rows) & (col < cols)) for i in range(_ROWS)]

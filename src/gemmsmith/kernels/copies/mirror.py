@@ -18,7 +18,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.runs import load_run, store_run
-from gemmsmith.kernels.schedulers.tile_order import TileOrder, Tiles
+from gemmsmith.kernels.schedulers.tile_order import RasterOrder, Tiles
 from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value, otherwise, when
 from gemmsmith.lang.deferred import defer
 
@@ -66,7 +66,7 @@ def mirror(form: _Form, args: Arguments) -> None:
         Batches(args, form.batch_axes),
     )
     down, across = args.scalar("down", I64), args.scalar("across", I64)
-    order = TileOrder(args, batch_axes, side, side, "lower")
+    order = RasterOrder(args, batch_axes, side, side, "lower")
     batch, top, left = order.corner(lang.block_index())
     start = batches.offset(batch, batch_axes.strides("x", I64))
     pitch = side + max(1, 4 // form.word.itemsize)  # which spreads a column over the banks

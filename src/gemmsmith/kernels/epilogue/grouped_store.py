@@ -126,12 +126,12 @@ class InterleavedStore(GroupedStore):
     """
 
     def _finish(self, acc: Sequence[Registers], mma_tile: int, span: Span, holds: bool) -> None:
-        (sums,), tile, down = acc, self.tile, self.tile.lane_row(self.lane)
+        (tile_acc,), tile, down = acc, self.tile, self.tile.lane_row(self.lane)
         is_lower, row = down % 2 == 1, (span.row + tile.first_row(0) + down + down % 2 * 7) // 2
         arrays = cut_short(self.arrays, cols=span.start + span.tokens)
-        for col in range(0, 2 * len(sums), 8):
+        for col in range(0, 2 * len(tile_acc), 8):
             with when(col < span.tokens):
-                pairs = [(sums[col // 2 + i], sums[col // 2 + i + 2]) for i in range(2)]
+                pairs = [(tile_acc[col // 2 + i], tile_acc[col // 2 + i + 2]) for i in range(2)]
                 traded = [lang.shuffle(where(is_lower, *pair), self.lane ^ 4) for pair in pairs]
                 even = [where(is_lower, theirs, own) for (own, _), theirs in zip(pairs, traded, strict=True)]
                 odd = [where(is_lower, own, theirs) for (_, own), theirs in zip(pairs, traded, strict=True)]

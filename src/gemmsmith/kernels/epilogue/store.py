@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument, Boxes
+from gemmsmith.backends.interface import Argument, TensorMapSpec
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Runs, out_name
@@ -117,7 +117,7 @@ class Subtiles:
             is_swizzled = box[1] * out.dtype.itemsize > VECTOR_BYTES
             name = f"{out_name(i)}_map"
             found |= batches.tensor_map_arguments(name, stored, box, swizzled=is_swizzled)
-            if self.narrowest and isinstance(whole := found[name], Boxes):
+            if self.narrowest and isinstance(whole := found[name], TensorMapSpec):
                 edge = SUBTILE_ROWS, (used - 1) % self.box_width(i) + 1  # its rows keep the swizzle's pitch
                 edge = edge[::-1] if self.store_mode == "transposed" else edge
                 found[f"{name}_edge"] = whole._replace(box=(1, *edge))

@@ -11,13 +11,13 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.grids.parts import Tile
 from gemmsmith.kernels.operands.strided import Operand, Window
-from gemmsmith.kernels.schedulers.tile_order import TileOrder, Tiles
+from gemmsmith.kernels.schedulers.tile_order import RasterOrder, Tiles
 from gemmsmith.lang import I32, Arguments, Program
 
 
 def grid(args: Arguments, output: Output, tile: Tile) -> Window:
     arrays = Arrays(output, args)
-    corner = TileOrder(args, arrays.batch, tile.block_m, tile.block_n, output.triangle).corner(
+    corner = RasterOrder(args, arrays.batch, tile.block_m, tile.block_n, output.triangle).corner(
         lang.block_index()
     )
     first = corner.batch[0] * args.scalar("part_step", I32)

@@ -85,8 +85,8 @@ class Tiles(NamedTuple):
         return int(math.prod(self.shape))
 
     def arguments(self, group: int) -> Mapping[str, Argument]:
-        """Return the arguments of a TileOrder."""
-        arguments = TileOrder.arguments(*map(int, self.shape), group)
+        """Return the arguments of a RasterOrder."""
+        arguments = RasterOrder.arguments(*map(int, self.shape), group)
         if not self.triangle:
             return arguments
         x = self._as_lower()
@@ -101,7 +101,7 @@ class Tiles(NamedTuple):
         }
 
 
-class TileOrder:
+class RasterOrder:
     """The dense tile scheduler's rasterisation: down each column of a band of `group` rows of tiles."""
 
     def __init__(

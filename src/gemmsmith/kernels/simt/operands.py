@@ -183,7 +183,7 @@ class Loader:
     def _transformed(
         self, values: list[Value], places: list[tuple[Value, Value]], masks: list[Value] | None
     ) -> list[Value]:
-        """`masks` are for the ragged step, where a run may start before the transform's arrays do."""
+        """`masks` are for the ragged K tile, where a run may start before the transform's arrays do."""
         arrays = self.transform
         assert arrays
 

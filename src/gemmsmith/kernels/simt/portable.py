@@ -43,7 +43,7 @@ from gemmsmith.lang import (
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
 _OTHER_REGISTERS = 80  # of a thread, beside its sums
-_MOST_UNROLLED = 4096  # instructions in a step of K
+_MOST_UNROLLED = 4096  # instructions in a K tile
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ class Portable:
 
     @property
     def is_unrolled(self) -> bool:
-        """A long step would be slow to compile, and miss the instruction cache."""
+        """A long K tile would be slow to compile, and miss the instruction cache."""
         return self.operator.cost * self.block_m * self.block_n * self.block_k <= _MOST_UNROLLED * THREADS
 
     @property
     def fetches_early(self) -> bool:
-        """In a long step, the compiler would put off the loads from global memory until it is too late."""
+        """In a long K tile, the compiler would put off the loads from global memory until it is too late."""
         return self.may_fetch_early and self.operator.cost >= 2
 
     @property
@@ -103,9 +103,9 @@ class Portable:
 
     @property
     def warp_layout(self) -> WarpLayout:
-        """Each 32 threads make a zigzag of 4 by 8 over a squad's tile, however wide the GPU's warps are."""
-        squads_m = 2 if self.block_m > 16 else 1
-        return WarpLayout(self.block_m // squads_m, self.block_n * squads_m // 4, (2, 4, 8))
+        """A warp makes a zigzag of 4 by 8 over its tile. Here a warp is 32 threads, even on AMD's GPUs."""
+        warps_m = 2 if self.block_m > 16 else 1
+        return WarpLayout(self.block_m // warps_m, self.block_n * warps_m // 4, (2, 4, 8))
 
     def body(self, problem: Problem, edges: Edges = "result") -> tuple[Body, dict[str, Argument]]:
         (a, of_a), (b, of_b) = (Side.of(name, problem, self.run) for name in "ab")
@@ -137,24 +137,24 @@ class Accumulators:
         self.rows = [[Registers.filled(width, x, self.dtype) for x in operator.zeros] for _ in range(height)]
 
     def multiply(self, fragments: Sequence[Value]) -> None:
-        """Add one product to the sums. The lists hold a's planes and then b's."""
+        """Add one product to the accumulators. The lists hold a's planes and then b's."""
         values, count = [x.to(self.dtype) for x in fragments], self.height * self.operator.parts
         a: list[Element] = [values[y : count : self.height] for y in range(self.height)]
         b: list[Element] = [values[count + x :: self.width] for x in range(self.width)]
-        sums: list[list[Element]] = [list(zip(*row, strict=True)) for row in self.rows]
+        acc: list[list[Element]] = [list(zip(*row, strict=True)) for row in self.rows]
         if self.swapped:
-            sums = _transposed(self.operator.step(_transposed(sums), b, a, self.numbers))
+            acc = _transposed(self.operator.step(_transposed(acc), b, a, self.numbers))
         else:
-            sums = self.operator.step(sums, a, b, self.numbers)
-        for row, elements in zip(self.rows, sums, strict=True):
+            acc = self.operator.step(acc, a, b, self.numbers)
+        for row, elements in zip(self.rows, acc, strict=True):
             for x, element in enumerate(elements):
                 for registers, value in zip(row, element, strict=True):
                     registers[x] = value
 
     def runs(self, y: int, x: int, count: int) -> list[list[Value]]:
         runs = [[registers[x + i] for i in range(count)] for registers in self.rows[y]]
-        # A vector store takes neighbouring registers. Adding zero keeps that demand from the sums' own,
-        # which the compiler can then place in the banks that suit the main loop.
+        # A vector store takes neighbouring registers. Adding zero frees the accumulators from that,
+        # so the compiler can place them in the banks that suit the main loop.
         return [[value + 0 for value in run] for run in runs] if self.operator is PLUS_TIMES else runs
 
 
@@ -167,16 +167,16 @@ def gemm(
 ) -> None:
     place, sides = _place(kernel), (a_side, b_side)
     if any(x.rows_per_scale for x in sides):
-        sums = _scaled_sums(kernel, sides, place, swapped, args, window)
+        acc = _scaled_mainloop(kernel, sides, place, swapped, args, window)
     else:
-        sums = _sums(kernel, sides, place, swapped, args, window)
+        acc = _mainloop(kernel, sides, place, swapped, args, window)
     corner = window.corner
     cursor = Cursor(window.arrays, Place(corner.batch, corner.row + place.row, corner.col + place.col))
-    _store(sums, cursor, kernel, place.downs, place.acrosses)
+    _store(acc, cursor, kernel, place.downs, place.acrosses)
 
 
 class _ThreadPlace(NamedTuple):
-    """A thread's sums are squares of a run by a run, which start at these distances from its first."""
+    """A thread's accumulators are squares of a run by a run, at these distances from its first."""
 
     row: Value
     col: Value
@@ -186,15 +186,15 @@ class _ThreadPlace(NamedTuple):
 
 def _place(kernel: Portable) -> _ThreadPlace:
     run = kernel.run
-    lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
-    squad_m, squad_n, _ = kernel.warp_layout
-    squads_m = kernel.block_m // squad_m
-    row = squad // (4 // squads_m) * squad_m + (lane // 16 * 2 + lane % 2) * run
-    col = squad % (4 // squads_m) * squad_n + lane // 2 % 8 * run
-    return _ThreadPlace(row, col, range(0, squad_m, 4 * run), range(0, squad_n, 8 * run))
+    lane, warp = lang.thread_index() % 32, lang.thread_index() // 32
+    warp_m, warp_n, _ = kernel.warp_layout
+    warps_m = kernel.block_m // warp_m
+    row = warp // (4 // warps_m) * warp_m + (lane // 16 * 2 + lane % 2) * run
+    col = warp % (4 // warps_m) * warp_n + lane // 2 % 8 * run
+    return _ThreadPlace(row, col, range(0, warp_m, 4 * run), range(0, warp_n, 8 * run))
 
 
-def _scaled_sums(
+def _scaled_mainloop(
     kernel: Portable,
     sides: tuple[Side, Side],
     place: _ThreadPlace,
@@ -217,17 +217,17 @@ def _scaled_sums(
         part = copy.copy(window)
         part.first = k_block * SCALE_BLOCK  # the planner splits K only at these
         part.stop = part.first + lang.minimum(window.stop - part.first, SCALE_BLOCK)
-        sums = _sums(kernel, sides, place, swapped, args, part)
+        acc = _mainloop(kernel, sides, place, swapped, args, part)
         lang.sync_block()  # or the next block of K overwrites what another thread still reads
         of_rows = scales("a", sides[0], k_block, corner.row + place.row, place.downs)
         of_cols = scales("b", sides[1], k_block, corner.col + place.col, place.acrosses)
-        for (total,), (row,), of_row in zip(totals.rows, sums.rows, of_rows, strict=True):
+        for (total,), (row,), of_row in zip(totals.rows, acc.rows, of_rows, strict=True):
             for x, of_col in enumerate(of_cols):
                 total[x] = Factors.of(of_row, of_col).add(total[x], row[x])
     return totals
 
 
-def _sums(
+def _mainloop(
     kernel: Portable,
     sides: tuple[Side, Side],
     place: _ThreadPlace,
@@ -235,7 +235,7 @@ def _sums(
     args: Arguments,
     window: Window,
 ) -> Accumulators:
-    """Return this thread's sums over the block's part of K."""
+    """Return this thread's accumulators over the block's part of K."""
     (row, col, downs, acrosses), run, dtype = place, kernel.run, kernel.dtype
     a = Loader("a", sides[0], kernel, kernel.block_m, args, window)
     b = Loader("b", sides[1], kernel, kernel.block_n, args, window)
@@ -259,7 +259,7 @@ def _sums(
 
     def rolled_step(first: Index) -> None:
         for k in loop(first, kernel.block_k, unroll=1):
-            sums.multiply(fragments(k))
+            acc.multiply(fragments(k))
         if winners:
             winners.end_tile()
 
@@ -284,14 +284,14 @@ def _sums(
                     if is_early:
                         fetch_ahead(step + 1 < later)
                 coming = fragments((k + 1) % kernel.block_k)
-                sums.multiply(ready)
+                acc.multiply(ready)
                 for register, value in zip(ready, coming, strict=True):
                     register.set(value)
             if winners:
                 winners.end_tile()
-        rolled_step(0)  # the last step runs once, so it isn't worth unrolling
+        rolled_step(0)  # the last K tile runs once, so it isn't worth unrolling
 
-    sums = Accumulators(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
+    acc = Accumulators(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
     put_on_other_side(a.fetch(is_first=True), b.fetch(is_first=True))
     later, padding = (
         (window.stop - window.first - 1) // kernel.block_k,
@@ -299,7 +299,7 @@ def _sums(
     )
     winners = None
     if has_indices(kernel.operator):
-        winners = semirings.Winners(kernel.operator, sums.rows, window, kernel.block_k, padding)
+        winners = semirings.Winners(kernel.operator, acc.rows, window, kernel.block_k, padding)
     if not kernel.is_unrolled:
         first = Var(padding)
         for _ in loop(0, later, unroll=1):
@@ -323,20 +323,20 @@ def _sums(
                 (window.corner.col + col, acrosses, window.n),
             )
         )
-        winners.search((a.source, b.source), (rows, cols), swapped, sums.numbers)
+        winners.search((a.source, b.source), (rows, cols), swapped, acc.numbers)
     if semirings.is_log_sum(kernel.operator):
-        semirings.finish_log_sums(sums.rows)
-    return sums
+        semirings.finish_log_sums(acc.rows)
+    return acc
 
 
-def _store(sums: Accumulators, cursor: Cursor, kernel: Portable, downs: range, acrosses: range) -> None:
+def _store(acc: Accumulators, cursor: Cursor, kernel: Portable, downs: range, acrosses: range) -> None:
     run, reduction = kernel.run, TileReduction(cursor, kernel.warp_layout)
     together = Fragment.WIDTH // acrosses.step if cursor.arrays.output.tile else 1
-    for y in range(sums.height):
+    for y in range(acc.height):
         down = downs[y // run] + y % run
         for first in range(0, len(acrosses), together):
             finished = {
-                (down, acrosses[x]): cursor.finish(sums.runs(y, x * run, run), down, acrosses[x])
+                (down, acrosses[x]): cursor.finish(acc.runs(y, x * run, run), down, acrosses[x])
                 for x in range(first, first + together)
             }
             cursor.finish_fragment(finished, kernel.warp_layout.row_lanes)

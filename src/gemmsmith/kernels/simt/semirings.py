@@ -1,4 +1,4 @@
-"""Two semirings for which the portable kernel keeps more than their sums in its main loop."""
+"""Two semirings for which the portable kernel keeps more than their accumulators in its main loop."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def running_log_sum(operator: Operator) -> Operator:
     """
     assert type(operator) is SemiringOperator
 
-    def accumulate(sums: list[list[Any]], a: list[Value], b: list[Value], *numbers: Value) -> None:
+    def accumulate(acc: list[list[Any]], a: list[Value], b: list[Value], *numbers: Value) -> None:
         for y, x in snake(len(a), len(b)):
-            (largest, others), term = sums[y][x], operator.term(a[y], b[x], *numbers)
+            (largest, others), term = acc[y][x], operator.term(a[y], b[x], *numbers)
             ratio = _smaller_over_larger(term - largest)
             others = where(term > largest, lang.fma(others, ratio, ratio), others + ratio)
-            sums[y][x] = lang.maximum(largest, term), others
+            acc[y][x] = lang.maximum(largest, term), others
 
     return Operator(accumulate, (-math.inf, 0.0), dtype=operator.dtype, number_dtypes=operator.number_dtypes)
 

@@ -97,12 +97,12 @@ def reduce_rows(kernel: _Kernel, args: Arguments) -> None:
                 columns[k * THREADS + thread] = value
             lang.sync_block()
         for offset in loop(lane * RUN, lang.minimum(THREADS, length - start), RUN << bits, unroll=1):
-            sums = _products(a_rows, columns + offset, kernel.dtype)
+            acc = _products(a_rows, columns + offset, kernel.dtype)
             places = [Place(corner.batch, row, first + start + offset) for row in rows]
             with when(length - start - offset >= RUN):
-                _add_runs(arrays, places, sums, states, has_all_columns=True)
+                _add_runs(arrays, places, acc, states, has_all_columns=True)
             with otherwise():
-                _add_runs(arrays, places, sums, states, has_all_columns=False)
+                _add_runs(arrays, places, acc, states, has_all_columns=False)
     _store(arrays, [Place(corner.batch, row, part) for row in rows], states, bits, lane == 0)
 
 
@@ -122,28 +122,28 @@ class _Loader:
 
 
 def _products(a_rows: Sequence[Sequence[Value]], columns: Shared, dtype: DType) -> list[list[Value]]:
-    """Return each row's sums for a run of columns."""
-    sums, vector = [[lift(0, dtype)] * RUN for _ in a_rows], VECTOR_BYTES // dtype.itemsize
+    """Return each row's accumulators for a run of columns."""
+    acc, vector = [[lift(0, dtype)] * RUN for _ in a_rows], VECTOR_BYTES // dtype.itemsize
     for k, a_column in enumerate(zip(*a_rows, strict=True)):
         b_row = [x for i in range(0, RUN, vector) for x in columns.load_vector(k * THREADS + i, vector)]
-        sums = [
+        acc = [
             [lang.fma(x, y, z) for y, z in zip(b_row, run, strict=True)]
-            for x, run in zip(a_column, sums, strict=True)
+            for x, run in zip(a_column, acc, strict=True)
         ]
-    return sums
+    return acc
 
 
 def _add_runs(
     arrays: Arrays,
     places: Sequence[Place],
-    sums: Sequence[Sequence[Value]],
+    acc: Sequence[Sequence[Value]],
     states: Sequence[RunningRows],
     *,
     has_all_columns: bool,
 ) -> None:
     """Apply the epilogue to a run of each row, and add its values to the row's states."""
     cursors = [Cursor(arrays, place) for place in places]
-    for cursor, run, running in zip(cursors, sums, states, strict=True):
+    for cursor, run, running in zip(cursors, acc, states, strict=True):
         if has_all_columns:
             cursor.cols_left = lift(RUN)  # which spares its loads their checks
         for x in arrays.inputs:

@@ -2,7 +2,7 @@
 
 A block takes a run of whole matrices, or of one matrix's rows. Such a run is one range of memory, which the
 block copies as it lies, with wide loads, whatever the matrices' sizes and strides. Each thread then sums one
-tile from the copy. The sums go back through shared memory, so that they are stored as one range too.
+tile from the copy. The accumulators go back through shared memory, so that they are stored as one range too.
 """
 
 from __future__ import annotations
@@ -220,12 +220,12 @@ def gemm(kernel: Small, compiled: Compiled, args: Arguments) -> None:
 
     _copy((a, b), kernel.threads)
     lang.sync_block()
-    sums = Accumulators(tile)
+    acc = Accumulators(tile)
     with when(has_tile):
         a_rows, b_rows = a.rows_of(matrix, row, tile.height), b.rows_of(matrix, col, tile.width)
         for k in loop(0, block.k, tile.step_k, unroll=1):
-            sums.add_steps(a_rows, b_rows, [(k, True)], tile.step_k)
-    lang.sync_block()  # or the sums replace operands that another thread has yet to read
+            acc.add_steps(a_rows, b_rows, [(k, True)], tile.step_k)
+    lang.sync_block()  # or the accumulators replace operands that another thread has yet to read
 
     n, plane = block.n.value, kernel.threads * tile.height * tile.width + _MOST_STORED
     planes = [memory.view(tile.dtype) + i * plane for i in range(len(tile.operator.zeros))]
@@ -233,7 +233,7 @@ def gemm(kernel: Small, compiled: Compiled, args: Arguments) -> None:
     for y in range(tile.height):
         for x in range(0, tile.width, compiled.staged):
             with when(has_tile & (row + y < block.rows) & (col + x < n)):
-                for target, run in zip(planes, sums.runs(y), strict=True):
+                for target, run in zip(planes, acc.runs(y), strict=True):
                     store_run(target, corner + y * n + x, run[x : x + compiled.staged])
     count = block.matrices * block.rows * n
     with when(lang.thread_index() < compiled.stored):  # the last vector may pass the last of the sums

@@ -1,4 +1,4 @@
-"""The block-sparse kernel for every GPU: the portable kernel, with the steps of K that a line lists.
+"""The block-sparse kernel for every GPU: the portable kernel, with the K tiles that a line lists.
 
 A line is short, so tiles must be many if they are to share the GPU evenly. Small tiles keep their threads'
 many accumulators by sharing each K tile among teams, which meet in shared memory on the way out.
@@ -24,7 +24,7 @@ from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, Seek
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
 
-_SQUADS = THREADS // 32
+_WARPS = THREADS // 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SparsePortable:
     block_m: int  # these two divide the sides of the matrix's blocks
     block_k: int
     block_n: int
-    squad_n: int  # columns of each 32 threads
+    warp_n: int  # columns of each 32 threads
     blocks_per_multiprocessor: int
     copies_b: bool = False  # straight into shared memory, which takes fp32 rows that are read by vector
     dtype: DType = F32  # of its shared memory
@@ -42,12 +42,12 @@ class SparsePortable:
         return VECTOR_BYTES // self.dtype.itemsize
 
     @property
-    def squad_m(self) -> int:
+    def warp_m(self) -> int:
         return min(self.block_m, 32)
 
     @property
     def teams(self) -> int:
-        return _SQUADS * self.squad_m * self.squad_n // (self.block_m * self.block_n)
+        return _WARPS * self.warp_m * self.warp_n // (self.block_m * self.block_n)
 
     def launch(self, problem: Problem, span: int, order: LineOrder) -> Launch:
         """Each block takes `span` of a line's entries. If some have more, batch axis 0 counts the parts."""
@@ -105,13 +105,13 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     window = line.window(form.height, arrays.rows if form.is_transposed else arrays.cols, kernel.block_k)
     a = SeekingLoader("a", form.a, kernel, kernel.block_m, args, window)
     b = SeekingLoader("b", form.b, kernel, kernel.block_n, args, window)
-    # Each 32 threads make a zigzag of 4 by 8 over a squad's tile, as in the dense kernel.
-    lane, squad = lang.thread_index() % 32, lang.thread_index() // 32
-    squads_m, squads_n = kernel.block_m // kernel.squad_m, kernel.block_n // kernel.squad_n
-    team, share = squad // (squads_m * squads_n), kernel.block_k // kernel.teams
-    row = squad // squads_n % squads_m * kernel.squad_m + (lane // 16 * 2 + lane % 2) * run
-    col = squad % squads_n * kernel.squad_n + lane // 2 % 8 * run
-    downs, acrosses = range(0, kernel.squad_m, 4 * run), range(0, kernel.squad_n, 8 * run)
+    # Each warp of 32 threads makes a zigzag of 4 by 8 over its tile, as in the dense kernel.
+    lane, warp = lang.thread_index() % 32, lang.thread_index() // 32
+    warps_m, warps_n = kernel.block_m // kernel.warp_m, kernel.block_n // kernel.warp_n
+    team, share = warp // (warps_m * warps_n), kernel.block_k // kernel.teams
+    row = warp // warps_n % warps_m * kernel.warp_m + (lane // 16 * 2 + lane % 2) * run
+    col = warp % warps_n * kernel.warp_n + lane // 2 % 8 * run
+    downs, acrosses = range(0, kernel.warp_m, 4 * run), range(0, kernel.warp_n, 8 * run)
 
     side_elements, tile = a.elements + b.elements, _Tile(kernel, form.is_transposed)
     a_shared = lang.shared(max(2 * side_elements, tile.elements), dtype)
@@ -123,13 +123,13 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     a_in, b_in, a_out, b_out = (Shared(address, dtype) for address in addresses)
 
     per_entry = form.width // kernel.block_k
-    steps, ahead = line.entries * per_entry, (a.registers(), b.registers())
+    k_tiles, ahead = line.entries * per_entry, (a.registers(), b.registers())
     k_block, place, last_place = (Var(x) for x in (*line.entry(0), 0))
 
-    def fetch(step: Value, b_side: Shared) -> None:
-        """Start to load this step, and the indices of the one after it."""
-        with when(step < steps):
-            within = step % per_entry * kernel.block_k
+    def fetch(k_tile: Value, b_side: Shared) -> None:
+        """Start to load this K tile, and the indices of the one after it."""
+        with when(k_tile < k_tiles):
+            within = k_tile % per_entry * kernel.block_k
             a.seek_into(ahead[0], within, skip=(place - last_place).to(I64) * (form.height * form.width))
             last_place.set(place)
             start, stop = k_block * form.width + within, k if form.is_ragged else None
@@ -137,38 +137,38 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
                 copier.start(b_side, start, stop)
             else:
                 b.seek_into(ahead[1], start, stop=stop)
-        for register, value in zip((k_block, place), line.entry((step + 1) // per_entry), strict=True):
+        for register, value in zip((k_block, place), line.entry((k_tile + 1) // per_entry), strict=True):
             register.set(value)
 
-    sums = Accumulators(
+    acc = Accumulators(
         Portable(dtype, kernel.block_m, kernel.block_n), len(downs) * run, len(acrosses) * run, False, args
     )
     fetch(lang.lift(0), b_in)
-    for step in loop(0, steps, unroll=1):
+    for k_tile in loop(0, k_tiles, unroll=1):
         a.put_widened(a_in, ahead[0])
         if copier:
             lang.copy_async_wait(0)
         else:
             b.put_widened(b_in, ahead[1])
-            fetch(step + 1, b_in)
+            fetch(k_tile + 1, b_in)
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
         if copier:
-            fetch(step + 1, Shared(b_in.address + to_other_side, dtype))
+            fetch(k_tile + 1, Shared(b_in.address + to_other_side, dtype))
         for i in range(share):
-            sums.multiply(a.fragment(a_out, i, downs) + b.fragment(b_out, i, acrosses))
+            acc.multiply(a.fragment(a_out, i, downs) + b.fragment(b_out, i, acrosses))
         for address in addresses:
             address.set(address + to_other_side)
         to_other_side.set(-to_other_side)
 
     lang.sync_block()
-    tile.put(a_shared + team * tile.area, sums, [row + x for x in downs], [col + x for x in acrosses])
+    tile.put(a_shared + team * tile.area, acc, [row + x for x in downs], [col + x for x in acrosses])
     lang.sync_block()
     with when(line.exists):
         tile.finish(a_shared, arrays, line.corner)
 
 
 class _Tile:
-    """Each team's sums in shared memory, with rows that lie as the output's do."""
+    """Each team's accumulators in shared memory, with rows that lie as the output's do."""
 
     def __init__(self, kernel: SparsePortable, is_transposed: bool) -> None:
         self.is_transposed, self.teams, self.run = is_transposed, kernel.teams, kernel.run
@@ -177,11 +177,11 @@ class _Tile:
         self.area = self.rows * self.pitch
         self.elements = self.teams * self.area
 
-    def put(self, own: Shared, sums: Accumulators, rows: Sequence[Value], cols: Sequence[Value]) -> None:
-        """The thread has a square of sums at each of `rows` and `cols`."""
+    def put(self, own: Shared, acc: Accumulators, rows: Sequence[Value], cols: Sequence[Value]) -> None:
+        """The thread has a square of accumulators at each of `rows` and `cols`."""
         for y, row in enumerate(rows):
             for x, col in enumerate(cols):
-                square = [sums.runs(y * self.run + i, x * self.run, self.run)[0] for i in range(self.run)]
+                square = [acc.runs(y * self.run + i, x * self.run, self.run)[0] for i in range(self.run)]
                 start = col * self.pitch + row if self.is_transposed else row * self.pitch + col
                 for i, run in enumerate(zip(*square, strict=True) if self.is_transposed else square):
                     (own + start).store_vector(i * self.pitch, run)

@@ -1,4 +1,4 @@
-"""Which tile a block of the portable sparse kernel has, and how it reads the steps that its line lists."""
+"""Which tile a block of the portable sparse kernel has, and how it reads the K tiles that its line lists."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class SeekingLoader(Loader):
     ) -> None:
         """Load the K tile at `k_start`, of a matrix `skip` elements further on. From `stop` it is zero."""
         side = self.side
-        # Indices that only move stay in registers. The compiler would work fixed ones out at each step.
+        # Indices that only move stay in registers. The compiler would work fixed ones out for each K tile.
         distance = self.source.along * (k_start - self.k_start) + skip
         self.k_start.set(k_start)
         for moved in self.indices if side.runs_along_k else self.indices[:1]:

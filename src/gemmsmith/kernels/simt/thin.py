@@ -20,7 +20,7 @@ from gemmsmith.kernels.epilogue.edges import store_together
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands.strided import Operand, Window, planes_of
 from gemmsmith.kernels.runs import load_run
-from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
+from gemmsmith.kernels.schedulers.tile_order import Place, RasterOrder
 from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS, Lanes
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
 from gemmsmith.lang import I32, I64, Arguments, DType, Index, Program, Value, loop, when
@@ -88,7 +88,7 @@ def _grid(problem: Problem, tile: ThreadTile, sharing: Sharing, band: int) -> tu
     )
     return blocks, {
         **Output.arguments(problem.result),
-        **TileOrder.arguments(across, down, band),
+        **RasterOrder.arguments(across, down, band),
         **Operand.arguments("a", problem.a),
         **Operand.arguments("b", problem.b.transposed()),
         **of_lanes,
@@ -117,7 +117,7 @@ class _Thread:
     ) -> None:
         self.tile, self.run, self.index_dtype = tile, run, index_dtype
         self.lanes, arrays = Lanes(args), Arrays(output, args)
-        batch, col, row = TileOrder(args, arrays.batch, run, tile.height).corner(self.lanes.task)
+        batch, col, row = RasterOrder(args, arrays.batch, run, tile.height).corner(self.lanes.task)
         batch, row, col = list(map(lang.opaque, batch)), lang.opaque(row), lang.opaque(col)
         first = batch[0] * args.scalar("part_step", I32)
         length = lang.minimum(args.scalar("span", I32), args.scalar("k", I32) - first)
@@ -128,7 +128,7 @@ class _Thread:
         self.cols = [col + across * i for i in self.firsts]  # where the runs start
         self.a = self._rows("a", tile.a, [row], tile.height, arrays.rows, args)
         self.b = self._rows("b", tile.b, self.cols, run, arrays.cols, args)
-        self.sums = Accumulators(tile)
+        self.acc = Accumulators(tile)
         lang.wait_for_previous_kernel()
         lang.allow_next_kernel()
 
@@ -154,14 +154,14 @@ class _Thread:
         """Add the terms after the last whole step."""
         count = self._left_over(step_k)
         for i in loop(self.lanes.own, count, self.lanes.count, unroll=1):
-            self.sums.add_steps(self.a, self.b, [(self.window.stop - count + i, True)], 1)
+            self.acc.add_steps(self.a, self.b, [(self.window.stop - count + i, True)], 1)
 
     def store(self) -> None:
-        self.lanes.add([[x for element in row for x in element] for row in self.sums.rows])
+        self.lanes.add([[x for element in row for x in element] for row in self.acc.rows])
         with when(self.lanes.leads):
             cursors = [Cursor(self.window.arrays, self.window.corner._replace(col=x)) for x in self.cols]
             for y in range(self.tile.height):
-                runs = [[x[i : i + self.run] for x in self.sums.runs(y)] for i in self.firsts]
+                runs = [[x[i : i + self.run] for x in self.acc.runs(y)] for i in self.firsts]
                 store_together([(x, x.finish(run, y), y, 0) for x, run in zip(cursors, runs, strict=True)])
 
 
@@ -179,7 +179,7 @@ def gemm(
     for before in loop(first, 0, apart * unroll, unroll=1):
         offsets = [before + apart * i for i in range(unroll)]
         steps = [(lang.opaque(stop + x), x < 0 if i else True) for i, x in enumerate(offsets)]
-        thread.sums.add_steps(thread.a, thread.b, steps, tile.step_k)
+        thread.acc.add_steps(thread.a, thread.b, steps, tile.step_k)
     if is_k_ragged:
         thread.add_rest(tile.step_k)
     thread.store()
@@ -191,6 +191,6 @@ def gemm_by_elements(tile: ThreadTile, output: Output, args: Arguments) -> None:
     stop, first, apart = thread.whole_steps(step_k)
     for before in loop(first, 0, apart, unroll=1):
         for k in loop(stop + before, stop + before + step_k, unroll=1):
-            thread.sums.add_steps(thread.a, thread.b, [(k, True)], 1)
+            thread.acc.add_steps(thread.a, thread.b, [(k, True)], 1)
     thread.add_rest(step_k)
     thread.store()

@@ -101,7 +101,7 @@ class Rows:
 
 
 class Accumulators:
-    """A thread's sums. `rows[y][x]` has those of one element."""
+    """A thread's accumulators. `rows[y][x]` has those of one element."""
 
     def __init__(self, tile: ThreadTile) -> None:
         self.tile, zeros = tile, tile.operator.zeros
@@ -127,8 +127,8 @@ class Accumulators:
         a, b = (b, a) if tile.swapped else (a, b)
         updated = tile.operator.step([list(row) for row in rows], a, b, ())
         for row, updated_row in zip(rows, updated, strict=True):
-            for sums, values in zip(row, updated_row, strict=True):
-                for register, value in zip(sums, values, strict=True):
+            for acc, values in zip(row, updated_row, strict=True):
+                for register, value in zip(acc, values, strict=True):
                     register.set(value)
 
     def runs(self, y: int) -> list[list[Var]]:

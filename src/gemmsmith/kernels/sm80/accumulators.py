@@ -31,11 +31,11 @@ class Tile(NamedTuple):
         return 32 * (self.block_m // self.warp_m) * (self.block_n // self.warp_n)
 
     def subtile_bytes(self, dtype: DType) -> int:
-        """Return the shared memory through which all the warps' sums of that type leave."""
+        """Return the shared memory through which all the warps' accumulators of that type leave."""
         return self.threads // 32 * 16 * (self.warp_n + _PADDING) * dtype.itemsize
 
     def warp_layout(self, dtype: DType) -> WarpLayout:
-        """Return how sums of that type lie in a warp once they have passed through shared memory."""
+        """Return how accumulators of that type lie in a warp once they have passed through shared memory."""
         lanes = self.warp_n * dtype.itemsize // VECTOR_BYTES
         return WarpLayout(self.warp_m, self.warp_n, tuple([x for x in (1, 2, 4, 8, 16) if x < lanes]))
 
@@ -51,7 +51,7 @@ def stored_dtype(sum_dtype: DType) -> DType:
 
 
 def stored_run(result: Result, dtype: DType) -> int:
-    """Return how many neighbours in a row a thread finishes together, if its sums have that type.
+    """Return how many neighbours in a row a thread finishes together, if its accumulators have that type.
 
     That is only as many as one instruction can store, so that each of a warp's stores fills whole sectors.
     """
@@ -115,7 +115,7 @@ class Accumulators:
             for x in self.cols:
                 for half in range(2):
                     into.store_vector(8 * half * pitch + x, self._pair(parts[y, x], half))
-            lang.sync_warp()  # or a lane reads sums that another hasn't written
+            lang.sync_warp()  # or a lane reads accumulators that another hasn't written
 
         def read(i: int, j: int) -> list[Value]:
             return load_shared_run(out_of, i * pitch + j, run)

@@ -9,19 +9,19 @@ from gemmsmith.lang import Value
 
 
 class ComplexProducts:
-    def __init__(self, sums: Accumulators, conjugates: tuple[bool, bool]) -> None:
-        self.sums, self.conjugates = sums, conjugates
+    def __init__(self, acc: Accumulators, conjugates: tuple[bool, bool]) -> None:
+        self.acc, self.conjugates = acc, conjugates
 
     def add_product(self, a: Sequence[Value], b: Sequence[Value], k: int) -> None:
         """In both fragments, each real part is followed by its imaginary part."""
         of_a, of_b = self.conjugates
-        a, b = ([x.to(self.sums.dtype) for x in values] for values in (a, b))
+        a, b = ([x.to(self.acc.dtype) for x in values] for values in (a, b))
         a_real, a_imag, b_real, b_imag = a[::2], a[1::2], b[::2], b[1::2]
 
         def signed(values: Sequence[Value], is_negative: bool) -> Sequence[Value]:
             return [-x for x in values] if is_negative else values
 
-        self.sums.add_product(a_real, b_real, 0)
-        self.sums.add_product(a_real, signed(b_imag, of_b), 1)
-        self.sums.add_product(a_imag, signed(b_imag, of_a == of_b), 0)
-        self.sums.add_product(a_imag, signed(b_real, of_a), 1)
+        self.acc.add_product(a_real, b_real, 0)
+        self.acc.add_product(a_real, signed(b_imag, of_b), 1)
+        self.acc.add_product(a_imag, signed(b_imag, of_a == of_b), 0)
+        self.acc.add_product(a_imag, signed(b_real, of_a), 1)

@@ -43,7 +43,7 @@ from gemmsmith.lang import (
 from gemmsmith.lang.deferred import defer
 
 _RUN = 4  # neighbours that a thread adds up and stores at once
-_Sums: TypeAlias = dict[tuple[int, int], list[Value]]  # by each MMA's first row and column
+_Accumulators: TypeAlias = dict[tuple[int, int], list[Value]]  # by each MMA's first row and column
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Streaming:
 
     @property
     def data_bytes(self) -> int:
-        sums_bytes = self.block_n * (self.block_m + 4) * F32.itemsize
-        pipelines = self.warps * max(self.shape.stages * self.shape.stage_bytes, sums_bytes)
+        acc_bytes = self.block_n * (self.block_m + 4) * F32.itemsize
+        pipelines = self.warps * max(self.shape.stages * self.shape.stage_bytes, acc_bytes)
         return max(pipelines, self.least_bytes - self.codes.table_bytes)
 
     def launch(self, problem: Problem) -> Launch:
@@ -118,12 +118,12 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     stream.prefetch(lang.warp_index() * (4 * shape.span))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
-    sums = _multiply(kernel, decoder, stream)
-    lang.sync_block()  # the sums take the stages' place
-    _add_and_store(kernel, arrays, memory.view(F32), sums, top)
+    acc = _multiply(kernel, decoder, stream)
+    lang.sync_block()  # the accumulators take the stages' place
+    _add_and_store(kernel, arrays, memory.view(F32), acc, top)
 
 
-def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Sums:
+def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Accumulators:
     shape, stride, table = kernel.shape, kernel.stride, decoder.table
     downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
     first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
@@ -141,7 +141,7 @@ def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Sums:
             table.write(share)
         lang.sync_block()
 
-    sums = {(y, x): Registers.filled(4, 0.0) for y in downs for x in acrosses}
+    acc = {(y, x): Registers.filled(4, 0.0) for y in downs for x in acrosses}
     for k in loop(first, stream.k, stride, unroll=1):
         factors, b = ahead.take(), dict[int, list[Value]]()
         ahead.fetch(k - first + mine + stride)
@@ -162,26 +162,26 @@ def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Sums:
                     for half in range(2)
                 ]
                 for across in acrosses:
-                    lang.mma((terms or sums)[down, across], a, b[across][pair : pair + 2], shape.dtype)
+                    lang.mma((terms or acc)[down, across], a, b[across][pair : pair + 2], shape.dtype)
             for (down, across), values in terms.items():
                 pair_of_scales = factors[down, 0].scale
                 assert pair_of_scales is not None
                 scales = [x.to(F32) for x in lang.unpack_pair(pair_of_scales, shape.dtype)]
                 for i, value in enumerate(values):
-                    sums[down, across][i] = lang.fma(value, scales[i // 2], sums[down, across][i])
+                    acc[down, across][i] = lang.fma(value, scales[i // 2], acc[down, across][i])
             # Only their use shows that the loads above have ended, and TMA can overtake one.
             lang.sync_warp()
             stream.fetch(number, k + shape.stages * stride)
         stream.advance()
     stream.drain()
     correction = ahead.correction()
-    return {place: [x if correction is None else x * correction for x in own] for place, own in sums.items()}
+    return {place: [x if correction is None else x * correction for x in own] for place, own in acc.items()}
 
 
-def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, sums: _Sums, top: Value) -> None:
+def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, acc: _Accumulators, top: Value) -> None:
     thread, pitch, shape = lang.thread_index(), kernel.block_m + 4, kernel.shape
     mine = memory + ((lang.warp_index() * kernel.block_n + thread % 4 * 2) * pitch)
-    for ((down, across), values), i in product(sums.items(), range(2)):
+    for ((down, across), values), i in product(acc.items(), range(2)):
         first, second = ((across + i) * pitch + shape.row_of(thread % 32 // 4, down + x) for x in (0, 8))
         if shape.neighbours:
             mine.store_vector(first, values[i::2])

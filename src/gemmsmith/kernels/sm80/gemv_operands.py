@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument, Boxes, Region
+from gemmsmith.backends.interface import Argument, Region, TensorMapSpec
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.store import swizzled
@@ -150,7 +150,7 @@ class BoxStream(Stream):
         layers, pitch = 1 + shape.neighbours, codes.strides[-2]  # with two, the odd rows are the second
         rows = Region(codes.slot, U8, (layers, codes.rows // layers, codes.cols), (pitch, layers * pitch, 1))
         found: dict[str, Argument] = {
-            "codes": Boxes(rows, (layers, 16 // layers, _LINE_BYTES), 0, False, 128)
+            "codes": TensorMapSpec(rows, (layers, 16 // layers, _LINE_BYTES), 0, False, 128)
         }
         return found | batches.tensor_map_arguments("b", b, (shape.block_n, _BOX_DEPTH)) | {"k": b.cols}
 

@@ -1,8 +1,8 @@
 """The kernel for the tensor cores of sm_80 and later: a pipeline of asynchronous copies feeds `mma.sync`.
 
 The last K tile, which may be ragged, is taken before the main loop. So that loop masks only the rows of an
-operand that has a ragged tile. The sums leave through shared memory, which turns them into runs along the
-rows.
+operand that has a ragged tile. The accumulators leave through shared memory, which turns them into runs
+along the rows.
 """
 
 from __future__ import annotations
@@ -143,27 +143,27 @@ def gemm(
         if products:
             products.add_product(words[:count], words[count:], k)
         else:
-            sums.add_product(words[:count], words[count:])
+            acc.add_product(words[:count], words[count:])
 
     def transform(stage: Index, k: Index, valid_k: Value | None = None) -> None:
         for transformer, tiles in transformers:
             transformer.apply(tiles + stage, k, valid_k)
 
-    def wait_for(step: Index, stage: Index, exists: Value) -> None:
+    def wait_for(k_tile: Index, stage: Index, exists: Value) -> None:
         """Wait for a whole K tile. Each has its own group of copies, which is empty past the last."""
         lang.copy_async_wait(stages - 2)  # or the stage is read before it lands
         if transformers:
             with when(exists):
-                transform(stage, step * block_k)
+                transform(stage, k_tile * block_k)
         lang.sync_block()  # a thread's wait covers only its own copies. It also frees the stage just read.
 
-    def take(step: Value, *, is_draining: bool) -> None:
+    def take(k_tile: Value, *, is_draining: bool) -> None:
         """Multiply a whole K tile. Unless the pipeline is draining, refill the stage of the one before."""
         for k in slices:
             if k == slices[-1]:
-                has_next = step + 1 < whole_steps if is_draining else lang.lift(True)
+                has_next = k_tile + 1 < whole_k_tiles if is_draining else lang.lift(True)
                 following = where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes)
-                wait_for(step + 1, following, has_next)
+                wait_for(k_tile + 1, following, has_next)
                 filling.set(reading)
                 reading.set(where(has_next, following, reading))
             coming = fragments(reading, (k + slices.step) % block_k)
@@ -175,15 +175,15 @@ def gemm(
             for register, value in zip(ready, coming, strict=True):
                 register.set(value)
 
-    whole_steps = (window.stop - window.first - 1) // block_k  # all but the last, which may be ragged
-    last_first, last_k = whole_steps * block_k, window.stop - window.first - whole_steps * block_k
+    whole_k_tiles = (window.stop - window.first - 1) // block_k  # all but the last, which may be ragged
+    last_first, last_k = whole_k_tiles * block_k, window.stop - window.first - whole_k_tiles * block_k
     copy(0, last_first, last_k)
     lang.copy_async_commit()
-    for step in loop(0, stages - 1, unroll=1):
-        with when(step < whole_steps):
-            copy_next((step + 1) * stage_bytes)
+    for k_tile in loop(0, stages - 1, unroll=1):
+        with when(k_tile < whole_k_tiles):
+            copy_next((k_tile + 1) * stage_bytes)
         lang.copy_async_commit()
-    sums, products = _accumulators(kernel, a, b, last_k, args)
+    acc, products = _accumulators(kernel, a, b, last_k, args)
     lang.copy_async_wait(stages - 1)
     transform(0, last_first, last_k)
     lang.sync_block()
@@ -192,15 +192,15 @@ def gemm(
         with when(last_k > k) if k and may_skip else nullcontext():
             multiply(fragments(0, k), k)
 
-    reading, filling = Var(where(whole_steps > 0, stage_bytes, 0)), Var(0)
-    wait_for(0, stage_bytes, whole_steps > 0)
-    ready, refills = [Var(x) for x in fragments(reading, 0)], lang.maximum(whole_steps - (stages - 1), 0)
-    for step in loop(0, refills, unroll=1):
-        take(step, is_draining=False)
-    for step in loop(refills, whole_steps, unroll=1):
-        take(step, is_draining=True)
-    lang.sync_block()  # or sums replace fragments that another warp has yet to read
-    sums.store(window, memory, row, col, run)
+    reading, filling = Var(where(whole_k_tiles > 0, stage_bytes, 0)), Var(0)
+    wait_for(0, stage_bytes, whole_k_tiles > 0)
+    ready, refills = [Var(x) for x in fragments(reading, 0)], lang.maximum(whole_k_tiles - (stages - 1), 0)
+    for k_tile in loop(0, refills, unroll=1):
+        take(k_tile, is_draining=False)
+    for k_tile in loop(refills, whole_k_tiles, unroll=1):
+        take(k_tile, is_draining=True)
+    lang.sync_block()  # or accumulators replace fragments that another warp has yet to read
+    acc.store(window, memory, row, col, run)
 
 
 def _accumulators(
@@ -209,9 +209,9 @@ def _accumulators(
     """Return a warp's accumulators, and the part that multiplies fragments if one MMA each isn't enough."""
     tile, dtype, terms = kernel.tile, kernel.sum_dtype, kernel.terms
     if kernel.conjugates:
-        sums = Accumulators(tile, dtype, dtype, dtype, 2)
-        return sums, ComplexProducts(sums, kernel.conjugates)
-    sums = Accumulators(tile, dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
+        acc = Accumulators(tile, dtype, dtype, dtype, 2)
+        return acc, ComplexProducts(acc, kernel.conjugates)
+    acc = Accumulators(tile, dtype, a.dtype, b.dtype, len(terms.pairs) if terms else 1)
     if terms:
-        return sums, TermProducts(terms, sums, kernel.block_k, ragged_k if kernel.masks_k else None, args)
-    return sums, HalfProducts(sums) if kernel.in_halves else None
+        return acc, TermProducts(terms, acc, kernel.block_k, ragged_k if kernel.masks_k else None, args)
+    return acc, HalfProducts(acc) if kernel.in_halves else None

@@ -76,12 +76,12 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: A
     b_in = Copier("b", b_layout, tile.threads, args, window)
     a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
     pitch, along = (block_cols, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
-    steps = work.length * parts
+    k_tiles = work.length * parts
     number, place = (Var(x) for x in lines.entry(work.start))
 
-    def fetch(step: Value, stage: Value) -> None:
-        with when(step < steps):
-            inner = step % parts * block_k
+    def fetch(k_tile: Value, stage: Value) -> None:
+        with when(k_tile < k_tiles):
+            inner = k_tile % parts * block_k
             start, k = (
                 place.to(I64) * (tile.block_m * block_cols) + inner * along,
                 number * block_cols + inner,
@@ -89,25 +89,25 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: A
             _copy_part(memory + stage, a_layout, values, start, pitch, tile.threads)
             b_in.copy(memory + stage + a_bytes, k, window.stop - k)
         lang.copy_async_commit()
-        coming = lines.entry(work.start + (step + 1) // parts)
+        coming = lines.entry(work.start + (k_tile + 1) // parts)
         number.set(coming[0])
         place.set(coming[1])
 
     with when(turns > 0):
-        for step in loop(0, stages - 1, unroll=1):
-            fetch(step, step * stage_bytes)
-        sums = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype)
+        for k_tile in loop(0, stages - 1, unroll=1):
+            fetch(k_tile, k_tile * stage_bytes)
+        acc = Accumulators(tile, kernel.sum_dtype, a.dtype, b.dtype)
         reading, filling = Var(0), Var((stages - 1) * stage_bytes)
-        for step in loop(0, steps, unroll=1):
+        for k_tile in loop(0, k_tiles, unroll=1):
             lang.copy_async_wait(stages - 2)
             lang.sync_block()  # a wait covers only a thread's own copies. This also frees a stage.
-            fetch(step + (stages - 1), filling)
+            fetch(k_tile + (stages - 1), filling)
             for k in range(0, block_k, kernel.mma_k):
                 stage = memory + reading
-                sums.add_product(
+                acc.add_product(
                     a_out.load(stage, k, kernel.mma_k), b_out.load(stage + a_bytes, k, kernel.mma_k)
                 )
             filling.set(reading)
             reading.set(where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes))
-        lang.sync_block()  # or sums replace fragments that another warp has yet to read
-        sums.store(window, memory, row, col)
+        lang.sync_block()  # or accumulators replace fragments that another warp has yet to read
+        acc.store(window, memory, row, col)

@@ -128,8 +128,8 @@ class PlainMainloop(Mainloop):
             b, a = self.b_descriptors(stage), [self.a_descriptors(stage, i) for i in range(len(acc))]
             lang.wgmma_fence()
             for i, right in enumerate(b):
-                for sums, left in zip(acc, a, strict=True):
-                    self.wgmma(sums, left[i], right, accumulate=True if i else work.adds_at(k_tile))
+                for tile_acc, left in zip(acc, a, strict=True):
+                    self.wgmma(tile_acc, left[i], right, accumulate=True if i else work.adds_at(k_tile))
             lang.wgmma_commit()
             lang.wgmma_wait(1)  # this K tile stays in flight, and the one before has left its stage
             with when(k_tile > 0):

@@ -24,7 +24,7 @@ class NarrowMainloop(RegisterMainloop):
         t, lane, columns = self.tiling, self.block.thread % 32, 2 * len(acc[0])
         if columns > _WIDEST or not t.b_k_major or work.resumes is not None:
             return super().add_up(acc, source, work, overlap)
-        sums = [{x: Registers.filled(4, 0.0) for x in range(0, columns, 8)} for _ in acc]
+        mma_acc = [{x: Registers.filled(4, 0.0) for x in range(0, columns, 8)} for _ in acc]
         byte = kept(lang.lift(swizzled(Shared(0, U8), ROW_BYTES, lane % 8, lane // 8 * 16).address))
         for k_tile in work.each_k_tile():
             source.advance(k_tile + work.first_k_tile)
@@ -33,8 +33,8 @@ class NarrowMainloop(RegisterMainloop):
             for k in range(0, t.block_k, UNIT):
                 layer, along = divmod(2 * k, ROW_BYTES)
                 start = Shared((mine ^ along) + layer * t.b.layer_bytes, U8)
-                b = {x: list(lang.load_matrices(start + x * ROW_BYTES)) for x in sums[0]}
-                for mma_tile, own in enumerate(sums):
+                b = {x: list(lang.load_matrices(start + x * ROW_BYTES)) for x in mma_acc[0]}
+                for mma_tile, own in enumerate(mma_acc):
                     fragments = [Registers.filled(4, 0, U32) for _ in range(2)]
                     source.fill(fragments, stage, mma_tile, k)
                     for i, a in enumerate(fragments):
@@ -43,7 +43,7 @@ class NarrowMainloop(RegisterMainloop):
             lang.sync_warp()
             self.release(drained)
             overlap(k_tile)
-        for registers, own in zip(acc, sums, strict=True):
+        for registers, own in zip(acc, mma_acc, strict=True):
             for i, value in enumerate(value for values in own.values() for value in values):
                 registers[i] = value
         return None

@@ -20,8 +20,8 @@ _UNROLL = 4  # K tiles. The wait for the next stage then overlaps the additions.
 
 def _start(acc: Sequence[Registers], pieces: int = 1) -> Registers:
     """Clear the accumulators, and return the registers for the tensor cores' sums, which they share."""
-    for sums in acc:
-        sums.fill(0.0)
+    for tile_acc in acc:
+        tile_acc.fill(0.0)
     return Registers.filled(len(acc[0]) // pieces, 0, acc[0].dtype)
 
 
@@ -42,7 +42,9 @@ class Fp8Mainloop(Mainloop):
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         t, part, pipeline = self.tiling, _start(acc, self.tiling.pieces), self.block.pipeline
-        pieces = [(i, first) for i, sums in enumerate(acc) for first in range(0, len(sums), len(part))]
+        pieces = [
+            (i, first) for i, tile_acc in enumerate(acc) for first in range(0, len(tile_acc), len(part))
+        ]
         a_at, b_at = (
             _mover(self.a_descriptors(pipeline.data, 0)[0]),
             _mover(self.b_descriptors(pipeline.data)[0]),
@@ -72,10 +74,10 @@ class Fp8Mainloop(Mainloop):
                 lang.wgmma_wait(0, part)
                 if turn == len(pieces) - 1:
                     self.release(drained)
-                sums = acc[accumulator]
+                tile_acc = acc[accumulator]
                 for i, value in enumerate(part):
-                    sums[first + i] = add(i, sums[first + i], value)
-                lang.pin_registers(sums)  # or the compiler moves the additions down, and spills
+                    tile_acc[first + i] = add(i, tile_acc[first + i], value)
+                lang.pin_registers(tile_acc)  # or the compiler moves the additions down, and spills
 
     def _k_tiles(self, work: Work, unroll: int) -> Iterator[tuple[Value, KTileScales | None]]:
         if self.scales:
@@ -118,7 +120,7 @@ class HalvesMainloop(Mainloop):
         self.k_tiles_per_sum = args.scalar("k_tiles_per_sum", I32)
 
     def multiply(self, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        part, (sums,), previous = _start(acc), acc, Var(0)
+        part, (tile_acc,), previous = _start(acc), acc, Var(0)
         for first in loop(0, work.k_tiles, self.k_tiles_per_sum, unroll=1):
             count = lang.minimum(work.k_tiles - first, self.k_tiles_per_sum)
             for turn in work._replace(k_tiles=count).each_k_tile():
@@ -136,4 +138,4 @@ class HalvesMainloop(Mainloop):
             lang.wgmma_wait(0, part)  # or the additions read unfinished sums
             self.release(Shared(previous, U64))
             for i, value in enumerate(part):
-                sums[i] = sums[i] + value
+                tile_acc[i] = tile_acc[i] + value

@@ -67,8 +67,8 @@ class _Wide(Registers):
         self.halves[half][place] = value
 
 
-def _halves(sums: Registers) -> list[Registers]:
-    return sums.halves if isinstance(sums, _Wide) else [sums]
+def _halves(acc: Registers) -> list[Registers]:
+    return acc.halves if isinstance(acc, _Wide) else [acc]
 
 
 class RegisterMainloop(Mainloop):
@@ -100,9 +100,9 @@ class RegisterMainloop(Mainloop):
         source = self.operand.fragments(Place(corner.batch, row, lang.lift(0)), work)
         self.add_up(acc, source, work, overlap)
         if not work.pauses and (factors := source.corrections()):
-            for sums, factor in zip(acc, factors, strict=True):
-                for i in range(len(sums)):
-                    sums[i] = sums[i] * factor
+            for tile_acc, factor in zip(acc, factors, strict=True):
+                for i in range(len(tile_acc)):
+                    tile_acc[i] = tile_acc[i] * factor
 
     def add_up(self, acc: Sequence[Registers], source: Fragments, work: Work, overlap: Overlap) -> None:
         t, first = self.tiling, work.first_k_tile
@@ -125,9 +125,9 @@ class RegisterMainloop(Mainloop):
                 for fragments, (mma_tile, k) in group:
                     for i, a in enumerate(fragments, start=k // 16):
                         adds = True if i else work.adds_at(k_tile)
-                        for half, sums in enumerate(_halves(acc[mma_tile])):
+                        for half, tile_acc in enumerate(_halves(acc[mma_tile])):
                             right = b[i] + half * t.block_n // 2 * ROW_BYTES // 16
-                            lang.wgmma(sums, a, right, t.types.a, accumulate=adds, b_k_major=t.b_k_major)
+                            lang.wgmma(tile_acc, a, right, t.types.a, accumulate=adds, b_k_major=t.b_k_major)
                 lang.wgmma_commit()
                 lang.wgmma_wait(1)  # frees the other set
                 if turn == 0:
@@ -136,6 +136,6 @@ class RegisterMainloop(Mainloop):
                         self.release(Shared(previous, U64))
             previous.set(drained.address)
             overlap(k_tile)
-        lang.wgmma_wait(0, *(half for sums in acc for half in _halves(sums)))
+        lang.wgmma_wait(0, *(half for tile_acc in acc for half in _halves(tile_acc)))
         lang.sync_warp()
         self.release(Shared(previous, U64))

@@ -201,9 +201,9 @@ class KTileScales:
         self.of_a: Callable[[int], Value] = cache(lambda entry: of_a[entry * pitch])
         self.of_b: Callable[[int], Value] = lambda entry: of_b[entry * pitch]  # too many to keep
 
-    def load(self, accumulator: int, sums: range) -> Scales:
-        """Read the scales of some of an accumulator's sums."""
-        places = [self._place(accumulator, i) for i in sums]
+    def load(self, accumulator: int, registers: range) -> Scales:
+        """Read the scales of some of an accumulator's registers."""
+        places = [self._place(accumulator, i) for i in registers]
         readers: list[Callable[[int], Value]] = [self.of_a, cache(self.of_b)]
         values = {
             place: [read(entry) for read, entry in zip(readers, place, strict=True) if entry is not None]

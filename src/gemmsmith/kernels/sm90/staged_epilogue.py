@@ -155,8 +155,8 @@ class _Deferred(Epilogue):
         self.held_tile.set(work.tile)
         arrays = self.warp.store.arrays
         if arrays.inputs or arrays.partials:  # shows the compiler that it can use these registers for them
-            for sums in acc:
-                sums.fill(0)
+            for tile_acc in acc:
+                tile_acc.fill(0)
 
     def drain(self) -> None:
         corner = self.locate(self.held_tile)

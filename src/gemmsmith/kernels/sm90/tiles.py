@@ -22,7 +22,7 @@ from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
-_WIDEST_PROMOTED = 192  # columns. The sums of a wider wgmma leave no registers for their totals.
+_WIDEST_PROMOTED = 192  # columns. The accumulators of a wider wgmma leave no registers for their totals.
 _LOADER_REGISTERS = 56  # of a warp that copies scales
 _GATHER_REGISTERS = 40  # of a warp that gathers, beside two for each of a thread's rows
 GATHER_WARPS = 2
@@ -161,13 +161,13 @@ class Tiling:
     @cached_property
     def registers(self) -> int:
         """The registers that a thread's main loop needs for accumulators, fragments and scales."""
-        sums = self.a_count * self.mma_tiles * self.types.registers(self.block_n)
+        accumulators = self.a_count * self.mma_tiles * self.types.registers(self.block_n)
         if self.types.promotes:  # these hold a K tile's sums
-            sums += self.types.registers(self.block_n // self.pieces)
+            accumulators += self.types.registers(self.block_n // self.pieces)
         fragments = _FRAGMENT_REGISTERS if self.transform or self.codes else 0
         fragments += self.codes.registers if self.codes else 0
         scales = self.scales.registers(self.block_n // self.pieces) if self.scales else 0
-        return sums + fragments + scales
+        return accumulators + fragments + scales
 
     def warps(self, more_registers: int) -> Warps:
         warps = Warps(self.consumers, self.registers + more_registers - 8 * bool(self.scales))

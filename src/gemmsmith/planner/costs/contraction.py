@@ -14,7 +14,7 @@ _CACHED_SHARE = 1 / 3  # of the L2, for an operand that stays there while others
 _COPY_SLOWDOWN, _TRANSPOSE_SLOWDOWN = 1.1, 1.05
 
 
-class Lines(NamedTuple):
+class MatrixLayout(NamedTuple):
     """How one matrix of a batch lies in memory. An operand's columns are K."""
 
     rows: int
@@ -46,7 +46,7 @@ class Unit(NamedTuple):
     by_tma: bool
     needs_k_major: bool = False
 
-    def reads(self, x: Lines) -> bool:
+    def reads(self, x: MatrixLayout) -> bool:
         """Whether it can read an operand in place, at full speed."""
         if x.is_column_major and self.needs_k_major:
             return False
@@ -89,7 +89,7 @@ def reread_us(size: int, times: int, device: Device) -> float:
     return 0 if is_cached else float(copies.moving_us(size * max(times - 1, 0), device))
 
 
-def product_us(unit: Unit, batches: int, a: Lines, b: Lines, out: Lines) -> float:
+def product_us(unit: Unit, batches: int, a: MatrixLayout, b: MatrixLayout, out: MatrixLayout) -> float:
     if not batches * a.rows * b.rows:
         return 0
     left, right = (b, a) if out.is_column_major else (a, b)
@@ -99,7 +99,7 @@ def product_us(unit: Unit, batches: int, a: Lines, b: Lines, out: Lines) -> floa
     return float(unit.device.rates.memory.pass_launch + norm(3, multiplying, moving))
 
 
-def _tiles_us(unit: Unit, a: Lines, b: Lines, block_m: int, block_n: int) -> float:
+def _tiles_us(unit: Unit, a: MatrixLayout, b: MatrixLayout, block_m: int, block_n: int) -> float:
     """Return the time that one SM takes to make one matrix."""
     step_us = 2 * block_m * block_n * unit.block_k / unit.operations_per_us
     step_us *= 0.8 + 16 / block_m + 16 / block_n  # a small tile loads more for each product
@@ -109,7 +109,7 @@ def _tiles_us(unit: Unit, a: Lines, b: Lines, block_m: int, block_n: int) -> flo
     return tiles * (ceil_div(a.cols, unit.block_k) * step_us + unit.tile_us + 1e-5 * block_m * block_n)
 
 
-def _slow_rows_us(unit: Unit, x: Lines, block: int) -> float:
+def _slow_rows_us(unit: Unit, x: MatrixLayout, block: int) -> float:
     """TMA's time for a step's rows that straddle two lines of the L2 or reach past an edge."""
     r, block_k = unit.device.rates.contraction, unit.block_k
     blocks, steps = ceil_div(x.rows, block), max(ceil_div(x.cols, block_k), 1)

@@ -40,7 +40,7 @@ class Work(NamedTuple):
     decoding_us: Any  # by the dense kernel's rates
     scaled_area: Any  # whose sums are added up in float32
     # Of one tile
-    steps: Any
+    k_tiles: Any
     stored: Any  # elements
     instructions: Any  # of the epilogue
     # Of all the groups of one size
@@ -55,7 +55,7 @@ class Work(NamedTuple):
     l2_loads: Any  # how often the operands of the tiles that run together would fill the L2
     # Of the kernel
     blocks: Any  # on an SM
-    steps_ahead: Any  # that the pipeline holds
+    k_tiles_ahead: Any  # that the pipeline holds
     is_lone: Any  # 1 if a block has one consumer warpgroup
     ping_pong: Any
     defers_store: Any
@@ -119,7 +119,7 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         gathered_rows=tokens.size * bool(t.gather),
         decoding_us=rows * t.types.block_k * weight_us,
         scaled_area=rows * width * t.types.promotes * (1 if is_swapped else _UNSWAPPED_SHARE),
-        steps=t.k_tiles(problem) * t.layers,
+        k_tiles=t.k_tiles(problem) * t.layers,
         stored=stored,
         instructions=stored * effort.of_epilogue(epilogue.output),
         tiles=all_tiles / room * pieces / _total(pieces),
@@ -131,7 +131,7 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         groups_at_once=at_once * used / all_tiles,
         l2_loads=at_once * t.multicast_size * weight_rows * size * problem.k / device.l2_bytes,
         blocks=blocks,
-        steps_ahead=(t.stages - 1) * t.layers,
+        k_tiles_ahead=(t.stages - 1) * t.layers,
         is_lone=t.consumers == 1,
         ping_pong=t.ping_pong,
         defers_store=isinstance(epilogue, GroupEpilogue) and epilogue.defers(t),
@@ -148,12 +148,12 @@ def microseconds(w: Work, r: Rates) -> Any:
     hidden = r.ping_pong_factor**w.ping_pong * r.deferred_factor**w.defers_store
     store = (r.store * w.stored + r.instruction * w.instructions) * hidden
     receiving = r.received_row * w.received_rows + r.gathered_row * w.gathered_rows
-    on_sm = w.steps * norm(r.sm_order, step, receiving) + store
+    on_sm = w.k_tiles * norm(r.sm_order, step, receiving) + store
 
     # A block that waits leaves its SM to the others there.
     latency = r.latency + r.multicast_latency * w.multicasts + r.gather_latency * w.gathers
     alone = r.step + step * (r.block_factor + r.lone_factor * w.is_lone + r.coded_factor * w.decodes)
-    in_block = w.steps * norm(r.sm_order, alone, latency / w.steps_ahead) + store
+    in_block = w.k_tiles * norm(r.sm_order, alone, latency / w.k_tiles_ahead) + store
     in_block = in_block + r.tile + r.coded_tile * w.decodes
     block_factor = w.idle_factor + r.tail_factor * (w.block_factor - w.idle_factor)
     sm_factor = 1 + r.sm_tail_factor * (w.sm_factor - 1)
@@ -168,7 +168,7 @@ def microseconds(w: Work, r: Rates) -> Any:
     memory = w.memory_us * (r.memory_factor + r.imbalance_factor * (w.sm_factor - 1)) + rereads
     # Under load the clock falls until the power fits, so energy limits the whole GPU as time does.
     energy = r.mma_energy * w.area + r.fetch_energy * w.fetched_rows + r.operand_energy * w.operand_rows
-    energy = w.tiles * w.steps * energy + r.memory_energy_factor * memory
+    energy = w.tiles * w.k_tiles * energy + r.memory_energy_factor * memory
 
     # One group's wait for memory hides behind another's MMAs only if they run at the same time.
     apart = _total(norm(r.order, busy, memory, energy))

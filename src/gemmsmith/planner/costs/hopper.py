@@ -19,12 +19,14 @@ def microseconds(count: Count, r: Rates) -> Any:
     splits = w.split > 1
     store = w.stored * (r.store + r.split_store * splits + r.transposed_store * w.transposes)
     store += (
-        r.summed_store * w.area * w.sums + r.thread_column * w.thread_columns + r.narrow_box * w.narrow_boxes
+        r.summed_store * w.area * w.is_summed
+        + r.thread_column * w.thread_columns
+        + r.narrow_box * w.narrow_boxes
     )
     store += r.misaligned_store * w.misaligned
     step = norm(_SHARP, r.mma * w.area, r.operand_row * w.operand_rows, r.transform * w.transform)
     rounds = (w.rounds - 1) * _round_us(w, full, step, store, r) + _round_us(w, last, step, store, r)
-    start = r.launch + r.persistent_launch * (1 - w.sums) + r.widths * w.has_widths
+    start = r.launch + r.persistent_launch * (1 - w.is_summed) + r.widths * w.has_widths
     start += r.multicast * (w.multicast_size > 1) + r.multicast_block * (w.multicast_size - 1)
     start += r.cold_start * w.cold + r.first_row * w.received_rows
     start += (r.waiting_for_room + r.stage * w.stages) * w.waits_for_room
@@ -38,9 +40,9 @@ def microseconds(count: Count, r: Rates) -> Any:
     return norm(r.start_order, least, start + rounds + end) + adding
 
 
-def floor_us(steps: Any, area: Any, operand_rows: Any, r: Rates) -> Any:
+def floor_us(k_tiles: Any, area: Any, operand_rows: Any, r: Rates) -> Any:
     """Return a time that is quick to find and never above the price: that of the busiest SM's MMAs."""
-    return r.launch + steps * np.maximum(r.mma * area, r.operand_row * operand_rows)
+    return r.launch + k_tiles * np.maximum(r.mma * area, r.operand_row * operand_rows)
 
 
 def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
@@ -58,10 +60,10 @@ def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
     l2_rows += r.l2_distinct_row * w.distinct_rows + r.l2_straddling_row * w.straddling_rows
     loading = norm(
         r.load_order,
-        w.steps * tiles.crowd * rows * pairing,
-        w.steps * (r.load_latency + r.multicast_latency * multicasts) / (w.stages - 1)
+        w.k_tiles * tiles.crowd * rows * pairing,
+        w.k_tiles * (r.load_latency + r.multicast_latency * multicasts) / (w.stages - 1)
         + r.latency_factor * tiles.share * w.memory_us,
-        w.steps * tiles.blocks * l2_rows,
+        w.k_tiles * tiles.blocks * l2_rows,
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
@@ -70,10 +72,10 @@ def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
     hidden, exposed = store * w.ping_pong, store * (1 - w.ping_pong)
     overlapping = norm(
         r.order,
-        tiles.crowd * (w.steps * step + r.shared_store_factor * exposed),  # an SM's limit
-        w.steps * alone + r.serial_store_factor * exposed + r.turn_store_factor * hidden,  # one block's
+        tiles.crowd * (w.k_tiles * step + r.shared_store_factor * exposed),  # an SM's limit
+        w.k_tiles * alone + r.serial_store_factor * exposed + r.turn_store_factor * hidden,  # one block's
         loading + tiles.crowd * r.store_beside_loads * w.stored,
-        tiles.blocks * (w.steps * (energy + r.transform_energy * w.transform) + r.store_energy * w.stored),
+        tiles.blocks * (w.k_tiles * (energy + r.transform_energy * w.transform) + r.store_energy * w.stored),
         tiles.crowd * r.hidden_epilogue * w.hidden_epilogue,
     )
     by_threads = r.ragged_store * w.ragged_stores + r.scattered_store * w.scattered_stores

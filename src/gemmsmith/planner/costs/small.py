@@ -28,7 +28,7 @@ class Work(NamedTuple):
     steps: Any
     arithmetic: Any  # instructions of one thread, in a step
     loads: Any  # likewise
-    sums: Any  # of one thread
+    accumulators: Any  # of one thread
     vectors: Any  # that are copied in or stored
     passes: Any  # over the banks of shared memory
     memory_us: Any  # of the whole kernel
@@ -36,7 +36,9 @@ class Work(NamedTuple):
 
 def microseconds(w: Work, r: Rates) -> Any:
     """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
-    multiplying = w.steps * (w.arithmetic + r.load_instructions * w.loads) + r.sum_instructions * w.sums
+    multiplying = (
+        w.steps * (w.arithmetic + r.load_instructions * w.loads) + r.sum_instructions * w.accumulators
+    )
     instructions = w.working_warps * multiplying + w.warps * r.setup_instructions
     instructions = instructions + w.vectors * r.store_instructions / _WARP
     waiting = r.block + w.steps * r.step + multiplying * r.lone_instruction
@@ -57,10 +59,12 @@ def count(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: D
     tiles = run.matrices * ceil_div(run.rows, tile.height) * ceil_div(problem.n, tile.width)
     warps, steps, loads = ceil_div(tiles, _WARP), problem.k // tile.step_k, loads_of(tile)
     a_bytes, b_bytes = copied_bytes(problem, run)
-    sums = run.matrices * run.rows * problem.n * problem.accumulators
+    accumulators = run.matrices * run.rows * problem.n * problem.accumulators
 
     vectors = a_bytes / problem.a.alignment + b_bytes / problem.b.alignment
-    vectors += sums * outs[0].dtype.itemsize / VECTOR_BYTES if outs[0].strides[-1] <= 1 else sums
+    vectors += (
+        accumulators * outs[0].dtype.itemsize / VECTOR_BYTES if outs[0].strides[-1] <= 1 else accumulators
+    )
     down, across, size = ceil_div(run.rows, tile.height), ceil_div(problem.n, tile.width), tile.dtype.itemsize
     cols, rows = min(across, _WARP), min(down, ceil_div(_WARP, across))  # of the tiles in a warp
     matrices = min(run.matrices, ceil_div(_WARP, down * across))
@@ -83,8 +87,8 @@ def count(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: D
         )
     staged, line = math.gcd(problem.n, tile.width, VECTOR_BYTES // size), problem.n * size
     axes = (cols, tile.width * size), (rows, tile.height * line), (matrices, run.rows * line)
-    passes += sums / staged / _WARP * passes_of(staged * size, *axes)
-    passes += (a_bytes + b_bytes + sums * size) / _BANK_BYTES
+    passes += accumulators / staged / _WARP * passes_of(staged * size, *axes)
+    passes += (a_bytes + b_bytes + accumulators * size) / _BANK_BYTES
     # A copy takes the gaps between rows and matrices too. An operand that blocks share comes from the cache.
     moved = sum(x.distinct_bytes for x in outs)
     for x, size in ((problem.a, a_bytes), (problem.b, b_bytes)):
@@ -97,7 +101,7 @@ def count(kernel: Small, tile: ThreadTile, run: Run, problem: Problem, device: D
         steps=steps,
         arithmetic=arithmetic_instructions(tile, device),
         loads=sum(x.number for x in loads),
-        sums=tile.height * tile.width * problem.accumulators,
+        accumulators=tile.height * tile.width * problem.accumulators,
         vectors=vectors,
         passes=passes,
         memory_us=copies.moving_us(moved, device),

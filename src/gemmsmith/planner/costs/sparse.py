@@ -26,7 +26,7 @@ def microseconds(kernel: SparsePortable, problem: Problem, split: int, device: D
     m, n, k, strips = kernel.block_m, kernel.block_n, kernel.block_k, cols * problem.a.batches
     r = device.rates.sparse
     # In clocks of an SM, which are also instructions of each thread.
-    step = m * n * k / 128 * (1 + 2.4 / kernel.squad_m + 3.2 / kernel.squad_n) + (m + n) * k / 100 + 40
+    step = m * n * k / 128 * (1 + 2.4 / kernel.warp_m + 3.2 / kernel.warp_n) + (m + n) * k / 100 + 40
     ending = 250 + m * n * (1 + kernel.teams) / 50
     steps = form.count * (height // m) * (block_cols // k)
     shared = strips * (steps * step + rows * split * ending) / device.multiprocessors

@@ -46,15 +46,15 @@ class Work(NamedTuple):
     rounds: Any  # of as many blocks as that SM holds
     spare_places: Any  # in the last of several rounds
     schedulers: Any  # the block's warps, over the four that an SM can issue at once
-    steps: Any
-    full_steps: Any  # the same, less the MMAs that a ragged one skips
+    k_tiles: Any
+    full_k_tiles: Any  # the same, less the MMAs that a ragged one skips
     blocking_loads: Any  # operands in a step that pass through registers
     stages: Any
     operations: Any  # in a step, as are the next two
     narrow_loads: Any
     staged_bytes: Any
     operations_per_us: Any
-    sums: Any
+    accumulators: Any
     stores: Any  # of all its threads
     stored_bytes: Any
     restored_bytes: Any  # of sectors that the portable kernel's narrow stores touch again
@@ -88,18 +88,18 @@ def portable_operations_per_us(block_m: Any, block_n: Any, problem: Problem, r: 
 
 def microseconds(w: Work, r: Rates) -> Any:
     """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
-    multiplying = w.full_steps * w.operations / w.operations_per_us
-    loop = multiplying + w.steps * (r.narrow_load * w.narrow_loads + r.staged_byte * w.staged_bytes)
-    ends = r.block + r.sum * w.sums + r.store * w.stores
+    multiplying = w.full_k_tiles * w.operations / w.operations_per_us
+    loop = multiplying + w.k_tiles * (r.narrow_load * w.narrow_loads + r.staged_byte * w.staged_bytes)
+    ends = r.block + r.sum * w.accumulators + r.store * w.stores
     fetched = w.fetched_bytes + r.straddling_factor * w.straddling_bytes
     stored = r.stored_byte * w.stored_bytes + r.restored_byte * w.restored_bytes
     stored = stored + r.column_store * w.column_stores
-    work = norm(r.work_order, loop + w.steps * r.step + ends, r.fetched_byte * fetched + stored)
+    work = norm(r.work_order, loop + w.k_tiles * r.step + ends, r.fetched_byte * fetched + stored)
     # A block that has the SM to itself has few warps to fill its waits, and may leave tensor cores idle.
     alone = loop * norm(r.lone_order, r.lone_factor, r.lone_warp_factor / w.schedulers)
-    alone = alone + w.steps * (r.lone_step + r.lone_narrow_load * w.narrow_loads / w.schedulers)
-    alone = norm(r.step_order, alone, w.steps * r.step_latency / (w.stages - 1), r.fetched_byte * fetched)
-    alone = alone + w.steps * w.blocking_loads * r.blocking_load + r.tile + stored
+    alone = alone + w.k_tiles * (r.lone_step + r.lone_narrow_load * w.narrow_loads / w.schedulers)
+    alone = norm(r.step_order, alone, w.k_tiles * r.step_latency / (w.stages - 1), r.fetched_byte * fetched)
+    alone = alone + w.k_tiles * w.blocking_loads * r.blocking_load + r.tile + stored
     alone = alone + r.lone_end_factor * ends / w.schedulers
     # Further blocks on the SM fill those waits, and then each adds its work.
     together = (w.tiles + r.crowding_factor * w.spare_places) / w.rounds
@@ -136,15 +136,15 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
         rounds=rounds,
         spare_places=(rounds > 1) * (rounds * x.resident_blocks - tiles),
         schedulers=x.threads / 128,
-        steps=ceil_div(x.span, x.block_k),
-        full_steps=ceil_div(x.span, x.mma_k) * x.mma_k / x.block_k,
+        k_tiles=ceil_div(x.span, x.block_k),
+        full_k_tiles=ceil_div(x.span, x.mma_k) * x.mma_k / x.block_k,
         blocking_loads=sum(_load_bytes(y) < 4 for y in (problem.a, problem.b)),
         stages=x.stages,
         operations=2 * x.height * x.width * x.block_k,
         narrow_loads=narrow_loads,
         staged_bytes=(x.height + x.width) * x.block_k * size,  # the zeros past the edges too
         operations_per_us=x.operations_per_us,
-        sums=problem.accumulators * x.height * x.width,
+        accumulators=problem.accumulators * x.height * x.width,
         stores=x.height * x.width / run,
         stored_bytes=stored_bytes,
         restored_bytes=x.is_portable * stored_bytes * (longest / run - 1),

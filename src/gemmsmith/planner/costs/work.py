@@ -102,7 +102,7 @@ class Round(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Rows are those of a stage, 128 bytes each. With halves, a stage counts as 1.5 steps."""
+    """Rows are those of a stage, 128 bytes each. With halves, a stage counts as 1.5 K tiles."""
 
     # Of one step of K in one block
     area: Any  # of the tile
@@ -115,7 +115,7 @@ class Work(NamedTuple):
     clipped_rows: Any  # that end in zeros
     # Of one tile
     cold: Any  # the share of its loads that no prefetch has brought into the L2
-    steps: Any
+    k_tiles: Any
     stored: Any  # elements
     thread_columns: Any  # that one thread converts
     misaligned: Any  # stored elements, if rows of tiles start in the middle of a sector
@@ -139,7 +139,7 @@ class Work(NamedTuple):
     promotes: Any  # how often, in a step, a warpgroup waits for all its MMAs
     multicast_size: Any
     has_widths: Any  # 0 or 1
-    sums: Any  # 1 if the result goes through shared memory in fp32
+    is_summed: Any  # 1 if the result goes through shared memory in fp32
     transposes: Any  # 1 if it is transposed on its way to TMA
     split: Any
     # Of the user's functions, in instructions
@@ -227,9 +227,9 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
     other_bytes = np.maximum(0, out_bytes - device.l2_bytes // 2) + input_bytes
     byte_us, parts_apart = 1e6 / device.memory_bytes_per_s, parts * (parts > 1)
-    steps = ceil_div(problem.k, x.block_k * x.split * parts)
+    k_tiles = ceil_div(problem.k, x.block_k * x.split * parts)
     ahead = np.minimum(
-        dense_operands.prefetched_k_tiles(a_bytes + b_bytes), steps
+        dense_operands.prefetched_k_tiles(a_bytes + b_bytes), k_tiles
     )  # each reader brings one step
     prefetched = a_bytes * np.minimum(tile_cols, ahead) + b_bytes * np.minimum(tile_rows, ahead)
     unused = t.a_k_major * (x.block_m - used_rows) + t.b_k_major * t.b_count * np.maximum(0, columns - n)
@@ -244,8 +244,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         distinct_rows=distinct / t.types.products,
         straddling_rows=straddling,
         clipped_rows=clipped,
-        cold=1 - prefetched / (steps * (a_bytes + b_bytes)),
-        steps=steps * t.types.products,
+        cold=1 - prefetched / (k_tiles * (a_bytes + b_bytes)),
+        k_tiles=k_tiles * t.types.products,
         stored=stored,
         thread_columns=x.mma_tiles * columns,
         misaligned=stored * (columns % 16 > 0) * (1 - x.transposes) * (1 - x.is_split_k),
@@ -268,7 +268,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         promotes=promotes,
         multicast_size=multicast_size,
         has_widths=x.width_step > 0,
-        sums=x.is_split_k,
+        is_summed=x.is_split_k,
         transposes=x.transposes,
         split=x.split,
         exposed_epilogue=epilogue * ~hides_epilogue,

@@ -293,12 +293,16 @@ def _copied_bytes(problem: Problem) -> int:
 
 def _resident_warps(tile: Tile, problem: Problem) -> int:
     """Return how many warps an SM has registers for."""
-    sums = tile.warp_m * tile.warp_n * max(problem.sum_dtype.itemsize, 4) * problem.accumulators // 128
+    accumulators = (
+        tile.warp_m * tile.warp_n * max(problem.sum_dtype.itemsize, 4) * problem.accumulators // 128
+    )
     size = _copied_bytes(problem)
     copies = (tile.block_m + tile.block_n) * 128 // (size * tile.threads)
     if size <= NARROWEST_ASYNC_COPY and copies >= _MANY_COPIES:
-        return 12 if sums <= 32 and max(tile[:2]) < 128 else _FEWEST_WARPS
-    return 16 if sums <= 32 else 12 if sums <= 64 and problem.sum_dtype == F64 else _FEWEST_WARPS
+        return 12 if accumulators <= 32 and max(tile[:2]) < 128 else _FEWEST_WARPS
+    return (
+        16 if accumulators <= 32 else 12 if accumulators <= 64 and problem.sum_dtype == F64 else _FEWEST_WARPS
+    )
 
 
 def _divides(tile: Tile, problem: Problem) -> bool:

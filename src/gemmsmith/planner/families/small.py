@@ -96,13 +96,13 @@ def _fitted(
     tile, threads = ThreadTile.of(problem, height, width, step_k), TILES[height, width]
     while sum(x.registers for x in loads_of(tile)) > _LOADED_REGISTERS and tile.step_k > 1:
         tile = ThreadTile.of(problem, height, width, tile.step_k // 2)
-    sums = sum_registers(tile)
+    accumulators = sum_registers(tile)
     room = _SHARED_ELEMENTS * problem.a.dtype.itemsize
-    room = max(min(room, _MOST_SHARED_BYTES), 4 * sums * threads)
+    room = max(min(room, _MOST_SHARED_BYTES), 4 * accumulators * threads)
     run = _run(problem, height, threads // ceil_div(problem.n, width), room, device)
-    if not run or sums > _MOST_SUM_REGISTERS or room + PADDING_BYTES > device.shared_bytes:
+    if not run or accumulators > _MOST_SUM_REGISTERS or room + PADDING_BYTES > device.shared_bytes:
         return None
-    registers = round_up(max(64, sums + sum(x.registers for x in loads_of(tile)) + 32), 8)
+    registers = round_up(max(64, accumulators + sum(x.registers for x in loads_of(tile)) + 32), 8)
     by_memory = device.shared_bytes_per_multiprocessor // (room + PADDING_BYTES + RESERVED_SHARED_BYTES)
     blocks = max(1, min(by_memory, 2**16 // (registers * threads)))
     return Small(height, width, tile.step_k, threads, room + PADDING_BYTES, blocks), tile, run

@@ -28,7 +28,7 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[SparsePortable]
     resident, copies = _reading(problem, device)
     for m in {min(height, 32), min(height, 64)}:
         for n in (32, 64, 128, 256):
-            if problem.sum_dtype == F64:  # its sums take twice the registers, so a squad is half as wide
+            if problem.sum_dtype == F64:  # its sums take twice the registers, so a warp is half as wide
                 kernels += [SparsePortable(m, 16, n, 32, 2, dtype=F64)] * (max(m, 32) * n <= 32 * 128)
             elif m * n <= 32 * 256:
                 k = min(block_cols, 32 if m + n <= 160 else 16)

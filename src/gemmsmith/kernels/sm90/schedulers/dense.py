@@ -11,7 +11,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
-from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
+from gemmsmith.kernels.schedulers.tile_order import Place, RasterOrder
 from gemmsmith.kernels.sm90 import dense_operands, mma_widths
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.dense_operands import DenseOperands
@@ -52,7 +52,7 @@ def arguments(
 
 
 class DenseScheduler(Scheduler):
-    """The base of the schedulers whose tiles are numbered in `TileOrder`, and whose operands are dense."""
+    """The base of the schedulers whose tiles are numbered in `RasterOrder`, and whose operands are dense."""
 
     def __init__(self, block: Block, args: Arguments, arrays: Arrays) -> None:
         self.block, self.args, t = block, args, block.tiling
@@ -60,7 +60,7 @@ class DenseScheduler(Scheduler):
         self.last_row, self.last_col = args.scalar("last_row", I32), args.scalar("last_col", I32)
         self.rows: Index = args.scalar("tile_rows", I32) if t.trimmed else t.block_m
         height, width = self.rows * block.multicast.down, block.columns * block.multicast.across
-        self.order = TileOrder(args, arrays.batch, height, width, t.triangle)
+        self.order = RasterOrder(args, arrays.batch, height, width, t.triangle)
 
     def corner(self, tile: Value) -> Place:
         """Return the first element of this block's part of its cluster's tile."""

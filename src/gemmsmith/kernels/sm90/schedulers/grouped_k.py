@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Boxes, Launch, Region
+from gemmsmith.backends.interface import Launch, Region, TensorMapSpec
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
@@ -40,9 +40,9 @@ def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, mos
     found = dense.launch(replace(kernel, scheduler=GroupedK(offsets.dtype)), problem, band, most_clusters)
     arguments = {**found.arguments, **Groups.arguments(offsets, problem.k)}
     for name, x in (("a", problem.a.transposed()), ("b", problem.b)):
-        boxes, pitch = arguments[name], x.strides[-2]
-        assert isinstance(boxes, Boxes)
-        arguments[name] = boxes._replace(
+        spec, pitch = arguments[name], x.strides[-2]
+        assert isinstance(spec, TensorMapSpec)
+        arguments[name] = spec._replace(
             region=Region(x.slot, x.dtype, (x.rows, x.rows, x.cols), (pitch, pitch, 1))
         )
     return replace(found, arguments=arguments)

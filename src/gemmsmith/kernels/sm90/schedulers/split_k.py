@@ -101,7 +101,7 @@ class SplitKEpilogue(EpilogueSpec):
     output: Output
     is_transposed: bool  # true if `output` is the transpose of the tiles
 
-    def sums_shape(self, tiling: Tiling) -> tuple[int, int, int]:
+    def partial_sums_shape(self, tiling: Tiling) -> tuple[int, int, int]:
         """Return the rows, columns and pitch of a tile's sums. The padding avoids bank conflicts."""
         m, n = tiling.block_m, tiling.block_n
         return (n, m, m + 4) if self.is_transposed else (m, n, n + 8)
@@ -110,7 +110,7 @@ class SplitKEpilogue(EpilogueSpec):
         return tiling.warps(_SPARE_REGISTERS)
 
     def shared_bytes(self, tiling: Tiling) -> int:
-        rows, _, pitch = self.sums_shape(tiling)
+        rows, _, pitch = self.partial_sums_shape(tiling)
         return max(0, rows * pitch * F32.itemsize - tiling.pipeline_bytes)  # the sums take the stages' place
 
     def arguments(self, tiling: Tiling, result: Result) -> dict[str, Argument]:
@@ -131,10 +131,10 @@ class _BoundSplitKEpilogue(Epilogue):
         t = self.block.tiling
         self.is_transposed, self.shape, self.threads = (
             spec.is_transposed,
-            spec.sums_shape(t),
+            spec.partial_sums_shape(t),
             128 * t.consumers,
         )
-        self.sums = self.block.pipeline.data.view(t.types.unpacked)
+        self.partial_sums = self.block.pipeline.data.view(t.types.unpacked)
         self.is_clustered = not isinstance(self.block.cluster, int) or self.block.cluster > 1
 
     def begin(self, work: Work) -> Sequence[Registers]:
@@ -163,7 +163,7 @@ class _BoundSplitKEpilogue(Epilogue):
         tile, lane, pitch = self.block.warp_tile, self.block.thread % 32, self.shape[2]
         down, across = (1, pitch) if self.is_transposed else (pitch, 1)
         for mma_tile, values in enumerate(acc):
-            mine = self.sums + (
+            mine = self.partial_sums + (
                 (tile.first_row(mma_tile) + tile.lane_row(lane)) * down + tile.lane_col(lane) * across
             )
             for i in range(0, self.scheduler.width // 2, 2):
@@ -175,7 +175,12 @@ class _BoundSplitKEpilogue(Epilogue):
                     mine.store_vector(at, pair)
 
     def _add_and_store(self) -> None:
-        s, block, sums, (rows, cols, pitch) = self.scheduler, self.block, self.sums, self.shape
+        s, block, partial_sums, (rows, cols, pitch) = (
+            self.scheduler,
+            self.block,
+            self.partial_sums,
+            self.shape,
+        )
         spec, corner, apart = s.spec, s.top, block.multicast.size
         top, left = (corner.col, corner.row) if self.is_transposed else (corner.row, corner.col)
         ends = corner.row + s.rows, corner.col + block.columns if block.tiling.widths else None
@@ -201,20 +206,20 @@ class _BoundSplitKEpilogue(Epilogue):
                     is_inside = (top + row < arrays.rows) & (left + col < arrays.cols)
                     at, sources = where(is_inside, at, 0), [where(is_inside, x, block.rank) for x in ranks]
                 if spec.any_split:
-                    parts = [_total(sums, at, s.split)]
+                    parts = [_total(partial_sums, at, s.split)]
                 elif spec.split == 1:
-                    parts = [sums.load_vector(at, RUN)]
+                    parts = [partial_sums.load_vector(at, RUN)]
                 else:
-                    parts = [sums.load_vector_from(rank, at, RUN) for rank in sources]
+                    parts = [partial_sums.load_vector_from(rank, at, RUN) for rank in sources]
                 loaded.append((Cursor(arrays, Place(corner.batch, top + row, left + col)), parts))
             for cursor, parts in loaded:
                 cursor.store_each(cursor.finish([[reduce(_add, x) for x in zip(*parts, strict=True)]]))
 
 
-def _total(sums: Shared, index: Value, split: Index) -> Sequence[Value]:
+def _total(partial_sums: Shared, index: Value, split: Index) -> Sequence[Value]:
     """Add up a run of every block's sums, in the order of their ranks. The cluster has no multicast."""
-    totals = [Var(x) for x in sums.load_vector_from(0, index, RUN)]
+    totals = [Var(x) for x in partial_sums.load_vector_from(0, index, RUN)]
     for rank in loop(1, split, unroll=1):
-        for total, term in zip(totals, sums.load_vector_from(rank, index, RUN), strict=True):
+        for total, term in zip(totals, partial_sums.load_vector_from(rank, index, RUN), strict=True):
             total.set(_add(total, term))
     return totals

@@ -107,7 +107,7 @@ def launch(kernel: KernelSpec, problem: Problem, group: int, most_clusters: int,
         "teams": teams,
         "members": members,
         "shared_tiles": shared,
-        "saved": scratch.region._replace(dtype=t.types.sums),
+        "saved": scratch.region._replace(dtype=t.types.sum_dtype),
         "flags": scratch.region,
     }
     return kernel.launch(teams * members, problem.result, arguments)
@@ -118,7 +118,10 @@ class _StreamKScheduler(dense.DenseScheduler):
         super().__init__(block, args, arrays)
         self.decided, self.relayed = memory.view(U64), memory.view(U64) + 1
         self.clusters_verdict, self.verdict = memory.view(I32) + 4, memory.view(I32) + 6
-        self.saved, self.flags = args.pointer("saved", block.tiling.types.sums), args.pointer("flags", I32)
+        self.saved, self.flags = (
+            args.pointer("saved", block.tiling.types.sum_dtype),
+            args.pointer("flags", I32),
+        )
         self.count, teams, self.members, shared = (
             args.scalar(x, I32) for x in ("tile_count", "teams", "members", "shared_tiles")
         )
@@ -198,17 +201,17 @@ class _StreamKScheduler(dense.DenseScheduler):
         """Yield where each vector of a thread's accumulators is saved. A warp's vectors are neighbours."""
         t = self.block.tiling
         at, step = block * _saved_words(t) + self.block.thread * _VECTOR, 128 * t.consumers * _VECTOR
-        for tile, sums in enumerate(acc):
-            for i in range(0, len(sums), _VECTOR):
-                yield at + (tile * len(sums) + i) // _VECTOR * step, sums, range(i, i + _VECTOR)
+        for tile, tile_acc in enumerate(acc):
+            for i in range(0, len(tile_acc), _VECTOR):
+                yield at + (tile * len(tile_acc) + i) // _VECTOR * step, tile_acc, range(i, i + _VECTOR)
 
     def begin(self, mainloop: Mainloop) -> None:
         reader = lang.block_index() - self.members * self.block.cluster
         for work in self._head():
             acc = mainloop.accumulators()
             mainloop.multiply(acc, work, lambda k_tile: None)
-            for at, sums, some in self._vectors(acc, reader):
-                self.saved.store_vector(at, [sums[i] for i in some])
+            for at, tile_acc, some in self._vectors(acc, reader):
+                self.saved.store_vector(at, [tile_acc[i] for i in some])
             lang.sync_threads(SCHEDULER_BARRIERS[0], 32 * self.block.consumer_warps)
             with when(self.block.thread == 0):
                 lang.fence_global()
@@ -221,7 +224,7 @@ class _StreamKScheduler(dense.DenseScheduler):
         assert work.resumes is not None
         with when(work.resumes):
             lang.fence_global()
-            for at, sums, some in self._vectors(acc, lang.block_index()):
+            for at, tile_acc, some in self._vectors(acc, lang.block_index()):
                 for i, value in zip(some, self.saved.load_vector(at, _VECTOR), strict=True):
-                    sums[i] = value
+                    tile_acc[i] = value
         mainloop.multiply(acc, work, overlap)

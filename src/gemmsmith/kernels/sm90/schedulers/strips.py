@@ -17,7 +17,7 @@ from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.tma import Load
-from gemmsmith.kernels.schedulers.tile_order import Place, TileOrder
+from gemmsmith.kernels.schedulers.tile_order import Place, RasterOrder
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Scheduler, SchedulerSpec, Work
@@ -55,7 +55,7 @@ def launch(kernel: KernelSpec, division: Division, most_clusters: int, problem: 
     count = problem.a.batches * down * division.strips
     arguments = {
         **dense.arguments(kernel.tiling, problem, 1),
-        **TileOrder.arguments(down, division.strips, most_clusters),
+        **RasterOrder.arguments(down, division.strips, most_clusters),
         "strips": count,
         "strip_tiles": division.length,
     }
