@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gemmsmith.bench.cases import DRAWN
 from gemmsmith.bench.cases.rows import CaseRow, Mean, PeerRow, means
 from gemmsmith.bench.report import Report
@@ -177,7 +179,7 @@ def case_tables(reports: Sequence[Report]) -> Iterator[Table]:
 
 
 def _spread(ratios: Sequence[float]) -> list[str]:
-    cells = [f"{sorted(ratios)[round(x * (len(ratios) - 1))]:.2f}" for x in _QUANTILES.values()]
+    cells = [f"{x:.2f}" for x in np.quantile(ratios, list(_QUANTILES.values()), method="nearest")]
     return [str(len(ratios)), *cells, str(sum(ratio < _SLOW for ratio in ratios))]
 
 

@@ -52,14 +52,14 @@ class Loop:
 
     def __init__(self, contender: Contender, repeats: int, resources: ExitStack) -> None:
         self.repeats, self.last_set = repeats, (repeats - 1) % len(contender.calls)
-        results: list[Any] = [None]
+        results: list[Any] = [None]  # `work` mustn't hold `self`, or a cycle would keep the result alive
         *earlier, last = (contender.calls[i % len(contender.calls)] for i in range(repeats))
 
         def work() -> Any:
             for call in earlier:
                 call()
             results[0] = last()
-            return results[0]
+            return results[0]  # a wall clock waits for this
 
         self._results, self._replay = results, resources.enter_context(contender.clock.start(work))
         self.first_us = self.us()  # a graph's first replay also uploads it

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -13,8 +12,10 @@ from typing import Any
 import torch
 
 from gemmsmith.bench import dense
+from gemmsmith.bench.kinds import KINDS
 from gemmsmith.bench.ladder.compiling import compile_ahead
 from gemmsmith.bench.ladder.entry import ALPHA, BETA, FP16_SUMS_INPUTS, Entry
+from gemmsmith.bench.operands import peer_settings
 from gemmsmith.bench.races import race
 from gemmsmith.bench.rows import failure
 from gemmsmith.bench.shapes import Shape
@@ -48,7 +49,7 @@ def measure(
         if right := [entry for entry in group if not entry.result.problem]:
             progress(f"[{done}/{len(races)}] {name}, {shape.size}")
             try:
-                with _peer_arithmetic(right[0].has_fp16_sums):
+                with peer_settings(KINDS["fp16-sums" if right[0].has_fp16_sums else "fp32"]):
                     _race(right, shape, peer)
             except Exception as error:  # the other families' figures are worth keeping
                 for entry in right:
@@ -60,18 +61,6 @@ def _on_gpu(entry: Entry, a: Any, b: Any, c: Any, **keywords: Any) -> Any:
     b = b.T.to(a).T if entry.step.format else torch.from_numpy(b).to(dense.DEVICE)  # which keeps B's layout
     entry.step(a, b, c, **keywords)
     return c.cpu().numpy()
-
-
-@contextmanager
-def _peer_arithmetic(fp16_sums: bool) -> Iterator[None]:
-    settings = torch.backends.cuda.matmul
-    name, value = ("allow_fp16_accumulation", True) if fp16_sums else ("allow_tf32", False)
-    before = getattr(settings, name)
-    setattr(settings, name, value)
-    try:
-        yield
-    finally:
-        setattr(settings, name, before)
 
 
 def _given(entry: Entry, sets: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any, Any]]:
