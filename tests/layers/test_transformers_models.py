@@ -110,6 +110,7 @@ def test_the_experts_parameters_read_and_write_as_dense_ones(name, settings):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("settings", [{}, {"format": "mxfp4"}])
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+@pytest.mark.filterwarnings("error:Dynamo detected a call")
 def test_experts_compile_whole(name, settings):
     mlp, x = gt.convert(tiny(name).model.layers[0].mlp, **settings), torch.randn(2, 3, 64)
     torch.compiler.reset()

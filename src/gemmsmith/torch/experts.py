@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NoReturn
 
 from torch import nn
@@ -31,15 +30,10 @@ def is_experts(module: Any) -> bool:
 
 
 def arrangements_of(experts: Any) -> dict[str, Arrangement]:
-    return _arrangements(experts.is_transposed, experts.has_gate, experts.is_concatenated)
-
-
-@cache
-def _arrangements(transposed: bool, has_gate: bool, is_concatenated: bool) -> dict[str, Arrangement]:
-    down = Arrangement(("down_matrix",), transposed)
-    if not has_gate:
+    down = Arrangement(("down_matrix",), transposed := experts.is_transposed)
+    if not experts.has_gate:
         return {"up_proj": Arrangement(("up_matrix",), transposed), "down_proj": down}
-    gate_up = Arrangement(("gate_matrix", "up_matrix"), transposed, not is_concatenated)
+    gate_up = Arrangement(("gate_matrix", "up_matrix"), transposed, not experts.is_concatenated)
     return {"gate_up_proj": gate_up, "down_proj": down}
 
 
@@ -107,9 +101,7 @@ def _activation(experts: Any) -> Callable[..., Any]:
 
 
 class _WithoutHooks:
-    """A view of the experts' attributes that skips hooks, which couldn't handle an epilogue's
-    traced values.
-    """
+    """The experts' attributes without their hooks, which couldn't take an epilogue's traced values."""
 
     def __init__(self, experts: Any) -> None:
         self.experts = experts

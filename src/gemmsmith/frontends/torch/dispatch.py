@@ -35,23 +35,39 @@ _MOST_PER_KEY = 16  # shortcuts, which are tried from the newest to the oldest
 _is_grad_enabled, _current_context = torch.is_grad_enabled, current.get
 
 
-def run(spec: Spec, tensors: list[Any], numbers: Sequence[Any], otherwise: Any = None) -> Any:
+def with_shortcuts(first_call: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs a call by its shortcut, or else by `first_call`, which may add one.
+
+    That gets the key for `add_shortcut` before the call's arguments. The key is None if there can be none.
+    """
+
+    def run(spec: Any, tensors: list[Any], numbers: Sequence[Any], more: Any = None) -> Any:
+        try:
+            key = spec, tensors[0].shape, tensors[-1].shape, _is_grad_enabled()
+            known = _current_context().shortcuts.get(key, ())
+        except (AttributeError, RuntimeError, TypeError):  # no tensor, a nested one, or symbolic sizes
+            key, known = None, ()
+        for recognize, plan in known:
+            if addresses := recognize(tensors):
+                return plan(tensors, addresses, numbers)
+        return first_call(key, spec, tensors, numbers, more)
+
+    return run
+
+
+@with_shortcuts
+def run(key: Any, spec: Spec, tensors: list[Any], numbers: Sequence[Any], otherwise: Any) -> Any:
     """Return the result or the tuple of results, or None if the call has outs."""
-    shortcuts = _current_context().shortcuts
-    try:
-        key = spec, tensors[0].shape, tensors[-1].shape, _is_grad_enabled()
-        known = shortcuts.get(key, ())
-    except (AttributeError, RuntimeError, TypeError):  # no tensor, a nested one, or symbolic sizes
-        key, known = None, ()
-    for recognize, plan in known:
-        if addresses := recognize(tensors):
-            return plan(tensors, addresses, numbers)
-    recognize = key and recognizer(tensors, written_slots(spec))
+    shortcuts, recognize = _current_context().shortcuts, key and recognizer(tensors, written_slots(spec))
     if not recognize:
         return (otherwise or _run_unusual)(spec, tensors, numbers)
     recognize, plan = _shortcut(spec, tensors, recognize)
-    remember(shortcuts, key, ((recognize, plan), *known[: _MOST_PER_KEY - 1]))
+    add_shortcut(shortcuts, key, recognize, plan)
     return plan(tensors, recognize(tensors), numbers)
+
+
+def add_shortcut(shortcuts: dict[Any, Any], key: Any, recognize: Recognizer, plan: BoundPlan) -> None:
+    remember(shortcuts, key, ((recognize, plan), *shortcuts.get(key, ())[: _MOST_PER_KEY - 1]))
 
 
 def remember(shortcuts: dict[Any, Any], key: Any, value: Any) -> None:

@@ -26,22 +26,13 @@ from gemmsmith.runtime.context import current
 from gemmsmith.runtime.expert_layer import ExpertLayer, products_of
 from gemmsmith.runtime.overlaps import written_slots
 
-_MOST_PER_KEY = 16  # shortcuts, which are tried from the newest to the oldest
 
-
+@dispatch.with_shortcuts
 def run_layer(
-    layer: ExpertLayer, tensors: list[Any], numbers: Sequence[Any], checked_groups: Callable[[], int]
+    key: Any, layer: ExpertLayer, tensors: list[Any], numbers: Sequence[Any], count_experts: Callable[[], int]
 ) -> Any:
     shortcuts, ids = current.get().shortcuts, tensors[layer.ids_slot]
-    try:
-        key = layer, ids.shape, torch.is_grad_enabled()
-        known = shortcuts.get(key, ())
-    except (RuntimeError, TypeError):  # a nested tensor, or symbolic sizes
-        key, known = None, ()
-    for recognize, plan in known:
-        if addresses := recognize(tensors):
-            return plan(tensors, addresses, numbers)
-    groups, max_sms = checked_groups(), layer.first.options.max_sms
+    groups, max_sms = count_experts(), layer.first.options.max_sms
     recognize = key and recognizer(tensors, [layer.ids_slot + i for i in written_slots(layer.rest)])
     if not recognize:
         return layer.run(tensors, numbers, sort_by_expert(ids, groups, max_sms), dispatch.run)
@@ -54,7 +45,7 @@ def run_layer(
         return result
 
     result = layer.run(tensors, numbers, sort(ids.data_ptr())[0], plan_and_run)
-    dispatch.remember(shortcuts, key, ((recognize, _chain(layer, sort, plans)), *known[: _MOST_PER_KEY - 1]))
+    dispatch.add_shortcut(shortcuts, key, recognize, _chain(layer, sort, plans))
     return result
 
 
