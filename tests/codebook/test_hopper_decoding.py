@@ -100,3 +100,15 @@ def test_a_thin_product_makes_no_copy_and_a_tall_one_may():
 def test_each_design_compiles_cleanly(design, bits):
     x, params = Target().output((64, 4096)), pins(design)
     assert complaints(gs.explain(x, _large(bits).T, params=params, device=H200).source) == ""
+
+
+@cases("dtype", {"bf16": BF16, "fp32": F32})
+@pytest.mark.parametrize("block_n", [48, 128])
+def test_an_epilogues_matrices_and_its_results_lie_across_the_tiles(target, dtype, block_n):
+    """The weight's rows are a tile's, so these go through shared memory transposed."""
+    (q, (table, scales)), x = coded(target, (200, 128), 4, 64), integers((147, 128))
+    values, params = integers((147, 200), dtype), gs.Params(pack=False, kernel="persistent", block_n=block_n)
+    residual, outs = target.input(values), (target.output((147, 200), F32), target.output((147, 200), dtype))
+    gs.linear(target.input(x), q, epilogue=lambda acc: (acc + residual, acc), out=outs, params=params)
+    target.check(outs[0], product(x, (table * scales).T) + values)
+    target.check(outs[1], product(x, (table * scales).T))

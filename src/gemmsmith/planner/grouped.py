@@ -197,7 +197,8 @@ def _parts(problem: Problem, offsets_dtype: DType, shape: Shape) -> list[KernelS
 def _swapped_parts(problem: Problem, scheduler: Grouped, shape: Shape) -> list[KernelSpec]:
     result, experts, transform = problem.result.transposed(), problem.b.transposed(), problem.transforms[1]
     is_interleaved = problem.n > result.out.rows  # see `interleaved.py`
-    by_tma = store_mode_for(result.outs) == "transposed" and not is_interleaved
+    is_narrow = all(x.dtype.itemsize <= 2 for x in result.outs)  # threads store float32 in whole sectors
+    by_tma = store_mode_for(result.outs) == "transposed" and is_narrow and not is_interleaved
     # A group starts at any token, so no vector can run along them.
     output = Output.of(result, reads=1, writes=1)
     epilogue = GroupEpilogue(output, "transposed" if by_tma else "threads", is_interleaved=is_interleaved)

@@ -38,6 +38,7 @@ class Access(NamedTuple):
     steps: tuple[int, ...] = ()  # with a lookup, the matrix's last two strides
     by_group: bool = False  # true if its batch axis counts the groups of a grouped product
     saturates: bool = False  # true for an fp8 result
+    by_columns: bool = False  # true if it is column-major, and can be read down a column 16 bytes at a time
 
     @classmethod
     def of(cls, x: Matrix, run: int, *, written: bool = False) -> Access:
@@ -55,6 +56,9 @@ class Access(NamedTuple):
         if x.storage:
             vector = math.gcd(run, elements.longest_run(x.storage)) if across == 1 and not written else 1
             return cls(x.dtype, True, "strided", vector, elements.kind_of(x.storage), (down, across))
+        if down == 1 and across > 1 and not written:
+            column_bytes = cls.of(x.transposed(), run).vector * x.dtype.itemsize
+            return cls(x.dtype, True, "strided", 1, by_columns=column_bytes == VECTOR_BYTES)
         if across != 1:
             return cls(x.dtype, written or down != 0, "strided" if written or across else "same", 1)
         # A vector that is read must lie wholly inside its row. The store deals with a ragged end itself.

@@ -7,6 +7,7 @@ accumulators' own layout would be narrow, and the warp would wait for them at ev
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from gemmsmith import lang
 from gemmsmith.core.fragments import Fragment
@@ -39,7 +40,7 @@ class EpilogueInputs:
         """Return how many bytes a warp keeps for an array, or 0 if the threads load it directly."""
         itemsize = x.dtype.itemsize
         least = VECTOR_BYTES if x.varies_down else _NARROWEST_COPY
-        can_copy = x.across == "next" and x.vector * itemsize >= least and not x.lookup
+        can_copy = x.by_columns or (x.across == "next" and x.vector * itemsize >= least and not x.lookup)
         if not (self.load_stages and can_copy and (itemsize == 4 or x.dtype in (F16, BF16))):
             return 0
         elements = self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS if x.varies_down else self.columns
@@ -80,9 +81,11 @@ class EpilogueLoader:
             self._load_subtile(corner, number)
         for x in self.matrices:  # prefetch the rest of the tile into the L2
             line = _LINE_BYTES // x.access.dtype.itemsize
-            place = self._place(corner, self.lane % SUBTILE_ROWS, self.lane // SUBTILE_ROWS * line)
+            row, col, step = self.lane % SUBTILE_ROWS, self.lane // SUBTILE_ROWS * line, 2 * line
+            row, col, step = (lang.lift(0), self.lane, 32) if x.access.by_columns else (row, col, step)
+            place = self._place(corner, row, col)
             for down in range(0, MMA_M * self.tile.mma_tiles, MMA_M):
-                for across in range(0, self.columns, 2 * line):
+                for across in range(0, self.columns, step):
                     lang.prefetch(
                         x.data, x.index(x.start(place), down, across), self._inside(place, down, across)
                     )
@@ -105,31 +108,34 @@ class EpilogueLoader:
                 ]
             for i, pair in enumerate(pairs):
                 cursor.supply(x, 0, start + 8 * i, pair)
+        places = [(down, across) for across in range(0, EPILOGUE_COLS, 8) for down in (0, 8)]
         for x in self.matrices:
-            box, places = (
-                self._box(x, number),
-                [(down, across) for across in range(0, EPILOGUE_COLS, 8) for down in (0, 8)],
-            )
-            if box.dtype.itemsize == 2:
-                lines = (swizzled(box, EPILOGUE_COLS, lane % 16, lane // 16 * 8 + col) for col in (0, 16))
-                pairs = [pair for line in lines for pair in self._pairs(line)]
+            element, by_columns = partial(self._element, x, number), x.access.by_columns
+            if x.access.dtype.itemsize == 2:
+                row, col = (lane & 8, lane % 8) if by_columns else (lane % 16, 0)
+                lines = (element(row, col + lane // 16 * 8 + first) for first in (0, 16))
+                pairs = [pair for line in lines for pair in self._pairs(line, transposed=by_columns)]
             else:
-                spots = (
-                    swizzled(box, EPILOGUE_COLS, lane // 4 + down, lane % 4 * 2 + across)
-                    for down, across in places
-                )
-                pairs = [[*spot.load_vector(0, 2)] for spot in spots]
+                spots = [(lane // 4 + down, lane % 4 * 2 + across) for down, across in places]
+                if by_columns:
+                    pairs = [[element(row, col + i)[0] for i in range(2)] for row, col in spots]
+                else:
+                    pairs = [[*element(*spot).load_vector(0, 2)] for spot in spots]
             for (down, across), pair in zip(places, pairs, strict=True):
                 cursor.supply(x, down, start + across, pair)
         if self.matrices and number + self.load_stages < len(self.subtiles):
             lang.sync_warp()  # or copies replace what another lane has yet to read
             self._load_subtile(corner, number + self.load_stages)
 
-    def _pairs(self, line: Shared) -> list[list[Value]]:
-        return [[*lang.unpack_pair(word, line.dtype)] for word in lang.load_matrices(line)]
+    def _pairs(self, line: Shared, *, transposed: bool = False) -> list[list[Value]]:
+        return [[*lang.unpack_pair(x, line.dtype)] for x in lang.load_matrices(line, transposed=transposed)]
 
-    def _box(self, x: Strided, number: int) -> Shared:
-        return self.matrices[x] + number % self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS
+    def _element(self, x: Strided, number: int, row: Value, col: Value) -> Shared:
+        """Return where an element of a subtile waits. A subtile lies the way that its matrix does."""
+        box = self.matrices[x] + number % self.load_stages * SUBTILE_ROWS * EPILOGUE_COLS
+        if x.access.by_columns:
+            return swizzled(box, SUBTILE_ROWS, col, row)
+        return swizzled(box, EPILOGUE_COLS, row, col)
 
     def _place(self, corner: Place, row: Value, col: Value) -> Place:
         return Place(corner.batch, corner.row + self.tile.first_row(0) + row, corner.col + col)
@@ -137,13 +143,16 @@ class EpilogueLoader:
     def _load_subtile(self, corner: Place, number: int) -> None:
         mma_tile, start = self.subtiles[number]
         for x in self.matrices:
-            row_lanes = EPILOGUE_COLS // x.access.vector
-            row, col = self.lane // row_lanes, self.lane % row_lanes * x.access.vector
-            for down in range(0, SUBTILE_ROWS, 32 // row_lanes):
-                to = swizzled(self._box(x, number), EPILOGUE_COLS, row + down, col)
+            run, by_columns = VECTOR_BYTES // x.access.dtype.itemsize, x.access.by_columns
+            lines, length = (SUBTILE_ROWS, EPILOGUE_COLS)[:: -1 if by_columns else 1]
+            line, along = self.lane // (length // run), self.lane % (length // run) * run
+            row, col = (along, line) if by_columns else (line, along)
+            for skipped in range(0, lines, 32 * run // length):
+                down, across = (0, skipped) if by_columns else (skipped, 0)
+                to, place = self._element(x, number, row + down, col + across), self._place(corner, row, col)
                 # Columns past the tile are another block's, which may be updating them in place.
-                is_own = start + col < self.columns if start + EPILOGUE_COLS > self.columns else None
-                self._copy(x, to, self._place(corner, row, col), mma_tile * MMA_M + down, start, is_own)
+                is_own = start + across + col < self.columns if start + EPILOGUE_COLS > self.columns else None
+                self._copy(x, to, place, mma_tile * MMA_M + down, start + across, is_own)
         lang.copy_async_commit()
 
     def _inside(self, place: Place, down: int, across: int) -> Value:
@@ -153,6 +162,6 @@ class EpilogueLoader:
         self, x: Strided, to: Shared, place: Place, down: int, across: int, mask: Value | None = None
     ) -> None:
         inside = self._inside(place, down, across)
-        size = x.access.vector * x.access.dtype.itemsize
+        size = VECTOR_BYTES if x.access.by_columns else x.access.vector * x.access.dtype.itemsize
         count = where(inside if mask is None else inside & mask, size, 0)
         lang.copy_async(to, x.data, x.index(x.start(place), down, across), count, size=size)

@@ -48,7 +48,7 @@ StoreMode: TypeAlias = Literal["threads", "tma", "transposed"]
 def store_mode_for(outs: Sequence[Matrix]) -> StoreMode:
     if all(map(_tma_can_store, outs)):
         return "tma"
-    can_transpose = all(x.dtype.itemsize <= 2 and _tma_can_store(x.transposed()) for x in outs)
+    can_transpose = all(x.dtype.itemsize <= 4 and _tma_can_store(x.transposed()) for x in outs)
     return "transposed" if can_transpose else "threads"
 
 
@@ -89,7 +89,8 @@ class Subtiles:
 
     def _width(self, out: int) -> int:
         """Transposed subtiles all have one width, since the grouped store sends every output's together."""
-        return SUBTILE_ROW_BYTES // (2 if self.store_mode == "transposed" else self.dtypes[out].itemsize)
+        widest = max(2, *(x.itemsize for x in self.dtypes))
+        return SUBTILE_ROW_BYTES // (widest if self.store_mode == "transposed" else self.dtypes[out].itemsize)
 
     def box_width(self, out: int) -> int:
         return self._width(out) if self.narrowest else math.gcd(self.columns, self._width(out))
@@ -136,11 +137,13 @@ class _WideValues:
 
     def write(self, box: Shared, first: int, width: int, lane: Value, *, transposed: bool) -> None:
         """Write `width` columns, from `first` on, into a box."""
-        assert not transposed
         for i in range(0, min(width, self.columns - first) // 2, 2):
-            down, across = WarpTile.offset(i)
-            to = swizzled(box, width, WarpTile.lane_row(lane) + down, WarpTile.lane_col(lane) + across)
-            to.store_vector(0, [self.registers[first // 2 + i], self.registers[first // 2 + i + 1]])
+            (down, across), pair = WarpTile.offset(i), [self.registers[first // 2 + i + x] for x in range(2)]
+            row, col = WarpTile.lane_row(lane) + down, WarpTile.lane_col(lane) + across
+            if transposed:
+                swizzled(box, SUBTILE_ROWS, col, row)[0], swizzled(box, SUBTILE_ROWS, col + 1, row)[0] = pair
+            else:
+                swizzled(box, width, row, col).store_vector(0, pair)
 
 
 class _HalfValues:
