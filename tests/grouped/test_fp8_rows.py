@@ -80,6 +80,16 @@ def test_gathered_tokens_with_gate_and_up(target):
     target.check(result, gate - 2 * up, F32)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_scale_for_each_column_takes_a_narrower_tile(target, count):
+    x, w = integers((M, K), E4M3, 1), integers((G, K, 136), E4M3, 2)
+    of_x, of_w = scales((M, 3), 3), scales((G, 3, 136), 4)
+    arrays = target.input(x, BYTES), (target.input(w, COLUMNS),) * count, target.input(OFFSETS)
+    given = {"scale_a": target.input(of_x), "scale_b": (target.input(of_w),) * count, "out_dtype": F32}
+    result = gs.grouped_matmul(*arrays, epilogue=lambda *accs: sum(accs), params=rows(), **given)
+    target.check(result, count * expected(x, of_x, w * of_w.repeat(128, 1)[:, :K], np.ones((G, 3, 2))), F32)
+
+
 def test_an_update_in_place_with_no_scales(target):
     tokens, experts, old = integers((M, 48), E4M3, 1), integers((G, 48, N), E4M3, 2), integers((M, N), F32, 3)
     out, arrays = target.updated(old), (target.input(tokens, BYTES), target.input(experts, COLUMNS))

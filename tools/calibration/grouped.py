@@ -124,7 +124,7 @@ def _price(work, rates):
 def worth_timing(layer, device, rng):
     """Return the model's favourites, and others that it may have misjudged."""
     prices = _prices(layer, device, gs.Params())
-    times = {x: _price(_counted(layer, device, prices, y).work, device.rates) for x, y in prices.ways}
+    times = {x: _price(_counted(layer, device, prices, y).work, device.rates) for x, y in prices.candidates}
     best_us = float(min(times.values()))
     hopeful = [x for x in times if times[x] < HOPELESS * best_us]
     return sorted(hopeful, key=lambda x: times[x] * rng.lognormvariate(0, 0.06))[:MOST_CANDIDATES], best_us
@@ -132,4 +132,4 @@ def worth_timing(layer, device, rng):
 
 def counted(layer, device, params):
     prices = _prices(layer, device, params)
-    return _counted(layer, device, prices, dict(prices.ways)[params])
+    return _counted(layer, device, prices, dict(prices.candidates)[params])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,14 +57,13 @@ _QUANTIZED_MENU = Shape(128, 96), Shape(128, 160, 2)
 # For large groups of fp8
 _ROWS_MENU = Shape(128, 256, swap=False), Shape(128, 256, 2, swap=False)
 _LEAST_SPARE_REGISTERS = 24  # of such a kernel, beside its main loop's numbers
-_ALLOWED_FOR_ROWS = (128,), (128, 256), (1, 2), (1, 2), ("persistent",)
-_ALLOWED = (
-    (64, 128),
-    (16, 32, 64, 96, 128, 144, 160, 192, 256),
-    (1, 2),
-    (1, 2),
-    KERNELS,
-)  # for each field
+_ALLOWED = {
+    "block_m": (64, 128),
+    "block_n": (16, 32, 64, 96, 128, 144, 160, 192, 256),
+    "cluster_m": (1, 2),
+    "cluster_n": (1, 2),
+}
+_ALLOWED_FOR_ROWS = _ALLOWED | {"block_m": (128,), "block_n": (128, 256)}
 _MOST_SUMS = 192  # of a thread
 # The order of the mean of a kernel's slowdowns. A model's routing has a pattern, so the worst count most.
 _CAUTION = 24
@@ -82,7 +82,7 @@ class Prices:
         self, product: Product, groups: int, offsets_dtype: DType, device: Device, pins: Params
     ) -> None:
         self.problem, self.groups, self.device = product.problem, groups, device
-        self.ways = _ways(product.problem, offsets_dtype, device, pins)
+        self.candidates = _candidates(product.problem, offsets_dtype, device, pins)
         self.table = Table(self._best)
 
     def _times(self, ms: Array) -> Array:
@@ -90,7 +90,7 @@ class Prices:
         grain = 2 ** np.maximum(0, np.floor(np.log2(ms)) - 2)
         points, places = np.unique(np.round(ms / grain) * grain, return_inverse=True)
         groups = grouped.Groups.of(np.array([grouped.likely_sizes(int(m), self.groups) for m in points]))
-        counts = (grouped.count(kernel, self.problem, groups, self.device) for _, kernel in self.ways)
+        counts = (grouped.count(x, self.problem, groups, self.device) for _, x in self.candidates)
         times = np.array([grouped.microseconds(x, self.device.rates.grouped)[..., 0] for x in counts])
         best = times.min(0)
         slowdown = ((times / best) ** _CAUTION).mean(-1) ** (1 / _CAUTION)
@@ -98,16 +98,19 @@ class Prices:
 
     def _best(self, ms: Array) -> list[Priced]:
         times = self._times(ms)
-        return [Priced(x, *self.ways[i]) for i, x in zip(times.argmin(0), times.min(0).tolist(), strict=True)]
+        return [Priced(float(times[i, j]), *self.candidates[i]) for j, i in enumerate(times.argmin(0))]
 
     def reason(self, m: int) -> str:
         times = self._times(np.array([grid_point(m)], float))[:, 0]
-        return reason_for([(times[i], self.ways[i][0]) for i in times.argsort(kind="stable")])
+        return reason_for([(times[i], self.candidates[i][0]) for i in times.argsort(kind="stable")])
 
     @property
     def stand_in(self) -> KernelSpec:
         """No grouped kernel splits K, so they all give the same bits."""
-        return min(self.ways, key=lambda x: (not x[0].swap, x[1].cluster, abs(x[1].tiling.block_n - 128)))[1]
+        kernels = (x for _, x in self.candidates)
+        return min(
+            kernels, key=lambda x: (type(x.scheduler) is GroupedRows, x.cluster, abs(x.tiling.block_n - 128))
+        )
 
 
 prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
@@ -132,26 +135,41 @@ def _menu_for(problem: Problem) -> tuple[Shape, ...]:
     return (*menu, Shape(128, 32 if has_spare_registers else 16, blocks=2))
 
 
-def _ways(
+def _candidates(
     problem: Problem, offsets_dtype: DType, device: Device, pins: Params
 ) -> list[tuple[Params, KernelSpec]]:
-    """A pinned tile is a swapped one, unless `swap` is pinned too."""
+    _check_pins(problem, device, pins)
+    found = {}
+    for x in _shapes_for(problem, pins):
+        mma_tiles = (len(problem.bs) if x.swap else 1) * (
+            x.block_m // MMA_M if x.kernel == "ping_pong" else 1
+        )
+        if mma_tiles * x.block_n // 2 > _MOST_SUMS or not device.clusters[x.cluster_m * x.cluster_n - 1]:
+            continue
+        if kernel := _fitted(_parts(problem, offsets_dtype, x), x, device, pins.stages):
+            settings = {name: value for name, value in x._asdict().items() if name != "blocks"}
+            found[Params(stages=kernel.tiling.stages, split=1, **settings)] = kernel
+    if not found:
+        remedy = "block_n or stages" if pins.stages else "block_n"
+        raise ValueError(
+            "params: that grouped kernel needs more registers or shared memory than an SM has. "
+            f"Lower {remedy}."
+        )
+    return list(found.items())
+
+
+def _check_pins(problem: Problem, device: Device, pins: Params) -> None:
     is_swapped = pins.swap is not False
     if not (is_swapped or _suits_rows(problem)):
         raise ValueError(
             "params: on Hopper, swap=False takes only a grouped product of fp8 with one result, whose rows "
             "are contiguous and aligned to 16 bytes. Use swap=True."
         )
-    pinned = {name: value for name, value in pins.pinned().items() if name in Shape._fields}
-    for name, allowed in zip(Shape._fields, _ALLOWED if is_swapped else _ALLOWED_FOR_ROWS, strict=False):
-        if pinned.get(name) not in (None, *allowed):
+    for name, allowed in (_ALLOWED if is_swapped else _ALLOWED_FOR_ROWS).items():
+        if getattr(pins, name) not in (None, *allowed):
             raise ValueError(f"params: for a grouped product, {name} is one of {allowed}")
-    has_rows = not is_swapped or (not pinned and _suits_rows(problem))
-    menu = _menu_for(problem) * is_swapped + _ROWS_MENU * has_rows
-    if problem.a.indexing:
-        if pinned.get(name := "cluster_m" if is_swapped else "cluster_n", 1) != 1:
-            raise ValueError(f"params: gathered rows can't be multicast, so {name} must be 1")
-        menu = tuple([x._replace(cluster_m=1) if x.swap else x for x in menu])
+    if problem.a.indexing and getattr(pins, name := "cluster_m" if is_swapped else "cluster_n") == 2:
+        raise ValueError(f"params: gathered rows can't be multicast, so {name} must be 1")
     is_plain = Types.of(problem).is_plain and not (problem.b.storage or problem.transforms[1])
     if pins.kernel == "ping_pong" and not is_plain:
         raise ValueError(
@@ -160,22 +178,21 @@ def _ways(
         )
     if (size := (pins.cluster_m or 1) * (pins.cluster_n or 1)) > 1 and not device.clusters[size - 1]:
         raise ValueError(f"params: a cluster of {size} blocks doesn't fit in these SMs. Use a smaller one.")
+
+
+def _shapes_for(problem: Problem, pins: Params) -> Iterable[Shape]:
+    """Return the menu with the pins applied. A pinned tile is a swapped one, unless `swap` is pinned too."""
+    pinned: dict[str, Any] = {name: value for name, value in pins.pinned().items() if name in Shape._fields}
+    if pins.swap is False:
+        has_column_scales = Types.of(problem).scale_rows[1] == 1  # which leave registers for half the width
+        menu = [x._replace(block_n=128) if has_column_scales else x for x in _ROWS_MENU]
+    else:
+        menu = [x._replace(cluster_m=1) if problem.a.indexing else x for x in _menu_for(problem)]
+        menu += _ROWS_MENU if not pinned and _suits_rows(problem) else ()
     if 2 in (pins.cluster_m, pins.cluster_n):
         pinned = {"cluster_m": 1, "cluster_n": 1} | pinned
-    stacks, found = len(problem.bs), {}
     # Another tile than the menu's would have too few registers beside a second block.
-    menu = tuple([x for x in menu if x.blocks == 1 or x._replace(**pinned) == x])  # type: ignore[arg-type]
-    for x in dict.fromkeys(x._replace(**pinned) for x in menu):  # type: ignore[arg-type]
-        mma_tiles = (stacks if x.swap else 1) * (x.block_m // MMA_M if x.kernel == "ping_pong" else 1)
-        is_possible = (
-            mma_tiles * x.block_n // 2 <= _MOST_SUMS and device.clusters[x.cluster_m * x.cluster_n - 1]
-        )
-        if is_possible and (kernel := _fitted(_parts(problem, offsets_dtype, x), x, device, pins.stages)):
-            settings = {name: value for name, value in x._asdict().items() if name != "blocks"}
-            found[Params(stages=kernel.tiling.stages, split=1, **settings)] = kernel
-    if not found:
-        raise ValueError("params: this GPU has no room for that grouped kernel. Lower block_n or stages.")
-    return list(found.items())
+    return dict.fromkeys(y for x in menu if (y := x._replace(**pinned)) == x or x.blocks == 1)
 
 
 def _suits_rows(problem: Problem) -> bool:

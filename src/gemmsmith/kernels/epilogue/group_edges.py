@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import copy
-from functools import cache, partial
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Launch
-from gemmsmith.core.problem import Matrix, Result
-from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.schedulers.groups import Groups
+from gemmsmith.kernels.epilogue.output import Arrays, Cursor
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value, loop
-from gemmsmith.lang.deferred import defer
-
-_ZEROING_THREADS = 256
+from gemmsmith.lang import I32, I64, Value, loop
 
 
 def cut_short(arrays: Arrays, *, rows: Value | None = None, cols: Value | None = None) -> Arrays:
@@ -33,25 +26,3 @@ def zero_the_rest(arrays: Arrays, end: Value, threads: int, *, is_transposed: bo
             place = token.to(I32), first + lang.thread_index() * run
             cursor = Cursor(arrays, Place([lang.lift(0)], *(place[::-1] if is_transposed else place)))
             cursor.store_each([[lang.lift(0.0)] * run] * len(arrays.outs))
-
-
-def zeroing_launch(result: Result, offsets: Matrix, most_blocks: int) -> Launch:
-    """Return a launch that only writes those zeros, for a product that has nothing to multiply."""
-    result, tokens = Result.of_sums(result.outs), result.out.rows
-    output = Output.of(result, reads=1, writes=4)
-    blocks = min(most_blocks, tokens)
-    arguments = Output.arguments(result) | Groups.arguments(offsets, tokens)
-    return Launch(_zeroing_program(output, offsets.dtype), blocks, arguments)
-
-
-@cache
-def _zeroing_program(output: Output, dtype: DType) -> Program:
-    return defer(partial(_zeroing_kernel, output, dtype), "zero_the_rest", threads=_ZEROING_THREADS)
-
-
-def _zeroing_kernel(output: Output, dtype: DType, args: Arguments) -> None:
-    arrays, groups = Arrays(output, args), Groups(args, dtype, 1, 1)
-    lang.wait_for_previous_kernel()
-    lang.allow_next_kernel()
-    groups.add_up()
-    zero_the_rest(arrays, groups.end, _ZEROING_THREADS)

@@ -1,4 +1,4 @@
-"""The epilogue of a grouped product with K = 0, where it reads an array with a row for each group.
+"""The epilogue of a grouped product that has nothing to multiply, since K is 0 or there are no experts.
 
 The elementwise kernel can't do that, since it doesn't know which group a token is in.
 """
@@ -13,20 +13,20 @@ from gemmsmith.core.problem import Matrix, Result
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import cut_short, zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.schedulers.groups import Groups, most_pieces
+from gemmsmith.kernels.schedulers.groups import Groups
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Arguments, DType, Program, Var, loop
 from gemmsmith.lang.deferred import defer
 
-_THREADS, _ROW_THREADS = 256, 32
+_THREADS, _ROW_THREADS, _BLOCKS_PER_SM = 256, 32, 8
 _ROWS, _RUN = 4, 4  # Each thread takes this many rows, and this many neighbours in each.
 _TILE_ROWS, _TILE_COLS = _THREADS // _ROW_THREADS * _ROWS, _ROW_THREADS * _RUN
 
 
-def launch(result: Result, offsets: Matrix, zeros: int, most_blocks: int) -> Launch:
+def launch(result: Result, offsets: Matrix, zeros: int, sms: int) -> Launch:
     """The epilogue gets `zeros` accumulators of zero after the stored ones."""
     tokens, across = result.out.rows, ceil_div(result.out.cols, _TILE_COLS)
-    blocks = min(most_blocks, across * most_pieces(tokens, offsets.shape[0], _TILE_ROWS))
+    blocks = min(_BLOCKS_PER_SM * sms, across * tokens)
     program = _program(Output.of(result, reads=_RUN, writes=_RUN), zeros, offsets.dtype)
     return Launch(program, blocks, Output.arguments(result) | Groups.arguments(offsets, tokens, across))
 

@@ -86,11 +86,16 @@ class Staged(EpilogueSpec):
         warp, held = self.for_warp(mainloop, args, arrays, memory), self.held(mainloop.tiling)
         return _Deferred(warp, mainloop, held) if held else _Immediate(warp, mainloop)
 
-    def for_warp(self, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared) -> WarpEpilogue:
+    def for_warp(
+        self,
+        mainloop: Mainloop,
+        args: Arguments,
+        arrays: Arrays,
+        memory: Shared,
+        kind: type[OutputStore] = OutputStore,
+    ) -> WarpEpilogue:
         t, block = mainloop.tiling, mainloop.block
-        store = OutputStore(
-            self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots, block.columns
-        )
+        store = kind(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots, block.columns)
         inputs = memory + block.consumer_warps * self.slots * SUBTILE_BYTES
         return WarpEpilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
 

@@ -16,9 +16,7 @@ from gemmsmith.expression import IDENTITY
 from gemmsmith.formats.quantization import Quantization
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.copies import column_order, dequantization
-from gemmsmith.kernels.epilogue import elementwise, grouped_elementwise
-from gemmsmith.kernels.epilogue.group_edges import zeroing_launch
-from gemmsmith.kernels.epilogue.output import Output
+from gemmsmith.kernels.epilogue import grouped_elementwise
 from gemmsmith.kernels.grids import grouped as grouped_grid
 from gemmsmith.kernels.grids.parts import TiledKernel
 from gemmsmith.kernels.operands.lookup import Codes, can_decode, places_of
@@ -41,14 +39,9 @@ _PURPOSE = "the groups' products and their epilogue"
 _MOST_COPIED_BYTES = 2**27
 
 
-def _experts(x: Matrix) -> Matrix:
-    assert x.storage
-    return x.storage.arrays[0]
-
-
 def _plain(problem: Problem) -> Problem:
-    """The right operands' batch axis counts the experts."""
-    return problem.with_matrices(problem.a, [_experts(x) for x in problem.bs])
+    """Return the problem with each stack as a right operand, whose batch axis counts the experts."""
+    return problem.with_matrices(problem.a, [x.storage.arrays[0] for x in problem.bs if x.storage])
 
 
 def _as_multiplied(problem: Problem) -> Problem:
@@ -61,7 +54,7 @@ def _as_multiplied(problem: Problem) -> Problem:
 
 
 def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
-    """Only the types count, as they are after any transform. Either Hopper kernel gives "persistent"."""
+    """Choose by the types, as they are after any transform. "persistent" stands for both Hopper kernels."""
     if pins.kernel not in (None, *KERNELS):
         raise ValueError(f"params: a grouped product's kernel is one of {', '.join(KERNELS)}")
     if pins.splits_k:
@@ -103,18 +96,9 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     assert problem.b.storage
     offsets, plain = problem.b.storage.arrays[1], _plain(problem)
     name, groups = kernel_for(_as_multiplied(plain), device, pins), offsets.shape[0]
-    if groups and not problem.k and Output.of(problem.result, reads=1, writes=1).reads_group:
-        launch = grouped_elementwise.launch(
-            problem.result, offsets, len(problem.bs), 8 * device.multiprocessors
-        )
-        launches.add(launch, "the epilogue of zeros, since K is 0")
-        return Choice(Params(), launch, "There is nothing to multiply.", problem)
     if not (problem.k and groups):
-        if groups:
-            zeros = elementwise.launch(problem.result, zeros=len(problem.bs))
-            launches.add(zeros, "the epilogue of zeros, since K is 0")
-        launch = zeroing_launch(problem.result, offsets, 4 * device.multiprocessors)
-        launches.add(launch, "zeros in the rows that no group has")
+        launch = grouped_elementwise.launch(problem.result, offsets, len(problem.bs), device.multiprocessors)
+        launches.add(launch, "the epilogue of zeros, since K is 0")
         return Choice(Params(), launch, "There is nothing to multiply.", problem)
     if most_pieces(problem.m, groups, 16) * ceil_div(problem.n, 64) >= 2**30:
         raise ValueError(
@@ -122,17 +106,17 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
         )
     is_changed = bool(plain.transforms[1] or plain.b.storage)
     packs = is_changed and (bool(pins.pack) or name != "persistent" or not _can_fuse(plain))
-    turns: Iterable[range] = [range(groups)]
+    chunks: Iterable[range] = [range(groups)]
     if packs:
-        plain, turns = _with_plain_experts(launches, plain, groups)
+        plain, chunks = _with_plain_experts(launches, plain, groups)
     elif places_of(plain.b):
         plain = _in_stored_order(launches, plain, offsets)
     if name == "persistent":
         if whole := _whole_stack(problem, pins):
             plain = plain.with_matrices(plain.a, [whole])
-        choice = _add_persistent(launches, plain, offsets, turns, device, pins)
+        choice = _add_persistent(launches, plain, offsets, chunks, device, pins)
     else:
-        choice = _add_tiled(launches, plain, offsets, turns, device, updated(pins, kernel=name))
+        choice = _add_tiled(launches, plain, offsets, chunks, device, updated(pins, kernel=name))
     return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
 
 
@@ -172,9 +156,9 @@ def _in_stored_order(launches: Launches, problem: Problem, offsets: Matrix) -> P
 
 
 def _with_plain_experts(launches: Launches, problem: Problem, groups: int) -> tuple[Problem, Iterable[range]]:
-    """Copy the one stack of experts, decoded and transformed. Also return the groups in each turn's copy."""
+    """Copy the one stack of experts, decoded and transformed. Also return the groups of each chunk of it."""
     experts, transform = problem.b, problem.transforms[1]
-    turns: Iterable[range] = [range(groups)]
+    chunks: Iterable[range] = [range(groups)]
     if experts.storage:
         stack = experts.transposed() if experts.is_transposed else experts
         _, rows, cols = stack.shape
@@ -183,7 +167,7 @@ def _with_plain_experts(launches: Launches, problem: Problem, groups: int) -> tu
         if groups > most and not transform and dequantization.can_read(coded):
             at_once = ceil_div(groups, ceil_div(groups, most))
             dense = launches.scratch_rows(coded.viewed((1, at_once * rows, cols)))
-            turns = _decoded_in_turns(launches, coded, dense, rows)
+            chunks = _decoded_in_chunks(launches, coded, dense, rows)
         else:
             dense = launches.readable(coded, "the experts", by_rows=True)
         shape, strides = (dense.rows // rows, rows, cols), dense.strides[-2:]
@@ -193,10 +177,10 @@ def _with_plain_experts(launches: Launches, problem: Problem, groups: int) -> tu
         experts = launches.transformed(
             experts, transform.map(lambda x: x.viewed(experts.shape)), "the experts"
         )
-    return replace(problem, bs=(experts,), transforms=(None, None)), turns
+    return replace(problem, bs=(experts,), transforms=(None, None)), chunks
 
 
-def _decoded_in_turns(launches: Launches, coded: Matrix, dense: Matrix, rows: int) -> Iterator[range]:
+def _decoded_in_chunks(launches: Launches, coded: Matrix, dense: Matrix, rows: int) -> Iterator[range]:
     """Add a launch that fills `dense` with the next experts, each of `rows`, and yield their groups."""
     for first in range(0, coded.rows, dense.rows):
         part = dense.viewed((1, min(dense.rows, coded.rows - first), dense.cols))
@@ -210,7 +194,7 @@ def _add_persistent(
     launches: Launches,
     problem: Problem,
     offsets: Matrix,
-    turns: Iterable[range],
+    chunks: Iterable[range],
     device: Device,
     pins: Params,
 ) -> Choice:
@@ -236,7 +220,7 @@ def _add_persistent(
         room = device.clusters[x.cluster - 1] * x.blocks_per_multiprocessor
         return group_tiles.launch(x, problem, offsets, chosen, band_for(x), room)
 
-    for chosen in turns:
+    for chosen in chunks:
         launches.add(launch := launch_of(chosen, kernel), _PURPOSE, partial(launch_of, chosen))
     params = updated(params, group=band_for(kernel))
     return Choice(params, launch, partial(prices.reason, problem.m), problem)
@@ -246,7 +230,7 @@ def _add_tiled(
     launches: Launches,
     problem: Problem,
     offsets: Matrix,
-    turns: Iterable[range],
+    chunks: Iterable[range],
     device: Device,
     pins: Params,
 ) -> Choice:
@@ -270,7 +254,7 @@ def _add_tiled(
         other, _ = prices.stand_in_for(kernel)
         return grouped_grid.launch(other, problem, offsets, chosen, band)
 
-    for chosen in turns:
+    for chosen in chunks:
         launch = grouped_grid.launch(kernel, problem, offsets, chosen, band)
         launches.add(launch, _PURPOSE, partial(stand_in, chosen))
     return Choice(updated(params, group=band), launch, partial(prices.reason, typical.m), problem)

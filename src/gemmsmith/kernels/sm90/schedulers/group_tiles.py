@@ -8,9 +8,9 @@ tokens each. Here a column is one of the result's, whichever way the tile lies.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
@@ -19,7 +19,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands import gather
-from gemmsmith.kernels.operands.tma import Load
+from gemmsmith.kernels.operands.tma import CodeTile, Load, SmemTile
 from gemmsmith.kernels.schedulers.groups import LANES, Groups, most_pieces
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
@@ -28,10 +28,12 @@ from gemmsmith.kernels.sm90.parts import Scheduler, SchedulerSpec, Work
 from gemmsmith.kernels.sm90.pipeline import Pipeline
 from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
 from gemmsmith.kernels.sm90.tiles import Tiling
-from gemmsmith.lang import I32, Arguments, DType, Shared, TensorMap, Value, Var, loop, when, where
+from gemmsmith.lang import I32, Arguments, DType, Shared, Value, Var, loop, when, where
 
 _QUEUED_TILES, _TILE_BYTES = 4, 16
 _LARGE_GROUP = 4  # times the mean
+
+ExpertLoads: TypeAlias = Callable[[Value], list[Load]]  # gives each stack's load for a K tile
 
 
 class Side(NamedTuple):
@@ -58,9 +60,15 @@ class GroupSchedulerSpec(SchedulerSpec):
         of_a, of_b = Side(t.block_m, t.cluster_m), Side(t.columns, t.cluster_n)
         return (of_b, of_a) if self.is_swapped else (of_a, of_b)
 
+    def experts(self, t: Tiling) -> tuple[list[str], SmemTile | CodeTile, DType]:
+        """Return the stacks' names among the arguments, their tile in a stage, and the type that it holds."""
+        if self.is_swapped:
+            return t.operand_names[:-1], t.left, t.left_dtype
+        return t.operand_names[1:], t.b, t.types.b
+
     @abstractmethod
     def operand_arguments(self, tiling: Tiling, problem: Problem) -> dict[str, Argument]:
-        """Return the tiling's arguments and the operands' tensor maps."""
+        """Return the tiling's arguments and the tokens' tensor maps."""
 
 
 def launch(
@@ -72,6 +80,9 @@ def launch(
     tokens, columns = spec.sides(kernel.tiling)
     across = ceil_div(problem.n, columns.total)
     arguments = spec.operand_arguments(kernel.tiling, problem) | gather.arguments(problem.a)
+    names, tile, _ = spec.experts(kernel.tiling)
+    for name, experts in zip(names, problem.bs, strict=True):
+        arguments |= tile.arguments(name, experts.transposed())
     arguments |= Groups.arguments(offsets, problem.m, across, band, chosen) | {"expert_rows": problem.n}
     # If even a large group fits one cluster's tile, its weights are read once, and should leave the L2 first.
     arguments["experts_stream"] = int(_LARGE_GROUP * problem.m <= offsets.shape[0] * tokens.total)
@@ -102,7 +113,6 @@ class _TileQueue(Pipeline):
 class GroupScheduler(Scheduler):
     reads_memory = True
     turns: Turns | None = None
-    tensor_maps: Sequence[TensorMap]
 
     def __init__(
         self,
@@ -115,12 +125,11 @@ class GroupScheduler(Scheduler):
         share_grain: int,
     ) -> None:
         """A group is cut at multiples of `grain` tokens, and a cluster's tile at those of `share_grain`."""
-        self.block, self.arrays, self.is_swapped, self.share_grain = (
-            block,
-            arrays,
-            spec.is_swapped,
-            share_grain,
-        )
+        self.block, self.arrays = block, arrays
+        self.is_swapped, self.share_grain = spec.is_swapped, share_grain
+        names, self.expert_tile, dtype = spec.experts(block.tiling)
+        self.experts = [(args.tensor_map(x, dtype), arrays.batch.strides(x)[0]) for x in names]
+        self.tensor_maps = [x for x, _ in self.experts]
         self.down, self.across = spec.sides(block.tiling)
         ranks = block.rank_m, block.rank_n
         self.token_rank, self.column_rank = ranks[::-1] if spec.is_swapped else ranks
@@ -137,7 +146,7 @@ class GroupScheduler(Scheduler):
         self.block.set_up(self.tensor_maps, releasers)
 
     @abstractmethod
-    def loads_of(self, col: Value, start: Value, tokens: Value, expert: Value, /) -> Iterator[Sequence[Load]]:
+    def loads_of(self, of_experts: ExpertLoads, start: Value, tokens: Value) -> Iterator[Sequence[Load]]:
         """Loop over a tile's K tiles. Gathered tokens have a loader of their own."""
 
     def loads(self) -> Iterator[Sequence[Load]]:
@@ -146,10 +155,18 @@ class GroupScheduler(Scheduler):
             col = lang.minimum(col, self.last_col)
             with when(lang.elect_one()):
                 self.queue.put([col, start, stored, group])
-                yield from self.loads_of(col, start, tokens, group - self.groups.first_chosen)
+                yield from self.loads_of(self._expert_loads(col, group), start, tokens)
         if self.block.tiling.multicast_size > 1:
             with when(lang.elect_one()):
                 self.block.outlive_neighbours()
+
+    def _expert_loads(self, col: Value, group: Value) -> ExpertLoads:
+        tile, share = self.expert_tile, self.block.shares()[not self.is_swapped]
+        expert, policy = group - self.groups.first_chosen, lang.cache_policy(self.experts_stream != 0)
+        return lambda k_tile: [
+            Load(tile, x, expert * step, col, k_tile, tile.stage_bytes, *share, policy=policy)
+            for x, step in self.experts
+        ]
 
     def _found_tiles(self) -> Iterator[list[Value]]:
         """Loop over this block's tiles, and yield each one's first column, first token, tokens and group.

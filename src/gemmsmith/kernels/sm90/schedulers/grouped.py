@@ -29,7 +29,7 @@ from gemmsmith.kernels.sm90.parts import (
     Scheduler,
     Work,
 )
-from gemmsmith.kernels.sm90.schedulers.group_tiles import GroupScheduler, GroupSchedulerSpec
+from gemmsmith.kernels.sm90.schedulers.group_tiles import ExpertLoads, GroupScheduler, GroupSchedulerSpec
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, loop, when, where
@@ -51,8 +51,6 @@ class Grouped(GroupSchedulerSpec):
 
     def operand_arguments(self, tiling: Tiling, problem: Problem) -> dict[str, Argument]:
         t, found = tiling, tiling.arguments(problem.with_matrices(problem.a, (problem.b,)).transposed())
-        for name, experts in zip(t.operand_names, problem.bs, strict=False):
-            found |= t.left.arguments(name, experts.transposed())
         for width in () if t.gather else mma_widths(t):
             found |= t.b.arguments(f"tokens_{width}", problem.a, width // t.cluster_m)
         return found
@@ -84,23 +82,17 @@ class _SwappedScheduler(GroupScheduler):
     def __init__(self, spec: Grouped, block: Block, args: Arguments, arrays: Arrays, memory: Shared) -> None:
         t = block.tiling
         super().__init__(spec, block, args, arrays, memory, _GRAIN, grain_of(t))
-        self.widths, names = mma_widths(t), t.operand_names[: t.a_count]
-        self.experts = [(args.tensor_map(x, t.left_dtype), arrays.batch.strides(x)[0]) for x in names]
+        self.widths = mma_widths(t)
         self.token_maps = {x: args.tensor_map(f"tokens_{x}", t.types.b) for x in self.widths if not t.gather}
-        self.tensor_maps = [*(x for x, _ in self.experts), *self.token_maps.values()]
+        self.tensor_maps += self.token_maps.values()
 
-    def loads_of(self, row: Value, start: Value, tokens: Value, expert: Value) -> Iterator[Sequence[Load]]:
-        """Loop over a tile's K tiles. Gathered tokens have a loader of their own."""
-        t, (of_a, of_b) = self.block.tiling, self.block.shares()
-        policy = lang.cache_policy(self.experts_stream != 0)
+    def loads_of(self, of_experts: ExpertLoads, start: Value, tokens: Value) -> Iterator[Sequence[Load]]:
+        t, (_, share) = self.block.tiling, self.block.shares()
         for width in [0] if t.gather else narrowest(self.widths, tokens):
             for k_tile in loop(0, self.k_tiles, unroll=1):
-                loads = [
-                    Load(t.left, x, expert * step, row, k_tile, t.left.stage_bytes, *of_a, policy=policy)
-                    for x, step in self.experts
-                ]
+                loads = of_experts(k_tile)
                 if width:
-                    whole = Load(t.b, self.token_maps[width], 0, start, k_tile, t.b.stage_bytes, *of_b)
+                    whole = Load(t.b, self.token_maps[width], 0, start, k_tile, t.b.stage_bytes, *share)
                     loads.append(whole.first_rows(width))
                 yield loads
 

@@ -15,16 +15,15 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.group_edges import cut_short
-from gemmsmith.kernels.epilogue.loader import EpilogueLoader
 from gemmsmith.kernels.epilogue.output import Arrays
-from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, SUBTILE_ROWS, OutputStore, SpareSlots
+from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore, SpareSlots
 from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
 from gemmsmith.kernels.operands.tma import Load
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Epilogue, Mainloop, Overlap, Scheduler, Work
 from gemmsmith.kernels.sm90.promotion import Fp8Mainloop
-from gemmsmith.kernels.sm90.schedulers.group_tiles import GroupScheduler, GroupSchedulerSpec
+from gemmsmith.kernels.sm90.schedulers.group_tiles import ExpertLoads, GroupScheduler, GroupSchedulerSpec
 from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import MMA_M
@@ -42,10 +41,7 @@ class GroupedRows(GroupSchedulerSpec):
         return _RowScheduler(self, block, args, arrays, memory)
 
     def operand_arguments(self, tiling: Tiling, problem: Problem) -> dict[str, Argument]:
-        found = tiling.arguments(problem) | ({} if tiling.gather else tiling.a.arguments("a", problem.a))
-        for name, experts in zip(tiling.operand_names[1:], problem.bs, strict=True):
-            found |= tiling.b.arguments(name, experts.transposed())
-        return found
+        return tiling.arguments(problem) | ({} if tiling.gather else tiling.a.arguments("a", problem.a))
 
 
 class _RowScheduler(GroupScheduler):
@@ -53,22 +49,14 @@ class _RowScheduler(GroupScheduler):
         self, spec: GroupedRows, block: Block, args: Arguments, arrays: Arrays, memory: Shared
     ) -> None:
         super().__init__(spec, block, args, arrays, memory, MMA_M, MMA_M)
-        t = block.tiling
-        self.tokens = [] if t.gather else [args.tensor_map("a", t.types.a)]
-        self.experts = [
-            (args.tensor_map(x, t.types.b), arrays.batch.strides(x)[0]) for x in t.operand_names[1:]
-        ]
-        self.tensor_maps = [*self.tokens, *(x for x, _ in self.experts)]
+        self.tokens = [] if block.tiling.gather else [args.tensor_map("a", block.tiling.types.a)]
+        self.tensor_maps += self.tokens
 
-    def loads_of(self, col: Value, start: Value, tokens: Value, expert: Value) -> Iterator[Sequence[Load]]:
-        t, (of_a, of_b) = self.block.tiling, self.block.shares()
-        policy = lang.cache_policy(self.experts_stream != 0)
+    def loads_of(self, of_experts: ExpertLoads, start: Value, tokens: Value) -> Iterator[Sequence[Load]]:
+        tile, (share, _) = self.block.tiling.a, self.block.shares()
         for k_tile in loop(0, self.k_tiles, unroll=1):
-            loads = [Load(t.a, x, 0, start, k_tile, t.a.stage_bytes, *of_a) for x in self.tokens]
-            yield loads + [
-                Load(t.b, x, expert * step, col, k_tile, t.b.stage_bytes, *of_b, policy=policy)
-                for x, step in self.experts
-            ]
+            of_tokens = [Load(tile, x, 0, start, k_tile, tile.stage_bytes, *share) for x in self.tokens]
+            yield of_tokens + of_experts(k_tile)
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """A warpgroup that has no tokens leaves the tensor cores to the other."""
@@ -87,14 +75,8 @@ class RowsEpilogue(Staged):
     def bind(
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
     ) -> Epilogue:
-        t, block, end = mainloop.tiling, mainloop.block, Var(0)
-        arrays, inputs = (
-            cut_short(arrays, rows=end),
-            memory + block.consumer_warps * self.slots * SUBTILE_BYTES,
-        )
-        store = _EdgeStore(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots)
-        loader = EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs)
-        return _BoundRowsEpilogue(WarpEpilogue(store, loader), mainloop, end)
+        warp = self.for_warp(mainloop, args, cut_short(arrays, rows=(end := Var(0))), memory, _EdgeStore)
+        return _BoundRowsEpilogue(warp, mainloop, end)
 
 
 class _EdgeStore(OutputStore):
