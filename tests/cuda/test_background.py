@@ -16,8 +16,10 @@ import gemmsmith as gs
 from gemmsmith import lang
 from gemmsmith.backends import cuda, workers
 from gemmsmith.backends.device import H200
+from gemmsmith.core.problem import Matrix, Problem, Result
+from gemmsmith.expression import IDENTITY
 from gemmsmith.kernels.copies import codebook_fit as quantizing
-from gemmsmith.lang import deferred
+from gemmsmith.lang import BF16, deferred
 from gemmsmith.planner import products
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.schedule import best_plan
@@ -117,6 +119,14 @@ def test_a_first_call_starts_no_worker_and_prepares_other_rows_even_after_a_pinn
         for m in (1, 7, 100, 777):
             kernel_run_by(bound(m), driver)
     assert jobs.compiled == compiled > 2
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_a_product_whose_kernel_is_ready_prepares_other_rows_only_if_it_may_be_a_layer(batches):
+    shapes = (64, 80), (80, 72), (64, 72)
+    a, b, out = (Matrix(i, BF16, (batches, m, n), (m * n, n, 1)) for i, (m, n) in enumerate(shapes))
+    products._interned.cache_clear()
+    assert best_plan(Problem(a, (b,), Result(out, IDENTITY), 8), H200, NO_PINS).is_first == (batches == 1)
 
 
 def test_a_graph_never_captures_a_stand_in(fake, jobs):

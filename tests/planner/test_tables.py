@@ -8,9 +8,10 @@ import pytest
 from support import problems
 
 from gemmsmith.backends.device import H200, MODELS
-from gemmsmith.planner import products, winners
+from gemmsmith.planner import products, search, winners
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.costs import hopper
+from gemmsmith.planner.joint import JointPlan
 from gemmsmith.planner.schedule import best_plan
 from gemmsmith.planner.search import Search, prices_of
 
@@ -26,9 +27,9 @@ def some_rows(count, most=2**15):
 def test_a_tables_choice_is_within_a_hundredth_of_the_best_at_that_very_m(n, k):
     for m in some_rows(40):
         problem = problems.dense(m, n, k)
-        chosen, search = prices_of(problem, H200, NO_PINS).best(m).candidate, Search(problem, H200, NO_PINS)
+        chosen, exact = prices_of(problem, H200, NO_PINS).best(m).candidate, Search(problem, H200, NO_PINS)
         assert (
-            hopper.microseconds(search.count(chosen), H200.rates.hopper) <= 1.01 * search.ranked(m)[0].time_us
+            hopper.microseconds(exact.count(chosen), H200.rates.hopper) <= 1.01 * exact.ranked(m)[0].time_us
         ), m
 
 
@@ -53,6 +54,36 @@ def test_after_the_first_call_a_new_m_prices_nothing_and_reads_no_file(kind, mon
     monkeypatch.setattr(winners, "folder", None)
     for m in some_rows(100, 4096):
         assert best_plan(kind(m, 2048, 1024), H200, NO_PINS, gpu="a GPU").launches
+
+
+def test_a_new_m_of_several_branches_prices_no_menu(monkeypatch):
+    def plan(m):
+        return JointPlan([problems.dense(m, n, 2048) for n in (4096, 1024, 1024)], H200, NO_PINS)
+
+    plan(128).programs_for_other_rows()
+    sizes, times = [0], Search._times
+    monkeypatch.setattr(Search, "_times", lambda self, *x: sizes.append(len(self.menu)) or times(self, *x))
+    assert all(plan(m).launches for m in some_rows(40, 4096))
+    assert max(sizes) <= 2  # a branch's pins may leave a kernel for each number of blocks on an SM
+
+
+def test_a_later_process_reads_a_page_from_the_disk_unless_the_rates_have_changed(tmp_path, monkeypatch):
+    def choices():
+        for cached in (products._interned, search._menu):
+            cached.cache_clear()
+        priced.clear()
+        return [prices_of(problems.dense(m, 1024, 512), H200, NO_PINS).best(m) for m in range(8, 4096, 136)]
+
+    priced, best = [], Search.best
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path))
+    monkeypatch.setattr(Search, "best", lambda self, ms, *x: priced.append(len(ms)) or best(self, ms, *x))
+    first = choices()
+    assert max(priced) > 1
+    assert (choices(), priced) == (first, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(H200.rates.hopper, "launch", 100.0)
+        assert min(x.time_us for x in choices()) > 100
+    assert choices() == first
 
 
 def test_a_table_is_bounded_over_a_hundred_thousand_rows():

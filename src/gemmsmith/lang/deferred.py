@@ -58,6 +58,17 @@ def _rebuilt(kind: type, fields: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
+def spec_of(value: object) -> bytes | None:
+    """Return a pickle that is the same in every process, or None if the value holds a user's code."""
+    pickler = _SpecPickler(spec := io.BytesIO(), protocol=5)
+    pickler.fast = True  # or the bytes would depend on which equal objects are the same object
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError):
+        return None
+    return spec.getvalue()
+
+
 def defer(
     kernel: Callable[[Arguments], None], name: str, *, threads: int, blocks_per_multiprocessor: int = 1
 ) -> Program:
@@ -65,10 +76,6 @@ def defer(
 
     A kernel that holds a user's function is traced at once, since no spec can say what that function does.
     """
-    pickler = _SpecPickler(spec := io.BytesIO(), protocol=5)
-    pickler.fast = True  # or the bytes would depend on which equal objects are the same object
-    try:
-        pickler.dump((kernel, name, threads, blocks_per_multiprocessor))
-    except (pickle.PicklingError, AttributeError, TypeError, ValueError):
-        return trace(kernel, name, threads=threads, blocks_per_multiprocessor=blocks_per_multiprocessor)
-    return DeferredProgram(spec.getvalue(), name, threads, blocks_per_multiprocessor)
+    if spec := spec_of((kernel, name, threads, blocks_per_multiprocessor)):
+        return DeferredProgram(spec, name, threads, blocks_per_multiprocessor)
+    return trace(kernel, name, threads=threads, blocks_per_multiprocessor=blocks_per_multiprocessor)

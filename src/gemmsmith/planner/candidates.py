@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gemmsmith.backends.device import RESERVED_SHARED_BYTES, Device
@@ -123,40 +125,32 @@ class Candidate(NamedTuple):
     params: Params  # `group` is None where the tiles are to go by square bands
     kernel: KernelSpec
 
-    def resized(self, rows: int, block_n: int) -> Candidate:
-        """Return the same kernel with another tile. It must take whichever side changes as an argument."""
-        params, t = replace(self.params, block_m=rows, block_n=block_n), self.kernel.tiling
-        tiling = replace(t, trimmed=t.trimmed and rows, narrowed=t.narrowed and block_n)
-        return Candidate(params, replace(self.kernel, tiling=tiling))
+
+class MenuItem(NamedTuple):
+    """A candidate that hasn't been built, and may prove invalid."""
+
+    config: TileConfig
+    swap: bool
+    widths: tuple[int, ...] = ()  # that its kernel takes as an argument
+
+    def built(self, stages: int | None, form: Form, device: Device) -> Candidate:
+        if self.widths:
+            with contextlib.suppress(ValueError):  # pinned stages may fit only this very width
+                return build(self.config, self.swap, stages, form, device, self.widths)
+        return build(self.config, self.swap, stages, form, device)
 
 
-def candidates(
-    forms: tuple[tuple[bool, Form], ...],
-    device: Device,
-    pins: Params,
-    invariant: bool = False,
-    capped: bool = False,
-) -> list[Candidate]:
-    """Return the menu's kernels that are valid with the pins applied. If none is, raise the reason."""
-    by_swap, (first, form) = dict(forms), forms[0]
-    if pins.swap not in (None, *by_swap):
+def menu_items(forms: dict[bool, Form], pins: Params, invariant: bool, capped: bool) -> list[MenuItem]:
+    """Return the product's menu with the pins applied. It has a form for each `swap` that it allows."""
+    first, form = next(iter(forms.items()))
+    if pins.swap not in (None, *forms):
         raise ValueError(
             "params: this product's transform, codebook, tuple, tile epilogue or batch_invariant "
             f"needs swap={first}"
         )
-    has_widths = by_swap.get(form.out_is_column_major, form).takes_any_width
+    has_widths = forms.get(form.out_is_column_major, form).takes_any_width
     configs = _pinned(_whole_menu(form, pins, has_widths, invariant, capped), pins)
-    found, reasons = [], []
-    for config, swap, widths in dict.fromkeys(_ways(configs, by_swap, pins, has_widths, capped)):
-        for some in dict.fromkeys((widths, ())):  # pinned stages may fit only this very width
-            try:
-                found.append(build(config, swap, pins.stages, by_swap[swap], device, some))
-                break
-            except ValueError as reason:
-                reasons.append((bool(some), config.cluster, config.block_m * config.block_n, str(reason)))
-    if not found:
-        raise ValueError(f"params: {min(reasons)[-1]}")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(_with_swaps_and_widths(configs, forms, pins, has_widths, capped)))
 
 
 def _whole_menu(
@@ -185,7 +179,9 @@ def _changes(pins: Params) -> dict[str, Any]:
 
 def _pinned(menu: Sequence[TileConfig], pins: Params) -> list[TileConfig]:
     kernel, changes = pins.kernel or ("split_k" if (pins.split or 1) > 1 else None), _changes(pins)
-    configs = dict.fromkeys(x._replace(**changes) for x in menu if kernel in (None, x.kernel))
+    unpinned = attrgetter(*[x for x in TileConfig._fields if x not in changes])
+    distinct = {unpinned(x): x for x in menu if kernel in (None, x.kernel)}
+    configs = dict.fromkeys(x._replace(**changes) for x in distinct.values())
     if not configs:
         raise ValueError(f"params: the {kernel} kernel doesn't take fp8, codes or precision='split'")
     if changes:  # a pinned tile may rule out every cluster on the menu
@@ -194,9 +190,9 @@ def _pinned(menu: Sequence[TileConfig], pins: Params) -> list[TileConfig]:
     return list(configs)
 
 
-def _ways(
+def _with_swaps_and_widths(
     configs: Sequence[TileConfig], forms: dict[bool, Form], pins: Params, has_widths: bool, capped: bool
-) -> Iterator[tuple[TileConfig, bool, tuple[int, ...]]]:
+) -> Iterator[MenuItem]:
     """Yield each config with each swap that suits it, and with the widths that its kernel then takes."""
     usual_swap, may_transpose = next(iter(forms.values())).out_is_column_major, not _changes(pins)
     for config, (swap, form) in product(configs, forms.items()):
@@ -208,9 +204,9 @@ def _ways(
         if swap == pins.swap or (pins.swap is None and suits):
             is_exact = not widths or config in ONE_WIDTH
             if is_exact and (is_free or swap in (usual_swap, pins.swap)):
-                yield config, swap, ()
+                yield MenuItem(config, swap)
             if not is_exact or (widths and config in ANY_WIDTH and not pins.block_n):
-                yield config._replace(block_n=pins.block_n or widths[-1]), swap, widths
+                yield MenuItem(config._replace(block_n=pins.block_n or widths[-1]), swap, widths)
 
 
 def _check(config: TileConfig, form: Form, device: Device, widths: Sequence[int]) -> None:

@@ -8,12 +8,9 @@ family of kernels and any loader will do.
 from __future__ import annotations
 
 import contextlib
-import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import partial
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
@@ -21,14 +18,12 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.lang import Program
-from gemmsmith.planner.candidates import Candidate
 from gemmsmith.planner.choice import NO_PINS, Choice, updated
 from gemmsmith.planner.families import hopper, streaming
 from gemmsmith.planner.launches import Launches, Overlap, can_join, joined
 from gemmsmith.planner.other_rows import programs_for_other_rows
-from gemmsmith.planner.products import REMEMBERED, grid_point
 from gemmsmith.planner.schedule import Plan
-from gemmsmith.planner.search import Priced, Prices, clusters_at_once, parts_of, prices_of, with_group
+from gemmsmith.planner.search import prices_of, shared_waves, with_group
 
 MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
 
@@ -141,64 +136,8 @@ def _fitted(choice: Choice, widths: Sequence[int], device: Device, pins: Params)
             return updated(params, block_m=params.block_m + 16, stages=None)
     if params.kernel not in hopper.KERNELS:
         return params
-    best = _fitted_tiles(prices_of(problem, device, pins), grid_point(problem.m), tuple(widths))
-    return updated(best, pack=params.pack)
-
-
-class _Way(NamedTuple):
-    time_us: float
-    candidate: Candidate
-    rows: int
-    block_n: int
-
-
-@lru_cache(maxsize=16 * REMEMBERED)
-def _fitted_tiles(prices: Prices, m: int, widths: tuple[int, ...]) -> Params:
-    """Scale each Hopper candidate's time by the waves that it gains, and return the fastest."""
-    search = prices.search
-
-    def waves_of(candidate: Candidate, rows: int, columns: int, widths: Sequence[int]) -> int:
-        params, t = candidate.params, candidate.kernel.tiling
-        height, width = (rows * t.cluster_m, columns * t.cluster_n)[:: -1 if params.swap else 1]
-        tiles = [search.problem.a.batches * ceil_div(m, height) * ceil_div(n, width) for n in widths]
-        if params.kernel != "split_k":
-            return _waves(tiles, clusters_at_once(candidate, search.device))
-        return ceil_div(sum(tiles) * parts_of(params), search.device.clusters[candidate.kernel.cluster - 1])
-
-    def improved(best: _Way, candidate: Candidate, time_us: float) -> _Way:
-        """Return the candidate if it beats `best`. A tile whose size is an argument can also grow."""
-        t = candidate.kernel.tiling
-        priced, block_n = waves_of(candidate, t.rows, t.width, [sum(widths)]), t.narrowed or t.block_n
-        sizes = [(rows, block_n) for rows in range(t.rows, (search.pins.block_m or t.block_m) + 1, 8)]
-        sizes += [(t.rows, x) for x in t.widths if x > block_n and not search.pins.block_n]
-        for rows, x in sizes:
-            columns = t.width * x // block_n
-            if time_us * (growth := rows * columns / (t.rows * t.width)) < best.time_us:
-                fitted = time_us * max(1, waves_of(candidate, rows, columns, widths) / priced) * growth
-                best = _Way(fitted, candidate, rows, x) if fitted < best.time_us else best
-        return best
-
-    def can_share(x: Priced) -> bool:
-        return x.candidate.params.kernel != "stream_k"  # with which each branch would take all the SMs
-
-    first = prices.best(m)
-    if not can_share(first):
-        first = next(filter(can_share, search.ranked(m)), first)
-    best = improved(_Way(math.inf, first.candidate, 0, 0), *first)
-    if best.time_us > first.time_us:
-        for x in filter(can_share, search.ranked(m, best.time_us)):
-            if x.time_us < best.time_us:  # fitting only adds time
-                best = improved(best, *x)
-    return with_group(best.candidate.resized(best.rows, best.block_n), search.device, search.pins)
-
-
-def _waves(tiles: Sequence[int], room: int) -> int:
-    """Return the fewest waves in which `room` clusters finish, if each keeps to one branch's tiles."""
-
-    def fits(waves: int) -> bool:
-        return sum(ceil_div(x, waves) for x in tiles) <= room
-
-    return 1 + bisect_left(range(1, max(tiles)), True, key=fits)
+    best = prices_of(problem, device, pins, tuple(widths)).best(problem.m).candidate
+    return updated(with_group(best, device, pins), pack=params.pack)
 
 
 def _sharing_the_gpu(launches: Sequence[Launch], device: Device) -> Launch:
@@ -206,7 +145,7 @@ def _sharing_the_gpu(launches: Sequence[Launch], device: Device) -> Launch:
     tiles = [count for x in launches if isinstance(count := x.arguments.get("tiles"), int)]
     if len(tiles) == len(launches):
         cluster, resident = launches[0].cluster, launches[0].program.blocks_per_multiprocessor
-        waves = _waves(tiles, device.clusters[cluster - 1] * resident)
+        waves = int(shared_waves(tiles, device.clusters[cluster - 1] * resident))
         launches = [
             replace(x, blocks=cluster * ceil_div(n, waves)) for x, n in zip(launches, tiles, strict=True)
         ]

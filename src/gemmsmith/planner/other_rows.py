@@ -1,4 +1,4 @@
-"""The kernels that a product needs at other Ms, which its first call compiles in the background."""
+"""The kernels that a product needs at other Ms, which its first call compiles beside its own."""
 
 from __future__ import annotations
 

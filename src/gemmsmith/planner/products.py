@@ -31,6 +31,7 @@ class Product:
     """
 
     problem: Problem
+    key: Hashable  # what they have in common
     is_planned = is_prepared = False  # the second is true once it has had a plan with no pins
 
 
@@ -67,7 +68,7 @@ def product_of(problem: Problem) -> Product:
         )
     product = _interned(tuple(key))
     if not hasattr(product, "problem"):
-        product.problem = problem
+        product.problem, product.key = problem, tuple(key)
     _latest = problem, product
     return product
 

@@ -41,7 +41,7 @@ class Plan(Launches):
             _check_types(problem)
             product.is_planned = True
         if not (product.is_prepared or self.is_pinned):
-            self.is_first = product.is_prepared = True
+            self.is_first, product.is_prepared = _may_be_a_layer(problem), True
         if problem.batch_invariant and pins.splits_k:
             name = "split" if (pins.split or 1) > 1 else "cluster_k"
             raise ValueError(
@@ -164,6 +164,12 @@ def best_plan(
             plan.is_pinned = pins != NO_PINS
             return plan
     return Plan(problem, device, pins, overlap)
+
+
+def _may_be_a_layer(problem: Problem) -> bool:
+    """Return whether only M is likely to change. In attention and a weight's gradient, N or K does."""
+    is_batched = problem.b.distinct_matrices().batches > 1 and not problem.format_family
+    return not (is_batched or (problem.a.is_column_major and problem.m > 1))
 
 
 def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:

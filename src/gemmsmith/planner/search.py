@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +12,25 @@ import numpy as np
 from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
+from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.split_k import SplitK
 from gemmsmith.kernels.wgmma import MMA_M
 from gemmsmith.lang.types import Array
-from gemmsmith.planner.candidates import Candidate, Form, candidates, orientations
+from gemmsmith.planner.candidates import Candidate, Form, MenuItem, menu_items, orientations
 from gemmsmith.planner.choice import reason_for, square_group, updated
 from gemmsmith.planner.costs import coded, hopper, work
 from gemmsmith.planner.costs.arithmetic import ceil_div, round_up
 from gemmsmith.planner.costs.work import Sizes, Traits
 from gemmsmith.planner.products import REMEMBERED, Product, Table, grid_point, product_of
+from gemmsmith.planner.saved_arrays import saved
 from gemmsmith.planner.tiled import MOST_PARTS
 
 MOST_IN_CLUSTER = 8
 _PAIR = 2  # Pairs can fill any GPU, so no more blocks of a cluster split K where several clusters do.
 _FEWEST_K_TILES = 8  # of such a block
 _SCOUTED = 16  # one M in this many is priced in full, to find the candidates that bound the others' prices
+_FEW = 8  # candidates, which are quicker to build and to price than to read from the disk cache
+_MOST_SIZES = 8  # that one kernel's tile can have along one side
 _CHUNK = 4096  # elements that are priced together, so that their arrays stay in the processor's cache
 
 
@@ -36,34 +40,89 @@ class Priced(NamedTuple):
 
 
 class Candidates:
-    """The candidates for a kind of product, with their traits as the columns of one array."""
+    """The candidates for a kind of product, with their traits as the columns of one array.
 
-    def __init__(self, members: Sequence[Candidate], device: Device) -> None:
-        self.members, self.device = members, device
-        self.traits = np.array([Traits.of(x.kernel, device) for x in members], float).T.copy()
-        self.swaps = np.array([bool(x.params.swap) for x in members])
+    Building them all is slow, so a menu that is in the disk cache builds only those that are chosen.
+    """
+
+    def __init__(
+        self,
+        items: Sequence[MenuItem],
+        forms: dict[bool, Form],
+        device: Device,
+        stages: int | None,
+        capped: bool,
+    ) -> None:
+        self.items, self.forms, self.device, self.stages, self.capped = items, forms, device, stages, capped
+        self.built: dict[int, Candidate] = {}  # by the item's place
         self.variants: dict[tuple[int, ...], Candidate] = {}
+        table = (
+            saved(self._table, items, forms, device, stages, capped) if len(items) > _FEW else self._table()
+        )
+        self.places, self.swaps, self.may_trim = table[0].astype(int), table[1] > 0, table[2] > 0
+        self.traits = table[3:]
+
+    def __getitem__(self, index: int) -> Candidate:
+        return self._built(self.places[index])
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def _built(self, place: int) -> Candidate:
+        if place not in self.built:
+            item = self.items[place]
+            x = item.built(self.stages, self.forms[item.swap], self.device)
+            if self.capped:  # each block has an SM to itself
+                x = x._replace(kernel=replace(x.kernel, blocks_per_multiprocessor=1))
+            self.built[place] = x
+        return self.built[place]
+
+    def _table(self) -> Array:
+        """Build every item, and return a column for each that is valid. If none is, raise the reason."""
+        valid, reasons = dict[Candidate, int](), []
+        for place, (config, _, _) in enumerate(self.items):
+            try:
+                valid.setdefault(self._built(place), place)
+            except ValueError as reason:
+                reasons.append((config.cluster, config.block_m * config.block_n, str(reason)))
+        if not valid:
+            raise ValueError(f"params: {min(reasons)[-1]}")
+        columns = [
+            (i, x.params.swap, _may_trim(x.kernel), *Traits.of(x.kernel, self.device))
+            for x, i in valid.items()
+        ]
+        return np.array(columns, float).T.copy()
 
     def variant(self, index: int, parts: int, rows: int, block_n: int, goes_across: int) -> Candidate:
         """Return a candidate with K in that many parts, and with a tile of that size."""
         if (key := (index, parts, rows, block_n, goes_across)) not in self.variants:
-            params, kernel = self.members[index].resized(rows, block_n)
-            if parts > 1:
-                params = replace(
-                    params, split=parts * kernel.scheduler.split, cluster_k=kernel.scheduler.split
-                )
-            self.variants[key] = Candidate(replace(params, group=1 if goes_across else None), kernel)
+            params, kernel = self[index]
+            split, t = kernel.scheduler.split, kernel.tiling
+            in_parts: Any = {"split": parts * split, "cluster_k": split} if parts > 1 else {}
+            params = replace(
+                params, block_m=rows, block_n=block_n, group=1 if goes_across else None, **in_parts
+            )
+            tiling = replace(t, trimmed=t.trimmed and rows, narrowed=t.narrowed and block_n)
+            self.variants[key] = Candidate(params, replace(kernel, tiling=tiling))
         return self.variants[key]
 
 
-@lru_cache(maxsize=256)
+def _may_trim(kernel: KernelSpec) -> bool:
+    return isinstance(kernel.scheduler, SplitK) and kernel.tiling.a_k_major and not kernel.tiling.codes
+
+
+@lru_cache(maxsize=REMEMBERED)
 def _menu(
     forms: tuple[tuple[bool, Form], ...], device: Device, pins: Params, invariant: bool, capped: bool
 ) -> Candidates:
-    menu = candidates(forms, device, pins, invariant, capped)
-    if capped:  # each block has an SM to itself
-        menu = [x._replace(kernel=replace(x.kernel, blocks_per_multiprocessor=1)) for x in menu]
-    return Candidates(menu, device)
+    items = menu_items(dict(forms), pins, invariant, capped)
+    return Candidates(items, dict(forms), device, pins.stages, capped)
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _oriented(product: Product) -> tuple[dict[bool, Problem], dict[bool, Form]]:
+    problems = orientations(product.problem)
+    return problems, {swap: Form.of(x) for swap, x in problems.items()}
 
 
 class _Entries(NamedTuple):
@@ -86,19 +145,20 @@ class Search:
     """The problem has no empty axis, and TMA can read its operands. Only `count` uses its own M."""
 
     def __init__(
-        self, problem: Problem, device: Device, pins: Params, menu: Candidates | None = None
+        self, problem: Problem, device: Device, pins: Params, items: Sequence[MenuItem] = ()
     ) -> None:
-        """By default the candidates are the menu's."""
-        self.problem, self.device, self.pins, self.oriented = problem, device, pins, orientations(problem)
-        self.parts = parts_of(pins) if pins.split or menu or problem.batch_invariant else None  # or any
-        self.forms = {swap: Form.of(x) for swap, x in self.oriented.items()}
-        asked = within_a_cluster(pins)
-        self.menu = menu or _menu(
-            tuple(self.forms.items()), device, asked, problem.batch_invariant, problem.max_sms is not None
-        )
+        """By default the items are the menu's."""
+        self.problem, self.device, self.pins = problem, device, pins
+        self.oriented, self.forms = _oriented(product_of(problem))
+        self.parts = parts_of(pins) if pins.split or items or problem.batch_invariant else None  # or any
+        if items:
+            self.menu = Candidates(items, self.forms, device, pins.stages, False)
+        else:
+            asked, capped = within_a_cluster(updated(pins, group=None)), problem.max_sms is not None
+            self.menu = _menu(tuple(self.forms.items()), device, asked, problem.batch_invariant, capped)
 
-    def ranked(self, m: int, most_us: float = np.inf) -> list[Priced]:
-        """Return every way to run the product at that M in `most_us` or less, the fastest first."""
+    def ranked(self, m: int, count: int | None = None) -> list[Priced]:
+        """Return the `count` fastest ways to run the product at that M, or all of them, the fastest first."""
         ms = np.array([m], float)
         entries = self._entries(ms)
         if not len(entries.candidate):
@@ -107,8 +167,8 @@ class Search:
                 "Use a persistent one."
             )
         times = self._times(entries, ms)
-        order = np.lexsort((self._places(entries), times))
-        return self._priced(entries, times, order[times[order] <= most_us], ms)
+        order = np.lexsort((self._places(entries), times))[:count]
+        return list(map(self.priced, self._described(entries.where(order), times[order], ms).tolist()))
 
     @cached_property
     def named(self) -> Priced | None:
@@ -116,20 +176,32 @@ class Search:
         pins = self.pins
         if not (pins.block_m and pins.block_n and pins.split and pins.group) or self.problem.max_sms:
             return None
-        entries = self._entries(ms := np.ones(1))
-        return self._priced(entries, ms * np.inf, np.arange(1), ms)[0] if len(entries.rows) == 1 else None
+        description = 0, parts_of(pins), pins.block_m, pins.block_n, 0, np.inf
+        return self.priced(description) if len(self.menu) == 1 else None
 
-    def best(self, ms: Array) -> list[Priced | None]:
-        """Return the fastest way for each M, or None where `max_sms` leaves none."""
+    def priced(self, description: Sequence[float]) -> Priced:
+        """Build the candidate that a row of `best` describes."""
+        *variant, time_us = description
+        return Priced(self.menu.variant(*map(int, variant)), time_us)
+
+    def best(self, ms: Array, branches: Sequence[int] = ()) -> Array:
+        """Return a row that describes each M's fastest way. Its time is infinite if `max_sms` leaves none.
+
+        `branches` are the widths of several products that share a launch, and are priced as this one.
+        """
         entries = self._entries(ms)
+        if branches and not (streams := self._traits(entries).is_stream_k > 0).all():
+            entries = entries.where(~streams)  # with which each branch would take all the SMs
         if len(ms) > _SCOUTED and not any(x.codes for x in self.forms.values()):
-            entries = entries.where(self._floors(entries, ms) <= self._bounds(entries, ms)[entries.column])
-        times = self._times(entries, ms)
-        chosen = self._winners(entries, times, ms)
-        found = dict(
-            zip(entries.column[chosen].tolist(), self._priced(entries, times, chosen, ms), strict=True)
-        )
-        return [found.get(i) for i in range(len(ms))]
+            bounds = self._bounds(entries, ms, branches)
+            entries = entries.where(self._floors(entries, ms) <= bounds[entries.column])
+        times, sized = self._times(entries, ms), entries
+        if branches:
+            entries, sized, times = self._grown(entries, times, ms, branches)
+        chosen, found = self._winners(entries, times, ms), np.full((len(ms), 6), np.inf)
+        found[entries.column[chosen]] = self._described(entries.where(chosen), times[chosen], ms)
+        found[entries.column[chosen], 2:4] = np.column_stack((sized.rows[chosen], sized.block_n[chosen]))
+        return found
 
     def count(self, candidate: Candidate) -> work.Count:
         """Return a candidate's work at the problem's own M."""
@@ -140,16 +212,17 @@ class Search:
         sizes, parts = Sizes.of(self.problem, swap, self.problem.m), parts_of(candidate.params)
         return work.count(traits, parts, sizes, candidate.kernel.tiling, self.oriented[swap], self.device)
 
-    def _priced(self, entries: _Entries, times: Array, chosen: Array, ms: Array) -> list[Priced]:
-        entries = entries.where(chosen)
+    def _described(self, entries: _Entries, times: Array, ms: Array) -> Array:
+        """Return a row for each entry: the arguments of `Candidates.variant`, and the time."""
         goes_across = work.goes_across(self._traits(entries), *self._sides(entries, ms))
-        index, _, *sizes = (x.astype(int).tolist() for x in (*entries, goes_across))
-        return list(map(Priced, map(self.menu.variant, index, *sizes), times[chosen].tolist()))
+        return np.column_stack(
+            (entries.candidate, entries.parts, entries.rows, entries.block_n, goes_across, times)
+        )
 
     def _places(self, entries: _Entries) -> Array:
         """Ties go to whole tiles, and then to the candidate that comes first."""
         is_trimmed = entries.rows != Traits(*self.menu.traits).rows[entries.candidate]
-        places: Array = 2 * (entries.candidate + is_trimmed * len(self.menu.swaps)) + (entries.parts > 1)
+        places: Array = 2 * (entries.candidate + is_trimmed * len(self.menu)) + (entries.parts > 1)
         return places
 
     def _winners(self, entries: _Entries, times: Array, ms: Array) -> Array:
@@ -158,17 +231,51 @@ class Search:
         tied = tied[np.lexsort((self._places(entries.where(tied)), entries.column[tied]))]
         return tied[np.unique(entries.column[tied], return_index=True)[1]]
 
-    def _bounds(self, entries: _Entries, ms: Array) -> Array:
+    def _bounds(self, entries: _Entries, ms: Array, branches: Sequence[int]) -> Array:
         """Return for each M a price that its best can't exceed."""
-        scouts = entries.where(entries.column % _SCOUTED == 0)
-        has_won = np.zeros(len(self.menu.swaps), bool)
-        has_won[scouts.candidate[self._winners(scouts, self._times(scouts, ms), ms)]] = True
+
+        def times(some: _Entries) -> Any:
+            return self._times(some, ms) * (self._slowdown(some, some, ms, branches) if branches else 1)
+
+        scouts, has_won = entries.where(entries.column % _SCOUTED == 0), np.zeros(len(self.menu), bool)
+        has_won[scouts.candidate[self._winners(scouts, times(scouts), ms)]] = True
         likely = entries.where(has_won[entries.candidate])
-        return _least(self._times(likely, ms), likely.column, len(ms))
+        return _least(times(likely), likely.column, len(ms))
+
+    def _slowdown(self, entries: _Entries, sized: _Entries, ms: Array, branches: Sequence[int]) -> Any:
+        """No tile spans two branches. Return their waves with `sized` tiles, over the whole product's."""
+
+        def waves(some: _Entries, widths: Sequence[int]) -> Any:
+            x = self._traits(some)
+            tiles = [work.tiles_of(x, *self._sides(some, ms, n), self.problem)[2] for n in widths]
+            in_clusters = ceil_div(sum(tiles) * some.parts, x.room)
+            return np.where(x.is_split_k, in_clusters, shared_waves(tiles, x.room * x.resident))
+
+        return np.maximum(1, waves(sized, branches) / waves(entries, [sum(branches)]))
+
+    def _grown(
+        self, entries: _Entries, times: Array, ms: Array, branches: Sequence[int]
+    ) -> tuple[_Entries, _Entries, Array]:
+        """Try larger tiles, which may save the branches a wave, where a tile's size is an argument.
+
+        Return the entries that may win, once for each size, then the same with those sizes, and their times.
+        """
+        firsts = entries.where(chosen := self._winners(entries, times, ms))
+        bounds = _least(times[chosen] * self._slowdown(firsts, firsts, ms, branches), firsts.column, len(ms))
+        entries, times = entries.where(is_near := times <= bounds[entries.column]), times[is_near]
+        x, most, steps = self._traits(entries), Traits(*self.menu.traits), np.arange(_MOST_SIZES)[:, None]
+        rows = np.concatenate([x.rows + 8 * steps, x.rows + 0 * steps[1:]])
+        block_n = np.concatenate([x.block_n + 0 * steps, x.block_n + x.width_step * steps[1:]])
+        growth = rows * block_n / (x.rows * x.block_n)
+        fits = (rows <= (self.pins.block_m or x.block_m)) & (block_n <= most.block_n[entries.candidate])
+        fits[1:] &= (growth[1:] > 1) & (times * growth[1:] < bounds[entries.column])
+        entries, growth = entries.where(places := np.nonzero(fits)[1]), growth[fits]
+        sized = entries._replace(rows=rows[fits], block_n=block_n[fits])
+        return entries, sized, times[places] * self._slowdown(entries, sized, ms, branches) * growth
 
     def _entries(self, ms: Array) -> _Entries:
         """Return the candidates, and the same with a deeper split or trimmed tiles where the GPU has room."""
-        problem, pins, count = self.problem, self.pins, len(self.menu.swaps)
+        problem, pins, count = self.problem, self.pins, len(self.menu)
         index, column = np.repeat(np.arange(count), len(ms)), np.tile(np.arange(len(ms)), count)
         x = Traits(*self.menu.traits)
         entries = _Entries(index, column, np.ones(len(index)), x.rows[index], x.block_n[index])
@@ -220,11 +327,7 @@ class Search:
 
     def _trimmed(self, entries: _Entries, ms: Array) -> _Entries:
         """Give tiles fewer rows, where the further tiles even out the SMs' shares."""
-        may_trim = [
-            isinstance(x.scheduler, SplitK) and x.tiling.a_k_major and not x.tiling.codes
-            for _, x in self.menu.members
-        ]
-        entries = entries.where(np.array(may_trim)[entries.candidate])
+        entries = entries.where(self.menu.may_trim[entries.candidate])
         x, m, (down, _, tiles) = self._tiles(entries, ms)
         clusters = tiles * entries.parts
         most_down = np.floor(round_up(clusters, x.room) * down / clusters)
@@ -236,9 +339,9 @@ class Search:
     def _traits(self, entries: _Entries) -> Any:
         return _Gathered(self.menu.traits, entries)
 
-    def _sides(self, entries: _Entries, ms: Array) -> tuple[Array, Array]:
-        """Return the rows and the columns of the result, as each entry's kernel sees it."""
-        swaps, m, n = self.menu.swaps[entries.candidate], ms[entries.column], self.problem.n
+    def _sides(self, entries: _Entries, ms: Array, n: int = 0) -> tuple[Array, Array]:
+        """Return the result's rows and columns as each kernel sees them. `n` replaces the problem's."""
+        swaps, m, n = self.menu.swaps[entries.candidate], ms[entries.column], n or self.problem.n
         return np.where(swaps, n, m), np.where(swaps, m, n)
 
     def _tiles(self, entries: _Entries, ms: Array) -> tuple[Traits, Array, tuple[Any, Any, Any]]:
@@ -261,7 +364,7 @@ class Search:
             for start in range(0, len(places), _CHUNK):
                 chunk = places[start : start + _CHUNK]
                 some = entries.where(chunk)
-                tiling = self.menu.members[some.candidate[0]].kernel.tiling
+                tiling = self.menu[some.candidate[0]].kernel.tiling
                 given = self._traits(some), some.parts, Sizes.of(self.problem, swap, ms[some.column])
                 if tiling.codes:
                     times[chunk] = coded.microseconds(*given, tiling.codes, problem, self.device)
@@ -291,25 +394,47 @@ def _least(times: Array, columns: Array, count: int) -> Array:
 
 
 class Prices:
-    """A product's fastest candidate for any M."""
+    """A product's fastest candidate for any M. See `Search.best` for the `branches`."""
 
-    def __init__(self, product: Product, device: Device, pins: Params) -> None:
-        self.search = Search(product.problem, device, pins)
-        self.table = Table(self.search.best)
+    def __init__(self, product: Product, device: Device, pins: Params, branches: tuple[int, ...]) -> None:
+        self.search = search = Search(product.problem, device, pins)
+
+        def choose(ms: Array) -> Any:
+            best = partial(search.best, ms, branches)
+            if len(ms) == 1 or len(search.menu) <= _FEW:
+                return best().tolist()
+            menu = search.menu.traits.tobytes(), vars(device.rates.hopper), vars(device.rates.coded)
+            return saved(best, product.key, device, pins, branches, ms[0].item(), menu).tolist()
+
+        self.table = Table[Sequence[float]](choose)  # of rows of `Search.best`
 
     def best(self, m: int) -> Priced:
-        return self.table[m] or self.search.ranked(m)[0]
+        found = self.table[m]
+        return self.search.priced(found) if found[-1] < np.inf else self.search.ranked(m, 1)[0]
 
     def reason(self, m: int) -> str:
-        ranked = self.search.ranked(grid_point(m) if self.table[m] else m)
-        return reason_for([(x.time_us, x.candidate.params) for x in ranked[:2]])
+        ranked = self.search.ranked(grid_point(m) if self.table[m][-1] < np.inf else m, 2)
+        return reason_for([(x.time_us, x.candidate.params) for x in ranked])
 
 
 _prices = lru_cache(maxsize=REMEMBERED)(Prices)
 
 
-def prices_of(problem: Problem, device: Device, pins: Params) -> Prices:
-    return _prices(product_of(problem), device, pins)
+def prices_of(problem: Problem, device: Device, pins: Params, branches: tuple[int, ...] = ()) -> Prices:
+    return _prices(product_of(problem), device, pins, branches)
+
+
+def shared_waves(tiles: Sequence[Any], room: Any) -> Any:
+    """Return the fewest waves in which `room` clusters finish, if each keeps to one branch's tiles.
+
+    The numbers may be arrays. Each branch wastes less than one cluster, which bounds the bisection.
+    """
+    low, high = ceil_div(sum(tiles), room), ceil_div(sum(tiles), np.maximum(room - len(tiles) + 1, 1))
+    while (low < high).any():
+        middle = (low + high) // 2
+        fits = sum(ceil_div(x, middle) for x in tiles) <= room
+        low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
+    return low
 
 
 def priced_candidates(problem: Problem, device: Device, pins: Params) -> list[Priced]:

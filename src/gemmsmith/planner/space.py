@@ -13,9 +13,9 @@ from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.wgmma import Types
-from gemmsmith.planner.candidates import Form, build
+from gemmsmith.planner.candidates import MenuItem, orientations
 from gemmsmith.planner.menu import TileConfig
-from gemmsmith.planner.search import Candidates, Search, priced_candidates, with_group, within_a_cluster
+from gemmsmith.planner.search import Search, priced_candidates, with_group, within_a_cluster
 
 _AXES = {
     "kernel": ("persistent", "ping_pong", "split_k"),
@@ -34,14 +34,12 @@ _MOST_SPLIT_WAVES = 4
 def promising(problem: Problem, device: Device, pins: Params, budget: int) -> list[Params]:
     """Return the planner's own choice, its runners-up, then the cheapest of the wider space."""
     menu = priced_candidates(problem, device, pins)[: ceil_div(budget, 6)]
-    built = []
-    for swap in (False, True) if pins.swap is None else (pins.swap,):
-        transposed = problem.transposed() if swap else problem
-        form = Form.of(transposed)
-        for config in _configs(transposed, device, within_a_cluster(pins)):
-            with contextlib.suppress(ValueError):
-                built.append(build(config, swap, pins.stages, form, device))
-    priced = Search(problem, device, pins, Candidates(built, device)).ranked(problem.m) if built else []
+    items, priced = list[MenuItem](), []
+    for swap, oriented in orientations(problem).items():
+        if pins.swap in (None, swap):
+            items += [MenuItem(x, swap) for x in _configs(oriented, device, within_a_cluster(pins))]
+    with contextlib.suppress(ValueError):  # none is valid
+        priced = Search(problem, device, pins, items).ranked(problem.m) if items else []
     wide = {x.candidate.params: x for x in priced}
     seen: Counter[object] = Counter()
     ranked = []

@@ -20,15 +20,15 @@ from gemmsmith.planner.search import Search
 _TILES = (128, 128), (64, 64)  # the first that fits
 
 
-def kind_of(candidate: Candidate, search: Search) -> tuple[bool, bool]:
+def kind_of(candidate: Candidate, parts: int, search: Search) -> tuple[bool, bool]:
     """Return the swap that a candidate's stand-in has, and whether it splits K."""
     swap_matters = search.problem.precision == "halves"  # it orders their products
     swap = bool(candidate.params.swap) if swap_matters else next(iter(search.forms))
-    return swap, (candidate.params.split or 1) > 1
+    return swap, parts * (candidate.params.split or 1) > 1
 
 
 def stand_in_for(candidate: Candidate, search: Search) -> Candidate | None:
-    swap, splits = kind_of(candidate, search)
+    swap, splits = kind_of(candidate, 1, search)
     cluster_k = candidate.kernel.scheduler.split if splits else None
     found = _built(search.forms[swap], swap, cluster_k, search.device)
     return found if found and candidate.kernel.tiling.block_k % found.kernel.tiling.block_k == 0 else None

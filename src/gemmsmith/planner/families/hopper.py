@@ -114,9 +114,10 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
 
 
 def _kind_at(prices: Prices, m: int) -> Hashable:
-    if not (best := prices.table[m]):
+    index, parts, *_, time_us = prices.table[m]
+    if time_us == math.inf:
         return None
-    return *stand_ins.kind_of(best.candidate, prices.search), parts_of(best.candidate.params) > 1
+    return *stand_ins.kind_of(prices.search.menu[int(index)], int(parts), prices.search), parts > 1
 
 
 def _launch(candidate: Candidate, count: int, group: int, device: Device, problem: Problem) -> Launch:
