@@ -38,6 +38,7 @@ SHRUNK = {
     "grouped.TOKENS": {"training": 100, "decoding": 2},
     "moe.LAYERS": {"few": (4, 2, 128, 128, ("bf16", "mxfp4"))},
     "moe.TOKENS": (9,),
+    "moe.TRAINED": {"few": (40,)},
     "sparse.SIDES": {"fp32": 128, "bf16": 256},
     "sparse.SERIES": {("fp32", 32): ((30,), (100,)), ("bf16", 32): ((10,), (1,))},
     "residues.REAL": [(40, 24, 64)],

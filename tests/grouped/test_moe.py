@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.layouts import COLUMNS
 from support.numbers import BF16, F16, F32, assert_equal, integers
+from support.quantized import KINDS, quantized
 from support.targets import Torch, cases, everywhere, on, on_gpu
 
 import gemmsmith as gs
@@ -57,6 +58,7 @@ def check(target, ids, weights, dtype=BF16, **keywords):
 @everywhere
 def test_a_layer(target):
     check(target, *routed(21))
+    assert target.simulator is None or len(target.simulator.launches) == 4  # so the tokens aren't copied
 
 
 @on("simulator", "torch_gpu")
@@ -295,6 +297,33 @@ def test_gradients_reach_everything(target):
     floats, ids = tensors(target, target.torch.bfloat16)
     floats[4] = floats[4].float()
     assert_same_gradients(target, ours, floats, ids, 0.03)
+
+
+@on("torch_cpu", "torch_gpu")
+@cases("ids", ROUTINGS)
+def test_gradients_for_any_routing(target, ids):
+    torch, (floats, _) = target.torch, tensors(target, target.torch.float32, t=len(ids), g=G)
+    floats[4] = torch.full(ids.shape, 0.5, device=target.device, requires_grad=True)
+    ids, known = (torch.from_numpy(x).to(target.device) for x in (ids, np.where(ids < G, ids, -1)))
+    results = ours(*floats, ids), in_pytorch(*floats, known)
+    found, wanted = (torch.autograd.grad(y.square().sum(), floats) for y in results)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-2)
+
+
+@on("torch_cpu", "torch_gpu")
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_gives_its_dense_result_and_gradients(target, kind):
+    torch, (ids, weights) = target.torch, routed(9, 2, 4)  # the last id is out of range
+    coded, values = zip(*[quantized(target, kind, (3, 128, 128), seed=i) for i in range(3)], strict=True)
+    x, ids, weights = (
+        torch.as_tensor(y, device=target.device) for y in (small((9, 128), 0, F32), ids, weights)
+    )
+    leaves, found = (x.bfloat16().requires_grad_(), weights.requires_grad_()), []
+    for gate, up, down in (coded, [torch.from_numpy(w).to(leaves[0]) for w in values]):
+        y = gs.moe(leaves[0], (gate, up), down, ids, weights, epilogue=lambda g, u: g - 2 * u)
+        found.append([z.float() for z in (y, *torch.autograd.grad(y.sum(), leaves))])
+    for of_coded, of_dense in zip(*found, strict=True):
+        assert torch.dist(of_coded, of_dense) < 0.01 * of_dense.norm()
 
 
 @on("torch_cpu")

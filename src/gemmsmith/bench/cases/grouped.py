@@ -39,6 +39,11 @@ def routing(experts: int, rows: int) -> list[int]:
     return [int(end) for end in rng.multinomial(rows, popularity / popularity.sum()).cumsum()]
 
 
+def can_capture_peer() -> bool:
+    """On other GPUs, `torch._grouped_mm` reads the offsets on the host, which a graph can't capture."""
+    return torch.cuda.device_count() > 0 and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
 def _case(name: str, count: int, m: int, n: int, k: int) -> Case:
     ends = routing(count, m)
 
@@ -51,8 +56,6 @@ def _case(name: str, count: int, m: int, n: int, k: int) -> Case:
         parts = [product(tokens[start:end], expert, tensor_core_slack(k)) for (start, end), expert in groups]
         return compare(result, "bf16", *map(torch.cat, zip(*parts, strict=True)))
 
-    # On other GPUs, PyTorch reads the offsets on the host, which a graph can't capture.
-    in_graph = torch.cuda.device_count() > 0 and torch.cuda.get_device_capability()[0] in (9, 10)
     return Case(
         suite="grouped",
         name=name,
@@ -62,5 +65,7 @@ def _case(name: str, count: int, m: int, n: int, k: int) -> Case:
         make=make,
         ours=gs.grouped_matmul,
         check=check,
-        peers=[Peer("torch._grouped_mm", lambda *inputs: torch._grouped_mm(*inputs), in_graph=in_graph)],
+        peers=[
+            Peer("torch._grouped_mm", lambda *inputs: torch._grouped_mm(*inputs), in_graph=can_capture_peer())
+        ],
     )

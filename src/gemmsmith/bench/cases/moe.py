@@ -1,4 +1,4 @@
-"""Whole layers of experts, from the router's product to the combined result, against PyTorch's own."""
+"""Whole layers of experts against PyTorch's own: from the router's product on, or with a backward pass."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch.nn import functional
 
 import gemmsmith as gs
 from gemmsmith.bench.accuracy import Accuracy
-from gemmsmith.bench.cases import mlp
+from gemmsmith.bench.cases import mlp, training
 from gemmsmith.bench.cases.case import Case, Inputs, Peer
+from gemmsmith.bench.cases.grouped import can_capture_peer
 from gemmsmith.bench.cases.tensors import compare, normal
 
 
@@ -30,6 +31,7 @@ LAYERS = {
     "Granite 1B": Layer(32, 8, 1024, 512, ("bf16",)),
 }
 TOKENS = 32, 4096
+TRAINED = {"Qwen3-30B-A3B": (512, 4096), "gpt-oss-20b": (4096,), "Granite 1B": (512,)}  # the tokens of each
 _CHECKED_TOKENS = 8
 # As in `mlp.py`. With fp8 activations, both products' left operands are rounded to three bits of fraction.
 _MOST_FP8_ERROR, _MOST_RELATIVE_FP8_ERROR = 0.5, 0.07
@@ -41,7 +43,7 @@ def cases() -> list[Case]:
         for name, layer in LAYERS.items()
         for format in layer[-1]
         for tokens in TOKENS
-    ]
+    ] + [_training(name, Layer(*LAYERS[name]), tokens) for name, each in TRAINED.items() for tokens in each]
 
 
 def _case(name: str, layer: Layer, format: str, tokens: int) -> Case:
@@ -54,11 +56,9 @@ def _case(name: str, layer: Layer, format: str, tokens: int) -> Case:
             stacks = [gs.quantize(w, format=format, activations="fp8" if is_fp8 else None) for w in stacks]
         return normal("bf16", tokens, k), router, *stacks
 
-    # On other GPUs, PyTorch reads the offsets on the host, which a graph can't capture.
-    in_graph = torch.cuda.device_count() > 0 and torch.cuda.get_device_capability()[0] in (9, 10)
     theirs = partial(_in_pytorch, top)
     # PyTorch breaks ties between logits in another way, so a few tokens go to other experts.
-    peer = partial(Peer, prepare=_for_pytorch, same_result=False, in_graph=in_graph)
+    peer = partial(Peer, prepare=_for_pytorch, same_result=False, in_graph=can_capture_peer())
     peers = [peer("eager PyTorch", theirs)]
     if name == next(iter(LAYERS)) and format == "bf16":
         peers.append(peer("torch.compile", torch.compile(theirs, dynamic=False), slow=True))
@@ -76,6 +76,53 @@ def _case(name: str, layer: Layer, format: str, tokens: int) -> Case:
     )
 
 
+def _training(name: str, layer: Layer, tokens: int) -> Case:
+    """Gate and up are the halves of one parameter, as in transformers."""
+    g, top, k, n, _ = layer
+
+    def make() -> Inputs:
+        stacks = (normal("bf16", *shape).mul_(shape[-1] ** -0.5) for shape in ((g, 2 * n, k), (g, k, n)))
+        logits, ids = normal("fp32", tokens, g).topk(top)
+        return (
+            normal("bf16", tokens, k),
+            ids,
+            logits.softmax(-1).bfloat16(),
+            *stacks,
+            normal("bf16", tokens, k),
+        )
+
+    def ours(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
+        return gs.moe(x, gate_and_up.chunk(2, 1), down, ids, weights, epilogue=lambda g, u: gs.silu(g) * u)
+
+    def step(layer: Any, x: Any, ids: Any, *rest: Any) -> tuple[Any, ...]:
+        *others, gate_and_up, down = training.step(partial(layer, ids), x, *rest)
+        return *others, gate_and_up[-1], down[-1]  # one expert's are enough to check
+
+    def check(results: tuple[Any, ...], x: Any, ids: Any, *rest: Any) -> Accuracy:
+        return mlp.accuracy(results, step(_expert_by_expert, x.float(), ids, *(y.float() for y in rest)))
+
+    return Case(
+        suite="moe",
+        name=f"{name}, forward and backward",
+        size=f"{tokens}x{k}x{n}, {top} of {g}",
+        dtype="bf16",
+        operations=18 * tokens * top * k * n,
+        make=make,
+        ours=partial(step, ours),
+        check=check,
+        most_relative_error=mlp.MOST_RELATIVE_ERROR,
+        peers=[Peer("eager PyTorch", partial(step, _by_grouped_mm), in_graph=can_capture_peer())],
+    )
+
+
+def _expert_by_expert(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
+    y = torch.zeros_like(x)
+    for expert, (first, last) in enumerate(zip(gate_and_up, down, strict=True)):
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        y.index_add_(0, tokens, weights[tokens, choices, None] * mlp.eager(x[tokens], *first.chunk(2), last))
+    return y
+
+
 def _ours(top: int, x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
     experts, weights = gs.route(gs.linear(x, router), top)
     return gs.moe(x, (gate, up), down, experts, weights, epilogue=lambda g, u: gs.silu(g) * u)
@@ -90,15 +137,19 @@ def _for_pytorch(x: Any, router: Any, gate: Any, up: Any, down: Any) -> Inputs:
 
 
 def _in_pytorch(top: int, x: Any, router: Any, gate_and_up: Any, down: Any) -> Any:
-    """Sort the tokens and call `torch._grouped_mm`, with no wait for the host, as transformers does."""
     logits, ids = functional.linear(x, router).topk(top)
-    rising, order = ids.flatten().sort()
+    return _by_grouped_mm(ids, x, logits.softmax(-1), gate_and_up, down)
+
+
+def _by_grouped_mm(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
+    """Sort the tokens and call `torch._grouped_mm`, with no wait for the host, as transformers does."""
+    top, (rising, order) = ids.shape[1], ids.flatten().sort()
     experts = torch.arange(len(down), device=x.device)
     offsets = torch.searchsorted(rising, experts, right=True, out_int32=True)
     gate, up = torch._grouped_mm(x[order // top], gate_and_up.mT, offsets).chunk(2, -1)
     results = torch._grouped_mm(functional.silu(gate) * up, down.mT, offsets)
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return (results[rows].view(len(x), top, -1) * logits.softmax(-1)[..., None]).sum(1)
+    return (results[rows].view(len(x), top, -1) * weights[..., None]).sum(1)
 
 
 def _check(top: int, most_error: float, result: Any, x: Any, router: Any, *stacks: Any) -> Accuracy:

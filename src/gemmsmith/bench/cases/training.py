@@ -24,19 +24,19 @@ def cases() -> list[Case]:
             dtype="bf16",
             operations=3 * mlp.operations(TOKENS),
             make=lambda: (mlp.activations(TOKENS), *mlp.weights(), mlp.activations(TOKENS)),
-            ours=functools.partial(_step, mlp.ours),
+            ours=functools.partial(step, mlp.ours),
             check=_check,
             most_relative_error=mlp.MOST_RELATIVE_ERROR,
             peers=[
-                Peer("eager PyTorch", functools.partial(_step, mlp.eager)),
-                Peer("torch.compile", lambda *inputs: _step(_compiled(), *inputs), slow=True),
+                Peer("eager PyTorch", functools.partial(step, mlp.eager)),
+                Peer("torch.compile", lambda *inputs: step(_compiled(), *inputs), slow=True),
             ],
             measures_memory=True,
         )
     ]
 
 
-def _step(block: Callable[..., Any], *inputs: Any) -> tuple[Any, ...]:
+def step(block: Callable[..., Any], *inputs: Any) -> tuple[Any, ...]:
     """Return the result and the gradients of x and the weights. The last input is the result's gradient."""
     leaves = [x.detach().requires_grad_() for x in inputs[:-1]]  # new leaves are tied to no earlier stream
     with torch.enable_grad():
@@ -50,4 +50,4 @@ def _compiled() -> Any:
 
 
 def _check(results: tuple[Any, ...], *inputs: Any) -> Accuracy:
-    return mlp.accuracy(results, _step(mlp.eager, *(x.double() for x in inputs)))
+    return mlp.accuracy(results, step(mlp.eager, *(x.double() for x in inputs)))
