@@ -22,11 +22,11 @@ from gemmsmith.kernels.copies import codebook_fit as quantizing
 from gemmsmith.lang import BF16, deferred
 from gemmsmith.planner import products
 from gemmsmith.planner.choice import NO_PINS
-from gemmsmith.planner.schedule import best_plan
+from gemmsmith.planner.schedule import Plan, best_plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-from gemmsmith.backends.cuda import binaries, compiler
+from gemmsmith.backends.cuda import background, binaries, compiler
 
 STAND_IN, BEST = "persistent_bfloat16_kk_128x128", "persistent_bfloat16_kk_128x256"
 TESTS = str(Path(__file__).parents[1])
@@ -125,8 +125,17 @@ def test_a_first_call_starts_no_worker_and_prepares_other_rows_even_after_a_pinn
 def test_a_product_whose_kernel_is_ready_prepares_other_rows_only_if_it_may_be_a_layer(batches):
     shapes = (64, 80), (80, 72), (64, 72)
     a, b, out = (Matrix(i, BF16, (batches, m, n), (m * n, n, 1)) for i, (m, n) in enumerate(shapes))
+    assert bool(best_plan(Problem(a, (b,), Result(out, IDENTITY), 8), H200, NO_PINS).layer) == (batches == 1)
+
+
+def test_a_plan_that_is_only_looked_at_leaves_the_first_call_to_prepare(fake, jobs, monkeypatch):
+    monkeypatch.setattr(background, "_prepared", set())
+    monkeypatch.setattr(Plan, "programs_for_other_rows", lambda self: prepared.append(self) or [])
     products._interned.cache_clear()
-    assert best_plan(Problem(a, (b,), Result(out, IDENTITY), 8), H200, NO_PINS).is_first == (batches == 1)
+    prepared = []
+    best_plan(problems.dense(128, 4096, 4096), cuda.gpu(0).device, NO_PINS)
+    bound(128), bound(120)
+    assert len(prepared) == 1
 
 
 def test_a_graph_never_captures_a_stand_in(fake, jobs):
@@ -243,7 +252,7 @@ CALLS = f"""
     from support.fake_cuda import fake_cuda
     from gemmsmith.backends import cuda
     from gemmsmith.planner.choice import NO_PINS
-    from gemmsmith.planner.schedule import best_plan
+    from gemmsmith.planner.schedule import Plan, best_plan
 
     with fake_cuda(compiles=True) as fake:
         for m in (8, 4096):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -70,7 +70,7 @@ class StandIns(Protocol):
     """A plan's stand-in kernels, which run while its own kernels are still compiling."""
 
     is_pinned: bool  # the caller asked for these exact kernels, so nothing may stand in
-    is_first: bool  # this is the process's first plan for a product whose M is likely to change
+    layer: Hashable  # is equal for a product's plans at every M, or None if M is unlikely to change
 
     def stand_in(self, place: int) -> Launch | None:
         """Return a launch with the same bits as launch number `place`, by a kernel that many Ms share."""

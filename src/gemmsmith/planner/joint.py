@@ -64,13 +64,13 @@ class JointPlan(Launches):
             with contextlib.suppress(ValueError):  # some branch's epilogue or layout rules them out
                 plans = self._planned_with(problems, params)
                 self.kinds |= whole.kinds
-                self.is_first |= whole.is_first
+                self.layer = whole.layer
                 self.choice = whole.choice._replace(params=params)
                 return plans
         plans = self._planned_with(problems, pins)
         for plan in plans:
             self.kinds |= plan.kinds
-            self.is_first |= plan.is_first
+            self.layer = plan.layer
             self.choice = plan.choice or self.choice
         return plans
 

@@ -99,7 +99,7 @@ class Launches:
         self.kinds: dict[Hashable, Callable[[int], Hashable]] = {}
         self.copies: list[tuple[int, bool]] = []  # the bytes of each copied matrix, and whether it is decoded
         self.is_pinned = True  # the caller asked for these very kernels, so nothing may stand in
-        self.is_first = False  # of a layer's plans in this process
+        self.layer: Hashable = None  # the product without its M, if M is likely to change
 
     @property
     def steps(self) -> list[str]:

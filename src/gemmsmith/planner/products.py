@@ -32,7 +32,7 @@ class Product:
 
     problem: Problem
     key: Hashable  # what they have in common
-    is_planned = is_prepared = False  # the second is true once it has had a plan with no pins
+    is_planned = False
 
 
 _latest: tuple[Problem | None, Product] = None, Product()  # one plan asks several times about its problem

@@ -40,8 +40,7 @@ class Plan(Launches):
         if not product.is_planned:
             _check_types(problem)
             product.is_planned = True
-        if not (product.is_prepared or self.is_pinned):
-            self.is_first, product.is_prepared = _may_be_a_layer(problem), True
+        self.layer = product if _may_be_a_layer(problem) else None
         if problem.batch_invariant and pins.splits_k:
             name = "split" if (pins.split or 1) > 1 else "cluster_k"
             raise ValueError(
@@ -168,7 +167,7 @@ def best_plan(
 
 def _may_be_a_layer(problem: Problem) -> bool:
     """Return whether only M is likely to change. In attention and a weight's gradient, N or K does."""
-    is_batched = problem.b.distinct_matrices().batches > 1 and not problem.format_family
+    is_batched = problem.b.batches > 1 and any(problem.b.strides[:-2]) and not problem.format_family
     return not (is_batched or (problem.a.is_column_major and problem.m > 1))
 
 

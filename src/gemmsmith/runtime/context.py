@@ -17,10 +17,13 @@ from gemmsmith.core.operators import Operator
 from gemmsmith.core.view import View
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.lowering.entry import lower, lower_symmetric
-from gemmsmith.lowering.program import Product
+from gemmsmith.lowering.program import Product, Program
+from gemmsmith.planner.launches import Launches
+from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime.binding import BoundPlan, bind
 from gemmsmith.runtime.layout_outs import with_layout_checks
 from gemmsmith.runtime.overlaps import unless_outs_overlap
+from gemmsmith.runtime.steps import plan_of
 from gemmsmith.runtime.symmetry import unless_symmetric
 
 # A context remembers this many plans. Binding one again is quick, since its kernels stay loaded.
@@ -64,6 +67,18 @@ def backend_for(device: int, simulator: Backend | None) -> Backend | None:
     if device == CPU:
         return simulator
     return hip.gpu(device) if hip.serves_pytorch() else cuda.gpu(device)
+
+
+def plans_of(signature: Signature) -> tuple[Program, list[Launches]]:
+    """Lower a call on a real or simulated GPU, and plan each of its products, without compiling anything."""
+    views = signature.views
+    backend = backend_for(views[0].device, current.get().simulator)
+    assert backend
+    program, label = (
+        lower(signature.spec, views, backend.device),
+        gpu_label(backend.device, simulated=views[0].device == CPU),
+    )
+    return program, [plan_of(x, backend.device, label) for x in program.steps if isinstance(x, Product)]
 
 
 def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) -> BoundPlan:

@@ -20,12 +20,9 @@ from gemmsmith.api import simulation
 from gemmsmith.arrays import library_of
 from gemmsmith.core.call import PLAIN, Call, Options, Spec
 from gemmsmith.expression import Expression, Recording
-from gemmsmith.frontends.torch.dispatch import without_conjugates
-from gemmsmith.lowering.entry import lower
-from gemmsmith.lowering.program import Product
+from gemmsmith.frontends.torch.dispatch import remember, without_conjugates
 from gemmsmith.runtime.binding import BoundPlan
-from gemmsmith.runtime.context import MOST_PLANS, Signature, backend_for, current
-from gemmsmith.runtime.steps import plan_of
+from gemmsmith.runtime.context import Signature, current, plans_of
 from gemmsmith.torch.choice import FLOATS, is_hopper, is_on_hopper, is_ours_faster
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32
 
@@ -172,14 +169,11 @@ def _run(rank: int, form: str, tensors: list[Any], numbers: Sequence[float], out
     try:
         plan = plans[key]
     except KeyError:
-        if len(plans) >= MOST_PLANS:
-            plans.clear()
-        spec = _spec(form, is_tf32, out is not None)
-        plan = None
+        spec, plan = _spec(form, is_tf32, out is not None), None
         if _is_ours(rank, tensors) and not (out is not None and out.is_conj()):
             spec, _ = without_conjugates(spec, tensors)
             plan = _plan(Signature(spec, library_of(torch.Tensor), tuple(descriptions)))
-        plans[key] = plan
+        remember(plans, key, plan)
     if plan is None:
         return None
     found = plan(tensors, addresses, numbers)
@@ -212,11 +206,7 @@ def _plan(signature: Signature) -> BoundPlan | None:
 
 def _needs_little_scratch(signature: Signature) -> bool:
     """Return whether our kernels can replace PyTorch's for this product without using more memory."""
-    views = signature.views
-    backend = backend_for(views[0].device, current.get().simulator)
-    assert backend
-    program = lower(signature.spec, views, backend.device)
-    steps = [plan_of(x, backend.device, None) for x in program.steps if isinstance(x, Product)]
+    program, plans = plans_of(signature)
     returned = {x.slot for x in program.results}
     buffers = [x.region.extent[1] for x in program.buffers if x.slot not in returned]
-    return sum(buffers) + sum(sum(x.scratch_bytes) for x in steps) <= _MOST_SCRATCH_BYTES
+    return sum(buffers) + sum(sum(x.scratch_bytes) for x in plans) <= _MOST_SCRATCH_BYTES

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent import futures
 
 from gemmsmith.backends import workers
@@ -18,7 +17,7 @@ from gemmsmith.lang import Program
 # K, and may never see the same product again.
 _MOST_PREPARED = 64
 
-_first_calls = itertools.count()
+_prepared: set[Hashable] = set()
 
 
 def bind(
@@ -46,7 +45,9 @@ def bind(
         yield from (x.program for x in interim if x.program not in context.functions)
         yield from (x for x in stand_ins.programs_for_other_rows() if x not in context.functions)
 
-    if must_wait or (stand_ins.is_first and next(_first_calls) < _MOST_PREPARED):
+    if is_first := stand_ins.layer and stand_ins.layer not in _prepared and len(_prepared) < _MOST_PREPARED:
+        _prepared.add(stand_ins.layer)
+    if must_wait or is_first:
         # This call waits anyway, and a worker would take longer to start than these take to compile.
         binaries.compile_together(needed(), architecture, 2 * workers.limit())
     compiles = [binaries.request(x, architecture) for x in missing]

@@ -15,27 +15,19 @@ from gemmsmith.backends.cuda import binaries
 from gemmsmith.core.call import Call
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.lang import Program
-from gemmsmith.lowering.entry import lower
-from gemmsmith.lowering.program import Product
 from gemmsmith.planner.launches import Launches
-from gemmsmith.planner.winners import gpu_label
-from gemmsmith.runtime.context import Signature, backend_for, current
-from gemmsmith.runtime.steps import plan_of
+from gemmsmith.runtime.context import Signature, plans_of
 from gemmsmith.torch.choice import is_on_hopper
 from gemmsmith.torch.compiler.nodes import call_of, hints, value_of
 
 
-def plans_of(call: Call) -> list[Launches]:
+def traced_plans(call: Call) -> list[Launches]:
     """The call's arrays are nodes. There are no plans off Hopper, or if some size depends on data."""
     spec, nodes, _ = call.flatten()
     values = list(map(value_of, nodes))
     if not is_on_hopper(values[0]) or free_unbacked_symbols(values):
         return []
-    views = Signature(spec, library_of(torch.Tensor), tuple(map(_description, values))).views
-    backend = backend_for(views[0].device, current.get().simulator)
-    assert backend
-    gpu, label = backend.device, gpu_label(backend.device, simulated=values[0].is_cpu)
-    return [plan_of(x, gpu, label) for x in lower(spec, views, gpu).steps if isinstance(x, Product)]
+    return plans_of(Signature(spec, library_of(torch.Tensor), tuple(map(_description, values))))[1]
 
 
 def _description(x: Any) -> Any:
@@ -47,7 +39,7 @@ def programs_of(nodes: Sequence[Node]) -> Iterator[Program]:
     """Yield the kernels of these nodes of our operator. Those whose sizes vary need stand-ins too."""
     calls = {(x.args[-1], str([value_of(y) for y in x.args[0]])): x for x in nodes}  # layers are alike
     for node in calls.values():
-        for plan in plans_of(call) if (call := call_of(node)) else ():
+        for plan in traced_plans(call) if (call := call_of(node)) else ():
             yield from (x.program for x in plan.launches)
             if has_free_symbols([value_of(x) for x in node.args[0]]) and not plan.is_pinned:
                 yield from plan.programs_for_other_rows()

@@ -17,7 +17,7 @@ from gemmsmith.expression.reductions import reduces
 from gemmsmith.lang import F32
 from gemmsmith.torch.choice import is_ours_faster
 from gemmsmith.torch.compiler.nodes import ATEN_PRODUCTS, aten, call_of, value_of
-from gemmsmith.torch.compiler.plans import plans_of
+from gemmsmith.torch.compiler.plans import traced_plans
 from gemmsmith.torch.compiler.pointwise import FLOATS
 from gemmsmith.torch.fusion_report import described
 from gemmsmith.torch.precision import allows_tf32
@@ -80,7 +80,10 @@ def is_taken(product: Product) -> bool:
     if not is_ours_faster(a, b):
         return False
     # A split K's scratch memory isn't counted, since cuBLAS keeps a larger workspace for that.
-    return a.is_cpu or sum(size for x in plans_of(product.call) for size, _ in x.copies) <= _MOST_COPIED_BYTES
+    return (
+        a.is_cpu
+        or sum(size for x in traced_plans(product.call) for size, _ in x.copies) <= _MOST_COPIED_BYTES
+    )
 
 
 def _call_for_aten(node: Node) -> Call:

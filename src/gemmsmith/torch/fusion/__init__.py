@@ -1,1 +1,1 @@
-"""Fusion in eager mode, for `convert`. `entry.py` lists its three kinds; see docs/models.md."""
+"""Fusion in eager mode, for `convert`. `entry.py` lists the kinds of module that it recognizes."""
