@@ -168,6 +168,7 @@ def test_vmap_keeps_the_axis_that_was_meant(axes):
     torch.testing.assert_close(found, torch.vmap(lambda a, b, v: (a @ b).sum(0) * v, axes)(*given))
 
 
+ROW_MAXIMUM = np.maximum.reduce
 SPELLINGS = {
     "ours": lambda acc: (
         gs.argmin(acc, axis=-1),
@@ -175,6 +176,8 @@ SPELLINGS = {
     ),
     "methods": lambda acc: (acc.logsumexp(1), acc.amax(dim=-1), acc.argmax(-1, keepdim=True)),
     "numpy": lambda acc: (np.argmin(acc, axis=1), np.sum(np.exp(acc), 0, keepdims=True)),
+    "ufuncs": lambda acc: (np.add.reduce(acc), np.logaddexp.reduce(acc * 2, axis=-1), ROW_MAXIMUM(acc, 1)),
+    "mixed": lambda acc: (np.abs(acc).sum(dim=-1), np.sum(a=acc * acc, axis=0).sqrt()),
     "pairs": lambda acc: (*torch.max(acc, -1), acc.min(dim=0).values, acc.min(dim=0)[1]),
     "arithmetic on pairs": lambda acc: (
         acc.mean(0) * acc.max(dim=0).values,

@@ -53,7 +53,7 @@ _TORCH_NAMES = {**_NAMES, "clip": "clamp", "fmax": "fmax.first", "fmin": "fmin.f
 _METHOD_NAMES = {**_TORCH_NAMES, "clip": "clip_method"}  # NumPy's and JAX's arrays have a `.clip` too
 _WITH_INDICES = {"max": "max_with_indices", "min": "min_with_indices"}
 _TORCH_NAMES |= _WITH_INDICES
-_OPERAND_KEYWORDS = "condition", "input", "other"  # in the order of PyTorch's parameters
+_OPERAND_KEYWORDS = "a", "array", "condition", "input", "other"  # in the order of the parameters
 _UFUNC_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _CAST_METHODS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool",
@@ -98,12 +98,19 @@ def _call(apply: Apply, label: str, name: str | None, args: tuple[Any, ...], kwa
     return apply(name, *args)
 
 
+def _by_position(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Move the operands that were passed by keyword among the positional ones."""
+    options = {key: x for key, x in kwargs.items() if key not in _OPERAND_KEYWORDS}
+    return (*args, *[kwargs[key] for key in _OPERAND_KEYWORDS if key in kwargs]), options
+
+
 def from_ufunc(
     apply: Apply, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     if method == "reduce" and ufunc.__name__ in _UFUNC_REDUCTIONS:
-        return _call(apply, f"`{name}`", _UFUNC_REDUCTIONS[ufunc.__name__], inputs, {"axis": 0, **kwargs})
+        options = {"axis": 0} | _by_position((), kwargs)[1]  # NumPy leaves `array=` there too
+        return _call(apply, f"`{name}`", _UFUNC_REDUCTIONS[ufunc.__name__], inputs, options)
     if name in COMPARISONS and type(inputs[0]) is np.ndarray and inputs[0].ndim == 0:
         inputs = inputs[0][()], inputs[1]  # in `np.float32(1) < acc`, NumPy wraps the scalar
     if name in OPERATIONS and name not in CALLS and not kwargs:
@@ -112,14 +119,15 @@ def from_ufunc(
 
 
 def from_numpy(apply: Apply, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _call(apply, f"`np.{function.__name__}`", _NAMES.get(function.__name__), args, kwargs)
+    return _call(
+        apply, f"`np.{function.__name__}`", _NAMES.get(function.__name__), *_by_position(args, kwargs)
+    )
 
 
 def from_torch(apply: Apply, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
     bare = name[2:-2] if name.startswith("__") else name.removeprefix("special_")
-    args = (*args, *[kwargs[key] for key in _OPERAND_KEYWORDS if key in kwargs])
-    kwargs = {key: x for key, x in kwargs.items() if key not in _OPERAND_KEYWORDS}
+    args, kwargs = _by_position(args, kwargs)
     if bare in _REFLECTED or (name == "where" and len(args) == 3 and "Tensor" in function.__qualname__):
         args = (args[1], args[0], *args[2:])  # the method is `x.where(condition, y)`
     # `torch.equal` compares whole tensors.

@@ -17,6 +17,7 @@ import torch
 from gemmsmith.core.call import Formatted
 from gemmsmith.core.semirings import Semiring
 from gemmsmith.expression import Recording, calls, functions
+from gemmsmith.frontends.torch.dynamo import numpy_calls
 from gemmsmith.frontends.torch.dynamo.functions import begin_function, end_function, stand_in
 from gemmsmith.frontends.torch.dynamo.node import add_node
 
@@ -25,6 +26,8 @@ _Function = Callable[..., Any]
 _LEAVES = torch.Tensor, bool, int, float, complex, str, torch.dtype
 _PARAMETER_COUNTS = {"transform_a": 1, "transform_b": 1, "index": 2, "add": 2, "multiply": 2}
 _HOST_ATTRIBUTES = "_location", "_coordinates"  # a BlockSparse has these only to convert itself
+
+numpy_calls.install()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,6 @@ _IS_DIVISOR = "gemmsmith_divisor"
 
 _NUMPY_WRAPPERS = utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 _PAIRS = "max", "min"  # these may give values and indices, which Dynamo can unpack if they have an axis
-_MOST_AXES = 64  # of a NumPy array
 _QUERIES = "__get__", "__repr__", "dim", "numel", "result_type", "size", "storage_offset", "stride"
 
 
@@ -38,12 +38,6 @@ class _StandIn(FakeTensor):  # type: ignore[misc]
     """A traced value as a fake tensor. Any operation gives another, whatever PyTorch's type rules say."""
 
     real = imag = property(lambda self: _new_stand_in())
-
-    @property
-    def ndim(self) -> int:
-        # Dynamo's imitations of NumPy's reductions compare their axis with this. The replay checks it.
-        node = utils.get_current_node()
-        return _MOST_AXES if node is not None and isinstance(node.target, _NUMPY_WRAPPERS) else self.dim()
 
     def reciprocal(self) -> Any:
         # Under a torch function mode, such as a default device, Dynamo inlines PyTorch's own `n / x`.
@@ -87,6 +81,10 @@ def _any_method(self: _StandIn, *args: Any, **kwargs: Any) -> Any:
 
 for _name in {*foreign.METHODS, "__round__"} - {*_PAIRS} - vars(_StandIn).keys():
     setattr(_StandIn, _name, _any_method)
+
+
+def is_stand_in(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), _StandIn)
 
 
 def _new_stand_in(*, is_pair: bool = False) -> Any:
@@ -159,9 +157,9 @@ def _replay(nodes: list[Node], results: Any, parameters: tuple[Any, ...], source
     def value_of(node: Node) -> Any:
         if node in values:
             return values[node]
-        fake = node.meta["example_value"]
-        if isinstance(fake, _StandIn):
+        if is_stand_in(node):
             raise TypeError("this traced value belongs to another call of an epilogue or other function")
+        fake = node.meta["example_value"]
         sources[id(fake)] = node
         return _numpy_scalar(origin, fake) if _is_numpy(origin := _origin(node)) else fake
 
@@ -177,13 +175,15 @@ def _replay(nodes: list[Node], results: Any, parameters: tuple[Any, ...], source
 def _our_function(parameters: tuple[Any, ...], kind: str, name: Any, *operands: Any, **options: Any) -> Any:
     if kind == "parameter":
         return parameters[name]
+    if kind == "numpy":
+        return attrgetter(name)(np)(*operands, **options)
     if kind == "position":
         return getattr(functions, name)()
     return apply(name, *operands) if kind == "operation" else calls.CALLS[name](apply, *operands, **options)
 
 
 def _eager_target(node: Node) -> Callable[..., Any]:
-    """Return what the user called. Dynamo has replaced NumPy's functions with its own imitations."""
+    """Return what the user called. Dynamo wraps the methods and operators of NumPy's scalars."""
     target = node.target
     if _IS_DIVISOR in node.meta:  # `x.reciprocal() * n` would round twice
         return lambda x: x
@@ -192,9 +192,6 @@ def _eager_target(node: Node) -> Callable[..., Any]:
     if node.op == "call_method" or isinstance(target, utils.numpy_method_wrapper):
         name = getattr(target, "method", target)
         return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
-    if isinstance(target, utils.numpy_to_tensor_wrapper):
-        names = [name for name, x in vars(torch._numpy).items() if x is target.f and name in vars(np)]
-        return vars(np)[names[0]] if names else target  # type: ignore[no-any-return]
     if isinstance(target, utils.numpy_operator_wrapper):
         return target.op  # type: ignore[no-any-return]
     return getattr if target is utils.numpy_attr_wrapper else target
