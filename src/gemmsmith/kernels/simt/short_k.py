@@ -20,7 +20,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.epilogue.tile_reduction import ROWS, RunningRows, TileReduction, WarpLayout
 from gemmsmith.kernels.operands.strided import Operand, Window
-from gemmsmith.kernels.runs import load_run
+from gemmsmith.kernels.runs import load_run, load_shared_run
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.kernels.simt.thread_tile import widest_vector
 from gemmsmith.lang import I32, Arguments, DType, Program, Shared, Value, Var, lift, loop, otherwise, when
@@ -123,9 +123,9 @@ class _Loader:
 
 def _products(a_rows: Sequence[Sequence[Value]], columns: Shared, dtype: DType) -> list[list[Value]]:
     """Return each row's accumulators for a run of columns."""
-    acc, vector = [[lift(0, dtype)] * RUN for _ in a_rows], VECTOR_BYTES // dtype.itemsize
+    acc = [[lift(0, dtype)] * RUN for _ in a_rows]
     for k, a_column in enumerate(zip(*a_rows, strict=True)):
-        b_row = [x for i in range(0, RUN, vector) for x in columns.load_vector(k * THREADS + i, vector)]
+        b_row = load_shared_run(columns, k * THREADS, RUN)
         acc = [
             [lang.fma(x, y, z) for y, z in zip(b_row, run, strict=True)]
             for x, run in zip(a_column, acc, strict=True)
