@@ -9,6 +9,7 @@ from support.numbers import BF16, F32, integers, normal
 from support.targets import cases, on
 
 import gemmsmith as gs
+from gemmsmith.api.cross_entropy_sizes import LossSizes
 from gemmsmith.planner.conditions import IfFlagged
 
 torch = pytest.importorskip("torch")
@@ -87,6 +88,30 @@ def test_frozen_inputs_and_another_ignore_index(wanted):
 def test_bfloat16_is_no_less_accurate_than_unfused(target, scale):
     inputs, classes = drawn(32, 101, 32, torch.bfloat16, target.device, scale)
     check_error(inputs[:2], classes, **IN_CHUNKS)
+
+
+@cases(
+    ("tokens", "eager_float32", "eager_bfloat16", "compiled"),
+    {"few": (2048, True, False, False), "more": (4096, True, True, False), "many": (8192, True, True, True)},
+)
+def test_it_replaces_pytorchs_loss_only_where_it_takes_no_more_memory(
+    tokens, eager_float32, eager_bfloat16, compiled
+):
+    sizes = LossSizes(tokens, 128_256, 2048, 2, True)
+    assert sizes.wins_eagerly(must_repeat=False) == eager_float32
+    assert sizes.wins_eagerly(must_repeat=False, loss_itemsize=2) == eager_bfloat16
+    assert sizes.wins_compiled(must_repeat=False, in_cuda_graph=True) == compiled
+
+
+@on("torch_gpu")
+@pytest.mark.parametrize("shape", [(4096, 50_257, 768), (2048, 32_000, 2048), (1500, 128_256, 1024)], ids=str)
+def test_the_predicted_peak_of_memory(target, shape):
+    inputs, classes = drawn(*shape, torch.bfloat16, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results(gs.linear_cross_entropy, inputs[:2], classes)
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak == pytest.approx(LossSizes(*shape, 2, True).peak_bytes(), rel=0.1)
 
 
 def test_a_chunk_has_some_tokens():

@@ -275,8 +275,7 @@ def test_under_autocast(device):
 
 
 def fuse_small_losses(monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses.pays", lambda *sizes: True)
-    monkeypatch.setattr("gemmsmith.torch.compiler.losses._LEAST_TERMS", 0)
+    monkeypatch.setattr("gemmsmith.api.cross_entropy_sizes.LossSizes.wins_compiled", lambda *_, **__: True)
 
 
 def shifted(x, w, target):

@@ -485,8 +485,7 @@ def test_a_fused_model_compiles_whole(fused):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "bert"])
 def test_on_the_gpu(name, counted, monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.fusion.losses._LEAST_LOGITS", 0)
-    monkeypatch.setattr("gemmsmith.torch.fusion.losses._LEAST_EAGER_WORK", 0)
+    monkeypatch.setattr("gemmsmith.api.cross_entropy_sizes.LossSizes.wins_eagerly", lambda *_, **__: True)
     exact, inputs = build(name, "cuda")
     inputs = {key: x.repeat(4, 1) for key, x in inputs.items()}
     stock = copy.deepcopy(exact).bfloat16()
@@ -500,8 +499,7 @@ def test_on_the_gpu(name, counted, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.timeout(120)
 def test_200_steps_of_training_follow_stocks_loss(counted, monkeypatch):
-    monkeypatch.setattr("gemmsmith.torch.fusion.losses._LEAST_LOGITS", 0)
-    monkeypatch.setattr("gemmsmith.torch.fusion.losses._LEAST_EAGER_WORK", 0)
+    monkeypatch.setattr("gemmsmith.api.cross_entropy_sizes.LossSizes.wins_eagerly", lambda *_, **__: True)
     stock, _ = build("llama", "cuda", hidden_size=128, intermediate_size=256, vocab_size=64)
     starts = torch.randint(64, (200, 16, 1), device="cuda")
     batches = (

@@ -23,6 +23,7 @@ SPELLINGS = {
     ),
     "methods": lambda x: (x.mean(axis=0), x.max(-1), x.argmax(0), x.sum(1, np.float64)),
     "ufuncs": lambda x: (np.add.reduce(x), np.maximum.reduce(x, axis=1), np.logaddexp.reduce(x, -1)),
+    "operands by keyword": lambda x: (np.sum(a=x, axis=1), np.minimum.reduce(array=x)),
     "ours": lambda x: (gs.sum(x, dim=1, keepdim=True), gs.logsumexp(x, 0), gs.argmax(x, -2, keepdims=True)),
     "arithmetic": lambda x: (x.max(1) - x.min(-1), (x * x).sum(0) ** 0.5 * B[0], x.argmax(1) + 10, x),
     "repeats": lambda x: (x.sum(1), x.sum(1), 2 * x.sum(1), (x > 0).sum(0)),
@@ -172,6 +173,9 @@ def test_other_functions_and_wrong_outs_are_refused():
         gs.matmul(A, B, epilogue=lambda x: x.sum(1), out=C.copy())
     with pytest.raises(ValueError, match="is neither"):
         gs.matmul(A[None], B, epilogue=lambda x: x.sum(0))
+    for pair in gs.Dual, gs.SplitComplex:
+        with pytest.raises(TypeError, match=f"takes no {pair.__name__}. Reduce each part"):
+            gs.matmul(pair(A, A), B, epilogue=lambda x: x.sum(1))
 
 
 def test_pytorch_takes_its_operands_by_keyword():

@@ -29,6 +29,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from gemmsmith.api import cross_entropy_epilogues as epilogues
 from gemmsmith.api.cross_entropy_epilogues import recorded
+from gemmsmith.api.cross_entropy_sizes import LossSizes, tokens_in_chunk
 from gemmsmith.api.kernel_launch import launch
 from gemmsmith.api.logits import Loss, each_loss, elementwise, wide_dtype
 from gemmsmith.api.products import linear, matmul
@@ -38,21 +39,13 @@ from gemmsmith.formats.gathers import gather
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.flops import register_formula
 from gemmsmith.frontends.torch.transforms import is_transformed
-from gemmsmith.kernels import ceil_div, round_up
+from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import target_rows
 from gemmsmith.planner.conditions import IfFlagged
 from gemmsmith.runtime.context import current
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
-_FEW_ELEMENTS = 2**24  # Logits or a weight with this few elements aren't worth saving memory on.
-# The number of tokens in a chunk. With fewer, adding to the weight's gradient takes longer than its product.
-_TOKENS = 2560
-# With fewer tokens in all, a fourth product is faster than keeping a large gradient in float32.
-_LEAST_TOKENS = 2048
-# With fewer multiply-adds than this, a product takes a GPU less time than the small kernels here do.
-_LEAST_TERMS = 2**36
-_LEAST_CLASSES = 4096  # With fewer, it takes less time than the passes over x do.
 _FULL_WAVE = 2**22  # A result with this many elements has a tile for each SM of a Hopper GPU.
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
@@ -64,10 +57,7 @@ def suits(loss: Loss, chunk_size: int | None) -> bool:
     x, weight = loss.x, loss.weight
     if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or torch.compiler.is_exporting():
         return False
-    tokens, size = x.shape[0], weight.numel()
-    is_small = x.is_cuda and (tokens * size < _LEAST_TERMS or weight.shape[0] < _LEAST_CLASSES)
-    has_few_tokens = weight.requires_grad and size > _FEW_ELEMENTS and tokens < _LEAST_TOKENS
-    if not chunk_size and (is_small or has_few_tokens):
+    if not _sizes(loss, chunk_size).suits_chunks(on_gpu=x.is_cuda):
         return False
     tensors = [y for y in loss if isinstance(y, torch.Tensor)]
     is_plain = all(type(y) in _PLAIN_TYPES for y in tensors) and not is_transformed(tensors)
@@ -81,7 +71,7 @@ def suits(loss: Loss, chunk_size: int | None) -> bool:
 def total(loss: Loss, chunk_size: int | None) -> Any:
     """Return the sum of the tokens' losses."""
     x, weight = (y.to(_dtype(y)) for y in loss[:2])
-    return _Total.apply(x, weight, *loss[2:], *_chunk_sizes(weight, chunk_size))
+    return _Total.apply(x, weight, *loss[2:], *_sizes(loss, chunk_size).chunk_limits())
 
 
 def _dtype(x: Any) -> Any:
@@ -90,18 +80,9 @@ def _dtype(x: Any) -> Any:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-def _chunk_sizes(weight: Any, asked: int | None) -> tuple[int, int]:
-    """Return the most tokens in a chunk, and the number of last tokens, which wait for the backward pass.
-
-    A chunk's exponentials take a little more memory than the weight, or up to five times as much if the
-    weight has few features. Those of the last tokens must leave room for the rounded gradient. A small weight
-    has none, since a pass rounds its gradient in less time than their launches take.
-    """
-    classes, features = map(int, weight.shape)
-    least = ceil_div(5 * features, 4)
-    most = asked or max(least, min(_TOKENS, 4 * least), _FEW_ELEMENTS // classes)
-    is_worth_it = weight.requires_grad and (asked or weight.numel() > _FEW_ELEMENTS)
-    return most, max(0, most - features) if is_worth_it else 0
+def _sizes(loss: Loss, chunk_size: int | None) -> LossSizes:
+    x, weight = loss[:2]
+    return LossSizes(x.shape[0], *map(int, weight.shape), x.itemsize, weight.requires_grad, chunk_size)
 
 
 def _last_tokens(tokens: int, most: int) -> Any:
@@ -212,8 +193,7 @@ class _Chunks:
         """Return the total, the gradients, and the two matrices whose product the weight's still lacks."""
         loss, tokens, of_bias = self.loss, self.tokens, self.gradients[2]
         count = len(loss.x) - _last_tokens(len(loss.x), most_last)
-        holds_all = count == len(loss.x) and count * loss.class_count > _FEW_ELEMENTS
-        size = min(most, round_up(ceil_div(count, max(ceil_div(count, most), 1 + holds_all)), 128))
+        size = tokens_in_chunk(count, loss.class_count, most, is_all=count == len(loss.x))
         for start in range(0, count, size):
             self.add_chunk(start, min(start + size, count))
         last = _waiting(loss, len(loss.x) - count)

@@ -63,7 +63,10 @@ def _results(program: Program, call: Call) -> tuple[View, ...]:
     """Check the call, and return its outs, or else new results."""
     for form in (form for x in call.matrices for form in formats_of(x)):
         if type(form) in (DualParts, SplitParts):
-            raise TypeError(f"an epilogue with a reduction takes no {form.name}. Reduce the result's parts.")
+            raise TypeError(
+                f"an epilogue with a reduction takes no {form.name}. Reduce each part of the stored result, "
+                "or for the rows' sums, multiply by the sums of b's rows."
+            )
     shapes, types = output_shapes(call, checked=True), _types(call)
     check_outs(call)
     return call.outs or tuple(map(program.new, shapes, types.results))

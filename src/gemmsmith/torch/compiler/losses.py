@@ -18,21 +18,17 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from gemmsmith.api.cross_entropy import linear_cross_entropy
+from gemmsmith.api.cross_entropy_sizes import LossSizes
 from gemmsmith.frontends.torch.dynamo import node as our_nodes
 from gemmsmith.torch import fusion_report
 from gemmsmith.torch.choice import is_ours_faster
 from gemmsmith.torch.compiler.dynamo_nodes import example_of, graphs_in, name_of
 from gemmsmith.torch.compiler.nodes import are_same, hints
 from gemmsmith.torch.compiler.returned_logits import Deferral, deferral_for
-from gemmsmith.torch.fusion.losses import pays
 from gemmsmith.torch.fusion_report import Fusion, described
 
 _CASTS = "float", "to", "type", "type_as", "contiguous"
 _RESHAPES = "view", "reshape", "flatten"
-# The fused loss takes the host 0.8 ms for each chunk of tokens, where Inductor's takes almost nothing. So it
-# needs this many multiply-adds in its layer, and half as many in each chunk, or the GPU would wait.
-_LEAST_TERMS = 5 * 10**11
-_USUAL_CHUNK = 2048  # tokens, or more
 
 
 class _Layer(NamedTuple):
@@ -46,12 +42,11 @@ class _Layer(NamedTuple):
 def fuse_losses(module: GraphModule, *, in_cuda_graph: bool) -> list[Deferral]:
     """Fuse each loss in the graph. Return a Deferral for each output of logits that is no longer computed."""
     deferrals: list[Deferral] = []
-    least_terms = 0 if in_cuda_graph else _LEAST_TERMS
     # After a graph break, more compiled code would read the logits.
     is_last = not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
     for part in graphs_in(module):
         losses = part.graph.find_nodes(op="call_function", target=functional.cross_entropy)
-        if sum(_fuse(x, deferrals if is_last and part is module else None, least_terms) for x in losses):
+        if sum(_fuse(x, deferrals if is_last and part is module else None, in_cuda_graph) for x in losses):
             part.recompile()
     return deferrals
 
@@ -62,7 +57,7 @@ def _has_one_reader(node: Node) -> bool:
     return len(readers) == 1 and isinstance(example_of(node), torch.Tensor)
 
 
-def _fuse(loss: Node, deferrals: list[Deferral] | None, least_terms: int) -> bool:
+def _fuse(loss: Node, deferrals: list[Deferral] | None, in_cuda_graph: bool) -> bool:
     given = inspect.signature(functional.cross_entropy).bind(*loss.args, **loss.kwargs)
     given.apply_defaults()
     logits, target, class_weights, size_average, ignore_index, reduce, reduction, smoothing = given.args
@@ -75,7 +70,9 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None, least_terms: int) -> boo
             return False
         path.insert(0, logits := logits.args[0])
     steps, softcap, layer = _way_back(path)
-    if layer is None or not _is_worth_it(layer, logits, least_terms) or _changes_grad_mode(layer.node, loss):
+    if layer is None or _changes_grad_mode(layer.node, loss):
+        return False
+    if not (sizes := _sizes_if_worth_it(layer, logits, in_cuda_graph)):
         return False
     graph, output, deferral = loss.graph, loss.graph.output_node(), None
     if returned := [i for i, x in enumerate(path) if output in x.users]:
@@ -99,9 +96,7 @@ def _fuse(loss: Node, deferrals: list[Deferral] | None, least_terms: int) -> boo
             else:
                 x = graph.call_function(rows_like, (x, step))
         settings = {"weight": class_weights, "reduction": reduction, "ignore_index": ignore_index}
-        settings |= {"label_smoothing": smoothing, "softcap": softcap}
-        chunk = least_terms // 2 // (hints([example_of(layer.weight).numel()])[0] or 1)
-        settings["chunk_size"] = chunk if chunk > _USUAL_CHUNK else None
+        settings |= {"label_smoothing": smoothing, "softcap": softcap, "chunk_size": sizes.chunk_size}
         dtypes = example_of(layer.node).dtype, example_of(loss).dtype
         fused = graph.call_function(
             fused_loss, (x, weight, bias, layer.is_transposed, target, *dtypes), settings
@@ -186,22 +181,19 @@ def _layer_at(node: Node) -> _Layer | None:
     return None
 
 
-def _is_worth_it(layer: _Layer, logits: Node, least_terms: int) -> bool:
+def _sizes_if_worth_it(layer: _Layer, logits: Node, in_cuda_graph: bool) -> LossSizes | None:
     x, weight, result, value = map(example_of, (layer.x, layer.weight, layer.node, logits))
     inputs = [y for y in map(example_of, layer[1:4]) if y is not None]
     if weight.ndim != 2 or x.ndim < 2 or any(hasattr(y, "__tensor_flatten__") for y in inputs):
-        return False
+        return None
     has_plain_bias = layer.bias is None or are_same(example_of(layer.bias).shape, result.shape[-1:])
-    if not (has_plain_bias and is_ours_faster(result, result)):
-        return False
-    sizes = math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]
-    tokens, classes, features = hints(sizes)
-    if x.is_cpu:
-        return True
-    if None in (tokens, classes, features) or result.itemsize != 2:
-        return False
-    is_large = tokens * classes * features >= least_terms
-    return bool(is_large and pays(tokens, classes, features, result.dtype == torch.float16))
+    shape = hints((math.prod(value.shape[:-1]), value.shape[-1], x.shape[-1]))
+    if not (has_plain_bias and is_ours_faster(result, result)) or None in shape:
+        return None
+    sizes = LossSizes._make((*shape, result.itemsize, weight.requires_grad and result.requires_grad, None))
+    sizes = sizes if in_cuda_graph else sizes.with_long_chunks()
+    wins = sizes.wins_compiled(must_repeat=result.dtype == torch.float16, in_cuda_graph=in_cuda_graph)
+    return sizes if x.is_cpu or (result.itemsize == 2 and wins) else None
 
 
 def _changes_grad_mode(first: Node, last: Node) -> bool:

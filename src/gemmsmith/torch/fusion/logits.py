@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from gemmsmith.api.cross_entropy import linear_cross_entropy
+from gemmsmith.api.cross_entropy_sizes import LossSizes
 from gemmsmith.api.products import linear, matmul
 from gemmsmith.torch.read_only import written_arguments
 
@@ -120,6 +121,14 @@ def _result_of(func: Any, x: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
+def is_worth_fusing(x: Any, weight: Any, dtype: Any, loss_itemsize: int = 4) -> bool:
+    """`dtype` is the product's. Until the loss is called, it is assumed to take float32 logits."""
+    is_dense = isinstance(weight, torch.Tensor)
+    learns = is_dense and weight.requires_grad and torch.is_grad_enabled()
+    sizes = LossSizes(x.numel() // x.shape[-1], *weight.shape, dtype.itemsize, learns)
+    return sizes.wins_eagerly(must_repeat=not is_dense or dtype == torch.float16, loss_itemsize=loss_itemsize)
+
+
 def _fused_loss(input: Any, target: Any, size_average: Any, reduce: Any, **settings: Any) -> Any:
     """Return the loss from the head's operands, or None if it must come from the logits."""
     if (
@@ -135,7 +144,11 @@ def _fused_loss(input: Any, target: Any, size_average: Any, reduce: Any, **setti
         chain.insert(0, chain[0].step[1])
     if any(x.requires_grad != chain[0].requires_grad or x._backward_hooks or x.retains_grad for x in chain):
         return None
-    hidden, arithmetic = head.hidden, []
+    hidden, arithmetic, is_autocasting = head.hidden, [], torch.is_autocast_enabled(input.device.type)
+    if input.is_cuda and not is_worth_fusing(
+        hidden, head.weight, hidden.dtype, 4 if is_autocasting else input.itemsize
+    ):
+        return None
     for x in chain[1:]:
         assert x.step is not None
         func, _, args, _ = x.step
@@ -152,7 +165,7 @@ def _fused_loss(input: Any, target: Any, size_average: Any, reduce: Any, **setti
         loss = linear_cross_entropy(
             hidden, head.weight, target, linear_bias=head.bias, softcap=softcap, **settings
         )
-    return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)
+    return loss if is_autocasting else loss.to(input.dtype)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]

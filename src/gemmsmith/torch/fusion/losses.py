@@ -10,19 +10,13 @@ import torch
 
 from gemmsmith.frontends.torch.guards import mode_count
 from gemmsmith.torch.fusion.guards import Guards
-from gemmsmith.torch.fusion.logits import Head
+from gemmsmith.torch.fusion.logits import Head, is_worth_fusing
 from gemmsmith.torch.fusion.plans import place_of
 from gemmsmith.torch.layers import Layer, interceptions
 from gemmsmith.torch.precision import allows_tf32
 from gemmsmith.torch.stored import Stored
 
 _LABELS = "labels", "targets", "target"
-_LEAST_LOGITS = 2**26  # with fewer, PyTorch's passes over them take less time than our further calls
-# In eager mode the loss's launches cost the host a few milliseconds, so the GPU needs this much work.
-# A logit counts once for PyTorch's passes over it, and once more for each 768 features of its products.
-_LEAST_EAGER_WORK, _FEATURES_LIKE_PASSES = 2**29, 768
-_MOST_FEATURES_TO_REPEAT = 4096  # with more, computing the logits twice takes longer than those passes
-_LEAST_TOKENS_TO_KEEP = 1024  # with fewer, `linear_cross_entropy` computes them twice
 
 
 def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
@@ -90,10 +84,7 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
         dtype == torch.float32 and allows_tf32(x)
     ):
         return None
-    tokens, must_repeat = x.numel() // x.shape[-1], is_stored or dtype == torch.float16
-    classes, features = layer.out_features, layer.in_features
-    is_long = tokens * classes * (1 + features / _FEATURES_LIKE_PASSES) >= _LEAST_EAGER_WORK
-    if x.is_cuda and not (is_long and pays(tokens, classes, features, must_repeat)):
+    if x.is_cuda and not is_worth_fusing(x, weight, dtype):
         return None
     # The input is copied, since the model or its caller may write to it before the logits are read.
     return Head(
@@ -101,13 +92,3 @@ def _deferred_head(layer: Any, x: Any) -> Head | None:
         weight if is_stored else weight.to(dtype),
         None if bias is None else bias.to(dtype),
     )
-
-
-def pays(tokens: int, classes: int, features: int, must_repeat: bool) -> bool:
-    """Return whether the fused loss is worth using at these sizes.
-
-    It keeps a few arrays of the weight's size, where PyTorch keeps several of the logits' size.
-    """
-    repeats = must_repeat or tokens < _LEAST_TOKENS_TO_KEEP
-    is_large = tokens * classes >= _LEAST_LOGITS and 2 * tokens >= features
-    return is_large and not (repeats and features > _MOST_FEATURES_TO_REPEAT)
