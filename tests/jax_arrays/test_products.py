@@ -305,3 +305,16 @@ def test_mistakes_are_found_while_tracing(on_cpu, function, kind, words):
 def test_an_einsum_of_numpys_arrays_closes_over_a_tracer(on_cpu):
     a, b, s = drawn((3, 4), (4, 5), (5,))
     check(lambda s: gs.einsum("ij,,jk", a, 2, b, epilogue=lambda acc: acc * s), lambda s: 2 * a @ b * s, [s])
+
+
+@pytest.mark.parametrize(
+    "gram",
+    [lambda x: gs.linear(x, x), jax.jit(lambda x: gs.matmul(x, x.T)), jax.jit(lambda x: gs.matmul(x.T, x))],
+)
+def test_a_symmetric_product_computes_one_triangle(on_kernels, gram):
+    """The two triangles of a complex product would be rounded differently."""
+    parts = np.random.default_rng(0).standard_normal((2, 40, 40))
+    x = (parts[0] + 1j * parts[1]).astype(np.complex64)
+    found = np.asarray(gram(jnp.asarray(x)))
+    assert np.array_equal(found, found.T)
+    assert np.allclose(found, x @ x.T, atol=1e-4) or np.allclose(found, x.T @ x, atol=1e-4)

@@ -12,6 +12,12 @@ from gemmsmith.arrays.interface import Allocator, Description, Library
 from gemmsmith.backends.cuda.memory import StreamMemory
 from gemmsmith.lang.types import Array, DType
 
+_alloc, _current_device, _current_stream = (
+    cupy.cuda.alloc,
+    cupy.cuda.runtime.getDevice,
+    cupy.cuda.get_current_stream,
+)
+
 
 class _CuPy(Library):
     name = "CuPy"
@@ -25,24 +31,26 @@ class _CuPy(Library):
         size = math.prod(shape) * dtype.itemsize
 
         def allocate() -> tuple[Any, int]:
-            if cupy.cuda.runtime.getDevice() != device:
+            if _current_device() != device:
                 with cupy.cuda.Device(device):
                     return allocate()
-            x = cupy.ndarray(shape, dtype, cupy.cuda.alloc(size))  # `cupy.empty` refuses fp8
-            return x, x.data.ptr
+            memory = _alloc(size)
+            return cupy.ndarray(shape, dtype, memory), memory.ptr  # `cupy.empty` refuses fp8
 
         return allocate
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
-        from_pool = super().scratch_allocator(size, device)
-
         def allocate() -> tuple[Any, int]:
-            stream = cupy.cuda.get_current_stream(device)
-            if not stream.is_capturing():
-                return from_pool()
-            # CuPy's pool knows nothing of graphs, and would give these bytes to an array between replays.
-            memory = StreamMemory(size, device, stream.ptr)
-            return memory, memory.address
+            if _current_device() != device:
+                with cupy.cuda.Device(device):
+                    return allocate()
+            stream = _current_stream(device)
+            if stream.ptr and stream.is_capturing():  # the default stream can't be captured
+                # CuPy's pool knows nothing of graphs, and would give these bytes to an array between replays.
+                memory = StreamMemory(size, device, stream.ptr)
+                return memory, memory.address
+            memory = _alloc(size)
+            return memory, memory.ptr
 
         return allocate
 
@@ -61,7 +69,7 @@ class _CuPy(Library):
         return forward[tuple(slice(None, None, -1 if step < 0 else 1) for step in strides)]
 
     def stream(self, device: int) -> int:
-        return int(cupy.cuda.get_current_stream(device).ptr)
+        return int(_current_stream(device).ptr)
 
     def to_host(self, x: Any) -> Array:
         values: Array = x.view(f"u{x.itemsize}").get().view(x.dtype) if x.itemsize <= 2 else x.get()

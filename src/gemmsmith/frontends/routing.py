@@ -29,19 +29,18 @@ def _find_module(kind: type) -> str:
 
 
 _module_for: Callable[[type], str] = cache(_find_module)
-_imported = cache(importlib.import_module)  # `sys.modules` also has what another thread is still importing
 
 
-def _frontend_for(arrays: Sequence[Any]) -> Any:
+@cache
+def _frontend_for(*kinds: type) -> Any:
     """Return the front end's module. Among NumPy's arrays, one of JAX or another library decides it."""
-    modules = [_module_for(type(x)) for x in arrays]
+    modules = list(map(_module_for, kinds))
     name = _PYTORCH if modules[:1] == [_PYTORCH] else _JAX if _JAX in modules else _RUNTIME
-    name = _FOREIGN if name == _RUNTIME and _FOREIGN in modules else name
-    return _imported(name)
+    return importlib.import_module(_FOREIGN if name == _RUNTIME and _FOREIGN in modules else name)
 
 
 def _run_any(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
-    return _frontend_for(arrays).run(spec, arrays, numbers)
+    return _frontend_for(*map(type, arrays)).run(spec, arrays, numbers)
 
 
 class _Runners(dict[type, Callable[[Spec, list[Any], Sequence[Any]], Any]]):
@@ -94,5 +93,5 @@ def _expert_steps_for(kind: type) -> Any:
 def signature_of(call: Call) -> Signature | None:
     """Return what the runtime would be given, or None if that is not one product, as with DTensors."""
     spec, arrays, _ = call.flatten()
-    signature: Signature | None = _frontend_for(arrays).signature_of(spec, arrays)
+    signature: Signature | None = _frontend_for(*map(type, arrays)).signature_of(spec, arrays)
     return signature

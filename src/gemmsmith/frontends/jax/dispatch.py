@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -42,10 +42,17 @@ _FORMATS = BlockScales, GatheredRows, GroupRows, Groups, OnlyDiagonal, Routing, 
 
 def run(spec: Spec, arrays: list[Any], numbers: Sequence[Any]) -> Any:
     simulator: Any = current.get().simulator
-    arrays = _checked(spec, arrays)
-    if any(isinstance(x, jax.core.Tracer) for x in arrays):
-        return _run_promoted(simulator, spec, numbers, *arrays)
+    _check_spec(spec)
+    if not all(map(_is_concrete, map(type, arrays))):
+        arrays = _as_jax_arrays(arrays)
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return _run_promoted(simulator, spec, numbers, *arrays)
     return _jitted(simulator, serial.serialized(spec, numbers))(*arrays)
+
+
+@cache
+def _is_concrete(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 @lru_cache(maxsize=4096)
@@ -60,7 +67,8 @@ def _run_promoted(simulator: Backend | None, spec: Spec, numbers: Sequence[Any],
 
 
 def signature_of(spec: Spec, arrays: list[Any]) -> Signature:
-    spec, arrays = _promoted(spec, _checked(spec, arrays))
+    _check_spec(spec)
+    spec, arrays = _promoted(spec, _as_jax_arrays(arrays))
     place = (
         jax.local_devices()[0] if isinstance(arrays[0], jax.core.Tracer) else next(iter(arrays[0].devices()))
     )
@@ -69,8 +77,8 @@ def signature_of(spec: Spec, arrays: list[Any]) -> Signature:
     return Signature(_with_jax_types(spec, arrays), Workspace(), descriptions)
 
 
-def _checked(spec: Spec, arrays: Sequence[Any]) -> list[Any]:
-    """Refuse what JAX can't run, and convert NumPy's arrays to JAX's, as JAX's own functions do."""
+@lru_cache(maxsize=4096)
+def _check_spec(spec: Spec) -> None:
     if spec.outs:
         raise TypeError("JAX's arrays can't be written, so leave `out` out, and use what the call returns")
     if spec.tile_epilogue or (spec.operator and isinstance(spec.operator.kind, Operator)):
@@ -78,19 +86,23 @@ def _checked(spec: Spec, arrays: Sequence[Any]) -> list[Any]:
             "a product of JAX's arrays takes no tile_epilogue or gs.Operator, whose code can't travel in "
             "XLA's program. Use an epilogue or a gs.Semiring."
         )
-    forms = [form for x in spec.matrices for form in formats_of(x)]
-    others = [form.name for form in forms if type(form) not in _FORMATS]
-    others += [
-        type(x).__name__
-        for x in arrays
-        if not isinstance(x, jax.Array | np.ndarray) or hasattr(type(x), "mask")
-    ]
-    if others:
-        raise TypeError(
-            f"JAX's arrays go with JAX's and NumPy's, not with a {others[0]}. "
-            "Convert it to a dense JAX array."
-        )
+    for form in (form for x in spec.matrices for form in formats_of(x)):
+        if type(form) not in _FORMATS:
+            raise _foreign(form.name)
+
+
+def _as_jax_arrays(arrays: Sequence[Any]) -> list[Any]:
+    """Convert NumPy's arrays, as JAX's own functions do."""
+    for x in arrays:
+        if not isinstance(x, jax.Array | np.ndarray) or hasattr(type(x), "mask"):
+            raise _foreign(type(x).__name__)
     return [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+
+def _foreign(name: str) -> TypeError:
+    return TypeError(
+        f"JAX's arrays go with JAX's and NumPy's, not with a {name}. Convert it to a dense JAX array."
+    )
 
 
 def _promoted(spec: Spec, arrays: list[Any]) -> tuple[Spec, list[Any]]:

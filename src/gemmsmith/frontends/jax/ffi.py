@@ -6,7 +6,8 @@ import ctypes
 import operator
 import threading
 from collections.abc import Callable, Generator
-from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache
 from typing import Any
 
 MAJOR, MINOR = 0, 4  # of the header. A later minor version only adds fields at the ends of structs.
@@ -31,14 +32,14 @@ Api = _struct(
     ("_error_details", c_void_p),
     ("_error_destroy", c_void_p),
     ("_handler_register", c_void_p),
-    ("XLA_FFI_Stream_Get", Function),
+    ("XLA_FFI_Stream_Get", ctypes.PYFUNCTYPE(c_void_p, c_void_p)),  # it is quick, so it keeps the GIL
 )
 ErrorArguments = _struct("Error_Create_Args", *_HEAD, ("message", c_char_p), ("errc", c_int))
 StreamArguments = _struct("Stream_Get_Args", *_HEAD, ("ctx", c_void_p), ("stream", c_void_p))
 Buffer = _struct(
-    "Buffer", *_HEAD, ("dtype", c_int), ("data", c_void_p), ("rank", c_int64), ("dims", POINTER(c_int64))
+    "Buffer", *_HEAD, ("dtype", c_int), ("data", c_size_t), ("rank", c_int64), ("dims", POINTER(c_int64))
 )
-Span = _struct("ByteSpan", ("ptr", c_void_p), ("len", c_size_t))
+Span = _struct("ByteSpan", ("ptr", POINTER(c_char)), ("len", c_size_t))
 _LIST = [*_HEAD, ("size", c_int64), ("types", POINTER(c_int))]
 Arguments = _struct("Args", *_LIST, ("args", POINTER(POINTER(Buffer))))
 Results = _struct("Rets", *_LIST, ("rets", POINTER(POINTER(Buffer))))
@@ -46,7 +47,7 @@ Attributes = _struct("Attrs", *_LIST, ("names", POINTER(POINTER(Span))), ("attrs
 Frame = _struct(
     "CallFrame",
     *_HEAD,
-    ("api", POINTER(Api)),
+    ("api", c_void_p),
     ("ctx", c_void_p),
     ("stage", c_int),
     ("args", Arguments),
@@ -70,7 +71,7 @@ def _size(kind: Any) -> int:
     return int(last.offset + last.size)
 
 
-_SIZES = {kind: _size(kind) for kind in (Api, Buffer, Frame, Arguments, Results, Attributes, Metadata)}
+_SIZES = {kind: _size(kind) for kind in (Api, Frame, Metadata, StreamArguments)}
 
 
 def _checked(x: Any) -> Any:
@@ -84,31 +85,34 @@ def _checked(x: Any) -> Any:
 
 def buffers(frame: Any) -> list[Any]:
     """Return the arguments' buffers, and then the results'."""
-    args, rets = _checked(frame.args), _checked(frame.rets)
-    found = [x[0] for x in args.args[: args.size] + rets.rets[: rets.size]]
-    _checked(found[0])
-    return found
+    args, rets = frame.args, frame.rets
+    return [x[0] for x in args.args[: args.size] + rets.rets[: rets.size]]
 
 
 def attribute(frame: Any) -> bytes:
     """Return the call's only attribute, which is a string."""
-    attrs = _checked(frame.attrs)
+    attrs = frame.attrs
     if attrs.size != 1 or attrs.types[0] != STRING_ATTRIBUTE:
         raise ValueError("this call wasn't made by this version of gemmsmith. Trace or export it again.")
     span = attrs.attrs[0][0]
-    return ctypes.string_at(span.ptr, span.len)
+    return span.ptr[: span.len]  # type: ignore[no-any-return]
+
+
+@cache
+def _stream_getter(api: int) -> Any:
+    return Api.from_address(api).XLA_FFI_Stream_Get
 
 
 def stream(frame: Any) -> int:
     """Return XLA's CUstream."""
-    arguments = StreamArguments(_size(StreamArguments), None, frame.ctx, None)
-    if error := _checked(frame.api[0]).XLA_FFI_Stream_Get(ctypes.addressof(arguments)):
+    arguments = StreamArguments(_SIZES[StreamArguments], None, frame.ctx)
+    if error := _stream_getter(frame.api)(ctypes.byref(arguments)):
         raise CallError(error)
     return arguments.stream or 0
 
 
-def _describe(frame: Any, metadata: Any, traits: int) -> None:
-    version = frame.api[0].api_version
+def _describe(api: Any, metadata: Any, traits: int) -> None:
+    version = api.api_version
     minor = min(MINOR, version.minor_version)
     metadata.api_version = Version(_size(Version), None, MAJOR, minor)  # XLA refuses another major version
     metadata.traits = traits
@@ -135,12 +139,13 @@ def handler(execute: Callable[[Any], None], traits: int = 0) -> Any:
 
     def answer(frame: Any) -> None:
         nonlocal api
-        api = api or Api.from_address(ctypes.addressof(frame.api[0]))
         if frame.extension_start:
+            api = Api.from_address(frame.api)
+            _checked(frame)
             extension = MetadataExtension.from_address(frame.extension_start)
             if extension.extension_base.type == METADATA_EXTENSION:
-                return _describe(frame, _checked(extension.metadata[0]), traits)
-        if _checked(frame).stage != EXECUTE_STAGE:
+                return _describe(_checked(api), _checked(extension.metadata[0]), traits)
+        if frame.stage != EXECUTE_STAGE:
             raise RuntimeError(f"XLA called it at stage {frame.stage}, and it only executes")
         return execute(frame)
 

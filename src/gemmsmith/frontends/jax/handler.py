@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from math import gcd
+from typing import Any, TypeAlias
 
-from gemmsmith.arrays import CPU
+import numpy as np
+
+from gemmsmith.arrays import CPU, library_of
 from gemmsmith.backends import cuda
 from gemmsmith.backends.interface import Backend
 from gemmsmith.frontends.jax import ffi
 from gemmsmith.frontends.jax.jobs import BoundJob, bound_job, job_of
 
-_ALIGNMENT = 16
+_Runner: TypeAlias = Callable[[Sequence[Any], int], None]  # takes XLA's buffers and its stream
 
+_ALIGNMENT, _MOST_JOBS = 16, 8192
+
+_runners: dict[tuple[bytes, int], _Runner] = {}  # by the job's attribute and the stream
 _simulators: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 
 
@@ -26,38 +32,71 @@ def label_of(simulator: Backend) -> str:
     return label
 
 
-@lru_cache(maxsize=8192)
-def bound_on(attribute: bytes, device: int) -> BoundJob:
-    return bound_job(job_of(attribute), None if device == CPU else cuda.gpu(device), device)
+@lru_cache(maxsize=_MOST_JOBS)
+def bound_on(attribute: bytes, device: int, is_symmetric: bool) -> BoundJob:
+    return bound_job(job_of(attribute), None if device == CPU else cuda.gpu(device), device, is_symmetric)
 
 
-def _run(job: BoundJob, buffers: Sequence[Any], stream: int, alignment: int) -> None:
-    *shapes, (scratch_bytes,) = [x.dims[: x.rank] for x in buffers]
-    if shapes != job.shapes:
-        raise ValueError(f"the product was planned for other shapes than {list(map(tuple, shapes))}")
-    addresses = [x.data or 0 for x in buffers]
+def _runner(attribute: bytes, buffers: Sequence[Any], device: int) -> _Runner:
+    """Check a call, and return a function that runs calls like it."""
+    job = job_of(attribute)
+    count, is_symmetric = len(job.inputs + job.outs), job.symmetry_test()
+    shapes = [tuple(x.dims[: x.rank]) for x in buffers[:count]]
+    if shapes != [x.shape for x in job.inputs + job.outs]:
+        raise ValueError(f"the product was planned for other shapes than {shapes}")
+    bind = partial(bound_on, attribute, device)
+    if job.simulation:
+        if not (simulator := _simulators.get(job.simulation)):
+            raise RuntimeError("this function was traced in another `gs.simulate`. Trace it again.")
+        bind = partial(bound_job, job, simulator, CPU)
+    bind, alignment = cache(bind), _ALIGNMENT if job.simulation or device != CPU else 1
+
+    def run(buffers: Sequence[Any], stream: int) -> None:
+        addresses = [x.data for x in buffers]
+        if gcd(alignment, *addresses) < alignment:
+            _check_alignment(shapes, addresses)
+        launch, scratch_bytes = bind(is_symmetric(addresses) if is_symmetric else False)
+        if scratch_bytes and (len(buffers) == count or buffers[count].dims[0] < scratch_bytes):
+            # XLA lends too little to a function that was exported for another GPU, and may to a product
+            # that only its addresses show to be symmetric.
+            _memory, address = _scratch(scratch_bytes, device, stream)
+            addresses[count:] = [address]
+        launch(addresses, stream)
+
+    return run
+
+
+def _check_alignment(shapes: Sequence[tuple[int, ...]], addresses: Sequence[int]) -> None:
     for shape, address in zip(shapes, addresses, strict=False):
-        if address % alignment and 0 not in shape:
+        if address % _ALIGNMENT and 0 not in shape:
             raise ValueError(
-                f"an array of shape {tuple(shape)} doesn't start at a multiple of {alignment} bytes, as "
+                f"an array of shape {shape} doesn't start at a multiple of {_ALIGNMENT} bytes, as "
                 "XLA's own do. Pass a copy."
             )
-    job.run(addresses, scratch_bytes, stream)
+
+
+def _scratch(size: int, device: int, stream: int) -> tuple[Any, int]:
+    if device == CPU:
+        return library_of(np.ndarray).scratch_allocator(size, CPU)()
+    from gemmsmith.backends.cuda.memory import StreamMemory
+
+    memory = StreamMemory(size, device, stream)
+    return memory, memory.address
 
 
 def on_cpu(frame: Any) -> None:
-    attribute, buffers = ffi.attribute(frame), ffi.buffers(frame)
-    job = job_of(attribute)
-    if job.simulation is None:
-        _run(bound_on(attribute, CPU), buffers, 0, 1)
-    elif simulator := _simulators.get(job.simulation):
-        _run(bound_job(job, simulator, CPU), buffers, 0, _ALIGNMENT)
-    else:
-        raise RuntimeError("this function was traced in another `gs.simulate`. Trace it again.")
+    buffers = ffi.buffers(frame)
+    _runner(ffi.attribute(frame), buffers, CPU)(buffers, 0)
 
 
 def on_gpu(frame: Any) -> None:
-    from gemmsmith.backends.cuda.memory import device_of
+    buffers, key = ffi.buffers(frame), (ffi.attribute(frame), stream := ffi.stream(frame))
+    if not (run := _runners.get(key)):
+        from gemmsmith.backends.cuda.memory import device_of
 
-    attribute, buffers = ffi.attribute(frame), ffi.buffers(frame)
-    _run(bound_on(attribute, device_of(buffers[-1].data)), buffers, ffi.stream(frame), _ALIGNMENT)
+        if not (address := max(x.data for x in buffers)):  # every array is empty
+            return
+        if len(_runners) >= _MOST_JOBS:
+            _runners.clear()
+        run = _runners[key] = _runner(key[0], buffers, device_of(address))
+    run(buffers, stream)

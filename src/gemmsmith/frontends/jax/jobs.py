@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import json
 import math
-import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from gemmsmith.arrays import CPU, Allocator, Description, Library, library_of, numpy_dtype
-from gemmsmith.backends.interface import Backend
+from gemmsmith.backends.device import Device
+from gemmsmith.backends.interface import Backend, Launch, Launcher, Number, Region, TensorMapSpec
 from gemmsmith.core.call import Spec
+from gemmsmith.core.view import View
 from gemmsmith.frontends import serial
 from gemmsmith.frontends.jax import format_1
 from gemmsmith.kernels import round_up
 from gemmsmith.lang import DType
 from gemmsmith.lowering.entry import lower, lower_symmetric
+from gemmsmith.lowering.symmetry import twins_of
 from gemmsmith.runtime.binding import bind
 from gemmsmith.runtime.context import Signature
-from gemmsmith.runtime.symmetry import unless_symmetric
 
 _ALIGNMENT = 256  # bytes, of each buffer in scratch memory
+_SPACING = 2**48  # bytes between the pretended addresses of XLA's buffers, while launches are listed
 
 
 class Buffer(NamedTuple):
@@ -44,7 +47,7 @@ class Buffer(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Everything that the handler knows of a call. XLA's buffers are `inputs`, `outs`, and then scratch."""
+    """Everything that the handler knows of a call. XLA's buffers are `inputs`, `outs` and any scratch."""
 
     spec: Spec
     numbers: tuple[Any, ...]
@@ -52,6 +55,24 @@ class Job(NamedTuple):
     inputs: tuple[Buffer, ...]
     outs: tuple[Buffer, ...]
     simulation: str | None
+
+    @property
+    def spec_with_outs(self) -> Spec:
+        return self.spec.with_outs(len(self.order), len(self.outs))
+
+    @property
+    def slots(self) -> list[int]:
+        """For each array of `spec_with_outs`, its place among XLA's buffers."""
+        return [*self.order, *range(len(self.inputs), len(self.inputs + self.outs))]
+
+    def views(self, device: int) -> list[View]:
+        descriptions = [(self.inputs + self.outs)[i].description(device) for i in self.slots]
+        return Signature(self.spec_with_outs, Workspace(), tuple(descriptions)).views
+
+    def symmetry_test(self) -> Callable[[Sequence[Any]], bool] | None:
+        """Return a test of whether buffers make the product symmetric, or None if none could."""
+        twins, slots = twins_of(self.spec_with_outs, self.views(CPU)), self.slots
+        return twins and (lambda buffers: twins.hold([buffers[i] for i in slots], self.numbers))
 
 
 def attribute_of(call: str, inputs: Sequence[Buffer], outs: Sequence[Buffer], simulation: str | None) -> str:
@@ -74,15 +95,6 @@ def job_of(attribute: bytes) -> Job:
     return Job(*serial.parsed(fields["call"]), tuple(range(len(inputs))), inputs, outs, fields["simulation"])
 
 
-class _Running(threading.local):
-    """The scratch memory and the stream that XLA gave to the call that this thread is running."""
-
-    scratch, scratch_bytes, stream = 0, 0, 0
-
-
-_running = _Running()
-
-
 class Workspace(Library):
     """XLA as an array library.
 
@@ -92,8 +104,8 @@ class Workspace(Library):
     name = "JAX"
     strides_count_bytes = False
 
-    def __init__(self) -> None:
-        self.scratch_bytes = 0
+    def __init__(self, scratch_address: int = 0) -> None:
+        self.scratch_address, self.scratch_bytes = scratch_address, 0
         self._has_buffers = False  # true once there is memory that lives from one step to another
 
     def step_allocators(self, sizes: Sequence[int], device: int) -> list[Allocator]:
@@ -104,33 +116,21 @@ class Workspace(Library):
         if self._has_buffers:
             return super().step_allocators(sizes, device)
         used, self.scratch_bytes = self.scratch_bytes, 0
-        allocators = [self._next_allocator(size, device) for size in sizes]
+        allocators = list(map(self._next_allocator, sizes))
         self.scratch_bytes = max(used, self.scratch_bytes)
         return allocators
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
         self._has_buffers = True
-        return self._next_allocator(size, device)
+        return self._next_allocator(size)
 
-    def _next_allocator(self, size: int, device: int) -> Allocator:
-        if device == CPU:
-            return library_of(np.ndarray).scratch_allocator(size, device)
-        from gemmsmith.backends.cuda.memory import StreamMemory
-
-        start = self.scratch_bytes
-        self.scratch_bytes += round_up(size, _ALIGNMENT)
-
-        def allocate() -> tuple[Any, int]:
-            if start + size <= _running.scratch_bytes:
-                return None, _running.scratch + start
-            # XLA's buffer is too small if the function was exported for another GPU, or with none.
-            memory = StreamMemory(size, device, _running.stream)
-            return memory, memory.address
-
-        return allocate
+    def _next_allocator(self, size: int) -> Allocator:
+        address = self.scratch_address + self.scratch_bytes
+        self.scratch_bytes += round_up(max(size, 1), _ALIGNMENT)
+        return lambda: (None, address)
 
     def stream(self, device: int) -> int:
-        return _running.stream
+        return 0
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
         return self._has_no_arrays
@@ -141,34 +141,55 @@ class Workspace(Library):
     inspect = view = to_host = from_host = _has_no_arrays
 
 
+class _Recorder:
+    """A back end that lists the launches of one run, in which buffer i starts at `i * _SPACING`.
+
+    In that list, each number is a constant, and each array's slot is its place in `sources`.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.launches = device, list[Launch]()
+        self.sources: list[tuple[int, int]] = []  # the index of a buffer, and an offset in bytes
+
+    def bind(self, launches: Sequence[Launch], *unused: Any, **unused_too: Any) -> Launcher:
+        def record(values: Sequence[Any], stream: int) -> None:
+            for launch in launches:
+                arguments = {name: self._resolved(x, values) for name, x in launch.arguments.items()}
+                self.launches.append(replace(launch, arguments=arguments))
+
+        return record
+
+    def _resolved(self, x: Any, values: Sequence[Any]) -> Any:
+        if type(x) is TensorMapSpec:
+            return x._replace(region=self._resolved(x.region, values))
+        if type(x) is Region:
+            buffer = round(values[x.slot] / _SPACING)
+            self.sources.append((buffer, values[x.slot] - buffer * _SPACING))
+            return x._replace(slot=len(self.sources) - 1)
+        return values[x.slot] if type(x) is Number else x
+
+
 class BoundJob(NamedTuple):
-    run: Callable[[Sequence[int], int, int], None]  # takes the addresses, the scratch's size and the stream
-    shapes: list[list[int]]  # of the inputs and the outs
+    run: Callable[[list[int], int], None]  # takes the addresses of XLA's buffers, and the stream
     scratch_bytes: int
-    has_fixed_launches: bool  # false if the addresses decide whether the product is symmetric
 
 
-def bound_job(job: Job, backend: Backend | None, device: int) -> BoundJob:
-    """Compile and load the job's kernels."""
-    order = [*job.order, *range(len(job.inputs), len(job.inputs) + len(job.outs))]
-    spec, buffers, library = (
-        job.spec.with_outs(len(job.order), len(job.outs)),
-        job.inputs + job.outs,
-        Workspace(),
-    )
-    views = Signature(spec, library, tuple([buffers[i].description(device) for i in order])).views
-    gpu = backend.device if backend else None
-    general = bind(lower(spec, views, gpu), spec, library, backend, waits=True)
-    # XLA lends no scratch memory for a plan that is bound later, so a symmetric product allocates its own.
-    plan = unless_symmetric(
-        general,
-        lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True),
-        spec,
-        views,
-    )
+def bound_job(job: Job, backend: Backend | None, device: int, is_symmetric: bool) -> BoundJob:
+    """Compile and load the job's kernels.
 
-    def run(addresses: Sequence[int], scratch_bytes: int, stream: int) -> None:
-        _running.scratch, _running.scratch_bytes, _running.stream = addresses[-1], scratch_bytes, stream
-        plan(None, [addresses[i] for i in order], job.numbers)
+    XLA's outs never overlap its inputs, so a job always makes the same launches. They are listed here, so
+    that a run only has to find their addresses.
+    """
+    spec, views, slots = job.spec_with_outs, job.views(device), job.slots
+    program = (lower_symmetric if is_symmetric else lower)(spec, views, backend.device if backend else None)
+    if backend is None:
+        plan = bind(program, spec, library_of(np.ndarray), None)
+        return BoundJob(lambda addresses, stream: plan(None, [addresses[i] for i in slots], job.numbers), 0)
+    recorder, workspace = _Recorder(backend.device), Workspace(len(job.inputs + job.outs) * _SPACING)
+    bind(program, spec, workspace, recorder, waits=True)(None, [i * _SPACING for i in slots], job.numbers)
+    launch, sources = backend.bind(recorder.launches), recorder.sources
 
-    return BoundJob(run, [list(x.shape) for x in buffers], library.scratch_bytes, plan is general)
+    def run(addresses: list[int], stream: int) -> None:
+        launch([addresses[buffer] + offset for buffer, offset in sources], stream)
+
+    return BoundJob(run, workspace.scratch_bytes)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 
 from gemmsmith.arrays import CPU
 from gemmsmith.backends.interface import Backend
@@ -25,7 +25,6 @@ from gemmsmith.runtime.context import Signature
 TARGET = "gemmsmith_product"
 # XLA captures calls to this one in its CUDA graphs, whose replays don't run Python.
 CAPTURED_TARGET = "gemmsmith_product_in_graph"
-_LEAST_SCRATCH = 16  # bytes. Its address tells the handler which GPU it is on.
 
 # Its parameters are a call's serial form and the simulator, if any, in which the call was traced.
 product_p = Primitive(TARGET)
@@ -57,16 +56,6 @@ def _result_types(*avals: Any, call: str, simulator: Backend | None) -> list[Any
     ]
 
 
-@lru_cache(maxsize=4096)
-def _compiled(call: str, simulator: Backend | None) -> Any:
-    return jax.jit(partial(product_p.bind, call=call, simulator=simulator))
-
-
-def _eagerly(*arrays: Any, call: str, simulator: Any) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(call, simulator)(*arrays)
-
-
 def _before_transposes(value: Any, aval: Any) -> tuple[Any, Any, list[int]]:
     """Return the value before any transposes that produced it, its type, and the order of its axes."""
     axes = list(range(aval.ndim))
@@ -93,21 +82,24 @@ def _lowered(context: Any, *values: Any, call: str, simulator: Backend | None) -
     inputs, outs = tuple(map(Buffer.of, avals, orders)), tuple(map(Buffer.of, context.avals_out))
     simulator = simulator if platforms == {"cpu"} else None
     attribute = attribute_of(call, inputs, outs, handler.label_of(simulator) if simulator else None)
-    jobs = []
+    job, jobs = job_of(attribute.encode()), []
+    symmetry_test = job.symmetry_test()
+    is_symmetric = symmetry_test([*operands, *outs]) if symmetry_test else False
     if simulator:
         context.module_context.add_keepalive(simulator)
-        bound_job(job_of(attribute.encode()), simulator, CPU)  # so that the planner's errors come now
+        jobs = [bound_job(job, simulator, CPU, is_symmetric)]
     elif "cuda" in platforms:
-        jobs = [handler.bound_on(attribute.encode(), device) for device in _gpus()]
+        jobs = [handler.bound_on(attribute.encode(), device, is_symmetric) for device in _gpus()]
     _used.update(platforms)
-    scratch = jax.core.ShapedArray((max([_LEAST_SCRATCH, *(x.scratch_bytes for x in jobs)]),), np.uint8)
-    # An exported call may meet another GPU and have to allocate more scratch, which XLA's graphs don't allow.
+    # XLA's graphs don't allow more scratch to be allocated. An exported call may need it on another GPU, and
+    # so may a call whose operands turn out to be one array.
     is_exported = context.module_context.lowering_parameters.for_export
-    is_captured = jobs and not is_exported and all(x.has_fixed_launches for x in jobs)
-    context = context.replace(avals_in=avals, avals_out=[*context.avals_out, scratch])
-    return jax.ffi.ffi_lowering(CAPTURED_TARGET if is_captured else TARGET)(
-        context, *operands, job=attribute
-    )[:-1]
+    is_captured = jobs and not (simulator or is_exported) and (is_symmetric or not symmetry_test)
+    size = max([x.scratch_bytes for x in jobs], default=0)
+    scratch = [jax.core.ShapedArray((size,), np.uint8)] if size else []
+    context = context.replace(avals_in=avals, avals_out=[*context.avals_out, *scratch])
+    lowering = jax.ffi.ffi_lowering(CAPTURED_TARGET if is_captured else TARGET)
+    return lowering(context, *operands, job=attribute)[: len(outs)]
 
 
 @atexit.register
@@ -120,7 +112,7 @@ def _finish() -> None:
             jax.block_until_ready(jax.live_arrays(platform))
 
 
-product_p.def_impl(_eagerly)
+product_p.def_impl(partial(xla.apply_primitive, product_p))
 product_p.def_abstract_eval(_result_types)
 for (_target, _platform), _handler in _HANDLERS.items():
     jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform=_platform)
