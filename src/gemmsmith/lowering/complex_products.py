@@ -19,7 +19,7 @@ from gemmsmith.lang import F32, F64
 from gemmsmith.lowering.complex_parts import IMAG, REAL, Parts, expanded, in_pairs, pair_places
 from gemmsmith.lowering.program import Number, Program
 from gemmsmith.lowering.terms import Term, returning, rewired, signed
-from gemmsmith.planner import moduli
+from gemmsmith.planner import split_precision
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.schedule import Plan
 
@@ -118,7 +118,7 @@ class ComplexProduct:
             for slot, (rows, cols) in enumerate([(m, 2 * k), (2 * k, 2 * n), (m, 2 * n)])
         )
         real = Problem(left, (right,), Result.of_sums([out]), 3, F64, max_sms=options.max_sms)
-        return not moduli.is_worth_it(real, gpu, NO_PINS, lambda x: Plan(x, gpu, NO_PINS).choice)
+        return not split_precision.is_worth_it(real, gpu, NO_PINS, lambda x: Plan(x, gpu, NO_PINS).choice)
 
     def _is_read_in_place(self) -> bool:
         """Return whether the kernels can multiply the complex numbers as they lie."""

@@ -1,8 +1,4 @@
-"""`precision="split"` for float32: three products of fp16 on the tensor cores, wherever that is faster.
-
-Such a plan holds two ways. A check of the operands, on the GPU, runs the fast way if that keeps the error
-bound, and otherwise the plain product.
-"""
+"""`precision="split"` for float32: three products of fp16 on the tensor cores, wherever that is faster."""
 
 from __future__ import annotations
 
@@ -12,60 +8,28 @@ from dataclasses import replace
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Region
-from gemmsmith.core.params import Params
-from gemmsmith.core.problem import Matrix, Problem, Result
+from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.expression.rewrites import with_scaled_accumulators
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import halves
-from gemmsmith.kernels.epilogue import passes
 from gemmsmith.lang import F16, F32, I32
-from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.costs import copies
-from gemmsmith.planner.families import hopper, mma
 from gemmsmith.planner.launches import Launches
 
 _MARGIN = 1.15  # by which the fast way must seem to win, since the cost models err
 _CHECKED_ROW_US = 1e-4
 
 
-def is_worth_it(problem: Problem, device: Device, pins: Params, time_of: Callable[[Problem], float]) -> bool:
-    """Return whether to plan the fast way. Params for a kernel on the tensor cores insist on it."""
-    if pins.kernel not in (None, *hopper.KERNELS, *mma.KERNELS):
-        return False
-    if obstacle := _obstacle(problem, device):
-        if pins.kernel:
-            raise ValueError(
-                f"params: precision='split' uses no tensor cores {obstacle}. Leave out `kernel`."
-            )
-        return False
-    if pins != NO_PINS:
-        return True
-    trial, problem = Launches(problem), _bare(problem)
-    fast, _ = in_halves(trial, problem)
+def obstacle(problem: Problem) -> str | None:
+    return f"for a K below {halves.LEAST_K}" if problem.k < halves.LEAST_K else None
+
+
+def is_faster(problem: Problem, device: Device, time_of: Callable[[Problem], float]) -> bool:
+    fast, _ = in_halves(trial := Launches(problem), problem)
     rows = problem.m * problem.a.batches + problem.n * problem.b.batches
     # Beside the copies and the product there are two more launches: the check, and the skipped plain way.
     time_us = copies.passes_us(trial.copies, [time_of(fast), rows * _CHECKED_ROW_US, 0.0], device)
-    return _MARGIN * time_us < time_of(replace(problem, precision=None)) < math.inf
-
-
-def _bare(problem: Problem) -> Problem:
-    """Return a product of plain operands to price. Both ways pay alike for transforms and an epilogue."""
-
-    def plain(x: Matrix) -> Matrix:
-        return Matrix(x.slot, F32, x.shape, (*[0] * (len(x.shape) - 2), x.cols, 1)) if x.indexing else x
-
-    a, b, out = (replace(plain(x), dtype=F32) for x in (problem.a, problem.b, problem.result.out))
-    return replace(problem.with_matrices(a, [b], Result.of_sums([out])), transforms=(None, None))
-
-
-def _obstacle(problem: Problem, device: Device) -> str | None:
-    if problem.batch_invariant:
-        return "with batch_invariant=True, since its check depends on every row"
-    if problem.k < halves.LEAST_K:
-        return f"for a K below {halves.LEAST_K}"
-    if passes.are_needed(problem) or any(x.storage for x in (problem.a, *problem.bs)):
-        return "for a quantized operand, or for many right operands"
-    return f"on {device.name}" if mma.architecture_refusal(device) else None
+    return _MARGIN * time_us < time_of(problem) < math.inf
 
 
 def in_halves(launches: Launches, problem: Problem) -> tuple[Problem, Region]:

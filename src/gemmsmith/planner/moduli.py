@@ -22,14 +22,14 @@ from gemmsmith.core.problem import Matrix, Problem, Reducing, Result
 from gemmsmith.expression import Expression
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import residues
-from gemmsmith.kernels.epilogue import passes, reconstruction
+from gemmsmith.kernels.epilogue import reconstruction
 from gemmsmith.kernels.epilogue.reconstruction import Residues
 from gemmsmith.kernels.epilogue.tile_reduction import ROWS
 from gemmsmith.lang import F64, I32, U8, U64, DType
 from gemmsmith.planner import reductions
 from gemmsmith.planner.choice import NO_PINS, Choice
 from gemmsmith.planner.costs import copies
-from gemmsmith.planner.families import families_for, hopper, mma
+from gemmsmith.planner.families import families_for
 from gemmsmith.planner.launches import Launches
 
 _RESULT_OPERATIONS, _OPERAND_OPERATIONS = 80, 12  # in float64, for each element
@@ -49,47 +49,19 @@ class _Converted(NamedTuple):
     magnitudes: Matrix
 
 
-def is_worth_it(
-    problem: Problem, device: Device, pins: Params, choice_for: Callable[[Problem], Choice | None]
-) -> bool:
-    """Return whether to plan the residues. Params for a kernel on the tensor cores insist on it."""
-    if pins.kernel not in (None, *hopper.KERNELS, *mma.KERNELS):
-        return False
-    if obstacle := _obstacle(problem, device):
-        if pins.kernel in hopper.KERNELS:
-            raise ValueError(
-                f"params: precision='split' multiplies no residues {obstacle}. Leave out `kernel`."
-            )
-        return False
-    if pins != NO_PINS:
-        return True
-    # Both ways pay alike for transforms and an epilogue.
-    a, b, out = (
-        Matrix(x.slot, F64, x.shape, _strides(x)) for x in (problem.a, problem.b, problem.result.out)
-    )
-    bare = Problem(a, (b,), Result.of_sums([out]), problem.value_count, F64, max_sms=problem.max_sms)
-    if (plain := choice_for(bare)) is None:
-        return False
-    plain_us = plain.time_us * device.rates.tiled.f64_slowdown
-    # The passes do float64 arithmetic too, which is their limit on a card with little of it.
-    share = _RESULT_OPERATIONS / problem.k + _OPERAND_OPERATIONS * (1 / problem.m + 1 / problem.n)
-    return bool(_MARGIN * add(Launches(bare), bare, device, pins)[1].time_us < (1 - share) * plain_us)
-
-
-def _strides(x: Matrix) -> tuple[int, ...]:
-    return (*[0] * (len(x.shape) - 2), x.cols, 1) if x.indexing else x.strides
-
-
-def _obstacle(problem: Problem, device: Device) -> str | None:
-    if problem.batch_invariant:
-        return "with batch_invariant=True, since its check depends on every row"
+def obstacle(problem: Problem) -> str | None:
     if not 0 < problem.k <= moduli.MOST_K:
         return f"unless K is from 1 to {moduli.MOST_K:,}"
-    if problem.result.reductions or problem.result.tile or passes.are_needed(problem):
-        return "with a reduction, a tile epilogue or many right operands"
-    if any(x.storage for x in (problem.a, *problem.bs)):
-        return "for a quantized operand"
-    return f"on {device.name}" if mma.architecture_refusal(device) else None
+    return "with a reduction or a tile epilogue" if problem.result.reductions or problem.result.tile else None
+
+
+def is_faster(problem: Problem, device: Device, time_of: Callable[[Problem], float]) -> bool:
+    plain_us = time_of(problem) * device.rates.tiled.f64_slowdown
+    # The passes do float64 arithmetic too, which is their limit on a card with little of it.
+    share = _RESULT_OPERATIONS / problem.k + _OPERAND_OPERATIONS * (1 / problem.m + 1 / problem.n)
+    return bool(
+        _MARGIN * add(Launches(problem), problem, device, NO_PINS)[1].time_us < (1 - share) * plain_us
+    )
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> tuple[Region, Choice]:

@@ -9,7 +9,7 @@ from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.group_edges import cut_short, zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.grids.parts import Tile, TiledKernel, program
-from gemmsmith.kernels.operands.strided import Operand, Window
+from gemmsmith.kernels.operands.strided import Window, operand_arguments
 from gemmsmith.kernels.schedulers.groups import Groups, most_pieces
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import I32, Arguments, DType, Var, when
@@ -39,9 +39,7 @@ def launch(kernel: TiledKernel, problem: Problem, offsets: Matrix, chosen: range
     arguments = {
         **Output.arguments(problem.result),
         **Groups.arguments(offsets, problem.m, across, band, chosen),
-        **Operand.arguments("a", problem.a),
-        **Operand.arguments("b", problem.b.transposed()),
-        "k": problem.k,
+        **operand_arguments(problem),
     }
     blocks = across * most_pieces(problem.m, len(chosen), kernel.block_m)
     return Launch(program(body, "grouped_", grid, offsets.dtype, body.threads), blocks, arguments | more)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
-from gemmsmith.core.problem import Matrix
+from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import batches
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.schedulers.tile_order import Place
@@ -61,3 +61,10 @@ class Operand:
 
     def index(self, row: Value | int, k: Value | int) -> Value:
         return self.start + self.down * row + self.along * k
+
+
+def operand_arguments(problem: Problem) -> dict[str, Argument]:
+    """Return the arguments of both operands, and K."""
+    return (
+        Operand.arguments("a", problem.a) | Operand.arguments("b", problem.b.transposed()) | {"k": problem.k}
+    )

@@ -18,14 +18,37 @@ from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.division import divide
 from gemmsmith.lang import I32, Arguments, Value, where
 
-_INDICES = "starts", "k_blocks", "places", "order"
+
+class Lists(NamedTuple):
+    """The arrays of `Blocks`."""
+
+    values: Matrix
+    starts: Matrix
+    k_blocks: Matrix
+    places: Matrix
+    order: Matrix
+
+    def arguments(self) -> dict[str, Argument]:
+        return {name: x.region for name, x in zip(INDICES, self[1:], strict=True)}
+
+
+INDICES = Lists._fields[1:]
+
+
+def lists_of(a: Matrix) -> Lists:
+    assert a.storage
+    return Lists(*a.storage.arrays)
+
+
+def format_of(a: Matrix) -> Blocks:
+    assert a.storage
+    assert isinstance(a.storage.format, Blocks)
+    return a.storage.format
 
 
 def block_of(a: Matrix) -> tuple[int, int]:
     """Return the shape of a sparse block as the product sees it, after any transposition."""
-    assert a.storage
-    assert isinstance(a.storage.format, Blocks)
-    rows, cols = a.storage.format.block
+    rows, cols = format_of(a).block
     return (cols, rows) if a.is_transposed else (rows, cols)
 
 
@@ -43,9 +66,8 @@ class Bands(NamedTuple):
         return ceil_div(self.strips * self.batches, self.group) * self.clusters
 
     def arguments(self, a: Matrix) -> dict[str, Argument]:
-        assert a.storage
-        indices = {name: x.region for name, x in zip(_INDICES, a.storage.arrays[1:], strict=True)}
-        return {**indices, **self._asdict(), "last_entry": indices["k_blocks"].shape[0] - 1}
+        lists = lists_of(a)
+        return {**lists.arguments(), **self._asdict(), "last_entry": lists.k_blocks.shape[0] - 1}
 
 
 class SparseTile(NamedTuple):
@@ -63,7 +85,7 @@ class LineScheduler:
 
     def __init__(self, args: Arguments, batches: Batches) -> None:
         self.batches, self.last_entry = batches, args.scalar("last_entry", I32)
-        self.starts, self.k_blocks, self.places, self.order = (args.pointer(name, I32) for name in _INDICES)
+        self.starts, self.k_blocks, self.places, self.order = (args.pointer(name, I32) for name in INDICES)
         self.sizes = [args.scalar(name, I32) for name in Bands._fields]
 
     def tile_of(self, cluster: Value, turn: Value) -> tuple[Value, SparseTile]:

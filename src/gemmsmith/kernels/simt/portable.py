@@ -26,20 +26,7 @@ from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt import semirings
 from gemmsmith.kernels.simt.operands import THREADS, Loader, Run, Side
-from gemmsmith.lang import (
-    BOOL,
-    I64,
-    U8,
-    Arguments,
-    DType,
-    Index,
-    Registers,
-    Shared,
-    Value,
-    Var,
-    loop,
-    when,
-)
+from gemmsmith.lang import BOOL, I64, U8, Arguments, DType, Index, Registers, Shared, Value, Var, loop, when
 
 TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 128)
 _OTHER_REGISTERS = 80  # of a thread, beside its sums
@@ -103,7 +90,7 @@ class Portable:
 
     @property
     def warp_layout(self) -> WarpLayout:
-        """A warp makes a zigzag of 4 by 8 over its tile. Here a warp is 32 threads, even on AMD's GPUs."""
+        """Here a warp is 32 threads, even on AMD's GPUs."""
         warps_m = 2 if self.block_m > 16 else 1
         return WarpLayout(self.block_m // warps_m, self.block_n * warps_m // 4, (2, 4, 8))
 
@@ -165,7 +152,11 @@ def _transposed(rows: list[list[Element]]) -> list[list[Element]]:
 def gemm(
     kernel: Portable, a_side: Side, b_side: Side, swapped: bool, args: Arguments, window: Window
 ) -> None:
-    place, sides = _place(kernel), (a_side, b_side)
+    warp_m, warp_n, _ = kernel.warp_layout
+    place, sides = (
+        ThreadPlace.of(kernel.run, kernel.block_m, kernel.block_n, warp_m, warp_n),
+        (a_side, b_side),
+    )
     if any(x.rows_per_scale for x in sides):
         acc = _scaled_mainloop(kernel, sides, place, swapped, args, window)
     else:
@@ -175,7 +166,7 @@ def gemm(
     _store(acc, cursor, kernel, place.downs, place.acrosses)
 
 
-class _ThreadPlace(NamedTuple):
+class ThreadPlace(NamedTuple):
     """A thread's accumulators are squares of a run by a run, at these distances from its first."""
 
     row: Value
@@ -183,21 +174,35 @@ class _ThreadPlace(NamedTuple):
     downs: range
     acrosses: range
 
+    @classmethod
+    def of(cls, run: int, block_m: int, block_n: int, warp_m: int, warp_n: int) -> ThreadPlace:
+        """A warp makes a zigzag of 4 by 8 over its tile. Spare warps take the same places again."""
+        lane, warp = lang.thread_index() % 32, lang.thread_index() // 32
+        warps_m, warps_n = block_m // warp_m, block_n // warp_n
+        down = warp // warps_n if 32 * warps_m * warps_n == THREADS else warp // warps_n % warps_m
+        row = down * warp_m + (lane // 16 * 2 + lane % 2) * run
+        col = warp % warps_n * warp_n + lane // 2 % 8 * run
+        return cls(row, col, range(0, warp_m, 4 * run), range(0, warp_n, 8 * run))
 
-def _place(kernel: Portable) -> _ThreadPlace:
-    run = kernel.run
-    lane, warp = lang.thread_index() % 32, lang.thread_index() // 32
-    warp_m, warp_n, _ = kernel.warp_layout
-    warps_m = kernel.block_m // warp_m
-    row = warp // (4 // warps_m) * warp_m + (lane // 16 * 2 + lane % 2) * run
-    col = warp % (4 // warps_m) * warp_n + lane // 2 % 8 * run
-    return _ThreadPlace(row, col, range(0, warp_m, 4 * run), range(0, warp_n, 8 * run))
+
+class DoubleBuffer:
+    """Places in the first of two equal stages of shared memory, which move to the other stage together."""
+
+    def __init__(self, places: Sequence[Shared], elements: int) -> None:
+        dtype = places[0].dtype
+        self.addresses, self.to_other = [Var(x.address) for x in places], Var(elements * dtype.itemsize)
+        self.places = [Shared(address, dtype) for address in self.addresses]
+
+    def swap(self) -> None:
+        for address in self.addresses:
+            address.set(address + self.to_other)
+        self.to_other.set(-self.to_other)
 
 
 def _scaled_mainloop(
     kernel: Portable,
     sides: tuple[Side, Side],
-    place: _ThreadPlace,
+    place: ThreadPlace,
     swapped: bool,
     args: Arguments,
     window: Window,
@@ -230,7 +235,7 @@ def _scaled_mainloop(
 def _mainloop(
     kernel: Portable,
     sides: tuple[Side, Side],
-    place: _ThreadPlace,
+    place: ThreadPlace,
     swapped: bool,
     args: Arguments,
     window: Window,
@@ -243,13 +248,11 @@ def _mainloop(
     a_shared = lang.shared(2 * side_elements, dtype)
     b_shared = a_shared + a.elements
     places = a_shared + a.at(a.k, a.row), b_shared + b.at(b.k, b.row), a_shared + row, b_shared + col
-    addresses, to_other_side = [Var(x.address) for x in places], Var(side_elements * dtype.itemsize)
-    a_in, b_in, a_out, b_out = (Shared(address, dtype) for address in addresses)
+    buffer = DoubleBuffer(places, side_elements)
+    a_in, b_in, a_out, b_out = buffer.places
 
     def put_on_other_side(a_runs: Sequence[Run], b_runs: Sequence[Run]) -> None:
-        for address in addresses:
-            address.set(address + to_other_side)
-        to_other_side.set(-to_other_side)
+        buffer.swap()
         a.put(a_in, a_runs)
         b.put(b_in, b_runs)
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
@@ -293,10 +296,8 @@ def _mainloop(
 
     acc = Accumulators(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
     put_on_other_side(a.fetch(is_first=True), b.fetch(is_first=True))
-    later, padding = (
-        (window.stop - window.first - 1) // kernel.block_k,
-        (window.first - window.stop) % kernel.block_k,
-    )
+    later = (window.stop - window.first - 1) // kernel.block_k
+    padding = (window.first - window.stop) % kernel.block_k
     winners = None
     if has_indices(kernel.operator):
         winners = semirings.Winners(kernel.operator, acc.rows, window, kernel.block_k, padding)

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
-from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
+from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.operands.strided import Operand
-from gemmsmith.kernels.schedulers.block_sparse import block_of
+from gemmsmith.kernels.schedulers.block_sparse import block_of, lists_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Side
-from gemmsmith.kernels.simt.portable import Accumulators, Portable
-from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, SeekingLoader, lists_of
+from gemmsmith.kernels.simt.portable import Accumulators, DoubleBuffer, Portable, ThreadPlace
+from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, SeekingLoader
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
 
@@ -54,13 +54,7 @@ class SparsePortable:
         height, width = block_of(problem.a)
         values, batch = lists_of(problem.a).values, problem.a.shape[:-2]
         strides = (1, height) if problem.a.is_transposed else (width, 1)
-        first = Matrix(
-            values.slot,
-            values.dtype,
-            (*batch, height, width),
-            (*[0] * len(batch), *strides),
-            values.alignment,
-        )
+        first = values.viewed((*batch, height, width), (*[0] * len(batch), *strides))
         a, b = (Side.of(name, replace(problem, a=first), self.run)[0] for name in "ab")
         is_transposed = problem.result.out.is_column_major
         result = problem.result.transposed() if is_transposed else problem.result
@@ -105,13 +99,10 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     window = line.window(form.height, arrays.rows if form.is_transposed else arrays.cols, kernel.block_k)
     a = SeekingLoader("a", form.a, kernel, kernel.block_m, args, window)
     b = SeekingLoader("b", form.b, kernel, kernel.block_n, args, window)
-    # Each warp of 32 threads makes a zigzag of 4 by 8 over its tile, as in the dense kernel.
-    lane, warp = lang.thread_index() % 32, lang.thread_index() // 32
-    warps_m, warps_n = kernel.block_m // kernel.warp_m, kernel.block_n // kernel.warp_n
-    team, share = warp // (warps_m * warps_n), kernel.block_k // kernel.teams
-    row = warp // warps_n % warps_m * kernel.warp_m + (lane // 16 * 2 + lane % 2) * run
-    col = warp % warps_n * kernel.warp_n + lane // 2 % 8 * run
-    downs, acrosses = range(0, kernel.warp_m, 4 * run), range(0, kernel.warp_n, 8 * run)
+    row, col, downs, acrosses = ThreadPlace.of(
+        run, kernel.block_m, kernel.block_n, kernel.warp_m, kernel.warp_n
+    )
+    team, share = lang.thread_index() // (THREADS // kernel.teams), kernel.block_k // kernel.teams
 
     side_elements, tile = a.elements + b.elements, _Tile(kernel, form.is_transposed)
     a_shared = lang.shared(max(2 * side_elements, tile.elements), dtype)
@@ -119,8 +110,8 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
     copier = Copier(b) if kernel.copies_b else None
     places = [a_shared + a.at(a.k, a.row), b_shared + (copier.place if copier else b.at(b.k, b.row))]
     places += [a_shared + a.at(team * share, row), b_shared + b.at(team * share, col)]
-    addresses, to_other_side = [Var(x.address) for x in places], Var(side_elements * dtype.itemsize)
-    a_in, b_in, a_out, b_out = (Shared(address, dtype) for address in addresses)
+    buffer = DoubleBuffer(places, side_elements)
+    a_in, b_in, a_out, b_out = buffer.places
 
     per_entry = form.width // kernel.block_k
     k_tiles, ahead = line.entries * per_entry, (a.registers(), b.registers())
@@ -153,12 +144,10 @@ def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:
             fetch(k_tile + 1, b_in)
         lang.sync_block()  # it also shows that every thread has left the side that is filled next
         if copier:
-            fetch(k_tile + 1, Shared(b_in.address + to_other_side, dtype))
+            fetch(k_tile + 1, Shared(b_in.address + buffer.to_other, dtype))
         for i in range(share):
             acc.multiply(a.fragment(a_out, i, downs) + b.fragment(b_out, i, acrosses))
-        for address in addresses:
-            address.set(address + to_other_side)
-        to_other_side.set(-to_other_side)
+        buffer.swap()
 
     lang.sync_block()
     tile.put(a_shared + team * tile.area, acc, [row + x for x in downs], [col + x for x in acrosses])

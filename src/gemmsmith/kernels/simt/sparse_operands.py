@@ -7,38 +7,17 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
-from gemmsmith.formats.blocks import Blocks
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands.strided import Window
+from gemmsmith.kernels.schedulers.block_sparse import INDICES, format_of, lists_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Loader
 from gemmsmith.lang import I32, Arguments, Index, Shared, Value, Var, when, where
 
 _SECTOR = 8  # indices
 _ROW_THREADS = 8  # that copy neighbouring runs, and so one line of the cache
-
-
-class Lists(NamedTuple):
-    """The arrays of `Blocks`."""
-
-    values: Matrix
-    starts: Matrix
-    k_blocks: Matrix
-    places: Matrix
-    order: Matrix
-
-
-def lists_of(a: Matrix) -> Lists:
-    assert a.storage
-    return Lists(*a.storage.arrays)
-
-
-def format_of(a: Matrix) -> Blocks:
-    assert a.storage
-    assert isinstance(a.storage.format, Blocks)
-    return a.storage.format
 
 
 class LineOrder(NamedTuple):
@@ -60,7 +39,7 @@ class Line:
     """This block's tile, from `corner`, and its `entries`. The last panel may have tiles that don't exist."""
 
     def __init__(self, args: Arguments, arrays: Arrays, height: int, block_m: int, block_n: int) -> None:
-        starts, self.k_blocks, self.places, order = (args.pointer(name, I32) for name in Lists._fields[1:])
+        starts, self.k_blocks, self.places, order = (args.pointer(name, I32) for name in INDICES)
         per_panel, group, cols = (Divisor.declare(args, x) for x in ("per_panel", "group", "tiles_across"))
         strips, low, high, span, part_step = (
             args.scalar(name, I32) for name in ("strips", "fold_start", "fold_stop", "span", "part_step")
@@ -95,7 +74,7 @@ class Line:
             "lines": lines,
             "listed": listed,
             "prefetchers": ceil_div(max(lines, listed), THREADS * _SECTOR),
-            **{name: x.region for name, x in zip(Lists._fields[1:], lists_of(a)[1:], strict=True)},
+            **lists_of(a).arguments(),
             **Divisor.arguments("per_panel", order.group * order.rows),
             **Divisor.arguments("group", order.group),
             **Divisor.arguments("tiles_across", order.cols),

@@ -18,7 +18,8 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.epilogue.edges import store_together
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
-from gemmsmith.kernels.operands.strided import Operand, Window, planes_of
+from gemmsmith.kernels.grids.dense import span_arguments, span_of
+from gemmsmith.kernels.operands.strided import Operand, Window, operand_arguments, planes_of
 from gemmsmith.kernels.runs import load_run
 from gemmsmith.kernels.schedulers.tile_order import Place, RasterOrder
 from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS, Lanes
@@ -42,8 +43,8 @@ class Thin:
     Neighbouring threads take neighbouring runs, so a warp that stores one run each fills whole sectors.
     """
 
-    height: int  # of a thread's tile
-    width: int
+    block_m: int  # of a thread's tile
+    block_n: int
     run: int
     step_k: int  # how much of K one step takes
     unroll: int  # steps whose loads are in flight together
@@ -51,7 +52,7 @@ class Thin:
 
     def launch(self, problem: Problem, sharing: Sharing, band: int) -> Launch:
         """Tiles are numbered across a band of `band` columns, and then down."""
-        tile = ThreadTile.of(problem, self.height, self.width, self.step_k, self.run)
+        tile = ThreadTile.of(problem, self.block_m, self.block_n, self.step_k, self.run)
         output = Output.of(problem.result, reads=self.run, writes=self.run)
         index_dtype = _index_dtype(problem, sharing.lanes * self.step_k * self.unroll)
         settings = self.run, index_dtype, self.unroll, problem.k % self.step_k != 0
@@ -89,13 +90,10 @@ def _grid(problem: Problem, tile: ThreadTile, sharing: Sharing, band: int) -> tu
     return blocks, {
         **Output.arguments(problem.result),
         **RasterOrder.arguments(across, down, band),
-        **Operand.arguments("a", problem.a),
-        **Operand.arguments("b", problem.b.transposed()),
+        **operand_arguments(problem),
         **of_lanes,
         "tiles_across": across,
-        "k": problem.k,
-        "span": sharing.span,
-        "part_step": sharing.span if sharing.span < problem.k else 0,
+        **span_arguments(problem, sharing.span),
     }
 
 
@@ -119,8 +117,7 @@ class _Thread:
         self.lanes, arrays = Lanes(args), Arrays(output, args)
         batch, col, row = RasterOrder(args, arrays.batch, run, tile.height).corner(self.lanes.task)
         batch, row, col = list(map(lang.opaque, batch)), lang.opaque(row), lang.opaque(col)
-        first = batch[0] * args.scalar("part_step", I32)
-        length = lang.minimum(args.scalar("span", I32), args.scalar("k", I32) - first)
+        first, length = span_of(batch, args)
         stop = first + lang.where(self.lanes.has_task, length, 0)
         self.window = Window(arrays, Place(batch, row, col), arrays.rows, arrays.cols, first, stop)
         across = args.scalar("tiles_across", I32)

@@ -30,16 +30,7 @@ from gemmsmith.kernels.sm80.halves import HalfProducts
 from gemmsmith.kernels.sm80.operands import Fragments, Layout, Side, loader_for
 from gemmsmith.kernels.sm80.terms import TermProducts
 from gemmsmith.kernels.sm80.transforms import Transformer, in_lines, output_of, prefix_of
-from gemmsmith.lang import (
-    Arguments,
-    DType,
-    Index,
-    Value,
-    Var,
-    loop,
-    when,
-    where,
-)
+from gemmsmith.lang import Arguments, DType, Index, Value, Var, loop, when, where
 
 Transforms: TypeAlias = tuple[Output | None, Output | None]
 
@@ -104,19 +95,39 @@ class Mma:
         return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
 
 
+class Stages:
+    """A block's shared memory. Each stage holds a K tile of A, and then one of B."""
+
+    def __init__(self, kernel: Mma, a: Side, b: Side) -> None:
+        self.kernel, self.a, self.b = kernel, Layout(a, kernel.block_k), Layout(b, kernel.block_k)
+        self.row, self.col = kernel.tile.warp_corner()
+        self.b_start = self.a.lines * self.a.pitch
+        self.bytes = self.b_start + self.b.lines * self.b.pitch
+        size = max(kernel.stages * self.bytes, kernel.tile.subtile_bytes(kernel.stored_dtype))
+        self.memory = lang.shared(size, align=128)
+
+    def fragments(self) -> tuple[Fragments, Fragments]:
+        tile = self.kernel.tile
+        return Fragments("a", self.a, self.row, tile.warp_m), Fragments("b", self.b, self.col, tile.warp_n)
+
+    def after(self, stage: Value) -> Value:
+        """Return the offset of the stage that follows the one at this offset."""
+        return where(stage == (self.kernel.stages - 1) * self.bytes, 0, stage + self.bytes)
+
+    def store(self, acc: Accumulators, window: Window, run: int | None = None) -> None:
+        lang.sync_block()  # or accumulators replace fragments that another warp has yet to read
+        acc.store(window, self.memory, self.row, self.col, run)
+
+
 def gemm(
     kernel: Mma, a: Side, b: Side, transforms: Transforms, run: int, args: Arguments, window: Window
 ) -> None:
     tile, block_k, stages = kernel.tile, kernel.block_k, kernel.stages
-    row, col = tile.warp_corner()
-
-    a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
-    a_bytes = a_layout.lines * a_layout.pitch
-    stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
-    memory = lang.shared(max(stages * stage_bytes, tile.subtile_bytes(kernel.stored_dtype)), align=128)
-    a_in = loader_for(a)("a", a_layout, tile.threads, args, window)
-    b_in = loader_for(b)("b", b_layout, tile.threads, args, window)
-    a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
+    shared = Stages(kernel, a, b)
+    memory, a_bytes, stage_bytes = shared.memory, shared.b_start, shared.bytes
+    a_in = loader_for(a)("a", shared.a, tile.threads, args, window)
+    b_in = loader_for(b)("b", shared.b, tile.threads, args, window)
+    a_out, b_out = shared.fragments()
     slices = range(0, block_k, kernel.mma_k)
     transformers = [
         (Transformer(name, x, copier, args, window), memory + start)
@@ -162,7 +173,7 @@ def gemm(
         for k in slices:
             if k == slices[-1]:
                 has_next = k_tile + 1 < whole_k_tiles if is_draining else lang.lift(True)
-                following = where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes)
+                following = shared.after(reading)
                 wait_for(k_tile + 1, following, has_next)
                 filling.set(reading)
                 reading.set(where(has_next, following, reading))
@@ -199,8 +210,7 @@ def gemm(
         take(k_tile, is_draining=False)
     for k_tile in loop(refills, whole_k_tiles, unroll=1):
         take(k_tile, is_draining=True)
-    lang.sync_block()  # or accumulators replace fragments that another warp has yet to read
-    acc.store(window, memory, row, col, run)
+    shared.store(acc, window, run)
 
 
 def _accumulators(

@@ -9,12 +9,12 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.operands.strided import Operand, Window
-from gemmsmith.kernels.schedulers.block_sparse import Bands, LineScheduler, block_of
+from gemmsmith.kernels.schedulers.block_sparse import Bands, LineScheduler, block_of, lists_of
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.accumulators import Accumulators
-from gemmsmith.kernels.sm80.mma import Mma
-from gemmsmith.kernels.sm80.operands import Copier, Fragments, Layout, Side
-from gemmsmith.lang import I32, I64, Arguments, Global, Program, Shared, Value, Var, loop, when, where
+from gemmsmith.kernels.sm80.mma import Mma, Stages
+from gemmsmith.kernels.sm80.operands import Copier, Layout, Side
+from gemmsmith.lang import I32, I64, Arguments, Global, Program, Shared, Value, Var, loop, when
 from gemmsmith.lang.deferred import defer
 
 _RUN = 8  # values in a copy
@@ -22,7 +22,6 @@ _RUN = 8  # values in a copy
 
 def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
     """The bands must have a block for each tile."""
-    assert problem.a.storage
     a = Side(problem.a.dtype, kernel.block_m, not problem.a.is_transposed, False)
     b = Side.of(problem.b.transposed(), kernel.block_n)
     program = _program(kernel, a, b, Output.of(problem.result, reads=4, writes=4), block_of(problem.a)[1])
@@ -30,7 +29,7 @@ def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
         **bands.arguments(problem.a),
         **Output.arguments(problem.result),
         **Operand.arguments("b", problem.b.transposed()),
-        "values": problem.a.storage.arrays[0].region,
+        "values": lists_of(problem.a).values.region,
         "k": problem.k,
     }
     return Launch(program, bands.all_clusters, arguments)
@@ -67,14 +66,11 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: A
     corner = Place(arrays.batch.indices(work.batch), work.line * tile.block_m, work.strip * tile.block_n)
     window = Window(arrays, corner, arrays.rows, arrays.cols, lang.lift(0), whole_k)
     values = args.pointer("values", a.dtype)
-    row, col = tile.warp_corner()
 
-    a_layout, b_layout = Layout(a, block_k), Layout(b, block_k)
-    a_bytes = a_layout.lines * a_layout.pitch
-    stage_bytes = a_bytes + b_layout.lines * b_layout.pitch
-    memory = lang.shared(max(stages * stage_bytes, 2 * tile.threads * (tile.warp_n + 8)), align=128)
-    b_in = Copier("b", b_layout, tile.threads, args, window)
-    a_out, b_out = Fragments("a", a_layout, row, tile.warp_m), Fragments("b", b_layout, col, tile.warp_n)
+    shared = Stages(kernel, a, b)
+    memory, a_bytes, stage_bytes = shared.memory, shared.b_start, shared.bytes
+    b_in = Copier("b", shared.b, tile.threads, args, window)
+    a_out, b_out = shared.fragments()
     pitch, along = (block_cols, 1) if a.runs_along_k else (tile.block_m, tile.block_m)
     k_tiles = work.length * parts
     number, place = (Var(x) for x in lines.entry(work.start))
@@ -82,11 +78,9 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: A
     def fetch(k_tile: Value, stage: Value) -> None:
         with when(k_tile < k_tiles):
             inner = k_tile % parts * block_k
-            start, k = (
-                place.to(I64) * (tile.block_m * block_cols) + inner * along,
-                number * block_cols + inner,
-            )
-            _copy_part(memory + stage, a_layout, values, start, pitch, tile.threads)
+            start = place.to(I64) * (tile.block_m * block_cols) + inner * along
+            k = number * block_cols + inner
+            _copy_part(memory + stage, shared.a, values, start, pitch, tile.threads)
             b_in.copy(memory + stage + a_bytes, k, window.stop - k)
         lang.copy_async_commit()
         coming = lines.entry(work.start + (k_tile + 1) // parts)
@@ -108,6 +102,5 @@ def gemm(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int, args: A
                     a_out.load(stage, k, kernel.mma_k), b_out.load(stage + a_bytes, k, kernel.mma_k)
                 )
             filling.set(reading)
-            reading.set(where(reading == (stages - 1) * stage_bytes, 0, reading + stage_bytes))
-        lang.sync_block()  # or accumulators replace fragments that another warp has yet to read
-        acc.store(window, memory, row, col)
+            reading.set(shared.after(reading))
+        shared.store(acc, window)

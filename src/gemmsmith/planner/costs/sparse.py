@@ -5,9 +5,8 @@ from __future__ import annotations
 from gemmsmith.backends.device import Device
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.schedulers.block_sparse import block_of
+from gemmsmith.kernels.schedulers.block_sparse import block_of, format_of, lists_of
 from gemmsmith.kernels.simt.sparse import SparsePortable
-from gemmsmith.kernels.simt.sparse_operands import format_of, lists_of
 from gemmsmith.planner.costs.copies import adding_us
 
 
@@ -18,11 +17,8 @@ def tiles_of(kernel: SparsePortable, problem: Problem) -> tuple[int, int]:
 
 def microseconds(kernel: SparsePortable, problem: Problem, split: int, device: Device) -> float:
     """Return the time of all the work shared evenly, or of the longest tile if that is longer."""
-    form, (height, block_cols), (rows, cols) = (
-        format_of(problem.a),
-        block_of(problem.a),
-        tiles_of(kernel, problem),
-    )
+    form, (height, block_cols) = format_of(problem.a), block_of(problem.a)
+    rows, cols = tiles_of(kernel, problem)
     m, n, k, strips = kernel.block_m, kernel.block_n, kernel.block_k, cols * problem.a.batches
     r = device.rates.sparse
     # In clocks of an SM, which are also instructions of each thread.

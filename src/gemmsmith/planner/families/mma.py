@@ -15,7 +15,7 @@ from gemmsmith.kernels.sm80.mma import Mma
 from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, SHORT_K_BYTES, Side, row_alignment
 from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
-from gemmsmith.planner.choice import Choice
+from gemmsmith.planner.choice import Choice, with_pinned_tile
 from gemmsmith.planner.costs import packing
 from gemmsmith.planner.costs.tiled import mma_operations_per_us
 from gemmsmith.planner.families import tiled
@@ -49,6 +49,8 @@ _NARROW_TILES = (
 )
 _EIGHT_WARP_TILES = Tile(128, 64, 32, 32), Tile(64, 128, 32, 32)  # where the menu has none of that size
 _OPERATOR_TILES = Tile(128, 128, 64, 32), Tile(128, 64, 32, 32), *_SMALL_TILES, Tile(32, 64, 16, 32)
+# With 32-bit operands, a thread of the other tiles has so many copies that it would spill.
+_WIDE_OPERATOR_TILES = Tile(128, 64, 32, 32), Tile(32, 64, 16, 32)
 
 
 def architecture_refusal(device: Device) -> str | None:
@@ -189,32 +191,7 @@ def dense_menu(problem: Problem, device: Device, pins: Params) -> list[Mma]:
 
 
 def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = False) -> list[Mma]:
-    tiles: tuple[Tile, ...] = _WIDE_TILES if problem.a.dtype.itemsize > 2 or problem.precision else _TILES
-    if is_bare:
-        tiles = (*tiles, *_NARROW_TILES)
-        if _copied_bytes(problem) < VECTOR_BYTES or problem.operator.takes_complex:
-            tiles = tuple(x for x in tiles if x.warp_m * x.warp_n <= 32 * 32)  # the others would spill
-        if problem.sum_dtype != F64 or problem.k >= _LONG_K:  # with F64, one block has the SM to itself
-            tiles = (*tiles, *(x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in tiles)))
-    if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
-        tiles = tuple(
-            x for x in tiles if x.warp_m * x.warp_n * max(problem.sum_dtype.itemsize, 4) < 64 * 64 * 4
-        )
-    if terms := problem.operator.terms:  # its factors take registers too
-        words = len(terms.pairs) * problem.sum_dtype.itemsize // 4
-        is_light = words <= 2 and problem.a.dtype.itemsize == 2 and problem.k % 64 == 0
-        tallest = 64 if is_light and _divides(_OPERATOR_TILES[0], problem) else 32 if words < 4 else 16
-        tiles = tuple(x for x in _OPERATOR_TILES if x.warp_m <= tallest)
-        if problem.a.dtype.itemsize > 2:  # a thread of the others has so many copies that it would spill
-            tiles = tuple(x for x in tiles if x.threads >= x.block_m + x.block_n + 32)
-    if problem.a.storage and problem.b.storage:  # it would decode both at once, and spill
-        tiles = tuple(x for x in tiles if x.block_n > 64)
-    if problem.batch_invariant and problem.a.dtype != F64:  # it has no step of 64 bytes
-        tiles = tuple(x for x in tiles if x.block_m >= 32)
-    pinned = [x for x in tiles if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]
-    if not pinned:
-        sizes = ", ".join(f"{x.block_m} x {x.block_n}" for x in tiles)
-        raise ValueError(f"params: for this product, the mma kernel's block_m x block_n is one of {sizes}")
+    pinned = with_pinned_tile("mma", _tiles(problem, is_bare), pins)
     if pins.stages == 1:
         raise ValueError("params: the mma kernel needs 2 stages or more, not 1")
     kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages, is_bare))]
@@ -226,6 +203,36 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
             f"{device.shared_bytes:,} bytes of shared memory of {device.name}"
         )
     return kernels
+
+
+def _tiles(problem: Problem, is_bare: bool) -> list[Tile]:
+    is_wide, most = problem.a.dtype.itemsize > 2, _largest_warp_tile(problem, is_bare)
+    tiles: tuple[Tile, ...] = _WIDE_TILES if is_wide or problem.precision else _TILES
+    if problem.operator.terms:
+        tiles = _WIDE_OPERATOR_TILES if is_wide else _OPERATOR_TILES
+    found = [x for x in tiles + _NARROW_TILES * is_bare if x.warp_m * x.warp_n <= most]
+    if is_bare and (
+        problem.sum_dtype != F64 or problem.k >= _LONG_K
+    ):  # with F64, a block has the SM to itself
+        found += [x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in found)]
+    if problem.a.storage and problem.b.storage:  # a narrower tile would decode both at once, and spill
+        found = [x for x in found if x.block_n > 64]
+    if problem.batch_invariant and problem.a.dtype != F64:  # a shorter tile has no step of 64 bytes
+        found = [x for x in found if x.block_m >= 32]
+    return found
+
+
+def _largest_warp_tile(problem: Problem, is_bare: bool) -> int:
+    """Return how many elements a warp has registers for, beside those of its copies and users' functions."""
+    if terms := problem.operator.terms:
+        words = len(terms.pairs) * problem.sum_dtype.itemsize // 4
+        is_light = words <= 2 and problem.a.dtype.itemsize == 2 and problem.k % 64 == 0
+        return 32 * (64 if is_light and _divides(_OPERATOR_TILES[0], problem) else 32 if words < 4 else 16)
+    if is_bare and (_copied_bytes(problem) < VECTOR_BYTES or problem.operator.takes_complex):
+        return 32 * 32
+    if problem.a.storage or problem.b.storage or not all(_is_light(x) for x in problem.transforms if x):
+        return 32 * (32 if problem.sum_dtype.itemsize > 4 else 64)
+    return 64 * 64
 
 
 def _fitted(tile: Tile, problem: Problem, device: Device, stages: int | None, is_bare: bool) -> Mma | None:

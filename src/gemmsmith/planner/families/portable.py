@@ -11,7 +11,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.core.semirings import has_indices
 from gemmsmith.kernels.simt.portable import TILES, Portable
 from gemmsmith.lang import U64
-from gemmsmith.planner.choice import Choice
+from gemmsmith.planner.choice import Choice, with_pinned_tile
 from gemmsmith.planner.costs import packing
 from gemmsmith.planner.costs.tiled import portable_operations_per_us
 from gemmsmith.planner.families import tiled
@@ -46,14 +46,7 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[Portable]:
     ]
     kernels = [x for x in kernels if x.most_shared_bytes <= device.shared_bytes]
     most = max(_most_sum_registers(problem, device), kernels[-1].sum_registers)
-    kernels = [x for x in kernels if x.sum_registers <= most]
-    pinned = [x for x in kernels if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]
-    if not pinned:
-        tiles = ", ".join(f"{x.block_m} x {x.block_n}" for x in kernels)
-        raise ValueError(
-            f"params: for this product, the portable kernel's block_m x block_n is one of {tiles}"
-        )
-    return pinned
+    return with_pinned_tile("portable", [x for x in kernels if x.sum_registers <= most], pins)
 
 
 def _most_sum_registers(problem: Problem, device: Device) -> int:

@@ -13,7 +13,7 @@ from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.simt.small import PADDING_BYTES, Run, Small, copied_bytes
 from gemmsmith.kernels.simt.thin import Sharing, stand_in
 from gemmsmith.kernels.simt.thread_tile import ThreadTile, widest_vector
-from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
+from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated, with_pinned_tile
 from gemmsmith.planner.costs import small as costs
 from gemmsmith.planner.costs.thread_tile import loads_of, sum_registers
 from gemmsmith.planner.families import thin
@@ -69,24 +69,17 @@ def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
 
 def priced(problem: Problem, device: Device, pins: Params) -> list[Way]:
     """Return every way to run the product, the fastest first."""
-    ones = "stages", "split", "cluster_m", "cluster_n", "cluster_k", "lanes"
-    ways, fixed = [], {"swap": False, **dict.fromkeys(ones, 1)}
+    ones = dict.fromkeys(("stages", "split", "cluster_m", "cluster_n", "cluster_k", "lanes"), 1)
+    if pins.swap or any(ones.get(name, x) != x for name, x in pins.pinned().items()):
+        raise ValueError("params: the small kernel takes only block_m and block_n. Pin nothing else.")
+    ways = []
     for height, width in TILES:
         if found := _fitted(problem, height, width, device):
             kernel, tile, run = found
             params = updated(NO_PINS, kernel="small", block_m=height, block_n=width)
             work = costs.count(kernel, tile, run, problem, device)
             ways.append(Way(costs.microseconds(work, device.rates.small), params, kernel, run, work))
-    pinned = [
-        x for x in ways if pins.block_m in (None, x.kernel.height) and pins.block_n in (None, x.kernel.width)
-    ]
-    if not pinned or any(fixed.get(name, x) != x for name, x in pins.pinned().items()):
-        tiles = ", ".join(f"{x.kernel.height} x {x.kernel.width}" for x in ways) or "none"
-        raise ValueError(
-            f"params: for this product, the small kernel's block_m x block_n is one of {tiles}. "
-            "Pin nothing else."
-        )
-    return sorted(pinned, key=lambda x: x.time_us)
+    return sorted(with_pinned_tile("small", ways, pins, lambda x: x.params), key=lambda x: x.time_us)
 
 
 def _fitted(

@@ -9,11 +9,11 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.schedulers.block_sparse import block_of
+from gemmsmith.kernels.schedulers.block_sparse import block_of, format_of
 from gemmsmith.kernels.simt.sparse import SparsePortable
-from gemmsmith.kernels.simt.sparse_operands import LineOrder, format_of
+from gemmsmith.kernels.simt.sparse_operands import LineOrder
 from gemmsmith.lang import F32, F64
-from gemmsmith.planner.choice import Choice, reason_for
+from gemmsmith.planner.choice import Choice, reason_for, with_pinned_tile
 from gemmsmith.planner.costs.sparse import microseconds, tiles_of
 from gemmsmith.planner.families import partial_sums
 from gemmsmith.planner.launches import Launches
@@ -34,12 +34,7 @@ def menu(problem: Problem, device: Device, pins: Params) -> list[SparsePortable]
                 k = min(block_cols, 32 if m + n <= 160 else 16)
                 one_more = copies and n >= 128  # in narrower tiles, the teams' sums need those registers
                 kernels.append(SparsePortable(m, k, n, min(n, 64), resident + one_more, copies))
-    pinned = [x for x in kernels if pins.block_m in (None, x.block_m) and pins.block_n in (None, x.block_n)]
-    if not pinned:
-        tiles = ", ".join(f"{x.block_m} x {x.block_n}" for x in kernels)
-        raise ValueError(
-            f"params: for these blocks, the portable kernel's block_m x block_n is one of {tiles}"
-        )
+    pinned = with_pinned_tile("portable", kernels, pins)
     if problem.batch_invariant:  # the tile decides how teams share K
         return [min(pinned, key=lambda x: (x.block_m, abs(x.block_n - 128)))]
     return pinned

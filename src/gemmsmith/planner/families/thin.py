@@ -20,7 +20,7 @@ from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS
 from gemmsmith.kernels.simt.thin import Sharing, Thin, stand_in
 from gemmsmith.kernels.simt.thread_tile import ThreadTile, widest_vector
 from gemmsmith.lang.types import Array
-from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated
+from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated, with_pinned_tile
 from gemmsmith.planner.costs import thin as costs
 from gemmsmith.planner.costs.thread_tile import arithmetic_instructions, loads_of, sum_registers
 from gemmsmith.planner.families import mma, partial_sums
@@ -127,19 +127,14 @@ class Prices:
             blocks = min(6, 256 // (registers + -registers % 8))
             sizes = height, width, run, tile.step_k, unroll, blocks
             found.append((Thin(*sizes), (*sizes, arithmetic_instructions(tile, self.device), *a, *b, stored)))
-        pinned = [
-            x for x in found if pins.block_m in (None, x[0].height) and pins.block_n in (None, x[0].width)
-        ]
-        if not pinned:
-            tiles = ", ".join(f"{x.height} x {x.width}" for x, _ in found)
+        if not found:
             raise ValueError(
-                f"params: for this product, the thin kernel's block_m x block_n is one of {tiles}"
-                if found
-                else f"params: {pins.stages} stages of the thin kernel don't fit in registers. Use fewer."
+                f"params: {pins.stages} stages of the thin kernel don't fit in registers. Use fewer."
             )
+        pinned = with_pinned_tile("thin", found, pins, lambda x: x[0])
         # A tile of twice the result's height or width is never the fastest.
         rows, cols = (1 if self.problem.m == 1 else THREADS, self.problem.n)[:: -1 if self.swap else 1]
-        return [x for x in pinned if x[0].height < 2 * rows and x[0].width < 2 * cols] or pinned
+        return [x for x in pinned if x[0].block_m < 2 * rows and x[0].block_n < 2 * cols] or pinned
 
     def _shares(self, kernel: Thin, pins: Params) -> Iterator[tuple[int, int]]:
         """Yield the lanes and the parts."""
@@ -169,8 +164,8 @@ class Prices:
             NO_PINS,
             kernel="thin",
             swap=self.swap,
-            block_m=kernel.height,
-            block_n=kernel.width,
+            block_m=kernel.block_m,
+            block_n=kernel.block_n,
             stages=kernel.unroll,
             split=ceil_div(self.problem.k, span),
             lanes=lanes,
