@@ -156,6 +156,7 @@ NORMS = {
     "Llama's": (llama_norm, True),
     "Gemma's": (gemma_norm, True),
     "PyTorch's": (lambda h, gain: f.rms_norm(h, gain.shape, gain, 0.01), True),
+    "the gain first": (lambda h, gain: h * gain * (h * h).mean(-1, keepdim=True).add(0.01).rsqrt(), True),
     "over the tokens": (lambda h, gain: h * h.pow(2).mean(1, keepdim=True).rsqrt() * gain, False),
     "of other values": (lambda h, gain: h * (h + 1).pow(2).mean(-1, keepdim=True).rsqrt() * gain, False),
     "fourth powers": (lambda h, gain: h * h.pow(4).mean(-1, keepdim=True).rsqrt() * gain, False),

@@ -28,10 +28,6 @@ from gemmsmith.planner.search import prices_of, shared_waves, with_group
 MOST_BRANCHES = 6  # in one launch. Each has a copy of the kernel's code, which takes time to compile.
 
 
-class _Branch(Plan):
-    needs_time = False
-
-
 class JointPlan(Launches):
     def __init__(
         self, problems: Sequence[Problem], device: Device, pins: Params, overlap: Overlap = "none"
@@ -79,7 +75,7 @@ class JointPlan(Launches):
         plans, scratch = list[Plan](), list(self.scratch_bytes)
         for x in problems:
             x = replace(x, value_count=self.first_scratch_slot + len(scratch)) if scratch else x
-            plans.append(_Branch(x, self.device, pins, "none" if self.overlap == "none" else "any"))
+            plans.append(Plan(x, self.device, pins, "none" if self.overlap == "none" else "any"))
             scratch += plans[-1].scratch_bytes
         self.scratch_bytes = scratch
         return plans

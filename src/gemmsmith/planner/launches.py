@@ -84,8 +84,6 @@ def in_words(x: Launch, purpose: str) -> str:
 class Launches:
     """A list of launches that is being built. Its scratch buffers' slots follow the call's own values."""
 
-    needs_time = True  # false if nothing reads the `time_us` of its choices
-
     def __init__(self, problem: Problem) -> None:
         self.first_scratch_slot = problem.value_count
         self.max_sms = problem.max_sms

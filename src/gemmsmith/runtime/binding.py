@@ -31,12 +31,12 @@ def bind(
     is_single_product = len(launchers) == 1 and getattr(program.steps[0], "numbers", ()) is None
     if is_single_product and all(x.shape for x in program.buffers):
         allocators = [library.allocator(x.shape, x.dtype, x.device) for x in program.buffers]
-        return _one_step(launchers[0], allocators, stream, returns_tuple=returns_tuple)
+        return one_step(launchers[0], allocators, stream, returns_tuple=returns_tuple)
     results = () if spec.outs else program.results
     return _many_steps(program, launchers, results, library, stream, returns_tuple=returns_tuple)
 
 
-def _one_step(
+def one_step(
     launch: Launcher, allocators: Sequence[Allocator], stream: Callable[[], int], *, returns_tuple: bool
 ) -> BoundPlan:
     """Bind a Program of one step, whose launcher can take the call's own list of addresses."""

@@ -93,7 +93,7 @@ def _packed(launches: Launches, x: Matrix, name: str) -> Matrix:
 
 def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
     search = prices.search
-    best, time_us = (not launches.needs_time and search.named) or prices.best(problem.m)
+    best, time_us = search.named or prices.best(problem.m)
     params = with_group(best, search.device, search.pins)
     count, group = parts_of(params), params.group or 1
     launch_of = partial(_launch, best, count, group, search.device)

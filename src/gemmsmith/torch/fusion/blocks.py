@@ -44,7 +44,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or kwargs or not args or (place := place_of(args[0])) is None:
+        if kwargs or not args or (place := place_of(args[0])) is None:
             return forward(self, *args, **kwargs)
         key: tuple[Any, ...] = place, is_autocasting(), torch.is_grad_enabled()
         for x in args:

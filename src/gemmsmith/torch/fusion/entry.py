@@ -6,6 +6,7 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -45,7 +46,7 @@ def _fused_class(own: Any, way: str, original: Any) -> type:
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if own.forward is original:  # a program may patch the class at any time
+        if own.forward is original and not torch.compiler.is_compiling():  # a program may patch the class
             return fused(self, *args, **kwargs)
         return own.forward(self, *args, **kwargs)
 

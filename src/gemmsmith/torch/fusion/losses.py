@@ -28,11 +28,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if position < len(args) else kwargs.get(name)
-        if (
-            labels is None
-            or torch.compiler.is_compiling()
-            or not Guards(self).is_bare_layer(layer := _head_of(self))
-        ):
+        if labels is None or not Guards(self).is_bare_layer(layer := _head_of(self)):
             return forward(self, *args, **kwargs)
         heads = []
 

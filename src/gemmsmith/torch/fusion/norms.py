@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from gemmsmith.arrays import library_of
 from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.core.view import View
 from gemmsmith.frontends.torch.autograd import wants_gradient
-from gemmsmith.frontends.torch.dispatch import remember
-from gemmsmith.frontends.torch.guards import Recognizer, recognizer
+from gemmsmith.frontends.torch.dispatch import add_shortcut, with_shortcuts
+from gemmsmith.frontends.torch.guards import recognizer
 from gemmsmith.kernels.copies import norm as kernel
+from gemmsmith.runtime.binding import BoundPlan, one_step
 from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.torch.choice import is_on_hopper
 
@@ -42,19 +42,21 @@ def layer_norm(module: Any, x: Any) -> Any:
 
 def by_our_kernel(x: Any, weight: Any, epsilon: float, offset: float, bias: Any = None) -> Any:
     """Return the norm from our kernel, or None if the kernel can't take these tensors."""
-    tensors, shortcuts = [x, weight] if bias is None else [x, weight, bias], current.get().shortcuts
-    if wants_gradient(tensors):
+    return _run(
+        (kernel, epsilon, offset, bias is None), [x, weight] if bias is None else [x, weight, bias], ()
+    )
+
+
+@with_shortcuts
+def _run(key: Any, settings: Any, tensors: list[Any], *_: Any) -> Any:
+    if not (recognize := key and recognizer(tensors, ())):
         return None
-    known = shortcuts.get(key := (kernel, x.shape, x.dtype, x.get_device(), epsilon, offset, len(tensors)))
-    if known is None or not (addresses := known[0](tensors)):
-        if (known := _bound(tensors, epsilon, offset)) is None:
-            return None
-        remember(shortcuts, key, known)
-        addresses = known[0](tensors)
-    return known[1](addresses)
+    plan = None if wants_gradient(tensors) else _bound(tensors, *settings[1:3])
+    add_shortcut(current.get().shortcuts, key, recognize, plan or (lambda *_: None))
+    return plan and plan(tensors, recognize(tensors), ())
 
 
-def _bound(tensors: list[Any], epsilon: float, offset: float) -> tuple[Recognizer, Callable[..., Any]] | None:
+def _bound(tensors: list[Any], epsilon: float, offset: float) -> BoundPlan | None:
     x, weight, *_ = tensors
     row_bytes = weight.numel() * weight.itemsize
     if any((y.shape, y.dtype, y.device) != (x.shape[-1:], x.dtype, x.device) for y in tensors[1:]):
@@ -63,8 +65,7 @@ def _bound(tensors: list[Any], epsilon: float, offset: float) -> tuple[Recognize
         return None
     if (rows := x.numel() // len(weight)) > _MOST_ROWS or row_bytes > kernel.MOST_ROW_BYTES:
         return None
-    recognize = recognizer(tensors, ())
-    if not recognize or row_bytes % VECTOR_BYTES or any(y.data_ptr() % VECTOR_BYTES for y in tensors):
+    if row_bytes % VECTOR_BYTES or any(y.data_ptr() % VECTOR_BYTES for y in tensors):
         return None
     library = library_of(type(x))
     view = View.of(library, library.describe(x))
@@ -74,14 +75,5 @@ def _bound(tensors: list[Any], epsilon: float, offset: float) -> tuple[Recognize
     assert backend is not None
     bias = regions[2] if len(tensors) > 2 else None
     start = backend.bind([kernel.launch(regions[0], regions[1], bias, regions[-1], epsilon, offset)])
-    allocate, stream = (
-        library.allocator(view.shape, view.dtype, view.device),
-        library.stream_getter(view.device),
-    )
-
-    def run(addresses: list[int]) -> Any:
-        y, address = allocate()
-        start([*addresses, address], stream())
-        return y
-
-    return recognize, run
+    allocator = library.allocator(view.shape, view.dtype, view.device)
+    return one_step(start, [allocator], library.stream_getter(view.device), returns_tuple=False)

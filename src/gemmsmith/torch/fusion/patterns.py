@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -129,21 +130,24 @@ def _replay(steps: list[Node], parameters: list[Node], *given: Any) -> Any:
 
 def fold_norm(nodes: list[Node], result: Node) -> None:
     """If the whole method is an RMS norm, leave one call for it."""
-    x, weight, normalized, is_offset = nodes[0], None, _uncast(result), False
-    for first, second in _factors(normalized):
-        if first.kind == "add" and _with_number(first)[1] == 1:  # Gemma stores the weight less 1
-            first, is_offset = _with_number(first)[0], True
-        if first.kind == "parameter" and len(first.shape) == 1 and first.dtype == x.dtype:
-            weight, normalized = first, second
-            break
-        is_offset = False
-    found = [_epsilon(root, x) for first, root in _factors(normalized) if first is x]
-    epsilon = next(filter(None, found), None)
+    x = nodes[0]
     is_narrowed = any(y.kind == "cast" and y.dtype not in (x.dtype, torch.float32) for y in nodes)
     has_others = any(y.kind in ("layer", "module", "dropout") for y in nodes)
-    if epsilon and weight and not (is_narrowed or has_others) and x.dtype == result.dtype in _FLOATS:
-        result.become(Node("norm", norm, (x, weight, float(epsilon), float(is_offset))))
-        nodes[:] = [*(y for y in nodes if y.kind == "input"), weight, result]
+    if not (is_narrowed or has_others) and (arguments := norm_of(x, result)):
+        result.become(Node("norm", norm, (x, *arguments)))
+        nodes[:] = [*(y for y in nodes if y.kind == "input"), arguments[0], result]
+
+
+def norm_of(x: Node, result: Node) -> tuple[Node, float, float] | None:
+    """Match `x * rsqrt(mean(x * x) + epsilon) * (weight + offset)`, and return the last three."""
+    if len(factors := _factors(result)) != 3 or not x.dtype == result.dtype in _FLOATS:
+        return None
+    for first, root, gain in permutations(factors):
+        weight, offset = _with_number(gain) if gain.kind == "add" else (gain, 0)  # Gemma's offset is 1
+        is_weight = weight.kind == "parameter" and len(weight.shape) == 1 and weight.dtype == x.dtype
+        if first is x and is_weight and offset in (0, 1) and (epsilon := _epsilon(root, x)):
+            return weight, float(epsilon), float(offset)
+    return None
 
 
 def fold_layer_norms(nodes: list[Node], guards: Guards) -> None:
@@ -165,12 +169,10 @@ def _uncast(node: Node) -> Node:
     return _uncast(node.args[0]) if node.kind == "cast" else node
 
 
-def _factors(node: Node) -> list[tuple[Node, Node]]:
-    """Return a product's two tensors in both orders."""
-    if node.kind != "mul" or len(node.inputs) != 2:
-        return []
-    first, second = map(_uncast, node.inputs)
-    return [(first, second), (second, first)]
+def _factors(node: Node, depth: int = 2) -> list[Node]:
+    node = _uncast(node)
+    is_product = depth and node.kind == "mul" and len(node.inputs) == 2
+    return [y for x in node.inputs for y in _factors(x, depth - 1)] if is_product else [node]
 
 
 def _with_number(node: Node) -> tuple[Node, Any]:
@@ -192,6 +194,6 @@ def _epsilon(root: Node, x: Node) -> float | None:
     square = _uncast(mean.args[0])
     is_power = square.kind == "pow" and _with_number(square) == (x, 2)
     is_square = (
-        is_power or (x, x) in _factors(square) or (square.kind == "square" and _uncast(square.args[0]) is x)
+        is_power or _factors(square) == [x, x] or (square.kind == "square" and _uncast(square.args[0]) is x)
     )
     return epsilon if is_square else None

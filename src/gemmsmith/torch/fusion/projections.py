@@ -56,7 +56,7 @@ def recognizes(module: Any, forward: Callable[..., Any]) -> bool:
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (groups := plan_for(self, None, _groups, forward)):
+        if not (groups := plan_for(self, None, _groups, forward)):
             return forward(self, *args, **kwargs)
         results: dict[Any, tuple[Any, Any]] = {}
 

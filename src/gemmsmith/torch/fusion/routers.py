@@ -137,7 +137,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         return _router(module, forward, x.dtype, guards) if x.dtype in _DTYPES and is_on_hopper(x) else None
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or kwargs or len(args) != 1 or (place := place_of(*args)) is None:
+        if kwargs or len(args) != 1 or (place := place_of(*args)) is None:
             return forward(self, *args, **kwargs)
         (x,), is_differentiated = args, torch.is_grad_enabled() or forward_ad._current_level >= 0
         if is_differentiated or is_autocasting() or is_watched(x) or x.is_nested:

@@ -197,9 +197,13 @@ class Weight(nn.Module):  # type: ignore[misc]
     def _is_current(self) -> bool:
         """Return whether the operand reads the present parts, which offloading and `functional_call` swap.
 
-        Every call asks, so this avoids `nn.Module.__getattr__`.
+        Every call asks, so this avoids `nn.Module.__getattr__` for the parts that are buffers.
         """
-        raise NotImplementedError
+        held = self._buffers
+        for name, x in self._made_of.items():
+            if (held[name] if name in held else getattr(self, name)) is not x:
+                return False
+        return True
 
     def _store(self, dense: Any) -> None:
         raise NotImplementedError

@@ -37,15 +37,6 @@ class CodedWeight(Weight):
     def format_name(self) -> str:
         return f"{len(self.table).bit_length() - 1}-bit codebook"
 
-    def _is_current(self) -> bool:
-        held, used = self._buffers, self._made_of
-        return (
-            (self._parameters or held)["codes"] is used["codes"]
-            and held["table"] is used["table"]
-            and held["scales"] is used["scales"]
-            and held["form"] is used["form"]
-        )
-
     @staticmethod
     def _parts_of(matrix: Codebook) -> Parts:
         if matrix.is_transposed:

@@ -71,14 +71,6 @@ class PackedWeight(Weight):
     def format_name(self) -> str:
         return "packed" if self._matrix is None else str(self._matrix.format)
 
-    def _is_current(self) -> bool:
-        held, used = self._buffers, self._made_of
-        return (
-            (self._parameters or held)["codes"] is used["codes"]
-            and held["scales"] is used["scales"]
-            and held["form"] is used["form"]
-        )
-
     @staticmethod
     def _parts_of(matrix: QuantizedWeight) -> Parts:
         if matrix.metadata["transposed"]:

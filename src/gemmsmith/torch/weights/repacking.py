@@ -20,17 +20,17 @@ def requantize(old: QuantizedWeight, weight: Any) -> QuantizedWeight:
     """Return a matrix with arrays like those of `old` that holds `weight`."""
     before = old.dequantize(torch.float32)
     target = torch.where(weight == before.to(weight.dtype), before, weight.float())
-    grid = _Grid(old.unpacked(), before, target)
-    chosen = grid.best_scales(grid.old)
+    grid = Grid(old.unpacked(), before, target)
+    chosen = grid.best_scales(grid.old, grid.spanning())
     best = grid.encode(chosen, 0.5)
     if (shared := _with_new_factors(grid.old, grid.wanted_scales())) is not None:
-        other = grid.best_scales(shared)
+        other = grid.best_scales(shared, grid.spanning())
         if is_much_closer(refitted := grid.encode(other, 0.5), best, target):
             chosen, best = other, refitted
     return keeping_the_update(best, lambda x: grid.encode(chosen, x), grid.target.shape, before, target)  # type: ignore[no-any-return]
 
 
-class _Grid:
+class Grid:
     """Rounds to the format's values. Its tensors are [blocks down, blocks across, block], zero-padded."""
 
     def __init__(self, old: Arguments, before: Any, target: Any) -> None:
@@ -42,15 +42,15 @@ class _Grid:
         self.table, self.old_scales = _values(old, target.device), _floats(old)
 
     def wanted_scales(self) -> Any:
-        return torch.where(self.is_changed, self._spanning()[0], self.old_scales)
+        return torch.where(self.is_changed, self.spanning()[0], self.old_scales)
 
-    def best_scales(self, shared: Arguments) -> Arguments:
-        """Return `shared` with each block's best scale and zero point. The old ones win ties."""
+    def best_scales(self, shared: Arguments, fitted: tuple[Any, Any]) -> Arguments:
+        """Return `shared` with each block's best scale and zero point, such as the old or the `fitted`."""
         zeros = self.old.get("zero_points")
         entries = self._entries(self.old_codes, zeros) * self.inside
         least_squares = ((entries * self.target).sum(2) / entries.square().sum(2)).nan_to_num()
         kept = self.old if shared is self.old else _with_scales(shared, self.old_scales, zeros)
-        candidates = kept, _with_scales(shared, least_squares, zeros), _with_scales(shared, *self._spanning())
+        candidates = kept, _with_scales(shared, least_squares, zeros), _with_scales(shared, *fitted)
         errors = []
         for x in candidates:
             decoded = self._entries(self._codes(x, 0.5), x.get("zero_points")) * _floats(x)[..., None]
@@ -59,15 +59,17 @@ class _Grid:
         names = [name for name in ("scales", "zero_points") if name in self.old]
         return shared | {x: torch.stack([y[x] for y in candidates]).gather(0, choice)[0] for x in names}
 
-    def encode(self, chosen: Arguments, thresholds: Any) -> QuantizedWeight:
+    def codes(self, chosen: Arguments, thresholds: Any) -> Any:
+        """Return a byte for each element of the matrix."""
         codes = self._codes(chosen, thresholds).unflatten(2, self.block).transpose(1, 2)
         codes = codes.flatten(2).flatten(0, 1)[: self.shape[0], : self.shape[1]]
-        if "order" in chosen:
-            codes = codes[:, chosen["order"].argsort()]
-        arguments: Arguments = chosen | {"codes": codes, "dtype": "float32"}
+        return codes[:, chosen["order"].argsort()] if "order" in chosen else codes
+
+    def encode(self, chosen: Arguments, thresholds: Any) -> QuantizedWeight:
+        arguments: Arguments = chosen | {"codes": self.codes(chosen, thresholds), "dtype": "float32"}
         return QuantizedWeight(**arguments)
 
-    def _spanning(self) -> tuple[Any, Any]:
+    def spanning(self) -> tuple[Any, Any]:
         """Return the least scales that clip nothing, and their zero points."""
         low, high = self.target.amin(2).clamp(max=0), self.target.amax(2).clamp(min=0)
         if "zero_points" not in self.old:
@@ -107,7 +109,7 @@ def _values(weight: Arguments, device: Any) -> Any:
         return torch.arange(2 ** BITS[format], device=device).float() - 2 ** (BITS[format] - 1)
     if format == "fp8":
         return _e4m3(device)
-    return weight["table"] if format == "nf4" else torch.tensor(E2M1, device=device)
+    return weight["table"] if "table" in weight else torch.tensor(E2M1, device=device)
 
 
 def _scale_levels(weight: Arguments) -> tuple[Any, Any, Any]:

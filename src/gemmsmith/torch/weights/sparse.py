@@ -37,15 +37,6 @@ class SparseWeight(Weight):
     def format_name(self) -> str:
         return "block-sparse"
 
-    def _is_current(self) -> bool:
-        held, used, parameters = self._buffers, self._made_of, self._parameters
-        return (
-            (parameters["values"] if parameters else self.values) is used["values"]  # FSDP takes it out
-            and held["indices"] is used["indices"]
-            and held["indptr"] is used["indptr"]
-            and held["form"] is used["form"]
-        )
-
     def _versions(self) -> list[int]:
         """Return the pattern's version counters.
 
