@@ -197,3 +197,15 @@ def test_einsum_takes_more_labels_than_there_are_letters():
     subscripts = ",".join(map(str.__add__, labels, labels[1:]))
     np.testing.assert_array_equal(gs.einsum(subscripts, *[swap] * 55), swap)
     np.testing.assert_array_equal(gs.einsum(*(x for i in range(55) for x in (swap, [i, i + 1]))), swap)
+
+
+def test_a_repeated_product_of_vectors_has_gradients_for_new_arrays_and_numbers():
+    torch = pytest.importorskip("torch")
+
+    def scaled_dot(a, b, factor):
+        return gs.matmul(a, b, epilogue=lambda acc: acc * factor)
+
+    x, y = (torch.arange(5.0).add(i).requires_grad_() for i in (1, 3))
+    for a, b, factor in (x, x, 2.0), (x, y, 3.0), (y, x, -1.0):
+        found, expected = (torch.autograd.grad(z, x) for z in (scaled_dot(a, b, factor), a @ b * factor))
+        assert torch.equal(*found, *expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, Protocol, TypeAlias
 
@@ -61,9 +61,9 @@ class Library(Protocol):
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Allocator:
         """Return a function that allocates row-major arrays on the current stream."""
 
-    def step_allocators(self, sizes: Sequence[int], device: int) -> list[Allocator]:
-        """Return allocators for the scratch memory of one step, which the next step may use again."""
-        return [self.scratch_allocator(size, device) for size in sizes]
+    def step_allocator(self, size: int, device: int) -> Allocator:
+        """Return an allocator for the scratch memory of one step, which the next step may use again."""
+        return self.scratch_allocator(size, device)
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
         """Return an allocator of bytes that are freed as soon as the kernels that use them are launched."""

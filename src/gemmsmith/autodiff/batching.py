@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
-from gemmsmith.autodiff.operations import Framework
+from gemmsmith.autodiff.operations import Framework, Operations, Tape
 from gemmsmith.core import subscripts
 from gemmsmith.core.call import Call, Operand, Spec, as_operand, formats_of, leaves
 from gemmsmith.core.reductions import output_shapes, reductions_of
@@ -23,21 +24,40 @@ def has_vectors(call: Call) -> bool:
 def run_as_matrices(framework: Framework, call: Call) -> Any:
     """Run a product that has a vector operand, by treating the vector as a one-row or one-column matrix."""
     shapes = output_shapes(call)
+    return _reshaped(framework.run(*_as_matrices(Operations(framework), call).flatten()), shapes)
+
+
+def runner_as_matrices(
+    framework: Framework, spec: Spec, arrays: Sequence[Any]
+) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    """Return a quick `run_as_matrices` for any numbers, and arrays with the shapes of these distinct ones."""
+    tape, call = Tape(framework, arrays), spec.bind(arrays)
+    shapes, (of_matrices, views, _) = output_shapes(call), _as_matrices(tape, call).flatten()
+    viewed = tape.replayer(views)
+    return lambda given, numbers: _reshaped(framework.run(of_matrices, viewed([*given]), numbers), shapes)
+
+
+def _as_matrices(ops: Operations, call: Call) -> Call:
+    def with_axis(add_axis: Callable[[Any], Any], x: Any) -> Any:
+        data, is_transposed = _dense(x)
+        return ops.apply(lambda y: add_axis(as_array(Operand(y, is_transposed))), data)
+
     call = _with_axes_from_end(call, call, -1 if len(call.bs[0].shape) == 1 else 0)
     if len(call.bs[0].shape) == 1:
-        call = call.with_matrices(as_array, b=True, result=True)
-        call = call.with_matrices(lambda x: x[..., None], b=True, result=True)
+        call = call.with_matrices(partial(with_axis, lambda x: x[..., None]), b=True, result=True)
     if len(call.a.shape) == 1:
-        call = call.with_matrices(as_array, a=True, result=True)
-        call = call.with_matrices(lambda x: x[..., None, :] if x.ndim else x, a=True, result=True)
-        call = _with_row_axis_last(call)
-    found = framework.run(*call.flatten())
+        as_row = partial(with_axis, lambda x: x[..., None, :] if x.ndim else x)
+        call = _with_row_axis_last(ops, call.with_matrices(as_row, a=True, result=True))
+    return call
+
+
+def _reshaped(found: Any, shapes: Sequence[tuple[int, ...]]) -> Any:
     if type(found) is not tuple:
         return found.reshape(shapes[0])
     return tuple([x.reshape(shape) for x, shape in zip(found, shapes, strict=True)])
 
 
-def _with_row_axis_last(call: Call) -> Call:
+def _with_row_axis_last(ops: Operations, call: Call) -> Call:
     """Move the new row axis to the end of each array that only meets values whose columns are gone."""
     if not reduces(call.epilogue.expression):
         return call
@@ -48,7 +68,10 @@ def _with_row_axis_last(call: Call) -> Call:
         if arithmetic and reductions[first][1:] == (-1, False)
         for i in set(arithmetic.arrays) - set(parts.values.arrays)
     }
-    arrays = [x.mT if i in moved and x.ndim else x for i, x in enumerate(call.epilogue.arrays)]
+    arrays = [
+        ops.apply(lambda y: y.mT, x) if i in moved and x.ndim else x
+        for i, x in enumerate(call.epilogue.arrays)
+    ]
     return call._replace(epilogue=call.epilogue._replace(arrays=tuple(arrays)))
 
 
@@ -146,8 +169,12 @@ def _needing_the_axis(spec: Spec, batched: Collection[int]) -> list[Any]:
 
 def as_array(x: Any) -> Any:
     """Return a dense matrix as the framework's own array, with any transposition made by the framework."""
-    if type(x) is not Operand:
-        return x
-    if x.parts:
+    data, is_transposed = _dense(x)
+    return data if not (is_transposed and data.ndim) else data.mT if data.ndim > 1 else data[:, None]
+
+
+def _dense(x: Any) -> tuple[Any, bool]:
+    """Return a matrix's array, and whether it is transposed."""
+    if (x := as_operand(x)).parts:
         raise TypeError(f"this product of a vector can't read a {x.parts[0].kind.name} in a function")
-    return x.data if not (x.transposed and x.data.ndim) else x.data.mT if x.data.ndim > 1 else x.data[:, None]
+    return x.data, x.transposed

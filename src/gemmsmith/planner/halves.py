@@ -18,6 +18,7 @@ from gemmsmith.planner.launches import Launches
 
 _MARGIN = 1.15  # by which the fast way must seem to win, since the cost models err
 _CHECKED_ROW_US = 1e-4
+_LAUNCHING_US = 30  # The host takes this long for both ways' launches, so an eager call can't be quicker.
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -29,7 +30,7 @@ def is_faster(problem: Problem, device: Device, time_of: Callable[[Problem], flo
     rows = problem.m * problem.a.batches + problem.n * problem.b.batches
     # Beside the copies and the product there are two more launches: the check, and the skipped plain way.
     time_us = copies.passes_us(trial.copies, [time_of(fast), rows * _CHECKED_ROW_US, 0.0], device)
-    return _MARGIN * time_us < time_of(problem) < math.inf
+    return max(_MARGIN * time_us, _LAUNCHING_US) < time_of(problem) < math.inf
 
 
 def in_halves(launches: Launches, problem: Problem) -> tuple[Problem, Region]:

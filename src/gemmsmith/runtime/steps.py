@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays import CPU, Allocator, Library, is_complex
+from gemmsmith.arrays import CPU, Library, is_complex
 from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.backends.interface import Backend, Launch, Launcher
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
+from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import activations, mirror, permute
 from gemmsmith.lowering.batch_axes import for_kernels
 from gemmsmith.lowering.program import Copy, Mirror, Product, Quantize
@@ -26,6 +28,7 @@ from gemmsmith.runtime import on_numpy, overlaps
 
 FALLBACK_GPU = MODELS["sm_90"]  # is simulated for CPU arrays whose product only a kernel can compute
 _NO_PINS = Params()
+_SCRATCH_ALIGNMENT = 256  # bytes
 
 
 def needs_kernel(problem: Problem) -> bool:
@@ -141,14 +144,14 @@ def _launcher(step: Product, library: Library, backend: Backend, waits: bool, ov
         return lambda values, stream: other(values[:count], stream)
 
     launch = backend.bind(plan.launches, replan, None if waits else plan)
-    scratch = library.step_allocators(plan.scratch_bytes, device)
-    return _with_scratch(launch, scratch) if scratch else launch
+    if not plan.scratch_bytes:
+        return launch
+    *offsets, size = accumulate([round_up(x or 1, _SCRATCH_ALIGNMENT) for x in plan.scratch_bytes], initial=0)
+    allocate = library.step_allocator(size, device)
 
-
-def _with_scratch(launch: Launcher, allocators: Sequence[Allocator]) -> Launcher:
     def allocate_and_launch(values: Sequence[Any], stream: int) -> None:
-        buffers = [allocate() for allocate in allocators]  # kept until their kernels are in the stream
-        launch([*values, *[address for _, address in buffers]], stream)
+        _memory, address = allocate()  # it is kept until the kernels are in the stream
+        launch([*values, *[address + x for x in offsets]], stream)
 
     return allocate_and_launch
 

@@ -108,25 +108,16 @@ class Workspace(Library):
         self.scratch_address, self.scratch_bytes = scratch_address, 0
         self._has_buffers = False  # true once there is memory that lives from one step to another
 
-    def step_allocators(self, sizes: Sequence[int], device: int) -> list[Allocator]:
-        """Return allocators for one step's scratch memory.
-
-        Steps are bound before the buffers between them, so all steps share the start of the scratch memory.
-        """
+    def step_allocator(self, size: int, device: int) -> Allocator:
+        """Steps are bound before the buffers between them, so they all share the start of the scratch."""
         if self._has_buffers:
-            return super().step_allocators(sizes, device)
-        used, self.scratch_bytes = self.scratch_bytes, 0
-        allocators = list(map(self._next_allocator, sizes))
-        self.scratch_bytes = max(used, self.scratch_bytes)
-        return allocators
+            return self.scratch_allocator(size, device)
+        self.scratch_bytes = max(self.scratch_bytes, size)
+        return lambda: (None, self.scratch_address)
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
-        self._has_buffers = True
-        return self._next_allocator(size)
-
-    def _next_allocator(self, size: int) -> Allocator:
-        address = self.scratch_address + self.scratch_bytes
-        self.scratch_bytes += round_up(max(size, 1), _ALIGNMENT)
+        address, self._has_buffers = self.scratch_address + self.scratch_bytes, True
+        self.scratch_bytes += round_up(size or 1, _ALIGNMENT)
         return lambda: (None, address)
 
     def stream(self, device: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gemmsmith.arrays import library_of
-from gemmsmith.autodiff.batching import has_vectors, run_as_matrices
+from gemmsmith.autodiff.batching import has_vectors, runner_as_matrices
 from gemmsmith.autodiff.derivative import refusal
 from gemmsmith.core.branches import has_different_widths
 from gemmsmith.core.call import Operand, Part, Spec
@@ -127,7 +127,8 @@ def _differentiable(
     if not spec.outs and has_vectors(spec.bind(tensors)):
         bind(spec)  # so that errors name the shapes that the caller gave
         autograd.derivative_for(spec, tensors, [x.requires_grad for x in tensors])
-        return lambda given, _, numbers: run_as_matrices(PYTORCH, spec.bind(given, numbers))
+        as_matrices = runner_as_matrices(PYTORCH, spec, [x.detach() for x in tensors])
+        return lambda given, _, numbers: as_matrices(given, numbers)
     if not spec.outs and has_different_widths(spec.bind(tensors)):
         return branches.with_gradients(PYTORCH, spec, tensors, bind, apply)
     node = Node(PYTORCH, spec, tensors, bind)

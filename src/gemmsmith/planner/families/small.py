@@ -22,9 +22,11 @@ from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 KERNELS: tuple[str, ...] = ("small",)
 
 # A thread's tile, and the threads of a block.
-TILES = {(1, 1): 256, (4, 1): 256, (1, 4): 256, (2, 2): 256, (4, 4): 256, (8, 4): 128}
+TILES = {(1, 1): 256, (4, 1): 256, (1, 4): 256, (2, 2): 256, (3, 3): 256, (4, 4): 256, (8, 4): 128}
 _MOST_SUM_REGISTERS, _LOADED_REGISTERS = 64, 48
 _SHARED_ELEMENTS, _MOST_SHARED_BYTES = 8192, 60 * 1024
+# With a B of so few elements, a block has 128 threads. An SM then holds more, and some are always loading.
+_TINY_ELEMENTS = 256
 _FEWEST_ROWS = 1024  # in all the matrices together
 
 
@@ -86,16 +88,17 @@ def _fitted(
     problem: Problem, height: int, width: int, device: Device
 ) -> tuple[Small, ThreadTile, Run] | None:
     step_k = math.gcd(problem.k, max(widest_vector(problem.a), widest_vector(problem.b.transposed())))
-    tile, threads = ThreadTile.of(problem, height, width, step_k), TILES[height, width]
+    threads = 128 if problem.n * problem.k <= _TINY_ELEMENTS else TILES[height, width]
+    tile = ThreadTile.of(problem, height, width, step_k)
     while sum(x.registers for x in loads_of(tile)) > _LOADED_REGISTERS and tile.step_k > 1:
         tile = ThreadTile.of(problem, height, width, tile.step_k // 2)
     accumulators = sum_registers(tile)
-    room = _SHARED_ELEMENTS * problem.a.dtype.itemsize
+    room = _SHARED_ELEMENTS * problem.a.dtype.itemsize * threads // TILES[height, width]
     room = max(min(room, _MOST_SHARED_BYTES), 4 * accumulators * threads)
     run = _run(problem, height, threads // ceil_div(problem.n, width), room, device)
     if not run or accumulators > _MOST_SUM_REGISTERS or room + PADDING_BYTES > device.shared_bytes:
         return None
-    registers = round_up(max(64, accumulators + sum(x.registers for x in loads_of(tile)) + 32), 8)
+    registers = round_up(max(48, accumulators + sum(x.registers for x in loads_of(tile)) + 32), 8)
     by_memory = device.shared_bytes_per_multiprocessor // (room + PADDING_BYTES + RESERVED_SHARED_BYTES)
     blocks = max(1, min(by_memory, 2**16 // (registers * threads)))
     return Small(height, width, tile.step_k, threads, room + PADDING_BYTES, blocks), tile, run
