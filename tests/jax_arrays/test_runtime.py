@@ -153,7 +153,7 @@ def test_the_gpus_handler_with_the_simulator_for_a_gpu(on_cpu, monkeypatch):
     assert taken
     assert simulator.launches
     handler.bound_on.cache_clear()
-    handler._runners.clear()
+    handler._devices.clear()
 
 
 @pytest.mark.exhaustive

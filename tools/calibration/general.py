@@ -66,10 +66,8 @@ def _ranked(family, problem, device):
     """Return each way's expected time and params, the fastest first."""
     pins = gs.Params()
     choice, copies_us = _planned(family, problem, device, pins)
-    if family is thin:
-        ways = thin.prices_of(problem, device, pins).ranked(problem.m)
-    elif family is small:
-        ways = small.priced(problem, device, pins)
+    if family in (thin, small):
+        ways = family.priced(problem, device, pins)
     elif family in MENUS:
         ways = tiled.priced(family.KERNELS[0], MENUS[family], choice.problem, device, pins)
     else:

@@ -12,11 +12,14 @@ from gemmsmith.arrays.interface import Allocator, Description, Library
 from gemmsmith.backends.cuda.memory import StreamMemory
 from gemmsmith.lang.types import Array, DType
 
-_alloc, _current_device, _current_stream = (
-    cupy.cuda.alloc,
-    cupy.cuda.runtime.getDevice,
-    cupy.cuda.get_current_stream,
-)
+_current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+
+
+def _allocated(size: int, device: int) -> Any:
+    if _current_device() == device:
+        return cupy.cuda.alloc(size)
+    with cupy.cuda.Device(device):
+        return cupy.cuda.alloc(size)
 
 
 class _CuPy(Library):
@@ -31,26 +34,18 @@ class _CuPy(Library):
         size = math.prod(shape) * dtype.itemsize
 
         def allocate() -> tuple[Any, int]:
-            if _current_device() != device:
-                with cupy.cuda.Device(device):
-                    return allocate()
-            memory = _alloc(size)
+            memory = _allocated(size, device)
             return cupy.ndarray(shape, dtype, memory), memory.ptr  # `cupy.empty` refuses fp8
 
         return allocate
 
     def scratch_allocator(self, size: int, device: int) -> Allocator:
         def allocate() -> tuple[Any, int]:
-            if _current_device() != device:
-                with cupy.cuda.Device(device):
-                    return allocate()
             stream = _current_stream(device)
             if stream.ptr and stream.is_capturing():  # the default stream can't be captured
                 # CuPy's pool knows nothing of graphs, and would give these bytes to an array between replays.
-                memory = StreamMemory(size, device, stream.ptr)
-                return memory, memory.address
-            memory = _alloc(size)
-            return memory, memory.ptr
+                return (memory := StreamMemory(size, device, stream.ptr)), memory.address
+            return (pooled := _allocated(size, device)), pooled.ptr
 
         return allocate
 

@@ -55,18 +55,12 @@ class Prices:
                 tile = (x.block_n, x.block_m) if swap else (x.block_m, x.block_n)
                 if swaps.setdefault(tile, swap) != swap:
                     continue
-                rates = (
-                    x.block_k,
-                    steps_of(x)[1],
-                    x.stages,
-                    x.resident_blocks,
-                    x.operations_per_us,
-                    x.threads,
-                    name == "portable",
-                )
+                rates = *steps_of(x), x.stages, x.resident_blocks, x.operations_per_us, x.threads
                 for parts, span in _splits(x, oriented, pins):
                     self.ways.append((swap, x, parts, span))
-                    traits.append((parts, span, *tile, oriented.result.out.is_column_major, *rates))
+                    traits.append(
+                        (parts, span, *tile, oriented.result.out.is_column_major, *rates, name == "portable")
+                    )
         self.traits = tiled.Traits(*np.array(traits, float).T[:, :, None])
         self.table = Table(self._best)
 
@@ -79,10 +73,8 @@ class Prices:
         if not self.pins.stages:  # where there are blocks enough, they hide latency better than stages do
             times[(work.stages > _USUAL_STAGES) & (work.rounds > 1)] = np.inf
         if not self.pins.split:
-            parts = self.traits.parts
-            times[(parts > 1) & (copies.partial_bytes(self.problem, parts, ms) > _MOST_PARTIAL_BYTES)] = (
-                np.inf
-            )
+            partial_bytes = copies.partial_bytes(self.problem, self.traits.parts, ms)
+            times[(self.traits.parts > 1) & (partial_bytes > _MOST_PARTIAL_BYTES)] = np.inf
         return times
 
     def _way(self, index: int, time_us: float) -> Tiled:
@@ -146,13 +138,7 @@ def _swaps(name: str, problem: Problem, pins: Params) -> list[bool]:
         raise ValueError(f"params: split can be up to {_MOST_TILED_PARTS}, not {pins.split}")
     if (pins.split or 1) > 1 and not problem.operator.combine:
         raise ValueError(f"params: split={pins.split} needs an Operator with `combine`, to join the parts")
-    fixed = (
-        "a tile epilogue"
-        if problem.result.tile
-        else "several right operands"
-        if problem.has_several_bs
-        else None
-    )
+    fixed = "a tile epilogue" if problem.result.tile else problem.has_several_bs and "several right operands"
     if pins.swap and fixed:
         raise ValueError(f"params: the {name} kernel can't swap a product with {fixed}. Leave `swap` out.")
     return [False, True] if pins.swap is None and not fixed else [bool(pins.swap)]

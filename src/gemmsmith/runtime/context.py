@@ -18,13 +18,13 @@ from gemmsmith.core.view import View
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.lowering.entry import lower, lower_symmetric
 from gemmsmith.lowering.program import Product, Program
+from gemmsmith.lowering.symmetry import Twins, twins_of
 from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.winners import gpu_label
 from gemmsmith.runtime.binding import BoundPlan, bind
 from gemmsmith.runtime.layout_outs import with_layout_checks
 from gemmsmith.runtime.overlaps import unless_outs_overlap
 from gemmsmith.runtime.steps import plan_of
-from gemmsmith.runtime.symmetry import unless_symmetric
 
 # A context remembers this many plans. Binding one again is quick, since its kernels stay loaded.
 MOST_PLANS = 8192
@@ -88,9 +88,12 @@ def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) ->
     gpu = backend.device if backend else None
     program = lower(spec, views, gpu)
     plan = bind(program, spec, library, backend, waits=waits)
-    plan = unless_symmetric(
-        plan, lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True), spec, views
-    )
+    if twins := twins_of(spec, views):
+        plan = _unless_symmetric(
+            plan,
+            twins,
+            cache(lambda: bind(lower_symmetric(spec, views, gpu), spec, library, backend, waits=True)),
+        )
     if spec.operator and isinstance(spec.operator.kind, Operator) and spec.operator.kind.key is None:
         operator = next(x.problem.operator for x in reversed(program.steps) if isinstance(x, Product))
         plan = _for_each_source(operator, plan, lambda: bind(lower(spec, views, gpu), spec, library, backend))
@@ -101,6 +104,17 @@ def _bound_plan(simulator: Backend | None, *fields: Any, waits: bool = False) ->
         safe = cache(lambda: bind(lower(spec, views, gpu, outs_overlap=True), spec, library, backend))
         plan = unless_outs_overlap(plan, safe, spec, views)
     return with_layout_checks(plan, spec, views) if spec.outs else plan
+
+
+def _unless_symmetric(plan: BoundPlan, twins: Twins, symmetric: Callable[[], BoundPlan]) -> BoundPlan:
+    """Run the other plan where the addresses show that a matrix is multiplied by its own transpose."""
+    first, second = twins.arrays[0]
+
+    def run(arrays: Any, addresses: list[Any], numbers: Any) -> Any:
+        is_symmetric = addresses[first] == addresses[second] and twins.hold(addresses, numbers)
+        return (symmetric() if is_symmetric else plan)(arrays, addresses, numbers)
+
+    return run
 
 
 def _for_each_source(operator: Operator, first: BoundPlan, bind_again: Callable[[], BoundPlan]) -> BoundPlan:

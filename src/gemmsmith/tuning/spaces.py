@@ -46,10 +46,9 @@ def planned(default: Plan, device: Device, pins: Params) -> list[Params]:
     name, product = str(default.choice.params.kernel), default.product
     if name in hopper.KERNELS:
         return [x.candidate.params for x in priced_candidates(product, device, pins)]
-    if name in thin.KERNELS:
-        return thin.ranked(product, device, pins)
-    if name in small.KERNELS:
-        return small.ranked(product, device, pins)
+    for family in thin, small:
+        if name in family.KERNELS:
+            return list(dict.fromkeys(x.params for x in family.priced(product, device, pins)))
     menu = portable.menu if name in portable.KERNELS else mma.dense_menu
     return [x.params for x in tiled.priced(name, menu, product, device, pins)]
 

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from math import gcd
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays import CPU, library_of
+from gemmsmith.arrays import CPU
 from gemmsmith.backends import cuda
 from gemmsmith.backends.interface import Backend
 from gemmsmith.frontends.jax import ffi
-from gemmsmith.frontends.jax.jobs import BoundJob, bound_job, job_of
+from gemmsmith.frontends.jax.jobs import BoundJob, Job, bound_job, job_of
 
-_Runner: TypeAlias = Callable[[Sequence[Any], int], None]  # takes XLA's buffers and its stream
+_ALIGNMENT = 16
 
-_ALIGNMENT, _MOST_JOBS = 16, 8192
-
-_runners: dict[tuple[bytes, int], _Runner] = {}  # by the job's attribute and the stream
+_devices: dict[int, int] = {}  # each stream's GPU
 _simulators: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 
 
@@ -32,71 +29,50 @@ def label_of(simulator: Backend) -> str:
     return label
 
 
-@lru_cache(maxsize=_MOST_JOBS)
+@lru_cache(maxsize=8192)
 def bound_on(attribute: bytes, device: int, is_symmetric: bool) -> BoundJob:
     return bound_job(job_of(attribute), None if device == CPU else cuda.gpu(device), device, is_symmetric)
 
 
-def _runner(attribute: bytes, buffers: Sequence[Any], device: int) -> _Runner:
-    """Check a call, and return a function that runs calls like it."""
-    job = job_of(attribute)
-    count, is_symmetric = len(job.inputs + job.outs), job.symmetry_test()
-    shapes = [tuple(x.dims[: x.rank]) for x in buffers[:count]]
-    if shapes != [x.shape for x in job.inputs + job.outs]:
-        raise ValueError(f"the product was planned for other shapes than {shapes}")
-    bind = partial(bound_on, attribute, device)
-    if job.simulation:
-        if not (simulator := _simulators.get(job.simulation)):
-            raise RuntimeError("this function was traced in another `gs.simulate`. Trace it again.")
-        bind = partial(bound_job, job, simulator, CPU)
-    bind, alignment = cache(bind), _ALIGNMENT if job.simulation or device != CPU else 1
-
-    def run(buffers: Sequence[Any], stream: int) -> None:
-        addresses = [x.data for x in buffers]
-        if gcd(alignment, *addresses) < alignment:
-            _check_alignment(shapes, addresses)
-        launch, scratch_bytes = bind(is_symmetric(addresses) if is_symmetric else False)
-        if scratch_bytes and (len(buffers) == count or buffers[count].dims[0] < scratch_bytes):
-            # XLA lends too little to a function that was exported for another GPU, and may to a product
-            # that only its addresses show to be symmetric.
-            _memory, address = _scratch(scratch_bytes, device, stream)
-            addresses[count:] = [address]
-        launch(addresses, stream)
-
-    return run
-
-
-def _check_alignment(shapes: Sequence[tuple[int, ...]], addresses: Sequence[int]) -> None:
-    for shape, address in zip(shapes, addresses, strict=False):
-        if address % _ALIGNMENT and 0 not in shape:
-            raise ValueError(
-                f"an array of shape {shape} doesn't start at a multiple of {_ALIGNMENT} bytes, as "
-                "XLA's own do. Pass a copy."
-            )
-
-
-def _scratch(size: int, device: int, stream: int) -> tuple[Any, int]:
-    if device == CPU:
-        return library_of(np.ndarray).scratch_allocator(size, CPU)()
-    from gemmsmith.backends.cuda.memory import StreamMemory
-
-    memory = StreamMemory(size, device, stream)
-    return memory, memory.address
+def _aligned(addresses: list[int], job: Job) -> list[int]:
+    if gcd(_ALIGNMENT, *addresses) < _ALIGNMENT:
+        for x, address in zip(job.buffers, addresses, strict=False):
+            if address % _ALIGNMENT and 0 not in x.shape:
+                raise ValueError(
+                    f"an array of shape {x.shape} doesn't start at a multiple of {_ALIGNMENT} bytes, as "
+                    "XLA's own do. Pass a copy."
+                )
+    return addresses
 
 
 def on_cpu(frame: Any) -> None:
-    buffers = ffi.buffers(frame)
-    _runner(ffi.attribute(frame), buffers, CPU)(buffers, 0)
+    job, addresses = job_of(attribute := ffi.attribute(frame)), [x.data for x in ffi.buffers(frame)]
+    if job.simulation is None:
+        bound_on(attribute, CPU, job.is_symmetric(addresses)).run(addresses, 0)
+    elif simulator := _simulators.get(job.simulation):
+        run, scratch_bytes = bound_job(job, simulator, CPU, job.is_symmetric(addresses))
+        scratch = np.empty(scratch_bytes, np.uint8)
+        run([*_aligned(addresses, job), scratch.ctypes.data], 0)
+    else:
+        raise RuntimeError("this function was traced in another `gs.simulate`. Trace it again.")
 
 
 def on_gpu(frame: Any) -> None:
-    buffers, key = ffi.buffers(frame), (ffi.attribute(frame), stream := ffi.stream(frame))
-    if not (run := _runners.get(key)):
+    attribute, buffers, stream = ffi.attribute(frame), ffi.buffers(frame), ffi.stream(frame)
+    job = job_of(attribute)
+    addresses, count = _aligned([x.data for x in buffers], job), len(job.buffers)
+    if stream not in _devices:
         from gemmsmith.backends.cuda.memory import device_of
 
-        if not (address := max(x.data for x in buffers)):  # every array is empty
+        if not any(addresses):  # every array is empty
             return
-        if len(_runners) >= _MOST_JOBS:
-            _runners.clear()
-        run = _runners[key] = _runner(key[0], buffers, device_of(address))
-    run(buffers, stream)
+        _devices[stream] = device_of(max(addresses))
+    run, scratch_bytes = bound_on(attribute, _devices[stream], job.is_symmetric(addresses))
+    # XLA lends too little to a function that was exported for another GPU, and may to a product that only its
+    # addresses show to be symmetric.
+    if scratch_bytes and (len(buffers) == count or buffers[count].dims[0] < scratch_bytes):
+        from gemmsmith.backends.cuda.memory import StreamMemory
+
+        scratch = StreamMemory(scratch_bytes, _devices[stream], stream)
+        addresses[count:] = [scratch.address]
+    run(addresses, stream)

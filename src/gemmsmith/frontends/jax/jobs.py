@@ -21,7 +21,7 @@ from gemmsmith.frontends.jax import format_1
 from gemmsmith.kernels import round_up
 from gemmsmith.lang import DType
 from gemmsmith.lowering.entry import lower, lower_symmetric
-from gemmsmith.lowering.symmetry import twins_of
+from gemmsmith.lowering.symmetry import Twins, twins_of
 from gemmsmith.runtime.binding import bind
 from gemmsmith.runtime.context import Signature
 
@@ -47,32 +47,21 @@ class Buffer(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Everything that the handler knows of a call. XLA's buffers are `inputs`, `outs` and any scratch."""
+    """Everything that the handler knows of a call."""
 
-    spec: Spec
-    numbers: tuple[Any, ...]
-    order: tuple[int, ...]  # for each of the spec's arrays, its place among `inputs`
-    inputs: tuple[Buffer, ...]
-    outs: tuple[Buffer, ...]
+    spec: Spec  # with outs
+    numbers: Sequence[Any]
+    buffers: list[Buffer]  # the inputs and the outs. Any scratch memory follows them.
+    slots: list[int]  # for each of the spec's arrays, its place among the buffers
     simulation: str | None
-
-    @property
-    def spec_with_outs(self) -> Spec:
-        return self.spec.with_outs(len(self.order), len(self.outs))
-
-    @property
-    def slots(self) -> list[int]:
-        """For each array of `spec_with_outs`, its place among XLA's buffers."""
-        return [*self.order, *range(len(self.inputs), len(self.inputs + self.outs))]
+    twins: Twins | None = None
 
     def views(self, device: int) -> list[View]:
-        descriptions = [(self.inputs + self.outs)[i].description(device) for i in self.slots]
-        return Signature(self.spec_with_outs, Workspace(), tuple(descriptions)).views
+        descriptions = tuple([self.buffers[i].description(device) for i in self.slots])
+        return Signature(self.spec, Workspace(), descriptions).views
 
-    def symmetry_test(self) -> Callable[[Sequence[Any]], bool] | None:
-        """Return a test of whether buffers make the product symmetric, or None if none could."""
-        twins, slots = twins_of(self.spec_with_outs, self.views(CPU)), self.slots
-        return twins and (lambda buffers: twins.hold([buffers[i] for i in slots], self.numbers))
+    def is_symmetric(self, addresses: Sequence[Any]) -> bool:
+        return self.twins is not None and self.twins.hold([addresses[i] for i in self.slots], self.numbers)
 
 
 def attribute_of(call: str, inputs: Sequence[Buffer], outs: Sequence[Buffer], simulation: str | None) -> str:
@@ -85,14 +74,16 @@ def job_of(attribute: bytes) -> Job:
     fields = json.loads(attribute)
     if fields.get("format") not in (1, serial.FORMAT):
         raise ValueError("this call wasn't made by this version of gemmsmith. Export it again.")
-    inputs, outs = (
-        tuple([Buffer(dtype, tuple(shape), tuple(axes)) for dtype, shape, axes in fields[name]])
-        for name in ("inputs", "outs")
-    )
+    buffers = [Buffer(x, tuple(shape), tuple(axes)) for x, shape, axes in fields["inputs"] + fields["outs"]]
+    slots, count = list(range(len(buffers))), len(fields["inputs"])
+    numbers: Sequence[Any]
     if fields["format"] == 1:
-        spec, order, numbers = format_1.call_of(fields["product"]).flatten()
-        return Job(spec, tuple(numbers), tuple(order), inputs, outs, fields["simulation"])
-    return Job(*serial.parsed(fields["call"]), tuple(range(len(inputs))), inputs, outs, fields["simulation"])
+        spec, slots[:count], numbers = format_1.call_of(fields["product"]).flatten()
+    else:
+        spec, numbers = serial.parsed(fields["call"])
+    outs = len(fields["outs"])
+    job = Job(spec.with_outs(len(slots) - outs, outs), numbers, buffers, slots, fields["simulation"])
+    return job._replace(twins=twins_of(job.spec, job.views(CPU)))
 
 
 class Workspace(Library):
@@ -171,12 +162,12 @@ def bound_job(job: Job, backend: Backend | None, device: int, is_symmetric: bool
     XLA's outs never overlap its inputs, so a job always makes the same launches. They are listed here, so
     that a run only has to find their addresses.
     """
-    spec, views, slots = job.spec_with_outs, job.views(device), job.slots
+    spec, views, slots = job.spec, job.views(device), job.slots
     program = (lower_symmetric if is_symmetric else lower)(spec, views, backend.device if backend else None)
     if backend is None:
         plan = bind(program, spec, library_of(np.ndarray), None)
         return BoundJob(lambda addresses, stream: plan(None, [addresses[i] for i in slots], job.numbers), 0)
-    recorder, workspace = _Recorder(backend.device), Workspace(len(job.inputs + job.outs) * _SPACING)
+    recorder, workspace = _Recorder(backend.device), Workspace(len(job.buffers) * _SPACING)
     bind(program, spec, workspace, recorder, waits=True)(None, [i * _SPACING for i in slots], job.numbers)
     launch, sources = backend.bind(recorder.launches), recorder.sources
 

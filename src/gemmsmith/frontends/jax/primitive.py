@@ -83,18 +83,17 @@ def _lowered(context: Any, *values: Any, call: str, simulator: Backend | None) -
     simulator = simulator if platforms == {"cpu"} else None
     attribute = attribute_of(call, inputs, outs, handler.label_of(simulator) if simulator else None)
     job, jobs = job_of(attribute.encode()), []
-    symmetry_test = job.symmetry_test()
-    is_symmetric = symmetry_test([*operands, *outs]) if symmetry_test else False
+    is_symmetric = job.is_symmetric([*operands, *outs])  # one value has one address
     if simulator:
         context.module_context.add_keepalive(simulator)
-        jobs = [bound_job(job, simulator, CPU, is_symmetric)]
+        bound_job(job, simulator, CPU, is_symmetric)  # so that the planner's errors come now
     elif "cuda" in platforms:
         jobs = [handler.bound_on(attribute.encode(), device, is_symmetric) for device in _gpus()]
     _used.update(platforms)
     # XLA's graphs don't allow more scratch to be allocated. An exported call may need it on another GPU, and
     # so may a call whose operands turn out to be one array.
     is_exported = context.module_context.lowering_parameters.for_export
-    is_captured = jobs and not (simulator or is_exported) and (is_symmetric or not symmetry_test)
+    is_captured = jobs and not is_exported and (is_symmetric or not job.twins)
     size = max([x.scratch_bytes for x in jobs], default=0)
     scratch = [jax.core.ShapedArray((size,), np.uint8)] if size else []
     context = context.replace(avals_in=avals, avals_out=[*context.avals_out, *scratch])

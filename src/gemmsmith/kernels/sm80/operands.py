@@ -89,6 +89,8 @@ class Layout:
 class Copier:
     """A thread's share of the copies into a stage. One index runs along K, and the rest are offsets."""
 
+    along: Index = 1  # the index's step for each element of K
+
     def __init__(self, name: str, layout: Layout, threads: int, args: Arguments, window: Window) -> None:
         side, thread = layout.side, lang.thread_index()
         self.layout, self.run = layout, side.copied_bytes // layout.itemsize
@@ -112,10 +114,10 @@ class Copier:
         side = self.layout.side
         unit = "along" if side.runs_along_k else "down"
         self.source = Operand(name, real_dtype(side.dtype), args, window, unit=unit)
-        self.index = Var(self.source.index(self.row, window.first + self.k))
+        self.index, self.along = Var(self.source.index(self.row, window.first + self.k)), self.source.along
 
     def advance(self, distance: int) -> None:
-        self.index.set(self.index + self.source.along * distance)
+        self.index.set(self.index + self.along * distance)
 
     def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         """Start to copy the tile that is `ahead` further along K. Past `valid_k` in it, it is zeros."""
@@ -148,15 +150,12 @@ class Gatherer(Copier):
     def _declare_source(self, name: str, args: Arguments, window: Window) -> None:
         assert self.layout.side.index_dtype
         self.gathered = GatherSource(self.layout.side.index_dtype, args)
-        self.position, downs = Var(window.first + self.k), range(0, self.layout.lines, self.lines_at_once)
+        self.index, downs = Var(window.first + self.k), range(0, self.layout.lines, self.lines_at_once)
         self.rows = dict(zip(downs, self.gathered.rows_from(self.row, downs, self.rows_left), strict=True))
-
-    def advance(self, distance: int) -> None:
-        self.position.set(self.position + distance)
 
     def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         for lines, cols in self.passes:
-            row, byte = self.rows[lines], (self.position + (ahead + cols)) * self.layout.itemsize
+            row, byte = self.rows[lines], (self.index + (ahead + cols)) * self.layout.itemsize
             inside = row >= 0 if valid_k is None else (row >= 0) & (valid_k > self.k + cols)
             to, offset = self.layout.moved(stage, self.byte, lines, cols), self.gathered.offset(row, byte)
             lang.copy_async(to, self.gathered.bytes, offset, where(inside, VECTOR_BYTES, 0))
@@ -167,10 +166,7 @@ class Decoder(Copier):
 
     def _declare_source(self, name: str, args: Arguments, window: Window) -> None:
         assert self.layout.side.coded
-        self.elements, self.position = declare(name, self.layout.side.coded, args), Var(window.first + self.k)
-
-    def advance(self, distance: int) -> None:
-        self.position.set(self.position + distance)
+        self.elements, self.index = declare(name, self.layout.side.coded, args), Var(window.first + self.k)
 
     def copy(self, stage: Shared, ahead: Index = 0, valid_k: Value | None = None) -> None:
         side, passes = self.layout.side, self.passes[:_DECODED_AT_ONCE]
@@ -179,7 +175,7 @@ class Decoder(Copier):
                 down, deeper = (first + lines, cols) if side.runs_along_k else (cols, first + lines)
                 inside = self.rows_left > down if side.is_ragged else lang.lift(True)
                 inside = inside if valid_k is None else inside & (valid_k > self.k + deeper)
-                row, k = self.row + down, self.position + (ahead + deeper)
+                row, k = self.row + down, self.index + (ahead + deeper)
                 i, j = (row, k) if side.runs_along_k else (k, row)
                 run = self.elements.load(i, j, inside, self.run, side.dtype)
                 self.layout.moved(stage + first * self.layout.pitch, self.byte, lines, cols).store_vector(

@@ -15,10 +15,11 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.operands.strided import real_dtype
 from gemmsmith.lang import F32, F64
 from gemmsmith.planner.choice import Choice
-from gemmsmith.planner.families import mma
-from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
+from gemmsmith.planner.families import mma, thin
+from gemmsmith.planner.launches import Launches
 
 KERNELS: tuple[str, ...] = ("mma_f64",)
+fusion = thin.fusion
 
 
 def may_win(problem: Problem, device: Device) -> bool:
@@ -38,10 +39,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 def _widened(problem: Problem) -> Problem:
     return replace(problem, sum_dtype=F64, precision=None)
-
-
-def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
-    return NO_FUSION
 
 
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:

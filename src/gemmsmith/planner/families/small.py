@@ -17,9 +17,10 @@ from gemmsmith.planner.choice import NO_PINS, Choice, reason_for, updated, with_
 from gemmsmith.planner.costs import small as costs
 from gemmsmith.planner.costs.thread_tile import loads_of, sum_registers
 from gemmsmith.planner.families import thin
-from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
+from gemmsmith.planner.launches import Launches
 
 KERNELS: tuple[str, ...] = ("small",)
+fusion = thin.fusion
 
 # A thread's tile, and the threads of a block.
 TILES = {(1, 1): 256, (4, 1): 256, (1, 4): 256, (2, 2): 256, (3, 3): 256, (4, 4): 256, (8, 4): 128}
@@ -52,21 +53,12 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
-    return NO_FUSION
-
-
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
     ways = priced(problem, device, pins)
     time_us, params, kernel, run, _ = ways[0]
     launch, in_order = kernel.launch(problem, run), partial(stand_in, problem, Sharing(problem.k), 1)
     launches.add(launch, "the product and its epilogue", in_order)
     return Choice(params, launch, partial(reason_for, [x[:2] for x in ways]), problem, time_us)
-
-
-def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
-    """Return every candidate, the fastest first."""
-    return [x.params for x in priced(problem, device, pins)]
 
 
 def priced(problem: Problem, device: Device, pins: Params) -> list[Way]:

@@ -74,9 +74,9 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     return Choice(params, launch, partial(prices.reason, problem.m), problem, time_us)
 
 
-def ranked(problem: Problem, device: Device, pins: Params) -> list[Params]:
-    """Return every candidate, the fastest first."""
-    return list(dict.fromkeys(x.params for x in prices_of(problem, device, pins).ranked(problem.m)))
+def priced(problem: Problem, device: Device, pins: Params) -> list[Way]:
+    """Return every way to run the product, the fastest first."""
+    return prices_of(problem, device, pins).ranked(problem.m)
 
 
 class Way(NamedTuple):
