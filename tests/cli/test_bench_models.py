@@ -39,7 +39,7 @@ TINY = workloads.Setup(
     encoder_batch=2,
     most_repeats=2,
 )
-ROWS = {"host": 10, "prompts": 2, "inference": 10, "experts": 10, "compiled": 4, "training": 2, "encoder": 2}
+ROWS = {"host": 10, "prompts": 2, "inference": 15, "experts": 10, "compiled": 4, "training": 3, "encoder": 4}
 HOST = "bench", "--suite", "whole-models/host", "-o", "r.json"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -54,7 +54,20 @@ def test_a_small_complex_product_is_ours_with_any_conjugates(target, kernel_call
         found = [x @ y for x, y in pairs]
         assert len(kernel_calls) == 4
         found.append(torch.mm(a, b, out=torch.empty_like(b).conj()))
-    torch.testing.assert_close(found, [*expected, expected[0]], rtol=0, atol=0)
+        with pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False):
+            found += [x @ y for x, y in pairs]
+    torch.testing.assert_close(found, [*expected, expected[0], *expected], rtol=0, atol=0)
+
+
+@anywhere
+def test_products_that_differ_only_in_layout_get_their_own_plans(target):
+    memory = whole(4, 16, 24, device=target.device)
+    square = memory[0, :, :16]
+    views = [square, square.T, memory[1, :, 1:17], square.contiguous(), memory[2, :1, :16].expand(16, 16)]
+    pairs = [(a, b) for a in views for b in (square, square.T)] * 2
+    expected = [a @ b for a, b in pairs]
+    with gt.enable():
+        assert all(map(torch.equal, [a @ b for a, b in pairs], expected))
 
 
 @anywhere

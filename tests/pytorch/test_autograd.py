@@ -348,3 +348,17 @@ def test_repeated_backward_passes_follow_each_cotangents_strides_and_alignment(i
                 expected = torch.autograd.grad(epilogue(y) if epilogue else y, inputs, cotangent)
                 found = torch.autograd.grad(gs.linear(*inputs, epilogue=epilogue), inputs, cotangent)
                 torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("most_summed", "is_ours"), [(2**22, False), (100, True)])
+def test_a_large_bias_gradient_is_summed_by_a_product(most_summed, is_ours, monkeypatch):
+    monkeypatch.setattr("gemmsmith.frontends.torch.direct_tape.DirectTape.most_summed", most_summed)
+    x, w = torch.ones(2, 9, 16, dtype=torch.bfloat16), torch.ones(24, 16, dtype=torch.bfloat16)
+    bias = torch.zeros(24, dtype=torch.bfloat16, requires_grad=True)
+    cotangent = torch.randint(-2, 3, (2, 9, 24), generator=torch.Generator().manual_seed(0)).bfloat16()
+    with gs.simulate() as sim:
+        for _ in range(2):  # the second replays the first's tape
+            y = gs.linear(x, w, bias)
+            sim.launches.clear()
+            assert torch.equal(torch.autograd.grad(y, bias, cotangent)[0], cotangent.sum((0, 1)))
+            assert bool(sim.launches) == is_ours

@@ -29,6 +29,8 @@ class Framework(NamedTuple):
 class Operations:
     """Runs a rule's array operations. They all go through `apply`, so that a `Tape` can record them."""
 
+    most_summed: int | None = None  # elements. A larger array is summed by a product, not by the framework.
+
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from string import ascii_letters
 from typing import Any, NamedTuple
@@ -173,7 +174,8 @@ class _Backward(Passes):
         kept = [i if size != 1 or whole == 1 else "" for i, size, whole in triples]
         own = numpy_dtype(x.dtype)
         is_plain = type(x) is not Operand and not (is_transposed or is_complex(own) or own.itemsize == 1)
-        if is_plain and "" in kept and not self.options.max_sms:
+        is_large = self.ops.most_summed and math.prod(x.shape) > self.ops.most_summed
+        if is_plain and "" in kept and not (is_large or self.options.max_sms):
             # The framework's sum is one launch, where a product with ones takes three.
             axes = tuple([axis for axis, i in enumerate(kept) if not i])
             wide = dtype if dtype == own else max(F32, own, dtype, key=lambda y: y.itemsize)

@@ -61,7 +61,7 @@ class Loop:
             results[0] = last()
             return results[0]  # a wall clock waits for this
 
-        self._results, self._replay = results, resources.enter_context(contender.clock.start(work))
+        self._results, self.replay = results, resources.enter_context(contender.clock.start(work))
         self.first_us = self.us()  # a graph's first replay also uploads it
 
     @property
@@ -70,7 +70,7 @@ class Loop:
 
     def us(self) -> float:
         """Run the loop, and return the microseconds of one call."""
-        return self._replay() / self.repeats
+        return self.replay() / self.repeats
 
 
 def fitted_loop(contender: Contender, resources: ExitStack) -> tuple[Loop, float]:

@@ -20,7 +20,8 @@ from gemmsmith.api import simulation
 from gemmsmith.arrays import library_of
 from gemmsmith.core.call import PLAIN, Call, Options, Spec
 from gemmsmith.expression import Expression, Recording
-from gemmsmith.frontends.torch.dispatch import remember, without_conjugates
+from gemmsmith.frontends.torch.dispatch import add_shortcut, without_conjugates
+from gemmsmith.frontends.torch.guards import guard_for
 from gemmsmith.runtime.binding import BoundPlan
 from gemmsmith.runtime.context import Signature, current, plans_of
 from gemmsmith.torch.choice import FLOATS, is_hopper, is_on_hopper, is_ours_faster
@@ -47,6 +48,7 @@ _MOST_SCRATCH_BYTES = 2**22  # A product that needs more, as to copy an operand,
 # Handing a product back to PyTorch costs the host about 5 µs. Only one with more terms than this hides it.
 _FEW_TERMS = 2**30
 _COMPLEX = torch.complex64, torch.complex128
+_current_context = current.get
 
 
 class enable:  # noqa: N801 (it is called as a function is)
@@ -158,22 +160,21 @@ def _run(rank: int, form: str, tensors: list[Any], numbers: Sequence[float], out
     """Return the result, or None if PyTorch must compute it."""
     if out is not None:
         tensors.append(out)
-    addresses, descriptions = [], []
+    a, addresses, low_bits = tensors[0], [], 1
     for x in tensors:
         addresses.append(address := x.data_ptr())
-        descriptions.append((x.dtype, x.shape, x.stride(), x.get_device(), address & 15))
-    dtype = descriptions[0][0]
-    is_tf32 = dtype in TF32_TYPES and allows_tf32(tensors[0])
-    conjugated = dtype in _COMPLEX and tuple([x.is_conj() for x in tensors])
-    plans, key = current.get().shortcuts, (rank, form, is_tf32, conjugated, *descriptions)
-    try:
-        plan = plans[key]
-    except KeyError:
-        spec, plan = _spec(form, is_tf32, out is not None), None
-        if _is_ours(rank, tensors) and not (out is not None and out.is_conj()):
-            spec, _ = without_conjugates(spec, tensors)
-            plan = _plan(Signature(spec, library_of(torch.Tensor), tuple(descriptions)))
-        remember(plans, key, plan)
+        low_bits = low_bits << 4 | address & 15
+    is_tf32 = (dtype := a.dtype) in TF32_TYPES and allows_tf32(a)
+    conjugated = dtype in _COMPLEX and tuple([x.is_conj() for x in tensors])  # a mode hides it from a guard
+    key = rank, form, is_tf32, conjugated, low_bits, a.shape, tensors[1].numel()
+    shortcuts = _current_context().shortcuts
+    for are_alike, plan in shortcuts.get(key, ()):  # noqa: B007 (the plan is used after the loop)
+        if are_alike(*tensors):
+            break
+    else:
+        is_ours = _is_ours(rank, tensors) and not (out is not None and out.is_conj())
+        plan = _plan(_spec(form, is_tf32, out is not None), tensors) if is_ours else None
+        add_shortcut(shortcuts, key, guard_for(tensors), plan)
     if plan is None:
         return None
     found = plan(tensors, addresses, numbers)
@@ -196,17 +197,15 @@ def _is_ours(rank: int, tensors: Sequence[Any]) -> bool:
     return is_ours_faster(a, b) or (is_on_hopper(a) and math.prod(a.shape) * b.shape[-1] <= _FEW_TERMS)
 
 
-def _plan(signature: Signature) -> BoundPlan | None:
+def _plan(spec: Spec, tensors: list[Any]) -> BoundPlan | None:
+    """Return our plan, unless it would take more memory than PyTorch's product does."""
+    descriptions = tuple([(x.dtype, x.shape, x.stride(), x.get_device(), x.data_ptr() & 15) for x in tensors])
+    signature = Signature(without_conjugates(spec, tensors)[0], library_of(torch.Tensor), descriptions)
     with contextlib.suppress(ValueError):  # PyTorch then raises its own error, or resizes `out`
-        if _needs_little_scratch(signature):
-            plan: BoundPlan = current.get().bound_plan(*signature)
+        program, plans = plans_of(signature)
+        returned = {x.slot for x in program.results}
+        buffers = [x.region.extent[1] for x in program.buffers if x.slot not in returned]
+        if sum(buffers) + sum(sum(x.scratch_bytes) for x in plans) <= _MOST_SCRATCH_BYTES:
+            plan: BoundPlan = _current_context().bound_plan(*signature)
             return plan
     return None
-
-
-def _needs_little_scratch(signature: Signature) -> bool:
-    """Return whether our kernels can replace PyTorch's for this product without using more memory."""
-    program, plans = plans_of(signature)
-    returned = {x.slot for x in program.results}
-    buffers = [x.region.extent[1] for x in program.buffers if x.slot not in returned]
-    return sum(buffers) + sum(sum(x.scratch_bytes) for x in plans) <= _MOST_SCRATCH_BYTES

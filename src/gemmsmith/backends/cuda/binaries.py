@@ -24,12 +24,12 @@ class Binary(NamedTuple):
     entry: str
     shared_bytes: int
     waits_for_previous_kernel: bool
-    parameters: list[list[str]]  # each one's name, kind and dtype
+    parameters: tuple[tuple[str, ...], ...]  # each one's name, kind and dtype
     cubin: bytes
 
     @classmethod
     def of(cls, program: Program, cubin: bytes) -> Binary:
-        parameters = [[x.name, x.kind, np.dtype(x.dtype).name] for x in program.parameters]
+        parameters = tuple([(x.name, x.kind, np.dtype(x.dtype).name) for x in program.parameters])
         waits = program.waits_for_previous_kernel
         return cls(entry_name(program), program.shared_bytes, waits, parameters, cubin)
 
@@ -45,9 +45,10 @@ def cached(program: Program, architecture: str) -> Binary | None:
     """Return the binary if the disk cache has it under the key that is quickest to find."""
     if key := _spec_key(program, architecture):
         header, _, cubin = (cache.read(key) or b"").partition(b"\n")
-        return Binary._make([*json.loads(header), cubin]) if header else None
-    found = cache.read(compiler.source_key(to_cuda(program), architecture))
-    return None if found is None else Binary.of(program, found)
+        found = Binary._make([*json.loads(header), cubin]) if header else None
+        return found and found._replace(parameters=tuple(map(tuple, found.parameters)))
+    code = cache.read(compiler.source_key(to_cuda(program), architecture))
+    return None if code is None else Binary.of(program, code)
 
 
 def binary_of(program: Program, architecture: str) -> Binary:

@@ -13,6 +13,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from gemmsmith.bench.models.prompts import Prompts
 from gemmsmith.bench.models.rows import ModelRow
 from gemmsmith.bench.models.workloads import (
     BY_SECTION,
+    ENABLED,
     MOST_QUANTIZED_ERROR,
     QUANTIZED,
     STOCK,
@@ -31,6 +33,7 @@ from gemmsmith.bench.races import peak_bytes
 from gemmsmith.bench.recovery import Recovery
 from gemmsmith.bench.rows import failure
 from gemmsmith.timing.timer import Call, Contender, Loop, take_turns, warm_up
+from gemmsmith.torch import enable
 
 _workloads: dict[str, list[Workload]] = {}  # each worker process keeps its models here between tasks
 
@@ -72,8 +75,19 @@ class _Section:
 
 def _workloads_of(section: str, setup: Setup) -> list[Workload]:
     if section not in _workloads:
-        _workloads[section] = [replace(x, make=cache(x.make)) for x in BY_SECTION[section](setup)]
+        _workloads[section] = [
+            replace(x, make=partial(_call_for, cache(x.make))) for x in BY_SECTION[section](setup)
+        ]
     return _workloads[section]
+
+
+def _call_for(make: Callable[[str], Call], variant: str) -> Call:
+    return partial(_under_enable, make(STOCK)) if variant == ENABLED else make(variant)
+
+
+def _under_enable(call: Call) -> Any:
+    with enable():
+        return call()
 
 
 def _prepare(section: str, setup: Setup) -> None:
@@ -119,6 +133,8 @@ def _measure(section: str, setup: Setup, index: int) -> list[ModelRow]:
                     loops[variant] = Loop(Contender(workload.clock, [call]), repeats, resources)
                 except Exception as error:  # it can't be captured
                     problems[variant] = failure(error)
+            if ENABLED in loops:  # turning it on is slow, so that happens before the clock starts
+                loops[ENABLED].replay = partial(_under_enable, loops[ENABLED].replay)
             times = {name: statistics.median(x) for name, x in take_turns(loops, rounds).items()}
             for variant in loops.keys() - {STOCK}:
                 late_error = relative_error(loops[variant].last_result, loops[STOCK].last_result)

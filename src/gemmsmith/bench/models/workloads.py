@@ -20,6 +20,7 @@ from gemmsmith.timing.timer import ROUNDS, Call, Clock
 from gemmsmith.timing.torch_clocks import GRAPH, HOST, WALL
 
 STOCK, DENSE, QUANTIZED, LIGER = "stock", "bf16", "4-bit", "Liger"
+ENABLED = "enable"  # the stock call, which the runner makes under `enable`
 
 # These bound the difference from stock PyTorch's result, relative to its norm. An all-zero result gives 1.
 MOST_ERROR = 0.05
@@ -264,9 +265,9 @@ class _Decoder:
         return step
 
 
-def _inference(setup: Setup, config: Mapping[str, Any], most_error: float) -> Iterator[Workload]:
+def _inference(setup: Setup, config: Mapping[str, Any], most_error: float, *more: str) -> Iterator[Workload]:
     decoder, batches = _Decoder(setup, config), (1, setup.decoding_batch)
-    workload = partial(Workload, variants=(DENSE, QUANTIZED), most_error=most_error)
+    workload = partial(Workload, variants=(DENSE, QUANTIZED, *more), most_error=most_error)
     yield workload(f"prefill of {setup.long_prompt:,} tokens", decoder.prefill, WALL, 5)
     for batch in batches:
         step = partial(decoder.with_growing_cache, batch)
@@ -277,7 +278,7 @@ def _inference(setup: Setup, config: Mapping[str, Any], most_error: float) -> It
 
 
 def inference(setup: Setup) -> Iterator[Workload]:
-    return _inference(setup, setup.llama, MOST_ERROR)
+    return _inference(setup, setup.llama, MOST_ERROR, ENABLED)
 
 
 def experts(setup: Setup) -> Iterator[Workload]:
@@ -304,7 +305,7 @@ def training(setup: Setup) -> Iterator[Workload]:
     name = f"a step on {setup.training_batch * setup.long_prompt:,} tokens"
     workload = partial(Workload, clock=WALL, repeats=2, context=torch.enable_grad, measures_memory=True)
     has_liger = setup.device == "cuda" and importlib.util.find_spec("liger_kernel")
-    yield workload(name, eager, variants=(DENSE, LIGER) if has_liger else (DENSE,))
+    yield workload(name, eager, variants=(DENSE, ENABLED, *[LIGER] * bool(has_liger)))
     yield workload(f"{name}, compiled", lambda variant: gradients(setup.compiled(models(variant), variant)))
 
 
@@ -325,7 +326,7 @@ def encoder(setup: Setup) -> Iterator[Workload]:
         return lambda: model(sequences).last_hidden_state
 
     for batch in (1, setup.encoder_batch):
-        yield Workload(f"batch {batch}", partial(encode, batch), WALL, 2, rounds=SHORT_TURNS)
+        yield Workload(f"batch {batch}", partial(encode, batch), WALL, 2, (DENSE, ENABLED), SHORT_TURNS)
 
 
 # The section `prompts` has its own file, since each of its measurements needs a new process.

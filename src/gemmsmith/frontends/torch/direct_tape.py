@@ -19,6 +19,8 @@ class DirectTape(Tape):
     never made again, since the call can take the address of the tensor behind it.
     """
 
+    most_summed = 2**22  # PyTorch's sum of long columns takes about 50 MiB of scratch memory on a GPU
+
     def __init__(self, framework: Framework, inputs: Sequence[Any]) -> None:
         super().__init__(framework, inputs)
         # This maps the place of a view to that of its base. Any base will do for an empty tensor.

@@ -32,7 +32,7 @@ def recognizer(tensors: Sequence[Any], written: Sequence[int]) -> Recognizer | N
         return None
     if not all(map(_is_plain, tensors)):
         return None
-    are_alike, alignments = _guard(tensors), [x.data_ptr() & 15 for x in tensors]
+    are_alike, alignments = guard_for(tensors), [x.data_ptr() & 15 for x in tensors]
     is_aligned = not any(alignments)
 
     def recognize(tensors: Sequence[Any]) -> list[int] | None:
@@ -60,13 +60,13 @@ def recognizer(tensors: Sequence[Any], written: Sequence[int]) -> Recognizer | N
     return recognize
 
 
-def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:
     """Return the check that `torch.compile` uses, of class, dtype, device, shape, strides and dispatch keys.
 
     The keys are those in force in the thread, so it fails under tracing, `torch.func` and a new autocast.
     """
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
-        guards = [_guard([x]) for x in tensors]
+        guards = [guard_for([x]) for x in tensors]
         return lambda *given: all(map(operator.call, guards, given))
     # An axis of one element may have any stride, as a prompt's last token has at each length.
     strides = [
