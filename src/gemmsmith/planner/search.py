@@ -412,6 +412,10 @@ class Prices:
         found = self.table[m]
         return self.search.priced(found) if found[-1] < np.inf else self.search.ranked(m, 1)[0]
 
+    def time_us(self, m: int) -> float:
+        """Return the time of `best`, without building its candidate."""
+        return time_us if (time_us := self.table[m][-1]) < np.inf else self.best(m).time_us
+
     def reason(self, m: int) -> str:
         ranked = self.search.ranked(grid_point(m) if self.table[m][-1] < np.inf else m, 2)
         return reason_for([(x.time_us, x.candidate.params) for x in ranked])

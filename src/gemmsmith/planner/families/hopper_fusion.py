@@ -37,8 +37,8 @@ class _Way(NamedTuple):
     def microseconds(self, m: int, device: Device) -> float:
         copied = [(bytes_at([x], m), x.storage is not None) for x in self.copied_a] + self.copied_b
         try:
-            return copies.passes_us(copied, [x.best(m).time_us for x in self.passes], device)
-        except ValueError:  # the pins rule it out at this M
+            return copies.passes_us(copied, [x.time_us(m) for x in self.passes], device)
+        except ValueError:  # `max_sms` rules it out at this M
             return math.inf
 
 
@@ -54,13 +54,14 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     if problem.batch_invariant and any(map(places_of, (problem.a, *problem.bs))):
         # A copy would have K in another order.
         wanted = (False, True) if any(map(places_of, problem.bs)) else (True, False)
-    best, least = NO_FUSION, (True, True, math.inf)
+    by_rank: dict[tuple[bool, bool], list[_Way]] = {}
     for way in _ways(product_of(problem), device, pins):
-        x, time_us = way.fusion, way.microseconds(problem.m, device)
-        rank = any(wanted) and x[:2] != wanted, pins.pack is False and not (x.a or x.b), time_us
-        if time_us < math.inf and rank < least:
-            best, least = x, rank
-    return best
+        if not problem.max_sms or way.microseconds(problem.m, device) < math.inf:
+            is_unwanted, is_packed = any(wanted) and way.fusion[:2] != wanted, not any(way.fusion[:2])
+            by_rank.setdefault((is_unwanted, pins.pack is False and is_packed), []).append(way)
+    if len(ways := by_rank[min(by_rank)] if by_rank else []) > 1:  # pricing is slow for new pins
+        return min(ways, key=lambda x: x.microseconds(problem.m, device)).fusion
+    return ways[0].fusion if ways else NO_FUSION
 
 
 @lru_cache(maxsize=REMEMBERED)
