@@ -66,7 +66,9 @@ def run(key: Any, spec: Spec, tensors: list[Any], numbers: Sequence[Any], otherw
     return plan(tensors, recognize(tensors), numbers)
 
 
-def add_shortcut(shortcuts: dict[Any, Any], key: Any, recognize: Recognizer, plan: BoundPlan) -> None:
+def add_shortcut(
+    shortcuts: dict[Any, Any], key: Any, recognize: Callable[..., Any], plan: BoundPlan | None
+) -> None:
     remember(shortcuts, key, ((recognize, plan), *shortcuts.get(key, ())[: _MOST_PER_KEY - 1]))
 
 

@@ -53,7 +53,7 @@ def _run(key: Any, settings: Any, tensors: list[Any], *_: Any) -> Any:
         return None
     plan = None if wants_gradient(tensors) else _bound(tensors, *settings[1:3])
     add_shortcut(current.get().shortcuts, key, recognize, plan or (lambda *_: None))
-    return plan and plan(tensors, recognize(tensors), ())
+    return plan and plan(tensors, [x.data_ptr() for x in tensors], ())
 
 
 def _bound(tensors: list[Any], epsilon: float, offset: float) -> BoundPlan | None:
