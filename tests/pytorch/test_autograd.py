@@ -130,6 +130,20 @@ def test_quick_activations_keep_their_slopes(target):
     assert_follows(ours, lambda v: (f.silu(v), v.sigmoid(), f.gelu(v, approximate="tanh")), [x], 2**-10)
 
 
+@on_kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_every_element_of_gelus_slope_is_within_a_rounding(target, dtype):
+    x = torch.linspace(-12, 12, 512).view(32, 16).to(target.device, dtype).requires_grad_()
+    exact = x.detach().double().requires_grad_()
+    gs.matmul(x, torch.eye(16).to(x).detach(), epilogue=gs.gelu).sum().backward()
+    f.gelu(exact).sum().backward()
+    # The slope is the sum of two terms that cancel near -0.75, so the bound is on their magnitudes.
+    v = exact.detach()
+    terms = torch.special.ndtr(v) + (exact.grad - torch.special.ndtr(v)).abs()
+    bound = 2**-10 * terms + 2**-24 if dtype == torch.float16 else (8 + 2 * v * v) * 2**-23 * terms + 2**-48
+    assert ((x.grad - exact.grad).abs() <= bound).all()
+
+
 @on("torch_cpu", "torch_gpu", "torch_simulator")
 def test_through_a_codebook_and_to_sparse_blocks(target):
     x, w = randoms([(2, 4, 40), (56, 40)], torch.bfloat16, target.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from numbers import Complex
 from typing import Any, Unpack
 
@@ -13,12 +14,13 @@ from gemmsmith.core.call import Formatted, for_transpose, transposed
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
 from gemmsmith.core.shapes import blame, check_broadcast
-from gemmsmith.expression import Recording, record
+from gemmsmith.expression import Expression, Recording, record
 from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.expression.traced import apply
 from gemmsmith.frontends.routing import dispatch
 
 PLUS_BIAS = record(lambda acc, bias: apply("add.bias", acc, bias), extra=1).expression
+_PLAIN_NUMBERS = int, float
 
 
 @documented
@@ -83,7 +85,9 @@ def gemm(
     if under_dynamo():
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}
         return dynamo().call(gemm, a, b, c, alpha=alpha, beta=beta, **given, **keywords)
-    if not all(isinstance(x, Complex) or symbolic_kind(x) for x in (alpha, 1 if beta is None else beta)):
+    beta = int(c is not None) if beta is None else beta
+    are_plain = type(alpha) in _PLAIN_NUMBERS and type(beta) in _PLAIN_NUMBERS
+    if not (are_plain or all(isinstance(x, Complex) or symbolic_kind(x) for x in (alpha, beta))):
         raise TypeError("alpha and beta must be numbers. To scale by an array, use an epilogue.")
     if isinstance(b, tuple):
         raise TypeError("gemm takes one right operand. For a tuple, use `gs.matmul` with an epilogue.")
@@ -96,18 +100,28 @@ def gemm(
         a, b, c = without_lists((a, b, c))
 
     def combine(acc: Any, *given: Any) -> Any:
-        total = alpha * acc
-        if given and beta != 0:
-            total = apply("add.bias", total, (1 if beta is None else beta) * given[0])
+        total = _scaled_sum(alpha, beta, acc, *given) if beta != 0 else alpha * acc
         return total if epilogue is None else epilogue(total)
 
     if alpha == 0:  # a's and b's scales are ignored with them
         keywords |= {"scale_a": None, "scale_b": None}
     parameters = () if c is None else (c,), (), ()
-    call = call_of(a, (b,), combine, out, out_dtype, params, keywords, parameters)
+    function: Any = combine
+    if are_plain and beta and epilogue is None and not keywords:  # the usual call needs no recording
+        function = Recording(_scaled_sum_for(type(alpha), type(beta)), (c,), (alpha, beta))
+    call = call_of(a, (b,), function, out, out_dtype, params, keywords, parameters)
     if alpha == 0:
         call = call.with_options(reads_operands=False)
     return run_call(call, out, combine, keywords, parameters)
+
+
+def _scaled_sum(alpha: Any, beta: Any, acc: Any, c: Any) -> Any:
+    return apply("add.bias", alpha * acc, beta * c)
+
+
+@cache
+def _scaled_sum_for(alpha_type: type, beta_type: type) -> Expression:
+    return record(partial(_scaled_sum, alpha_type(1), beta_type(1)), extra=1).expression
 
 
 @documented
@@ -126,8 +140,6 @@ def linear(
 
     A tuple of weights takes a tuple of biases. The weights may have different numbers of rows. `scale_b`, and
     the arrays and positions of `transform_b`, follow the axis order of `weight`.
-
-    `scale_b`, and the arrays and positions of `transform_b`, lie as `weight` does.
 
     Example:
         >>> x, gate, up = np.ones((4, 8)), np.ones((16, 8)), np.ones((16, 8))

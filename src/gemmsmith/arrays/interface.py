@@ -92,6 +92,11 @@ class Library(Protocol):
 
 def numpy_dtype(dtype: Any) -> DType:
     """Convert a type's name, or a NumPy, CuPy or PyTorch dtype."""
+    return _numpy_dtype(dtype if type(dtype).__hash__ else repr(dtype))
+
+
+@lru_cache(maxsize=256)
+def _numpy_dtype(dtype: Any) -> DType:
     if isinstance(dtype, str):
         dtype = _SHORT_NAMES.get(dtype, dtype)
     name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype

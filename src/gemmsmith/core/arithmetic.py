@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gemmsmith.lang import BF16, F16, F32, F64, I32, DType
 from gemmsmith.lang.types import C_NAMES, NARROW_FLOATS
 
 
+@cache  # since NumPy works a name out slowly
 def is_fp8(dtype: DType) -> bool:
     return dtype.name.startswith("float8")
 

@@ -46,8 +46,12 @@ def silu(x: Any) -> Any:
     return x * sigmoid(x)
 
 
+def normal_cdf(x: Any) -> Any:
+    return 0.5 * _apply("erfc", x * -math.sqrt(0.5))  # 1 + erf would cancel in the tail
+
+
 def gelu(x: Any) -> Any:
-    return 0.5 * x * _apply("erfc", x * -math.sqrt(0.5))  # 1 + erf would cancel in the tail
+    return x * normal_cdf(x)
 
 
 def gelu_tanh(x: Any) -> Any:
@@ -91,12 +95,16 @@ def quick_silu(x: Value) -> Value:
     return x * quick_sigmoid(x)
 
 
-def quick_gelu(x: Value) -> Value:
+def quick_normal_cdf(x: Value) -> Value:
     size, exponent = abs(x), lang.lift(_LOG2_TAIL[0])
     for coefficient in _LOG2_TAIL[1:]:
         exponent = lang.fma(exponent, size, coefficient)
     tail = lang.exp2_approx(exponent)
-    return x * lang.where(x < 0, tail, 1.0 - tail)
+    return lang.where(x < 0, tail, 1.0 - tail)
+
+
+def quick_gelu(x: Value) -> Value:
+    return x * quick_normal_cdf(x)
 
 
 def quick_gelu_tanh(x: Value) -> Value:

@@ -11,9 +11,10 @@ from gemmsmith.expression.form import parse
 _FREE = ("element", "view", "convert", "load_", "store_", "negative", "positive")
 _SLOW = (
     *("exp", "log", "sin", "cos", "tan", "arc", "erf", "pow", "sqrt", "rsqrt", "cbrt", "hypot", "reciprocal"),
-    *("divide", "floor_divide", "remainder", "fmod", "gelu", "silu", "sigmoid", "softplus"),
+    *("divide", "floor_divide", "remainder", "fmod", "gelu", "silu", "sigmoid", "softplus", "normal_cdf"),
 )
-_QUICK = {"gelu": 11, "gelu_tanh": 7, "silu": 12, "sigmoid": 12}  # a MUFU instruction counts as several
+# A MUFU instruction counts as several.
+_QUICK = {"gelu": 11, "normal_cdf": 10, "gelu_tanh": 7, "silu": 12, "sigmoid": 12}
 _OTHERS = {"flushed_exp": 4}
 
 

@@ -163,6 +163,7 @@ OPERATIONS = {
     "softplus": _activation(activations.softplus),
     "sigmoid": _activation(activations.sigmoid, activations.quick_sigmoid),
     "silu": _activation(activations.silu, activations.quick_silu),
+    "normal_cdf": _activation(activations.normal_cdf, activations.quick_normal_cdf),
     "gelu": _activation(activations.gelu, activations.quick_gelu),
     "gelu_tanh": _activation(activations.gelu_tanh, activations.quick_gelu_tanh),
 }

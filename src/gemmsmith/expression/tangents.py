@@ -81,6 +81,10 @@ def _erf_derivative(x: Any) -> Any:
     return (-(x**2)).exp() * (2 / math.sqrt(math.pi))
 
 
+def _normal_density(x: Any) -> Any:
+    return apply("flushed_exp", -0.5 * x**2) * math.sqrt(0.5 / math.pi)
+
+
 def _same(d: Any, *_: Any) -> Any:
     return d
 
@@ -167,15 +171,8 @@ RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "softplus": (lambda d, r, x: d * x.sigmoid(),),
     "sigmoid": (lambda d, r, x: d * r * (-x).sigmoid(),),
     "silu": (lambda d, r, x: d * x.sigmoid() * (1 + x * (-x).sigmoid()),),
-    "gelu": (
-        lambda d, r, x: (
-            d
-            * (
-                0.5 * (x * -math.sqrt(0.5)).erfc()
-                + x * math.sqrt(0.125) * _erf_derivative(x * math.sqrt(0.5))
-            )
-        ),
-    ),
+    "normal_cdf": (lambda d, r, x: d * _normal_density(x),),
+    "gelu": (lambda d, r, x: d * (apply("normal_cdf", x) + x * _normal_density(x)),),
     "gelu_tanh": (_gelu_tanh,),
 }
 RULES |= {name: RULES[base_of(name)] for name in VARIANTS if name not in RULES and base_of(name) != "where"}

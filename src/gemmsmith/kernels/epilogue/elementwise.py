@@ -116,10 +116,15 @@ def elementwise(
         accs = _sums(cursor, run, rows, in_parts, operator, args)
     else:
         accs = [[[lang.lift(x, output.acc_dtype)] * run for x in operator.zeros] * zeros] * rows
-    runs = {(i, 0): cursor.finish(accs[i], i, count=run) for i in range(rows)}  # every load before any store
-    cursor.finish_fragment(runs, [1, 2, 4][: (Fragment.WIDTH // run - 1).bit_length()])
-    for place, values in runs.items():
-        cursor.store_each(values, *place)
+    # Every load comes before any store, so they are in flight together, and a result may replace an input.
+    for down, x in itertools.product(range(rows), cursor.arrays.inputs):
+        cursor.run(x, down, 0, run)
+    # A tile epilogue takes all the rows together. Otherwise, each row's store frees its registers.
+    for downs in [range(rows)] if output.tile else [[i] for i in range(rows)]:
+        runs = {(i, 0): cursor.finish(accs[i], i, count=run) for i in downs}
+        cursor.finish_fragment(runs, [1, 2, 4][: (Fragment.WIDTH // run - 1).bit_length()])
+        for place, values in runs.items():
+            cursor.store_each(values, *place)
 
 
 def _sums(cursor: Cursor, run: int, rows: int, count: int, operator: Operator, args: Arguments) -> list[Runs]:
