@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
 from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.copies.teams import over_team
 from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
 
@@ -30,10 +31,8 @@ def _program(dtype: DType, each: int, renormalize: bool, *results: DType) -> Pro
     return defer(partial(top_experts, dtype, each, renormalize, results), "top_experts", threads=_THREADS)
 
 
-def _over_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    for step in (1, 2, 4, 8, 16):
-        x = combine(x, lang.shuffle(x, (lang.thread_index() ^ step) % 64))
-    return x
+def _over_lanes(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    return over_team([reduce(combine, values)], combine, LANES)[0]
 
 
 def _ordered(bits: Value) -> Value:
@@ -84,11 +83,10 @@ def top_experts(
     keys = [
         where(x < groups, kind.of(logit, x), kind.least) for logit, x in zip(logits, experts, strict=True)
     ]
-    last = Var(first := _over_lanes(reduce(lang.maximum, keys), lang.maximum))
+    last = Var(first := _over_lanes(keys, lang.maximum))
     own = Var(first)
     for choice in loop(1, top, unroll=1):
-        rest = reduce(lang.maximum, [where(key < last, key, kind.least) for key in keys])
-        last.set(_over_lanes(rest, lang.maximum))
+        last.set(_over_lanes([where(key < last, key, kind.least) for key in keys], lang.maximum))
         own.set(where(lane == choice, last, own))
 
     def term(logit: Value, counts: Value) -> Value:
@@ -96,7 +94,7 @@ def top_experts(
 
     weight = term(kind.logit(own), lane < top)
     terms = [weight] if renormalize else [term(y, x < groups) for y, x in zip(logits, experts, strict=True)]
-    total = _over_lanes(reduce(Value.__add__, terms), Value.__add__)
+    total = _over_lanes(terms, Value.__add__)
     with when((token < tokens) & (lane < top)):
         place = token.to(I64) * top + lane
         args.pointer("experts", results[0])[place] = kind.expert(own).to(results[0])

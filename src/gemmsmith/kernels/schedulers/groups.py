@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
+from gemmsmith.kernels.copies.teams import over_team
 from gemmsmith.kernels.division import divide
 from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, loop, where
 
@@ -130,12 +131,10 @@ class GroupBounds:
 def group_of(row: Value, args: Arguments, dtype: DType) -> Value:
     """Return the first group that ends after `row`, or else the last. A whole warp asks for the same row."""
     offsets, stride = args.pointer("offsets", dtype), args.scalar("offsets_stride", I64)
-    found, thread = Var(last := args.scalar("groups", I32) - 1), lang.thread_index()
-    for group in loop(thread % LANES, last, LANES, unroll=4):
+    found = Var(last := args.scalar("groups", I32) - 1)
+    for group in loop(lang.thread_index() % LANES, last, LANES, unroll=4):
         found.set(where(offsets[stride * group] > row, lang.minimum(found, group), found))
-    for step in (1, 2, 4, 8, 16):
-        found.set(lang.minimum(found, lang.shuffle(found, (thread ^ step) % LANES)))
-    return found
+    return over_team([found], lang.minimum, LANES)[0]
 
 
 def most_pieces(tokens: int, groups: int, height: int) -> int:
