@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith.arrays.torch_tensors import native_dtype
 from gemmsmith.autodiff.derivative import is_inexact, refusal
-from gemmsmith.autodiff.operations import Framework, Operations, Tape, getter
+from gemmsmith.autodiff.operations import Framework, Tape, getter
 from gemmsmith.autodiff.reverse import Outline
 from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
@@ -145,35 +145,33 @@ class Node:
                     del given
                     return replay(values)
             recognize = recognizer(given, ())
-        # A tape identifies tensors by id, so it can't record a call in which one tensor appears twice.
-        can_record = len(set(map(id, given))) == len(given)
         del given
-        if not (recognize and can_record) and key == self.last_replay[0]:
+        if not recognize and key == self.last_replay[0]:
             return self.last_replay[1](values)  # type: ignore[no-any-return]
+        # A tape identifies tensors by id, so one that comes again is replaced by a view of it.
+        first = {id(x): place for place, x in reversed([*enumerate(values)])}
+        values[:] = [x if x is None or first[id(x)] == i else x.view_as(x) for i, x in enumerate(values)]
         tensors = list(self.outlines)
         for slot, x in zip(
             self.kept + self.held, values[: len(self.kept)] + values[inputs + self.count :], strict=True
         ):
             tensors[slot] = x
         saved, cotangents = values[len(self.kept) : inputs], values[inputs : inputs + self.count]
-        tape = None
-        if can_record:
-            tape = (DirectTape if recognize else Tape)(self.framework, values)
+        tape = (DirectTape if recognize else Tape)(self.framework, values)
         values.clear()
-        ops = tape or Operations(self.framework)
-        found = vjp(self.derivative, ops, tensors, numbers, saved, cotangents, self.column_major)
+        found = vjp(self.derivative, tape, tensors, numbers, saved, cotangents, self.column_major)
         like = next((x for x in cotangents if x is not None), None)
         for slot, (shape, dtype) in enumerate(self.outlines):
             if found[slot] is None and self.wanted[slot] and like is not None:  # as after `floor`
-                found[slot] = ops.apply(
+                found[slot] = tape.apply(
                     lambda x, shape=shape, dtype=dtype: x.new_zeros(shape, dtype=dtype), like
                 )
-        if tape and recognize:
+        if recognize:
             self.direct_replays = [
                 (key, recognize, tape.replayer(found)),
                 *self.direct_replays[:_MOST_REPLAYS],
             ]
-        elif tape:
+        else:
             self.last_replay = key, tape.replayer(found)
         return found
 
