@@ -225,6 +225,44 @@ def test_two_blocks_share_an_sm_for_few_tokens(target, kind, stacks):
     target.check(result, stacks * expected(x, weights, offsets), F32)
 
 
+def decoding_layer(stacks, of_b=(16, 8), **keywords):
+    """Explain a product of 128 experts of fp8 with two tokens each. With two stacks, it gathers them."""
+    x, w = np.empty((256, 2048), E4M3), np.empty((128, 1024, 2048), E4M3).swapaxes(1, 2)
+    keywords = {"epilogue": lambda *accs: sum(accs), "offsets": np.zeros(128, I32), "device": H200} | keywords
+    scales = {"scale_a": np.empty((256, 16), F32), "scale_b": (np.empty((128, *of_b), F32),) * stacks}
+    return gs.explain(
+        gs.gather(x, np.zeros(256, I32)) if stacks > 1 else x, (w,) * stacks, **scales, **keywords
+    )
+
+
+@pytest.mark.parametrize("stacks", [1, 2])
+def test_two_blocks_share_an_sm_for_few_tokens_of_fp8(target, stacks):
+    plan, index = decoding_layer(stacks), np.arange(M) * 7 % M
+    assert f"({2 * H200.multiprocessors} blocks" in plan.steps[0]
+    x, w = integers((M, K), E4M3, 1), integers((G, K, N), E4M3, 2)
+    of_x, of_w, tokens = powers_of_two((M, 3), 3), powers_of_two((G, 3, 2), 4), target.input(x, BYTES)
+    tokens, x = (gs.gather(tokens, target.input(index)), x[index]) if stacks > 1 else (tokens, x)
+    scales = {"scale_a": target.input(of_x), "scale_b": (target.input(of_w),) * stacks}
+    arrays = tokens, (target.input(w, COLUMNS),) * stacks, target.input(OFFSETS)
+    result = gs.grouped_matmul(
+        *arrays, epilogue=lambda *accs: sum(accs), out_dtype=F32, params=plan.params, **scales
+    )
+    target.check(
+        result,
+        stacks * expected(*(y.astype(float) * spread(z, y.shape) for y, z in ((x, of_x), (w, of_w)))),
+        F32,
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("of_b", [(16, 8), (16, 1024)], ids=str)
+@pytest.mark.parametrize("stacks", [1, 2])
+def test_those_tiles_compile_cleanly(stacks, of_b):
+    bias = np.empty((128, 1024), BF16)
+    for epilogue in (lambda *accs: sum(accs), lambda *accs: gs.silu(accs[0] + gs.per_group(bias)) * accs[-1]):
+        assert not complaints(decoding_layer(stacks, of_b, epilogue=epilogue).source)
+
+
 def test_a_pinned_wide_tile_has_its_sm_to_itself():
     w, params = (
         like(quantized(Target(), "int4", (1, 16, 128))[0], (128, 1024, 2048)),

@@ -118,19 +118,17 @@ prices_of = lru_cache(maxsize=REMEMBERED)(Prices)
 
 def _menu_for(problem: Problem) -> tuple[Shape, ...]:
     stacks, codes = len(problem.bs), Codes.of(problem.b.transposed())
-    if problem.scales[0]:
-        return MENU + _SCALED_MENU
-    if not codes:
+    if not (codes or problem.scales[0]):
         return MENU
-    menu = MENU + _CODED_MENU
-    if stacks == 1 and codes.quantized:
+    menu = MENU + (_CODED_MENU if codes else _SCALED_MENU)
+    if stacks == 1 and codes and codes.quantized:
         menu = (*(x for x in menu if x.block_n != 128), *_QUANTIZED_MENU)
     if problem.max_sms:  # two blocks might each take an SM
         return menu
-    # With few tokens a warp waits for its own decoding, so a second block fills the gaps.
+    # With few tokens a warp waits for its own decoding or scaling, so a second block fills the gaps.
     if stacks > 1:
         return (*menu, Shape(64, 16, blocks=2))
-    has_simple_scales = codes.quantized and codes.span >= 32 and not codes.has_zero_points
+    has_simple_scales = codes and codes.quantized and codes.span >= 32 and not codes.has_zero_points
     has_spare_registers = has_simple_scales and not (problem.a.indexing or problem.result.operands)
     return (*menu, Shape(128, 32 if has_spare_registers else 16, blocks=2))
 

@@ -36,7 +36,6 @@ class Work(NamedTuple):
     operand_rows: Any  # that they read from shared memory
     received_rows: Any
     fetched_rows: Any  # its share of those
-    gathered_rows: Any
     decoding_us: Any  # by the dense kernel's rates
     scaled_area: Any  # whose sums are added up in float32
     # Of one tile
@@ -52,7 +51,6 @@ class Work(NamedTuple):
     block_factor: Any
     idle_factor: Any  # the part of the last that is due to blocks with no tile at all
     groups_at_once: Any
-    l2_loads: Any  # how often the operands of the tiles that run together would fill the L2
     # Of the kernel
     blocks: Any  # on an SM
     k_tiles_ahead: Any  # that the pipeline holds
@@ -61,7 +59,6 @@ class Work(NamedTuple):
     defers_store: Any
     multicasts: Any
     gathers: Any
-    decodes: Any
 
 
 class Groups(NamedTuple):
@@ -116,7 +113,6 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         operand_rows=operand_rows,
         received_rows=weight_rows + received,
         fetched_rows=weight_rows / tokens.blocks + received / columns.blocks,
-        gathered_rows=tokens.size * bool(t.gather),
         decoding_us=rows * t.types.block_k * weight_us,
         scaled_area=rows * width * t.types.promotes * (1 if is_swapped else _UNSWAPPED_SHARE),
         k_tiles=t.k_tiles(problem) * t.layers,
@@ -129,7 +125,6 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         block_factor=round_up(all_tiles, room * blocks) / all_tiles,
         idle_factor=room * blocks / at_once,
         groups_at_once=at_once * used / all_tiles,
-        l2_loads=at_once * t.multicast_size * weight_rows * size * problem.k / device.l2_bytes,
         blocks=blocks,
         k_tiles_ahead=(t.stages - 1) * t.layers,
         is_lone=t.consumers == 1,
@@ -137,7 +132,6 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
         defers_store=isinstance(epilogue, GroupEpilogue) and epilogue.defers(t),
         multicasts=t.multicast_size > 1,
         gathers=bool(t.gather),
-        decodes=bool(t.codes),
     )
 
 
@@ -147,14 +141,12 @@ def microseconds(w: Work, r: Rates) -> Any:
     step = step + r.promotion * w.scaled_area
     hidden = r.ping_pong_factor**w.ping_pong * r.deferred_factor**w.defers_store
     store = (r.store * w.stored + r.instruction * w.instructions) * hidden
-    receiving = r.received_row * w.received_rows + r.gathered_row * w.gathered_rows
-    on_sm = w.k_tiles * norm(r.sm_order, step, receiving) + store
+    on_sm = w.k_tiles * norm(r.sm_order, step, r.received_row * w.received_rows) + store
 
     # A block that waits leaves its SM to the others there.
     latency = r.latency + r.multicast_latency * w.multicasts + r.gather_latency * w.gathers
-    alone = r.step + step * (r.block_factor + r.lone_factor * w.is_lone + r.coded_factor * w.decodes)
-    in_block = w.k_tiles * norm(r.sm_order, alone, latency / w.k_tiles_ahead) + store
-    in_block = in_block + r.tile + r.coded_tile * w.decodes
+    alone = r.step + step * (r.block_factor + r.lone_factor * w.is_lone)
+    in_block = w.k_tiles * norm(r.sm_order, alone, latency / w.k_tiles_ahead) + store + r.tile
     block_factor = w.idle_factor + r.tail_factor * (w.block_factor - w.idle_factor)
     sm_factor = 1 + r.sm_tail_factor * (w.sm_factor - 1)
     busy = w.tiles * norm(r.sm_order, on_sm * sm_factor, in_block * block_factor / w.blocks)
@@ -164,14 +156,14 @@ def microseconds(w: Work, r: Rates) -> Any:
     unlike = w.groups_at_once / (w.groups_at_once + r.unlike_groups)
     spread = r.spread_factor * variance**0.5 * unlike
 
-    rereads = r.reread_factor * w.reread_us * w.l2_loads**r.l2_order
+    rereads = r.reread_factor * w.reread_us
     memory = w.memory_us * (r.memory_factor + r.imbalance_factor * (w.sm_factor - 1)) + rereads
     # Under load the clock falls until the power fits, so energy limits the whole GPU as time does.
-    energy = r.mma_energy * w.area + r.fetch_energy * w.fetched_rows + r.operand_energy * w.operand_rows
+    energy = r.mma_energy * w.area + r.fetch_energy * w.fetched_rows
     energy = w.tiles * w.k_tiles * energy + r.memory_energy_factor * memory
 
     # One group's wait for memory hides behind another's MMAs only if they run at the same time.
     apart = _total(norm(r.order, busy, memory, energy))
     together = norm(r.order, _total(busy), _total(memory), _total(energy))
     mixing = w.groups_at_once / (w.groups_at_once + r.mixed_groups)
-    return r.launch + r.multicast * w.multicasts + spread + apart + mixing * (together - apart)
+    return r.launch + spread + apart + mixing * (together - apart)
