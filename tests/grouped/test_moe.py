@@ -120,6 +120,17 @@ def test_biases_interleaved_weights_and_batch_axes(target):
     target.check(y, expected(x, gate, up, down, ids, weights, biases).reshape(2, 3, K))
 
 
+@on("simulator", "numpy", "torch_gpu", "cupy_gpu")
+@pytest.mark.parametrize(("split", "axis"), [("halves", 1), ("alternate", 2)])
+def test_gate_and_up_in_one_stack(target, split, axis):
+    (ids, weights), x, (gate, up, down) = routed(6, groups=G + 1), small((6, K), 0, F16), layer(F16)
+    biases = [integers((G, n), F16, seed=i) for i, n in enumerate((N, N, K))]
+    both, bias = np.stack([gate, up], axis).reshape(G, 2 * N, K), np.stack(biases[:2], axis).reshape(G, 2 * N)
+    given = {"bias": target.input(bias), "down_bias": target.input(biases[2]), "out_dtype": F32}
+    y = gs.moe(*map(target.input, (x, both, down, ids, weights)), epilogue=gated, split=split, **given)
+    target.check(y, expected(x, gate, up, down, ids, weights, biases))
+
+
 @on("simulator", "numpy", "torch_gpu")
 def test_one_first_weight_and_an_out(target):
     (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
@@ -175,12 +186,13 @@ def test_an_error_points_at_the_line_that_reads_a_bad_array():
 
 def test_bad_arguments_are_refused():
     (ids, weights), x, (gate, up, down) = routed(6), small((6, K), 0), layer()
-    rows = np.ones((6, 1), F32)
+    rows, both, gains = np.ones((6, 1), F32), np.concatenate([gate, up], 1), np.ones(G, F32)
+    by_expert = lambda g, u: g * u * gs.per_group(gains)  # noqa: E731
     for error, words, given, keywords in [
         (TypeError, "int32 or int64", (x, gate, down, weights, ids), {}),
         (TypeError, "need an epilogue", (x, (gate, up), down, ids, weights), {}),
         (ValueError, "same first axes", (x[1:], gate, down, ids, weights), {}),
-        (ValueError, r"must be \[g, n, k\]", (x, down, down, ids, weights), {}),
+        (ValueError, r"must have the shape \(5, 24, 40\)", (x, down, down, ids, weights), {}),
         (ValueError, "down_bias must", (x, gate, down, ids, weights), {"down_bias": np.ones(K)}),
         (TypeError, "bias must be an array", (x, gate, down, ids, weights), {"bias": [1.0]}),
         (TypeError, "x must be an array", (x.tolist(), gate, down, ids, weights), {}),
@@ -189,6 +201,16 @@ def test_bad_arguments_are_refused():
         (TypeError, "one value", (x, gate, down, ids, weights), {"epilogue": lambda a: (a, a)}),
         (TypeError, "elementwise", (x, gate, down, ids, weights), {"epilogue": lambda a: gs.sum(a, axis=-1)}),
         (ValueError, "sorted order", (x, gate, down, ids, weights), {"epilogue": lambda a: a * rows}),
+        (ValueError, "'halves' or", (x, gate, down, ids, weights), {"split": True}),
+        (
+            ValueError,
+            "one first weight",
+            (x, (gate, up), down, ids, weights),
+            {"split": "halves", "epilogue": gated},
+        ),
+        (ValueError, r"\(5, 48, 40\)", (x, gate, down, ids, weights), {"split": "halves", "epilogue": gated}),
+        (TypeError, "need an epilogue", (x, both, down, ids, weights), {"split": "halves"}),
+        (TypeError, "per_group", (x, both, down, ids, weights), {"split": "halves", "epilogue": by_expert}),
         (TypeError, "real numbers", (x, gate.astype(np.complex64), down, ids, weights), {}),
         (TypeError, "batch_invariant", (x, gate, down, ids, weights), {"batch_invariant": 0}),
         (ValueError, "max_sms", (x, gate, down, ids, weights), {"max_sms": 0}),
@@ -264,6 +286,14 @@ def ours(x, gate, up, down, weights, bias, down_bias, ids):
     return gs.moe(x, (gate, up), down, ids, weights, epilogue=swiglu, bias=(bias, None), down_bias=down_bias)
 
 
+def ours_in_one_stack(x, gate, up, down, weights, bias, down_bias, ids):
+    import torch
+
+    both, bias = (torch.stack(pair, 2).flatten(1, 2) for pair in ((gate, up), (bias, 0 * bias)))
+    keywords = {"bias": bias, "down_bias": down_bias, "split": "alternate"}
+    return gs.moe(x, both, down, ids, weights, epilogue=lambda g, u: gs.silu(g) * u, **keywords)
+
+
 def in_pytorch(x, gate, up, down, weights, bias, down_bias, ids):
     weights, ids = weights * (ids >= 0), ids.clamp(min=0)
     g, u = ((w[ids] @ x[:, None, :, None])[..., 0] for w in (gate, up))
@@ -293,19 +323,21 @@ def assert_same_gradients(target, function, floats, ids, tolerance):
 
 
 @on("torch_cpu", "torch_simulator", "torch_gpu")
-def test_gradients_reach_everything(target):
+@pytest.mark.parametrize("function", [ours, ours_in_one_stack])
+def test_gradients_reach_everything(target, function):
     floats, ids = tensors(target, target.torch.bfloat16)
     floats[4] = floats[4].float()
-    assert_same_gradients(target, ours, floats, ids, 0.03)
+    assert_same_gradients(target, function, floats, ids, 0.03)
 
 
 @on("torch_cpu", "torch_gpu")
 @cases("ids", ROUTINGS)
-def test_gradients_for_any_routing(target, ids):
+@pytest.mark.parametrize("function", [ours, ours_in_one_stack])
+def test_gradients_for_any_routing(target, ids, function):
     torch, (floats, _) = target.torch, tensors(target, target.torch.float32, t=len(ids), g=G)
     floats[4] = torch.full(ids.shape, 0.5, device=target.device, requires_grad=True)
     ids, known = (torch.from_numpy(x).to(target.device) for x in (ids, np.where(ids < G, ids, -1)))
-    results = ours(*floats, ids), in_pytorch(*floats, known)
+    results = function(*floats, ids), in_pytorch(*floats, known)
     found, wanted = (torch.autograd.grad(y.square().sum(), floats) for y in results)
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-2)
 
@@ -326,6 +358,16 @@ def test_every_format_gives_its_dense_result_and_gradients(target, kind):
         assert torch.dist(of_coded, of_dense) < 0.01 * of_dense.norm()
 
 
+@on("torch_cpu", "torch_gpu")
+def test_a_repeated_backward_pass_is_replayed(target, monkeypatch):
+    """The first product reads the offsets twice, and here its two stacks are one tensor at first."""
+    floats, ids = tensors(target, target.torch.float32)
+    ours(floats[0], floats[1], floats[1], *floats[3:], ids).square().sum().backward()
+    assert_same_gradients(target, ours, floats, ids, 1e-4)
+    monkeypatch.setattr("gemmsmith.frontends.torch.autograd.vjp", None)
+    assert_same_gradients(target, ours, [(0.5 - x).detach().requires_grad_() for x in floats], ids, 1e-4)
+
+
 @on("torch_cpu")
 def test_second_derivatives_and_forward_mode(target):
     floats, ids = tensors(target, target.torch.float64, t=3, n=2, k=2)
@@ -335,9 +377,10 @@ def test_second_derivatives_and_forward_mode(target):
 
 
 @on("torch_cpu", "torch_gpu")
-def test_it_compiles_as_one_graph_for_any_number_of_tokens(target):
+@pytest.mark.parametrize("function", [ours, pytest.param(ours_in_one_stack, marks=pytest.mark.exhaustive)])
+def test_it_compiles_as_one_graph_for_any_number_of_tokens(target, function):
     torch = target.torch
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same_gradients(target, compiled, *tensors(target, torch.float32), 1e-4)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_gradients(target, compiled, *tensors(target, torch.float32, t=11), 1e-4)

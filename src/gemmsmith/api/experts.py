@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from gemmsmith.api.calls import call_of, check_function, checked_sms, point_at_line, right_operands, with_out
 from gemmsmith.api.codebook import Codebook
@@ -62,6 +63,7 @@ def moe(
     epilogue: Function | None = None,
     bias: Any = None,
     down_bias: Any = None,
+    split: Literal["halves", "alternate"] | None = None,
     out: Any = None,
     out_dtype: Any = None,
     batch_invariant: bool = False,
@@ -76,14 +78,20 @@ def moe(
     `first` is [g, n, k] or a tuple of such, as in `(gate, up)`, and the epilogue gets an accumulator for
     each. `bias` is [g, n] or a tuple likewise. `down` is [g, k, n], and `down_bias` is [g, k].
     The stacks can be quantized. A Codebook holds a stack as one matrix, of [g * n, k] or [g * k, n].
+
+    With `split`, `first` is one stack of [g, 2n, k] that holds gate and up as its "halves" or its "alternate"
+    rows, and `bias` is [g, 2n]. The epilogue then takes a launch of its own, but the backward pass is faster.
     """
     if under_dynamo():
         keywords = {"epilogue": epilogue, "bias": bias, "down_bias": down_bias, "out_dtype": out_dtype}
-        keywords |= {"batch_invariant": batch_invariant, "max_sms": max_sms}
+        keywords |= {"split": split, "batch_invariant": batch_invariant, "max_sms": max_sms}
         return dynamo().call(moe, x, first, down, experts, weights, out=out, **keywords)
     stacks, _ = right_operands(first, epilogue)
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)
-    activation, leading = _recorded_activation(epilogue, biases, len(stacks)), None
+    if split is not None and (split not in ("halves", "alternate") or isinstance(first, tuple)):
+        raise ValueError(f"split is 'halves' or 'alternate', with one first weight. Here it is {split!r}.")
+    fused = None if split else epilogue
+    activation, leading = _recorded_activation(fused, biases, len(stacks)), None
     if getattr(x, "ndim", None) != 2:
         _check_routing(x, experts, weights)
         if out is not None:
@@ -92,8 +100,10 @@ def moe(
 
     def checked_groups() -> int:
         _check_routing(x, experts, weights)
-        groups, n = _checked_sizes(x.shape[-1], stacks, biases, down, down_bias)
+        groups, n = _checked_sizes(x.shape[-1], stacks, biases, down, down_bias, 2 if split else 1)
         _check_activation(activation, groups, n)
+        if split:
+            _check_activation(_recorded_activation(epilogue, (), 2), None, n // 2)
         return groups
 
     is_usual = batch_invariant is False and max_sms is None
@@ -101,12 +111,22 @@ def moe(
     call = Call(x, stacks, activation, options)
     plus_bias = PLAIN if down_bias is None else Recording(PLUS_BIAS, (group_rows(down_bias),), ())
     rest = Call(experts, (weights, down), plus_bias, DEFAULTS if out_dtype is None else Options(out_dtype))
+    activate = split and partial(_with_activation, split, epilogue)
     try:
-        y = dispatch_layer(call, rest if out is None else with_out(rest, out), checked_groups)
+        y = dispatch_layer(call, rest if out is None else with_out(rest, out), checked_groups, activate)
     except (TypeError, ValueError) as error:
-        point_at_line(error, call, epilogue, {})
+        point_at_line(error, call, fused, {})
         raise
     return out if out is not None else y if leading is None else _with_axes(y, leading)
+
+
+def _with_activation(split: str, epilogue: Any, down: Call) -> Call:
+    """Return the product by `down`, whose A holds gate and up, with the epilogue as A's transform."""
+    (rows, width), axis = down.a.shape, 1 if split == "halves" else 2
+    pairs = down.a.reshape((rows, 2, width // 2) if axis == 1 else (rows, width // 2, 2))
+    # PyTorch would differentiate each slice into zeros of the whole size.
+    gate, up = pairs.unbind(axis) if hasattr(pairs, "unbind") else (pairs.take(i, axis) for i in (0, 1))
+    return down._replace(a=gate, transform_a=record(lambda x: epilogue(x, up)))
 
 
 def _as_matrix(x: Any) -> Any:
@@ -175,21 +195,24 @@ def _check_dtypes(x: Any, experts: Any, weights: Any) -> None:
 
 
 def _checked_sizes(
-    k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any
+    k: int, stacks: tuple[Any, ...], biases: tuple[Any, ...], down: Any, down_bias: Any, parts: int
 ) -> tuple[int, int]:
-    """Check the experts' shapes against each other, and return their number and their width."""
+    """Check the experts' shapes against each other, and return their number and the first weights' N.
+
+    That is `parts` times the K of `down`.
+    """
     last = _shape_of_stack(down, "down")
     if isinstance(down, Codebook) and k and last[0] % k == 0:
         last = last[0] // k, k, last[1]
     if len(last) != 3:
         raise ValueError(f"down must have the shape [g, k, n], or [g * k, n] as a Codebook, not {last}")
-    groups, width, n = last
+    groups, width, n = last[0], last[1], parts * last[2]
     for x in stacks:
         shape = _shape_of_stack(x, "first")
         if shape != ((groups * n, k) if isinstance(x, Codebook) else (groups, n, k)):
             raise ValueError(
-                f"x has K={k} and down has the shape {last}, so the first weights must be [g, n, k] = "
-                f"{(groups, n, k)}, not {shape}. Pass gate and up as a tuple of views."
+                f"x has K={k} and down has the shape {last}, so the first weights must have the shape "
+                f"{(groups, n, k)}, not {shape}. Pass gate and up as a tuple, or as one stack with `split`."
             )
     for name, x, wanted in (*[("bias", x, n) for x in biases], ("down_bias", down_bias, width)):
         if x is not None and _shape_of(x, name) != (groups, wanted):
@@ -220,7 +243,8 @@ def _recorded_activation(epilogue: Function | None, biases: tuple[Any, ...], cou
         raise
 
 
-def _check_activation(activation: Recording, groups: int, n: int) -> None:
+def _check_activation(activation: Recording, groups: int | None, n: int) -> None:
+    """`groups` is None if the activation runs apart from the first product."""
     expression, arrays, _ = activation
     if expression.returns_tuple:
         raise TypeError("the epilogue of `gs.moe` must return one value, and this one returned a tuple")
@@ -229,6 +253,10 @@ def _check_activation(activation: Recording, groups: int, n: int) -> None:
     by_expert = without_per_group(expression)[1]
     for place, x in enumerate(arrays):
         if place in by_expert:
+            if groups is None:
+                raise TypeError(
+                    "with split, the epilogue can't use `gs.per_group`. Pass gate and up as a tuple."
+                )
             check_group_rows(x, groups, n)
         elif math.prod(x.shape[:-1]) != 1:
             raise ValueError(

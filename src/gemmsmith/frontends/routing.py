@@ -61,16 +61,19 @@ def dispatch(call: Call) -> Any:
     return RUNNERS[type(arrays[0]) if arrays else object](spec, arrays, numbers)
 
 
-def dispatch_layer(first: Call, rest: Call, checked_groups: Callable[[], int]) -> Any:
-    """Run the ExpertLayer of these two Calls. `checked_groups` checks it, and counts its experts."""
+def dispatch_layer(first: Call, rest: Call, checked_groups: Callable[[], int], activate: Any) -> Any:
+    """Run the ExpertLayer of these two Calls. `checked_groups` checks it, and counts its experts.
+
+    `activate` is as in `ExpertLayer.run`.
+    """
     (first_spec, arrays, numbers), (rest_spec, more, _) = first.flatten(), rest.flatten()
     layer = ExpertLayer(first_spec, rest_spec, len(arrays), len(arrays) + len(more))
     arrays += more
     steps = expert_steps_for(rest.a)
-    if _module_for(type(rest.a)) == _PYTORCH:
+    if _module_for(type(rest.a)) == _PYTORCH and not activate:
         return steps.run_layer(layer, arrays, numbers, checked_groups)
     sorted_choices = steps.sort_by_expert(rest.a, checked_groups(), first.options.max_sms)
-    return layer.run(arrays, numbers, sorted_choices, _run_any)
+    return layer.run(arrays, numbers, sorted_choices, _run_any, activate)
 
 
 def expert_steps_for(x: Any) -> Any:

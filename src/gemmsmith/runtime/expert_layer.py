@@ -37,12 +37,19 @@ class ExpertLayer(NamedTuple):
         numbers: Sequence[Any],
         sorted_choices: Sequence[Any],
         run: Callable[[Spec, list[Any], Sequence[Any]], Any],
+        activate: Callable[[Call], Call] | None = None,
     ) -> Any:
-        """Run each product with `run`, and return the last one's result."""
+        """Run each product with `run`, and return the last one's result.
+
+        If the first product doesn't apply the activation, `activate` adds it to the second.
+        """
         arrays = [*arrays, *sorted_choices]
-        for spec, slots in products_of(self):
+        for place, (spec, slots) in enumerate(products_of(self)):
+            given = [arrays[i] for i in slots]
+            if activate and place == 1:
+                spec, given, numbers = activate(spec.bind(given)).flatten()
             try:
-                arrays.append(run(spec, [arrays[i] for i in slots], numbers))
+                arrays.append(run(spec, given, numbers))
             except (TypeError, ValueError) as error:
                 if (slot := getattr(error, "slot", -1)) in range(len(slots)):
                     blame(error, slots[slot])

@@ -15,6 +15,7 @@ from torch import nn
 from gemmsmith.api.compiling import under_dynamo
 from gemmsmith.api.experts import moe
 from gemmsmith.expression import record
+from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.torch.choice import leads_on
 from gemmsmith.torch.stored import Stored, stored_parameter
 from gemmsmith.torch.weights.arrangement import Arrangement
@@ -54,23 +55,30 @@ def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: 
     """Run experts on `gs.moe`. This is also transformers' `experts_implementation="gemmsmith"`."""
     if getattr(self, "has_post_expert_norm", False):
         raise ValueError(f"gemmsmith can't run {type(self).__name__}, since a norm follows each expert")
-    stacks: list[Any] = []
-    biases = []
-    for name, arrangement in arrangements_of(self).items():
-        if isinstance(self, Stored):
-            stacks.append([self._modules[x].placed(hidden_states) for x in arrangement.names])
+    keywords: dict[str, Any] = {
+        "epilogue": _activation(self),
+        "batch_invariant": getattr(self, "batch_invariant", False),
+    }
+    is_stored, (of_first, of_down) = isinstance(self, Stored), arrangements_of(self).items()
+    # Two views' gradients would be copied into one. But `split` rounds gate and up, which changes the bits.
+    is_trained = not is_stored and wants_gradient((hidden_states, getattr(self, of_first[0])))
+    if is_trained and self.has_gate and not keywords["batch_invariant"]:
+        keywords["split"] = "halves" if self.is_concatenated else "alternate"
+        of_first = of_first[0], of_first[1]._replace(names=("gate_and_up",))
+    stacks = []
+    for (name, arrangement), bias in ((of_first, "bias"), (of_down, "down_bias")):
+        if is_stored:
+            pieces = tuple([self._modules[x].placed(hidden_states) for x in arrangement.names])
         else:
-            stacks.append(arrangement.split(getattr(self, name)))
+            pieces = arrangement.split(getattr(self, name))
+        stacks.append(_alone_or_tuple(pieces))
         if self.has_bias:
-            biases.append(arrangement.split_rows(getattr(self, f"{name}_bias"), -1))
-    first, (down,) = stacks
-    keywords: dict[str, Any] = {"epilogue": _activation(self)}
-    if biases:
-        keywords |= {"bias": biases[0] if self.has_gate else biases[0][0], "down_bias": biases[1][0]}
-    if getattr(self, "batch_invariant", False):
-        keywords["batch_invariant"] = True
-    first = tuple(first) if self.has_gate else first[0]
-    return moe(hidden_states, first, down, top_k_index, top_k_weights, **keywords)
+            keywords[bias] = _alone_or_tuple(arrangement.split_rows(getattr(self, f"{name}_bias"), -1))
+    return moe(hidden_states, stacks[0], stacks[1], top_k_index, top_k_weights, **keywords)
+
+
+def _alone_or_tuple(pieces: tuple[Any, ...]) -> Any:
+    return pieces if len(pieces) > 1 else pieces[0]
 
 
 class Experts(nn.Module):  # type: ignore[misc]

@@ -92,7 +92,7 @@ def _training(name: str, layer: Layer, tokens: int) -> Case:
         )
 
     def ours(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
-        return gs.moe(x, gate_and_up.chunk(2, 1), down, ids, weights, epilogue=lambda g, u: gs.silu(g) * u)
+        return gs.moe(x, gate_and_up, down, ids, weights, epilogue=_swiglu, split="halves")
 
     def step(layer: Any, x: Any, ids: Any, *rest: Any) -> tuple[Any, ...]:
         *others, gate_and_up, down = training.step(partial(layer, ids), x, *rest)
@@ -123,9 +123,13 @@ def _expert_by_expert(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: An
     return y
 
 
+def _swiglu(gate: Any, up: Any) -> Any:
+    return gs.silu(gate) * up
+
+
 def _ours(top: int, x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
     experts, weights = gs.route(gs.linear(x, router), top)
-    return gs.moe(x, (gate, up), down, experts, weights, epilogue=lambda g, u: gs.silu(g) * u)
+    return gs.moe(x, (gate, up), down, experts, weights, epilogue=_swiglu)
 
 
 def _dense(w: Any) -> Any:

@@ -71,6 +71,7 @@ def _call_plan(
 
 def _call_in_graph(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     accumulators = len(args[1]) if name != "einsum" and isinstance(args[1], tuple) else 1
+    accumulators *= 2 if keywords.get("split") else 1  # in `gs.moe`
     flat_keywords = []
     for key, x in keywords.items():
         if x is not None:
