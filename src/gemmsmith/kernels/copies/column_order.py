@@ -14,13 +14,14 @@ from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches, ceil_div
 from gemmsmith.kernels.batches import Batches
+from gemmsmith.kernels.copies.teams import over_team
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.runs import load_run, store_run
-from gemmsmith.kernels.schedulers.groups import Groups, group_of
+from gemmsmith.kernels.schedulers.groups import LANES, Groups
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import I32, I64, U32, Arguments, DType, Program, Value, loop, when
+from gemmsmith.lang import I32, I64, U32, Arguments, DType, Program, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
 
 _MOST_THREADS, _AT_ONCE = 512, 2  # each thread has this many runs in flight
@@ -64,6 +65,15 @@ def _program(form: _Form) -> Program:
     return defer(partial(reorder, form), "reorder_columns", threads=form.threads)
 
 
+def _group_of(row: Value, args: Arguments, dtype: DType) -> Value:
+    """Return the first group that ends after `row`, or else the last. A whole warp asks for the same row."""
+    offsets, stride = args.pointer("offsets", dtype), args.scalar("offsets_stride", I64)
+    found = Var(last := args.scalar("groups", I32) - 1)
+    for group in loop(lang.thread_index() % LANES, last, LANES, unroll=4):
+        found.set(where(offsets[stride * group] > row, lang.minimum(found, group), found))
+    return over_team([found], lang.minimum, LANES)[0]
+
+
 def reorder(form: _Form, args: Arguments) -> None:
     (source, batch_axes, width, offsets_dtype), run = form, form.source.vector
     batch, staged = Batches(args, batch_axes), lang.shared(width, source.dtype, align=VECTOR_BYTES)
@@ -75,7 +85,7 @@ def reorder(form: _Form, args: Arguments) -> None:
     start = x.start(Place(batch.indices(matrix), row, lang.lift(0)))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()
-    order = 0 if offsets_dtype is None else group_of(row, args, offsets_dtype).to(I64) * cols
+    order = 0 if offsets_dtype is None else _group_of(row, args, offsets_dtype).to(I64) * cols
 
     def places_from(col: Value) -> list[Value]:
         return [

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Matrix
-from gemmsmith.kernels.copies.teams import over_team
 from gemmsmith.kernels.division import divide
 from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, loop, where
 
@@ -126,15 +125,6 @@ class GroupBounds:
             self.start.set(self.stop)
             self.stop.set(lang.maximum(self.stop, clamped))
         self.seen.set(group + 1)
-
-
-def group_of(row: Value, args: Arguments, dtype: DType) -> Value:
-    """Return the first group that ends after `row`, or else the last. A whole warp asks for the same row."""
-    offsets, stride = args.pointer("offsets", dtype), args.scalar("offsets_stride", I64)
-    found = Var(last := args.scalar("groups", I32) - 1)
-    for group in loop(lang.thread_index() % LANES, last, LANES, unroll=4):
-        found.set(where(offsets[stride * group] > row, lang.minimum(found, group), found))
-    return over_team([found], lang.minimum, LANES)[0]
 
 
 def most_pieces(tokens: int, groups: int, height: int) -> int:
