@@ -8,7 +8,7 @@ from support.targets import cases, with_specialists_too
 
 import gemmsmith as gs
 from gemmsmith.backends.device import H200
-from gemmsmith.lowering import split_pieces
+from gemmsmith.lowering import halving
 
 HOPPER = gs.Params(kernel="persistent", block_m=64, block_n=32, cluster_m=1)
 KERNELS = {
@@ -230,12 +230,12 @@ def test_a_row_never_depends_on_others_if_asked():
 def test_scratch_memory_is_bounded(dtype):
     explained = planned(2**15, 2**15, 2**14, dtype, precision="split")
     assert explained.kernel == "persistent"
-    assert explained.scratch_bytes <= 1.01 * split_pieces.MOST_SCRATCH_BYTES
+    assert explained.scratch_bytes <= 1.01 * halving.MOST_SCRATCH_BYTES
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_pieces_keep_their_positions_and_their_inputs(target, monkeypatch, in_place):
-    monkeypatch.setattr(split_pieces, "MOST_SCRATCH_BYTES", 330 * 64 * 4)
+    monkeypatch.setattr(halving, "MOST_SCRATCH_BYTES", 330 * 64 * 4)
     a, b = integers((300, 64), F32, 1), integers((64, 64), F32, 2)
     given = target.updated(a)
     out = given if in_place else None

@@ -9,7 +9,7 @@ from support.numbers import assert_equal
 from support.targets import cases
 
 import gemmsmith as gs
-from gemmsmith.lowering import split_pieces
+from gemmsmith.lowering import halving
 from gemmsmith.planner import moduli
 
 F64 = np.dtype(np.float64)
@@ -148,7 +148,7 @@ def test_pieces_stay_right_when_out_overlaps_an_operand(target, monkeypatch):
         "precision": "split",
         "params": HOPPER,
     }
-    monkeypatch.setattr(split_pieces, "MOST_RESIDUE_BYTES", 140_000)
+    monkeypatch.setattr(halving, "MOST_RESIDUE_BYTES", 140_000)
     assert (
         sum("from_residues" in x for x in gs.explain(a, b, device="sm_90", **keywords | {"out": None}).steps)
         == 2
@@ -174,7 +174,7 @@ def test_residues_are_chosen_only_where_they_win_and_their_scratch_is_bounded():
     assert plan(4096, 4096, 4096, device="gfx942")[0] == 0
     pieces, scratch_bytes = plan(40000, 30000, 20000)
     assert pieces > 1
-    assert scratch_bytes < 2 * split_pieces.MOST_RESIDUE_BYTES
+    assert scratch_bytes < 2 * halving.MOST_RESIDUE_BYTES
 
 
 @pytest.mark.exhaustive
@@ -184,4 +184,4 @@ def test_a_complex_product_is_copied_only_for_residues_and_its_pieces_share_the_
         assert plan(*shape, dtype) == (0, 0)
     assert plan(4096, 4096, 4096, dtype, "gfx942") == (0, 0)
     assert plan(4096, 4096, 4096, dtype)[0] == 1
-    assert plan(30000, 30000, 8192, dtype)[1] < 2 * split_pieces.MOST_RESIDUE_BYTES
+    assert plan(30000, 30000, 8192, dtype)[1] < 2 * halving.MOST_RESIDUE_BYTES

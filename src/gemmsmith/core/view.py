@@ -46,6 +46,11 @@ class View(NamedTuple):
         return self.low_bits & -self.low_bits or 16
 
     @property
+    def is_unaligned(self) -> bool:
+        """True for a matrix whose contiguous rows or columns don't start at multiples of 16 bytes."""
+        return len(self.shape) == 2 and bool(self.low_bits or max(self.strides) * self.dtype.itemsize % 16)
+
+    @property
     def region(self) -> Region:
         return Region(self.slot, self.dtype, self.shape, self.strides)
 

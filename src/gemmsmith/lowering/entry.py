@@ -31,7 +31,7 @@ def lower(spec: Spec, views: Sequence[View], gpu: Device | None, *, outs_overlap
         spec.options.subscripts is None
         and is_real_and_dense(spec, views)
         and not reduces(spec.epilogue.expression)
-        and not (spec.options.precision and _needs_pieces(spec.bind(views), gpu))
+        and not _needs_pieces(program, spec, views)
     ):
         is_branched = len(spec.bs) > 1 and _runs_as_branches(spec.bind(views), gpu)
         program.results = (
@@ -75,12 +75,12 @@ def _with_fp8_activations(program: Program, call: Call) -> tuple[Any, ...]:
     return program.add_branches(spec, views, tuple(numbers))
 
 
-def _needs_pieces(call: Call, gpu: Device | None) -> bool:
-    if call.options.precision != "split" or gpu is None:
+def _needs_pieces(program: Program, spec: Spec, views: Sequence[View]) -> bool:
+    if program.gpu is None or not (spec.options.precision == "split" or any(x.is_unaligned for x in views)):
         return False
-    from gemmsmith.lowering.split_pieces import needs_pieces
+    from gemmsmith.lowering.halving import needs_pieces
 
-    return needs_pieces(call)
+    return needs_pieces(program, spec.bind(views))
 
 
 def _runs_as_branches(call: Call, gpu: Device | None) -> bool:
@@ -108,14 +108,14 @@ def _needs_no_rewrite(spec: Spec) -> bool:
 
 def _rewrite(program: Program, call: Call) -> tuple[Any, ...]:
     # These are imported at their first use, to keep importing gemmsmith quick.
-    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, reductions, split_pieces, values
+    from gemmsmith.lowering import complex_numbers, diagonals, duals, einsum, halving, reductions, values
 
     spec, views, _ = call.flatten()
     if reduces(call.epilogue.expression):
         is_one_step = call.options.subscripts is None and is_real_and_dense(spec, views)
         return reductions.multiply(program, call, is_one_step=is_one_step)
-    if _needs_pieces(call, program.gpu):
-        return split_pieces.multiply(program, call)
+    if _needs_pieces(program, spec, views):
+        return halving.multiply(program, call)
     if call.options.subscripts is not None:
         return einsum.multiply(program, values.as_values(call))
     if is_real_and_dense(spec, views):

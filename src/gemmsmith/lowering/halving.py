@@ -1,4 +1,7 @@
-"""A large product with `precision="split"`, in pieces whose scratch memory is bounded."""
+"""Halve a large product until each piece's scratch memory is bounded.
+
+That memory holds the parts of the operands with `precision="split"`, and otherwise an aligned copy of one.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,12 @@ from gemmsmith.lowering.values import part_dtype
 
 MOST_SCRATCH_BYTES = 2**30
 MOST_RESIDUE_BYTES = 2**32  # for float64. Each piece converts its own operands, and 8192 ** 3 needs 3 GiB.
+MOST_COPY_BYTES = 2**26
+_LEAST_ROWS = 1024  # of a copied operand. Halves of fewer would wait to read the other operand again.
+_LEAST_COLUMNS = 64  # A product with fewer may run in a kernel that needs no copy.
 
 
-def needs_pieces(call: Call) -> bool:
+def needs_pieces(program: Program, call: Call) -> bool:
     """Only a product of strided arrays, with one width and no tile epilogue, can be cut."""
     is_product = call.options.subscripts is None and call.options.reads_operands
     return (
@@ -31,13 +37,32 @@ def needs_pieces(call: Call) -> bool:
         and not (
             call.tile_epilogue or has_different_widths(call) or any(any(formats_of(x)) for x in call.matrices)
         )
-        and _excess(call) > 1
+        and _excess(program, call) > 1
     )
 
 
-def _excess(call: Call) -> float:
-    """Return about how many times the limit the fast way's scratch memory is."""
+def _excess(program: Program, call: Call) -> float:
+    """Return about how many times its limit the scratch memory is."""
+    if call.options.precision == "split":
+        return _split_excess(call)
+    # With an out that overlaps an input, the pieces would need a copy of the result instead.
+    uses_tma = program.gpu and program.gpu.architecture == "sm_90"
+    return _copied_bytes(call) / MOST_COPY_BYTES if uses_tma and not program.outs_overlap else 0
 
+
+def _copied_bytes(call: Call) -> int:
+    """Count a 16-bit matrix that TMA can't read, unless each piece would copy the other operand again."""
+    views = [as_operand(x).data for x in call.operands]
+    is_plain = not (call.operator or call.options.params or call.options.symmetry or any(call.transforms))
+    if not is_plain or [(len(x.shape), x.dtype.itemsize) for x in views] != [(2, 2)] * 2:
+        return 0
+    sides, copied = (call.a.shape[0], call.bs[0].shape[1]), [x.is_unaligned for x in views]
+    rows, columns = sides if copied[0] else sides[::-1]
+    can_halve = sum(copied) == 1 and rows >= _LEAST_ROWS and columns >= _LEAST_COLUMNS
+    return int(2 * rows * call.a.shape[1]) if can_halve else 0
+
+
+def _split_excess(call: Call) -> float:
     def distinct(x: Any) -> int:
         data = as_operand(x).data
         batch = zip(data.shape[:-2], data.strides, strict=False)
@@ -70,7 +95,7 @@ def multiply(program: Program, call: Call) -> tuple[Any, ...]:
     whole = call if is_direct else call._replace(outs=tuple([program.new(shape, x) for x in dtypes]))
     ways = [[cut.piece(whole, *ends, View.sliced, constant) for ends in cut.bounds(2)] for cut in cuts]
     overlap, program.outs_overlap = program.outs_overlap, False
-    for piece in min(ways, key=lambda pieces: _excess(pieces[0])):
+    for piece in min(ways, key=lambda pieces: _excess(program, pieces[0])):
         with program.lending_buffers():
             program.lower(piece)
     program.outs_overlap = overlap
