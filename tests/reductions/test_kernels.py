@@ -1,5 +1,7 @@
 """Every kernel reduces its own tiles, or leaves its values to a pass. Ragged edges hold NaNs past them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from support.layouts import COLUMNS
@@ -274,6 +276,26 @@ def test_a_quantized_weight_is_cut_into_pieces(target, monkeypatch, keywords):
     found = gs.linear(x, w, epilogue=lambda acc: (acc.argmax(-1), acc.float().amax(0)))
     target.check(found[0], values.argmax(-1))
     np.testing.assert_allclose(target.result(found[1]), values.max(0), rtol=1e-5, atol=1e-5)
+
+
+def test_a_quantized_weight_that_is_copied_for_many_rows_is_copied_in_pieces(monkeypatch):
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 2**20)
+    x, w = np.zeros((4096, 256), BF16), gs.quantize(np.ones((2**14, 256), BF16), format="int4")
+    found = gs.explain(x, w.T, epilogue=lambda acc: acc.max(-1), device="sm_90", params=gs.Params(pack=True))
+    assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES < 2 * 2**14 * 256
+
+
+def test_numpy_never_holds_a_whole_quantized_weight(monkeypatch):
+    monkeypatch.setattr(lowering, "MOST_SCRATCH_BYTES", 2**17)
+    x, w = normal((2, 128), F32), gs.quantize(normal((2**13, 128), F32), format="int4")
+    expected = gs.linear(x, w).argmax(-1)
+    gs.linear(x, w, epilogue=lambda acc: acc.argmax(-1))
+    tracemalloc.start()
+    found = gs.linear(x, w, epilogue=lambda acc: acc.argmax(-1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found == expected).all()
+    assert peak < 4 * 2**13 * 128 // 2
 
 
 @pytest.mark.parametrize("name", ["codebook", "int4"])

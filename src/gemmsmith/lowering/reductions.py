@@ -90,6 +90,10 @@ def _types(call: Call) -> Types:
     return types_of_any(spec, tuple([x.dtype for x in views]))
 
 
+def _is_coded(x: Any) -> bool:
+    return any(form.takes_others_dtype for form in formats_of(x))
+
+
 def _write(program: Program, call: Call, outs: Sequence[Any], is_one_step: bool) -> None:
     parts, values, reductions = split(call.epilogue.expression), unreduced(call), reductions_of(call)
     shape, types = result_shape(call), _types(values)
@@ -173,34 +177,38 @@ class _Reductions:
             call = call._replace(outs=())
         self.program.multiply(*self._as_step(call, targets))
 
-    def _scratch_bytes(self, call: Call, targets: Sequence[View]) -> int:
-        """Return the scratch memory that grows with the product."""
-        stored = math.prod(result_shape(call)) * sum(x.itemsize for x in self.dtypes)
-        gpu, pins = self.program.gpu, call.options.params
-        if not self.is_one_step or stored * len(call.bs) <= MOST_SCRATCH_BYTES:
-            return stored
+    def _scratch_bytes(self, targets: Sequence[View]) -> tuple[int, int]:
+        """Return the scratch memory for values or partial results, and for dense copies of coded operands."""
+        call, gpu, pins = self.call, self.program.gpu, self.call.options.params
+        stored = math.prod(self.shape) * sum(x.itemsize for x in self.dtypes)
+        decoded = sum(math.prod(x.shape) * self.acc.itemsize for x in call.operands if _is_coded(x))
+        if not self.is_one_step or stored * len(call.bs) + decoded <= MOST_SCRATCH_BYTES:
+            return stored, 0
         if gpu is None:  # NumPy works in blocks of its own, unless a format makes the product
-            return stored * any(form.family for x in call.operands for form in formats_of(x))
+            return stored * any(form.family for x in call.operands for form in formats_of(x)), decoded
         step, reductions = self._as_step(call, targets)
         spec, views, _ = step.flatten()
-        problem = for_kernels(
-            check(spec, [x._replace(slot=i) for i, x in enumerate(views)], 0, reductions).problem
-        )
-        plan = (
-            pins.launches(problem, gpu, "none")
-            if isinstance(pins, Recipe)
-            else Plan(problem, gpu, pins or NO_PINS)
-        )
-        return plan.result_scratch_bytes
+        views = [x._replace(slot=i) for i, x in enumerate(views)]
+        problem = for_kernels(check(spec, views, 0, reductions).problem)
+        is_recipe = isinstance(pins, Recipe)
+        plan = pins.launches(problem, gpu, "none") if is_recipe else Plan(problem, gpu, pins or NO_PINS)
+        return plan.result_scratch_bytes, min(decoded, sum(plan.scratch_bytes) - plan.result_scratch_bytes)
 
     def _cut(self, targets: Sequence[View]) -> tuple[Cut | None, int]:
         """Choose how to cut the product, and into how many pieces."""
-        count = -(-self._scratch_bytes(self.call, targets) // MOST_SCRATCH_BYTES)
-        axes = {x.axis for x in self.reductions}
-        cuts = cuts_of(self.call) if count > 1 else []
-        if self.call.options.batch_invariant:  # a row's sum must be taken in one order, whatever M is
-            cuts = [x for x in cuts if x.axis not in axes or x.axis != matrix_axes(self.call)[1]]
-        return best_cut(cuts, count, axes), count
+        call, axes, (stored, decoded) = (
+            self.call,
+            {x.axis for x in self.reductions},
+            self._scratch_bytes(targets),
+        )
+        count = -(-max(stored, decoded) // MOST_SCRATCH_BYTES)
+        cuts = cuts_of(call) if count > 1 else []
+        if call.options.batch_invariant:  # a row's sum must be taken in one order, whatever M is
+            cuts = [x for x in cuts if x.axis not in axes or x.axis != matrix_axes(call)[1]]
+        if decoded > MOST_SCRATCH_BYTES:  # any other cut would decode all of it for each piece
+            own = [x for x in cuts if any(_is_coded(y) and i is not None for y, i in x.axes_of(call))]
+            cuts, count = (own, count) if own else (cuts, -(-stored // MOST_SCRATCH_BYTES))
+        return best_cut(cuts, count, axes) if count > 1 else None, count
 
     def _piece(self, cut: Cut, start: int, stop: int) -> Call:
         def compute(function: Recording) -> View:
