@@ -104,8 +104,8 @@ def reduce_rows(kernel: _Kernel, args: Arguments) -> None:
     row = down * rows + where(is_column_major, thread & rows - 1, thread >> bits)
     corner, is_inside = Place(batch.indices(matrix), row, part * span), row < args.scalar("rows", I32)
     length = where(is_inside, lang.minimum(span, args.scalar("cols", I32) - corner.col), 0)
+    lang.allow_next_kernel()  # before the wait, since this kernel is too short to hide the next one's set-up
     lang.wait_for_previous_kernel()
-    lang.allow_next_kernel()
 
     state = [Var(x) for x in monoid.identity()]
     for first in loop(turn, length, _TOGETHER * threads_per_row, unroll=1):
