@@ -19,7 +19,9 @@ from gemmsmith.expression import Expression, Reverse, keeps_range, reverse, with
 from gemmsmith.expression.form import parse
 from gemmsmith.formats.blocks import SampledColumns, SampledRows
 from gemmsmith.formats.structures import LoweredFormat
-from gemmsmith.lang import BF16, F16, F32, F64, DType
+from gemmsmith.lang import BF16, F16, F32, F64, I32, DType
+from gemmsmith.lowering.indices import also_returning_indices
+from gemmsmith.lowering.terms import rewired
 
 # The rules of these operations hold for complex values too.
 _ANALYTIC = {
@@ -78,6 +80,9 @@ class Derivative:
         # `saving_spec` is the same call, but it also returns the values that the derivative reads.
         self.saved = self.epilogue.saved
         self.saving_spec = self._saving_spec(dtypes) if self.saved else spec
+        if any(reached) and getattr(spec.operator and spec.operator.kind, "add_name", "add") != "add":
+            self.saved += len(spec.bs)
+            self.saving_spec = self._for_semiring(self.saving_spec)
 
     def wants(self, matrix: Any) -> bool:
         """Return whether a matrix of the spec needs a gradient."""
@@ -163,6 +168,19 @@ class Derivative:
         elif not is_inexact(types.sum_dtype):
             saved = tuple([F32 if x == F64 else x for x in saved])
         return saving.with_options(out_dtype=(*types.results, *saved))
+
+    def _for_semiring(self, spec: Spec) -> Spec:
+        """Also return each product's indices, or for `logaddexp` its values."""
+        assert spec.operator
+        count, expression = len(spec.bs), spec.epilogue.expression
+        dtypes = spec.options.out_dtype if self.epilogue.saved else self.types.results
+        if spec.operator.kind.add_name in SELECTIONS:
+            return also_returning_indices(spec).with_options(out_dtype=(*dtypes, *[I32] * count))
+        # Where every term is -inf, each must get the weight 0 and not NaN.
+        values = [("where", ("equal", f"acc{i}", "#-inf"), "#inf", f"acc{i}") for i in range(count)]
+        expression = rewired(expression, results=(*range(expression.outputs), *values))
+        spec = spec._replace(epilogue=spec.epilogue._replace(expression=expression))
+        return spec.with_options(out_dtype=(*dtypes, *[self.types.sum_dtype] * count))
 
     def _check(self, dtypes: tuple[Any, ...]) -> None:
         spec = self.spec

@@ -35,7 +35,7 @@ def jvp(
 
     `saved` holds the further results of the derivative's `saving_spec`.
     """
-    spec, results = derivative.spec, derivative.types.results
+    spec, results, count = derivative.spec, derivative.types.results, derivative.epilogue.saved
     dtype = derivative.product_dtype(numbers, list(filter(is_inexact, results)))
     forward = _Forward(derivative, ops, spec.bind(arrays, numbers), dtype, arrays[0])
     changes = spec.bind([x if y is None else y for x, y in zip(arrays, tangents, strict=True)], numbers)
@@ -43,13 +43,13 @@ def jvp(
         return [term_sums.tangent(forward, changes)]
     operands = [forward.through_transform(place, changes) for place in range(len(spec.operands))]
     if spec.operator and not derivative.is_einsum:
-        accs = forward.or_zeros(semirings.tangents(forward, operands))
+        accs = forward.or_zeros(semirings.tangents(forward, saved[count:], operands))
     else:
         accs = forward.of_einsum(operands) if derivative.is_einsum else forward.of_products(operands)
     _, own, own_numbers = forward.call.epilogue
     given = [*accs, *changes.epilogue.arrays]
     found = forward.push_forward(
-        derivative.epilogue, (*saved, *own), own_numbers, given, forward.shape, results
+        derivative.epilogue, (*saved[:count], *own), own_numbers, given, forward.shape, results
     )
     if derivative.epilogue.backward is not None or any(map(derivative.wants, spec.epilogue.arrays)):
         found = list(map(forward.within_groups, found))

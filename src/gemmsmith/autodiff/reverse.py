@@ -59,11 +59,12 @@ def vjp(
         for matrix, gradient in term_sums.gradients(backward, given[0], backward.summed):
             backward.add(matrix, gradient)
         return [backward.found.get(slot) for slot in range(len(arrays))]
-    accs = backward.through_epilogue(saved, cotangents)
+    count = derivative.epilogue.saved
+    accs, of_semiring = backward.through_epilogue(saved[:count], cotangents), saved[count:]
     saved.clear()
     by_columns = [next(leaves(x)) in column_major for x in spec.operands]
     if spec.operator:
-        gradients = semirings.gradients(backward, accs, backward.summed)
+        gradients = semirings.gradients(backward, of_semiring, accs, backward.summed)
     else:
         is_unrounded = [next(leaves(x)) in unrounded for x in spec.operands]
         gradients = OperandGradients(backward, by_columns, is_unrounded).of(accs)

@@ -1,44 +1,41 @@
 """The derivatives of a semiring's product.
 
-Each is that of a plain sum over k, in which the product's value or its indices count as constants.
+Each is that of a plain sum over k, in which the product's value or its indices count as constants. The
+forward pass saves those, for each right operand.
 
 | The semiring's add | Each term `t` counts as |
 |---|---|
 | `+` | `t` |
 | `logaddexp` | `exp(t - product)` |
 | `maximum`, `minimum` | `t` if its k won, and else 0 |
-
-The product is computed again for this, so the forward pass is the same with gradients as without.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from gemmsmith.arrays import CPU
 from gemmsmith.autodiff.gradients import as_array
 from gemmsmith.autodiff.passes import COPY, SUM, Passes
 from gemmsmith.autodiff.term_sums import LEFT, OWN, RIGHT, Terms
-from gemmsmith.core.call import PLAIN, Call, Options, formats_of
-from gemmsmith.core.semirings import has_indices
+from gemmsmith.core.call import Call, formats_of
+from gemmsmith.core.semirings import SELECTIONS, has_indices
 from gemmsmith.core.shapes import Shape, result_shape
 from gemmsmith.core.view import View
-from gemmsmith.expression import IDENTITY, Expression, Recording
-from gemmsmith.lang import I32
-from gemmsmith.lowering.indices import with_indices
+from gemmsmith.expression import IDENTITY, Recording
+from gemmsmith.lowering.indices import check_k
 from gemmsmith.lowering.terms import Term, rewired
 
 _TERM = "times", "array0", "array1"
 _WEIGHTED: Term = "exp", ("subtract", _TERM, "array2")
 _IF_WON: Term = "where", ("equal", "array2", "array3"), _TERM, "#0"
-# Where every term is -inf, each then has the weight 0 and not NaN.
-_NORMALISER = Expression("t0 = equal acc0 #-inf; t1 = where t0 #inf acc0; return t1")
 
 
-def gradients(passes: Passes, accs: list[Any], summed: Callable[[Any, Any], Any]) -> list[Any]:
+def gradients(
+    passes: Passes, saved: Sequence[Any], accs: list[Any], summed: Callable[[Any, Any], Any]
+) -> list[Any]:
     """Return each operand's gradient. `summed(x, like)` undoes the broadcasting of `like`."""
     operands, ops = passes.call.operands, passes.ops
     found: list[Any] = [None] * len(operands)
@@ -46,7 +43,7 @@ def gradients(passes: Passes, accs: list[Any], summed: Callable[[Any, Any], Any]
         sides = [(side, i) for side, i in enumerate((0, place)) if passes.derivative.reaches(i)]
         if d is None or not sides:
             continue
-        terms = _terms(passes, place)
+        terms = _terms(passes, saved, place)
         for side, i in sides:
             pulled, shape = (
                 terms.pulled_back(_reshaped(passes, d, terms.shape), side),
@@ -61,13 +58,13 @@ def gradients(passes: Passes, accs: list[Any], summed: Callable[[Any, Any], Any]
     return found
 
 
-def tangents(passes: Passes, of_operands: Sequence[Any]) -> list[Any]:
+def tangents(passes: Passes, saved: Sequence[Any], of_operands: Sequence[Any]) -> list[Any]:
     """Return each accumulator's tangent. None stands for zeros, there and in `of_operands`."""
     accs: list[Any] = []
     for place in range(1, len(of_operands)):
         pair, found = (of_operands[0], of_operands[place]), None
         if any(x is not None for x in pair):
-            terms = _terms(passes, place)
+            terms = _terms(passes, saved, place)
             given = [
                 x if x is None else _reshaped(passes, x, y.shape)
                 for x, y in zip(pair, terms.arrays, strict=False)
@@ -78,38 +75,25 @@ def tangents(passes: Passes, of_operands: Sequence[Any]) -> list[Any]:
     return accs
 
 
-def _terms(passes: Passes, place: int) -> Terms:
+def _terms(passes: Passes, saved: Sequence[Any], place: int) -> Terms:
     """Return the terms of the product with one right operand. Their first two arrays are the operands."""
     a, b = (_strided(passes, passes.multiplied(i)) for i in (0, place))
     if len(b.shape) == 2:  # so that b's gradient needs no copy for each batch
         a = _reshaped(passes, a, (math.prod(a.shape[:-1]), a.shape[-1]))
-    operator, own, k = passes.call.operator, passes.call.options, a.shape[-1]
+    operator, k, shape = passes.call.operator, a.shape[-1], result_shape(Call(a, (b,)))
     assert operator
-    semiring, sums = replace(operator.kind, has_indices=False), passes.derivative.types.sum_dtype
-    options = Options(sums, acc_dtype=sums, batch_invariant=own.batch_invariant, max_sms=own.max_sms)
-    call = Call(a, (b,), PLAIN, options, operator=operator._replace(kind=semiring))
     term: Term = _TERM
     constants: dict[int, Any] = {}  # by their sides
-    if semiring.add_name == "logaddexp":
-        term, constants = (
-            _WEIGHTED,
-            {OWN: passes.ops.run(call._replace(epilogue=Recording(_NORMALISER, (), ())))},
-        )
-    elif semiring.add_name != "add":
-        _, indices = passes.ops.run(with_indices(call).with_options(out_dtype=(sums, I32)))
+    if operator.kind.add_name != "add":
+        term, constants[OWN] = _WEIGHTED, _reshaped(passes, saved[place - 1], shape)
+    if operator.kind.add_name in SELECTIONS:
+        check_k(k, passes.derivative.types.sum_dtype)
         arange = passes.ops.framework.arange
-        term, constants = (
-            _IF_WON,
-            {OWN: indices, LEFT: passes.ops.apply(lambda x: arange(k, x)[None], passes.like)},
-        )
-    expression = rewired(IDENTITY, (term,), times=semiring.multiply)
+        ks = passes.ops.apply(lambda x: arange(k, x), passes.like)
+        term, constants[LEFT] = _IF_WON, passes.ops.reshape(ks, (1, k))
+    expression = rewired(IDENTITY, (term,), times=operator.kind.multiply)
     return Terms(
-        expression,
-        (a, b, *constants.values()),
-        (LEFT, RIGHT, *constants),
-        operator.numbers,
-        result_shape(call),
-        k,
+        expression, (a, b, *constants.values()), (LEFT, RIGHT, *constants), operator.numbers, shape, k
     )
 
 

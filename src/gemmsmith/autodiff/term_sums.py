@@ -66,12 +66,13 @@ class Terms(NamedTuple):
             Recording(IDENTITY, tuple([self.arrays[i] for i in order if self.sides[i] == side]), ())
             for side in (LEFT, RIGHT, OWN)
         )
-        framework, dtype, (*batch, m, n) = passes.ops.framework, passes.derivative.types.sum_dtype, self.shape
-        shapes = (*batch, m, self.k), (*batch, self.k, n)
-        a, b = passes.ops.apply(
-            lambda x: tuple([framework.broadcast_to(framework.empty((), dtype, x), y) for y in shapes]),
-            passes.like,
+        empty, dtype, (*batch, m, n) = (
+            passes.ops.framework.empty,
+            passes.derivative.types.sum_dtype,
+            self.shape,
         )
+        unread = passes.ops.apply(lambda x: empty((), dtype, x), passes.like)
+        a, b = (passes.ops.broadcast_to(unread, (*batch, *x)) for x in ((m, self.k), (self.k, n)))
         own = passes.call.options
         options = Options(out_dtype, batch_invariant=own.batch_invariant, max_sms=own.max_sms)
         return passes.ops.run(

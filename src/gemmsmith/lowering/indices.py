@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from gemmsmith.core.call import Call
 from gemmsmith.core.dtypes import types_for
 from gemmsmith.core.semirings import SELECTIONS, RecordedSemiring
+from gemmsmith.expression import Expression
 from gemmsmith.formats.structures import Diagonal, Zeros
-from gemmsmith.lang import F32
+from gemmsmith.lang import F32, DType
 from gemmsmith.lowering.terms import rewired
 
 _MOST_FLOAT32_K = 2 ** (np.finfo(F32).nmant + 1)  # an index is kept in an accumulator
@@ -20,18 +22,30 @@ _MOST_FLOAT32_K = 2 ** (np.finfo(F32).nmant + 1)  # an index is kept in an accum
 def with_indices(call: Call) -> Call:
     """Return the call with one more result for each right operand. The call must have no outs yet."""
     _check(call)
-    assert call.operator
-    expression, places = call.epilogue.expression, range(0, 2 * len(call.bs), 2)
-    indices = [("cast_int64", ("subtract", ("cast_int64", f"acc{i + 1}"), "#1")) for i in places]
-    results: tuple[Any, ...] = (*range(expression.outputs), *indices)
-    asked = call.options.out_dtype
+    outputs, asked = call.epilogue.expression.outputs, call.options.out_dtype
     if asked is not None:
-        asked = asked if isinstance(asked, tuple) else (asked,) * expression.outputs
-        asked += (None,) * len(indices) * (len(asked) == expression.outputs)
-    both = rewired(expression, tuple([f"acc{i}" for i in places]), results=results)
-    return call.with_options(out_dtype=asked)._replace(
-        epilogue=call.epilogue._replace(expression=both),
-        operator=call.operator._replace(kind=replace(call.operator.kind, has_indices=True)),
+        asked = asked if isinstance(asked, tuple) else (asked,) * outputs
+        call = call.with_options(out_dtype=asked + (None,) * len(call.bs) * (len(asked) == outputs))
+    return also_returning_indices(call)
+
+
+def also_returning_indices(call: Call) -> Call:
+    """Change the epilogue and the operator of a call or a spec. It may return indices already."""
+    assert call.operator
+    kind, expression = _with_indices(call.operator.kind, call.epilogue.expression, len(call.bs))
+    return call._replace(
+        epilogue=call.epilogue._replace(expression=expression), operator=call.operator._replace(kind=kind)
+    )
+
+
+@lru_cache(maxsize=256)
+def _with_indices(kind: RecordedSemiring, expression: Expression, count: int) -> tuple[Any, Expression]:
+    """Each value's accumulator is then followed by one that holds its k plus 1."""
+    places = range(0, 2 * count, 2)
+    values = () if kind.has_indices else tuple([f"acc{i}" for i in places])
+    indices = [("cast_int64", ("subtract", ("cast_int64", f"acc{i + 1}"), "#1")) for i in places]
+    return replace(kind, has_indices=True), rewired(
+        expression, values, results=(*range(expression.outputs), *indices)
     )
 
 
@@ -45,8 +59,12 @@ def _check(call: Call) -> None:
     for x in call.operands:
         if isinstance(x, Diagonal | Zeros):
             raise TypeError(f"return_indices=True takes no gs.{type(x).__name__}. Pass the dense matrix.")
-    k = (getattr(call.a, "shape", ()) or (0,))[-1]
-    if k > _MOST_FLOAT32_K and types_for(*call.flatten()[:2]).sum_dtype == F32:
+    if (k := (getattr(call.a, "shape", ()) or (0,))[-1]) > _MOST_FLOAT32_K:
+        check_k(k, types_for(*call.flatten()[:2]).sum_dtype)
+
+
+def check_k(k: int, sum_dtype: DType) -> None:
+    if k > _MOST_FLOAT32_K and sum_dtype == F32:
         raise ValueError(
             f"with float32 sums, indices and gradients take K up to {_MOST_FLOAT32_K:,}, not {k:,}. "
             "Pass acc_dtype='float64'."

@@ -23,12 +23,12 @@ def rewired(
     expression: Expression,
     accs: tuple[Term, ...] = (),
     arrays: tuple[Term, ...] = (),
-    results: tuple[int | str, ...] | None = None,
+    results: tuple[int | Term, ...] | None = None,
     times: Expression = IDENTITY,
 ) -> Expression:
     """Return the expression with these terms for its first accumulators and arrays, and the same numbers.
 
-    `results` makes it return a tuple: of its own outputs by their places, and of literals. In a term, "times"
+    `results` makes it return a tuple: of its own outputs by their places, and of terms. In a term, "times"
     is the function `times` of two values, whose numbers come before the expression's.
     """
     writer, parsed = Writer(), parse(expression.text)
