@@ -9,6 +9,7 @@ from support.numbers import BF16, F32, integers, operands
 from support.targets import cases, on
 
 import gemmsmith as gs
+from gemmsmith.kernels.simt import semirings
 
 anywhere = on("simulator", "numpy", "torch_gpu")
 SMALL = gs.Params(block_m=32, split=1)
@@ -40,6 +41,16 @@ def test_ties_infinities_and_nan(target, semiring, add, multiply, dtype, params)
     )
     wide = np.promote_types(dtype, F32)
     check(target, results, a.astype(wide), b.astype(wide), add, multiply, dtype)
+
+
+@on("simulator", "torch_gpu")
+@pytest.mark.parametrize("group", [8, 16])
+def test_the_larger_groups_of_a_long_k(target, monkeypatch, group):
+    monkeypatch.setattr(semirings, "terms_in_group", lambda span: group)
+    a, b = operands(9, 20, 37 + group, F32)
+    a[1, 30], a[2], a[3, -1] = np.nan, np.inf, -50
+    inputs = target.input(a), target.input(b)
+    check(target, gs.matmul(*inputs, operator=gs.MIN_PLUS, return_indices=True, params=SMALL), a, b)
 
 
 @anywhere

@@ -41,6 +41,7 @@ class Portable:
     operator: Operator = PLUS_TIMES
     stages: int = 2
     may_fetch_early: bool = True  # AMD's compiler spills if it does
+    index_group: int = 16  # see `semirings.Winners`
     operations_per_us: float = field(default=0, compare=False)
 
     @property
@@ -107,7 +108,10 @@ class Portable:
     def launch(self, problem: Problem, span: int, group: int) -> Launch:
         if problem.a.dtype == BOOL and not problem.reads_through:  # C++ assumes that a bool is 0 or 1
             problem = problem.map_operands(lambda x: replace(x, dtype=U8))
-        body, more = self.body(problem)
+        kernel = (
+            replace(self, index_group=semirings.terms_in_group(span)) if has_indices(self.operator) else self
+        )
+        body, more = kernel.body(problem)
         return dense.launch(program(body, "", dense.grid), self, problem, span, group, **more)
 
 
@@ -263,8 +267,9 @@ def _mainloop(
     def rolled_step(first: Index) -> None:
         for k in loop(first, kernel.block_k, unroll=1):
             acc.multiply(fragments(k))
-        if winners:
-            winners.end_tile()
+            if winners:
+                with when((k + 1) % winners.group == 0):
+                    winners.end_group()
 
     def unrolled_steps(later: Value) -> None:
         """Multiply the K tile that is in shared memory, and `later` more."""
@@ -290,8 +295,8 @@ def _mainloop(
                 acc.multiply(ready)
                 for register, value in zip(ready, coming, strict=True):
                     register.set(value)
-            if winners:
-                winners.end_tile()
+                if winners and (k + 1) % winners.group == 0:
+                    winners.end_group()
         rolled_step(0)  # the last K tile runs once, so it isn't worth unrolling
 
     acc = Accumulators(kernel, len(downs) * run, len(acrosses) * run, swapped, args)
@@ -300,7 +305,9 @@ def _mainloop(
     padding = (window.first - window.stop) % kernel.block_k
     winners = None
     if has_indices(kernel.operator):
-        winners = semirings.Winners(kernel.operator, acc.rows, window, kernel.block_k, padding)
+        winners = semirings.Winners(
+            kernel.operator, acc.rows, window, min(kernel.block_k, kernel.index_group), padding
+        )
     if not kernel.is_unrolled:
         first = Var(padding)
         for _ in loop(0, later, unroll=1):

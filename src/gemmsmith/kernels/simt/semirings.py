@@ -54,28 +54,34 @@ def finish_log_sums(rows: Rows) -> None:
             largest[x] = largest[x] + lang.apply("log1p", others[x])
 
 
+def terms_in_group(span: int) -> int:
+    """Return the size of the groups of `Winners`. Small ones slow the main loop, large ones the search."""
+    return 4 if span < 256 else 8 if span < 2048 else 16
+
+
 class Winners:
     """This finds the k that won each element.
 
     A compare and a select for each term would take longer than the terms. So the main loop only notes the
-    last tile of K that changed each value, and `search` then reads that tile's terms again.
+    last group of terms that changed each value, and `search` then reads that group again.
     """
 
-    def __init__(self, operator: Operator, rows: Rows, window: Window, block_k: int, padding: Value) -> None:
+    def __init__(self, operator: Operator, rows: Rows, window: Window, group: int, padding: Value) -> None:
+        """A group has `group` terms, but the first K tile lacks its first `padding` terms."""
         assert type(operator) is SemiringOperator
-        self.operator, self.rows, self.window, self.block_k = operator, rows, window, block_k
+        self.operator, self.rows, self.window, self.group = operator, rows, window, group
         self.places = list(itertools.product(range(len(rows)), range(len(rows[0][0]))))
         self.before = {(y, x): Var(rows[y][0][x]) for y, x in self.places}
         self.starts = {place: Var(window.first) for place in self.places}
-        self.next_start = Var(window.first - padding)
+        self.next_start = Var(window.first - padding % group)
 
-    def end_tile(self) -> None:
+    def end_group(self) -> None:
         start = lang.maximum(self.next_start, self.window.first)
         for y, x in self.places:
             value, before, own = self.rows[y][0][x], self.before[y, x], self.starts[y, x]
             own.set(where(has_changed(before, value), start, own))
             before.set(value)
-        self.next_start.set(self.next_start + self.block_k)
+        self.next_start.set(self.next_start + self.group)
 
     def search(
         self,
@@ -87,7 +93,7 @@ class Winners:
         """Set the second accumulators. `lines` has the thread's rows of a, and those of b's transpose."""
         for y, (values, indices) in enumerate(self.rows):  # The loads of more than a row would spill.
             found = Registers.filled(len(values), 0, I32)
-            for step in loop(0, self.block_k, _SEARCHED_AT_ONCE, unroll=1):
+            for step in loop(0, self.group, _SEARCHED_AT_ONCE, unroll=1):
                 for x, col in enumerate(lines[1]):
                     is_open, winner = found[x] == 0, lang.lift(0)
                     for i in reversed(range(_SEARCHED_AT_ONCE)):
