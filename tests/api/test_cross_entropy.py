@@ -17,6 +17,26 @@ torch = pytest.importorskip("torch")
 anywhere = on("torch_simulator", "torch_cpu", "torch_gpu")
 IN_CHUNKS = {"options": SimpleNamespace(batch_chunk_size=24)}
 CLASS_WEIGHTS = torch.linspace(0, 2, 37, dtype=torch.float64)
+ARGUMENTS = {
+    "plain": {},
+    "class_weights": {"weight": CLASS_WEIGHTS, "ignore_index": -100},
+    "smoothing": {"label_smoothing": 0.2},
+    "weighted_smoothing": {"label_smoothing": 0.2, "weight": CLASS_WEIGHTS},
+    "softcap": {"softcap": 1.5},
+    "capped_smoothing": {"softcap": 1.5, "label_smoothing": 1.0, "weight": CLASS_WEIGHTS},
+}
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Run totals as a GPU runs small ones. On the CPU they would run in chunks."""
+    monkeypatch.setattr(LossSizes, "suits_chunks", lambda *_, **__: False)
+
+
+@pytest.fixture(params=["chunks", "small"])
+def each_way(request):
+    if request.param == "small":
+        request.getfixturevalue("small")
 
 
 def unfused(x, w, target, *, linear_bias=None, softcap=None, options=None, ignore_index=None, **keywords):
@@ -62,23 +82,39 @@ def check_error(inputs, target, **keywords):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@cases(
-    "keywords",
-    {
-        "plain": {},
-        "class_weights": {"weight": CLASS_WEIGHTS, "ignore_index": -100},
-        "smoothing": {"label_smoothing": 0.2},
-        "weighted_smoothing": {"label_smoothing": 0.2, "weight": CLASS_WEIGHTS},
-        "softcap": {"softcap": 1.5},
-        "capped_smoothing": {"softcap": 1.5, "label_smoothing": 1.0, "weight": CLASS_WEIGHTS},
-    },
-)
+@cases("keywords", ARGUMENTS)
 def test_every_argument(reduction, keywords):
     check(*drawn(), reduction=reduction, **keywords, **IN_CHUNKS)
 
 
+@on("torch_cpu", "torch_gpu")
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@cases("keywords", ARGUMENTS)
+def test_a_small_total_is_replayed_on_new_values(target, small, reduction, keywords):
+    keywords = {name: x.to(target.device) if name == "weight" else x for name, x in keywords.items()}
+    for scale in 1, 2:
+        inputs, classes = drawn(device=target.device, scale=scale)
+        check(inputs, classes.roll(scale), reduction=reduction, **keywords)
+
+
+@on("torch_simulator", "torch_gpu")
+def test_a_small_total_in_bfloat16(target, small):
+    for scale in 1, 300:
+        check_error(*drawn(32, 101, 32, torch.bfloat16, target.device, scale))
+
+
+def test_a_small_total_with_other_strides_and_one_tensor_twice(small):
+    (x, w, bias), target = drawn(37)
+    check([x, w, bias], target)
+    check([x.T.contiguous().T, w, bias], target.repeat_interleave(2)[::2])
+    x.requires_grad_()
+    for pair in (x, x), (x, w), (x, x):
+        losses = [f(*pair, target) for f in (gs.linear_cross_entropy, unfused)]
+        torch.testing.assert_close(*(torch.autograd.grad(loss.div_(3), x) for loss in losses))
+
+
 @pytest.mark.parametrize("wanted", [(True, False, False), (False, True, False), (False, False, True)])
-def test_frozen_inputs_and_another_ignore_index(wanted):
+def test_frozen_inputs_and_another_ignore_index(each_way, wanted):
     inputs, target = drawn()
     check(inputs, target.clamp(min=0), wanted=wanted, ignore_index=0, label_smoothing=0.1, **IN_CHUNKS)
 
@@ -179,7 +215,7 @@ def test_a_large_weight_in_several_chunks(target, keywords):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_wide_ranges_and_masked_classes(reduction):
+def test_wide_ranges_and_masked_classes(each_way, reduction):
     (x, w, bias), target = drawn()
     x[16:20] *= 1000
     bias[1:5] = -torch.inf
@@ -203,7 +239,7 @@ def test_the_gpu_skips_a_product_that_is_not_flagged(target, flag):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_no_token_counts(reduction, tokens):
+def test_no_token_counts(each_way, reduction, tokens):
     inputs, target = drawn(tokens)
     check(inputs, target.fill_(-100), reduction=reduction)
 
@@ -214,6 +250,7 @@ def test_a_target_out_of_range_gives_nan(target, wrong):
     inputs, classes = drawn(32, 101, 32, torch.bfloat16, target.device)
     classes[3] = wrong
     assert results(gs.linear_cross_entropy, inputs[:2], classes, **IN_CHUNKS)[0].isnan()
+    assert gs.linear_cross_entropy(*inputs[:2], classes).isnan()
     losses = gs.linear_cross_entropy(*inputs[:2], classes, reduction="none")
     assert losses.isnan().nonzero().tolist() == [[3]]
 
@@ -249,7 +286,7 @@ def test_probabilities_and_weights_with_more_axes(reduction, extra, has_probabil
     torch.testing.assert_close(found, expected)
 
 
-def test_a_tied_weight_a_retained_graph_and_second_derivatives():
+def test_a_tied_weight_a_retained_graph_and_second_derivatives(each_way):
     (_, w, _), target = drawn()
     found = []
     for function in gs.linear_cross_entropy, unfused:
@@ -272,7 +309,7 @@ def test_function_transforms():
     torch.testing.assert_close(ours, theirs)
 
 
-def test_autocast():
+def test_autocast(each_way):
     (x, w, _), target = drawn(dtype=torch.float32)
     with torch.autocast("cpu"):
         found = results(gs.linear_cross_entropy, [x, w], target)

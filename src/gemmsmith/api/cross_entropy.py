@@ -95,11 +95,10 @@ def linear_cross_entropy(
 def _total(xp: Any, loss: Loss, reduction: str, chunk_size: int | None) -> Any:
     """Return the sum or the mean of the tokens' losses."""
     if xp.__name__ == "torch":
-        from gemmsmith.api import cross_entropy_chunks
+        from gemmsmith.api import cross_entropy_totals
 
-        if cross_entropy_chunks.suits(loss, chunk_size):
-            total = cross_entropy_chunks.total(loss, chunk_size)
-            return total / total_weight(loss)[0] if reduction == "mean" else total
+        if (total := cross_entropy_totals.total(loss, reduction == "mean", chunk_size)) is not None:
+            return total
     total = each_loss(loss, total_weight(loss) if reduction == "mean" else None).sum()
     return total * math.nan if reduction == "mean" and 0 in loss.target.shape else total  # as in PyTorch
 

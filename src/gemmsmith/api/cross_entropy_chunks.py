@@ -19,104 +19,54 @@ the factor and rounds the gradient, which would otherwise take a pass of its own
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from gemmsmith.api import cross_entropy_epilogues as epilogues
 from gemmsmith.api.cross_entropy_epilogues import recorded
-from gemmsmith.api.cross_entropy_sizes import LossSizes, tokens_in_chunk
+from gemmsmith.api.cross_entropy_sizes import tokens_in_chunk
 from gemmsmith.api.kernel_launch import launch
-from gemmsmith.api.logits import Loss, each_loss, elementwise, wide_dtype
+from gemmsmith.api.logits import Loss, elementwise, wide_dtype
 from gemmsmith.api.products import linear, matmul
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.params import Params
 from gemmsmith.formats.gathers import gather
-from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.flops import register_formula
-from gemmsmith.frontends.torch.transforms import is_transformed
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import target_rows
 from gemmsmith.planner.conditions import IfFlagged
 from gemmsmith.runtime.context import current
 
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
-_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _FULL_WAVE = 2**22  # A result with this many elements has a tile for each SM of a Hopper GPU.
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
-_TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its settings
 
 
-def suits(loss: Loss, chunk_size: int | None) -> bool:
-    """Return whether the forward pass can make this loss's gradients, and whether that is quicker."""
-    x, weight = loss.x, loss.weight
-    if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or torch.compiler.is_exporting():
-        return False
-    if not _sizes(loss, chunk_size).suits_chunks(on_gpu=x.is_cuda):
-        return False
-    tensors = [y for y in loss if isinstance(y, torch.Tensor)]
-    is_plain = all(type(y) in _PLAIN_TYPES for y in tensors) and not is_transformed(tensors)
-    if not (is_plain and wants_gradient(tensors)):
-        return False
-    has_learned_weights = loss.class_weights is not None and loss.class_weights.requires_grad
-    is_alike = _dtype(x) == _dtype(weight) and x.dtype in _DTYPES and len({y.device for y in tensors}) == 1
-    return is_alike and bool(x.numel()) and not (has_learned_weights or (loss.smoothing and loss.softcap))
+class InChunks(NamedTuple):
+    """The limits of `LossSizes.chunk_limits`."""
 
+    most: int
+    most_last: int
 
-def total(loss: Loss, chunk_size: int | None) -> Any:
-    """Return the sum of the tokens' losses."""
-    x, weight = (y.to(_dtype(y)) for y in loss[:2])
-    return _Total.apply(x, weight, *loss[2:], *_sizes(loss, chunk_size).chunk_limits())
+    def forward(self, loss: Loss, wanted: Sequence[bool]) -> Any:
+        register_formula(torch.ops.gemmsmith.cross_entropy, _flops)
+        return torch.ops.gemmsmith.cross_entropy(*loss, *self, list(wanted))
 
-
-def _dtype(x: Any) -> Any:
-    """Return the type in which a tensor is multiplied, after any autocast."""
-    is_cast = not x.is_meta and x.dtype in _DTYPES[:3] and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
-
-
-def _sizes(loss: Loss, chunk_size: int | None) -> LossSizes:
-    x, weight = loss[:2]
-    return LossSizes(x.shape[0], *map(int, weight.shape), x.itemsize, weight.requires_grad, chunk_size)
+    def backward(self, loss: Loss, wanted: Sequence[bool], kept: list[Any], cotangent: Any) -> list[Any]:
+        """Each float32 gradient leaves `kept` as it is rounded, which makes room for the next."""
+        last = None, (kept[-2][:, : loss.class_count].T, kept[-1]), None
+        return [
+            _finished(kept.pop(0), cotangent, x, y) if flag else None
+            for x, y, flag in zip(loss, last, wanted, strict=False)
+        ]
 
 
 def _last_tokens(tokens: int, most: int) -> Any:
     return torch.sym_min(most, tokens // 2)
-
-
-class _Total(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        loss, wanted = Loss(*arguments[:-2]), list(ctx.needs_input_grad[:3])
-        register_formula(torch.ops.gemmsmith.cross_entropy, _flops)
-        found, *kept = torch.ops.gemmsmith.cross_entropy(*arguments, wanted)
-        ctx.save_for_backward(*loss[:_TENSORS], *kept)
-        ctx.settings = loss[_TENSORS:]
-        return found
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
-        kept, places = list(ctx.saved_tensors), [i for i in range(3) if ctx.needs_input_grad[i]]
-        inputs, kept = kept[:_TENSORS], kept[_TENSORS:]
-        loss = Loss(*inputs, *ctx.settings)
-        ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The rounded gradients need the room.
-        with torch._C._DisableAutocast():
-            if torch.is_grad_enabled():  # a second derivative must see how the gradients were made
-                # These are views, so that a weight from which x was made gets only its own share.
-                views = {Loss._fields[i]: inputs[i].view_as(inputs[i]) for i in places}
-                again = each_loss(loss._replace(**views)).sum()
-                found = torch.autograd.grad(again, list(views.values()), cotangent, create_graph=True)
-            else:
-                exponentials, scaled = kept[len(places) :]
-                last = {1: (exponentials[:, : loss.class_count].T, scaled)}
-                found = [_finished(kept.pop(0), cotangent, inputs[i], last.get(i)) for i in places]
-        by_place = dict(zip(places, found, strict=True))
-        return tuple([by_place.get(i) for i in range(len(loss) + 2)])
 
 
 def _finished(gradient: Any, factor: Any, like: Any, last: tuple[Any, Any] | None) -> Any:

@@ -1,4 +1,4 @@
-"""The epilogues of `logits.py`, and then those of `cross_entropy_chunks.py`.
+"""The cross-entropy's epilogues. Those of `cross_entropy_chunks.py` come last.
 
 They take their arrays and settings as keywords, so that each is recorded once and not at every call.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from gemmsmith.expression import Recording, record
@@ -53,7 +53,7 @@ def _class_of(target: Any, count: int) -> Any:
     return fn.cast(fn.clip(target, -1, count), "int32")
 
 
-def weight_of(target: Any, weights: Any, count: int, ignored: int) -> Any:
+def weight_of(target: Any, weights: Any, count: int, ignored: int, **_: Any) -> Any:
     """Return a token's weight, which is 0 if it is ignored and NaN if its target is out of range."""
     weight = fn.where((target >= 0) & (target < count), 1.0 if weights is None else weights, math.nan)
     return fn.where(target != ignored, weight, 0)
@@ -63,28 +63,59 @@ def total_weight(_: Any, **targets: Any) -> Any:
     return fn.sum(weight_of(**targets), axis=-1, keepdims=True)
 
 
-def token_loss(
-    acc: Any,
-    bias: Any,
-    class_weights: Any,
-    whole: Any,
-    smoothing: float,
-    softcap: float | None,
-    divisor: Any,
-    column: Any,
-    **targets: Any,
+def row_reductions(
+    acc: Any, column: Any, count: int, bias: Any, softcap: float | None, smoothing: float, class_weights: Any
+) -> tuple[Any, ...]:
+    """Return a row's logsumexp, its target's logit and, for smoothing, its weighted sum.
+
+    `column` is the targets as a column.
+    """
+    z = _logit(acc, bias, softcap)[0]
+    summed = [fn.where(fn.column() == _class_of(column, count), z, 0)]
+    summed += [z if class_weights is None else z * class_weights] if smoothing else []
+    return fn.logsumexp(z, axis=-1), *(fn.sum(x, axis=-1) for x in summed)
+
+
+def _loss_of(
+    logsumexp: Any, own: Any, weighted: Any = None, *, whole: Any, smoothing: float, **targets: Any
 ) -> Any:
-    """`whole` is the sum of the class weights, and `column` is the targets as a column."""
-    z, target, count = _logit(acc, bias, softcap)[0], targets["target"], targets["count"]
-    logsumexp, row_sum = fn.logsumexp(z, axis=-1), partial(fn.sum, axis=-1)
-    loss = weight_of(**targets) * (
-        logsumexp - row_sum(fn.where(fn.column() == _class_of(column, count), z, 0))
-    )
+    """Return a token's loss from its `row_reductions`. `whole` is the sum of the class weights."""
+    loss = weight_of(**targets) * (logsumexp - own)
     if smoothing:
-        weighted = row_sum(z if class_weights is None else z * class_weights)
-        loss = (1 - smoothing) * loss + smoothing / count * (whole * logsumexp - weighted)
-    loss = fn.where(target != targets["ignored"], loss, 0)
+        loss = (1 - smoothing) * loss + smoothing / targets["count"] * (whole * logsumexp - weighted)
+    return fn.where(targets["target"] != targets["ignored"], loss, 0)
+
+
+def token_loss(
+    acc: Any, column: Any, bias: Any, softcap: float | None, class_weights: Any, divisor: Any, **rest: Any
+) -> Any:
+    reduced = row_reductions(acc, column, rest["count"], bias, softcap, rest["smoothing"], class_weights)
+    loss = _loss_of(*reduced, **rest)
     return loss if divisor is None else loss / divisor
+
+
+def total_loss(acc: Any, is_mean: bool, weights: Any, **given: Any) -> tuple[Any, ...]:
+    """Return the sum of the tokens' losses, or their mean and its divisor."""
+    given["weights"] = acc + 1 if weights is None else weights  # `acc` is a zero of the loss's type
+    total = fn.sum(_loss_of(**given), axis=-1)
+    divisor = fn.sum(weight_of(**given), axis=-1)
+    return (total / divisor, divisor) if is_mean else (total,)
+
+
+def logit_gradient(
+    acc: Any, logsumexp: Any, factor: Any, divisor: Any, target: Any, weights: Any, **given: Any
+) -> Any:
+    """Return a logit's gradient, given the total's `factor`. The arrays of the tokens are columns."""
+    (z, slope), smoothing = _logit(acc, given["bias"], given["softcap"]), given["smoothing"]
+    factor, probability = factor if divisor is None else factor / divisor, apply("flushed_exp", z - logsumexp)
+    scale = weight_of(target, factor if weights is None else factor * weights, **given)
+    found = scale * fn.where(fn.column() == _class_of(target, given["count"]), probability - 1, probability)
+    if smoothing:
+        spread = given["whole"] * probability - (
+            1 if given["class_weights"] is None else given["class_weights"]
+        )
+        found = (1 - smoothing) * found + factor * (smoothing / given["count"]) * spread
+    return fn.where(target != given["ignored"], found if slope is None else found * slope, 0)
 
 
 def reduced_with_probabilities(

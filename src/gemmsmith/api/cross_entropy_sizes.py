@@ -45,6 +45,11 @@ class LossSizes(NamedTuple):
     def _learns_large_weight(self) -> bool:
         return self.learns_weight and self._weight_elements > _FEW_ELEMENTS
 
+    @property
+    def is_one_piece(self) -> bool:
+        """Whether the logits' gradient is small enough to be held whole."""
+        return bool(self.tokens * self.classes * self.itemsize <= MOST_PIECE_BYTES)
+
     def suits_chunks(self, *, on_gpu: bool = True) -> bool:
         if self.chunk_size:
             return True
@@ -101,11 +106,9 @@ class LossSizes(NamedTuple):
             last = min(most_last, self.tokens // 2)
             forward = tokens_in_chunk(self.tokens - last, self.classes, most, is_all=not last) * token_bytes
             return int(of_x + 4 * weight_elements + max(forward, last * token_bytes + rounded))
-        logits = self.tokens * token_bytes
         # Larger logits are computed again in pieces, whose gradients of the weight are joined in a copy.
-        return int(
-            of_x + rounded + (logits if logits <= MOST_PIECE_BYTES else max(rounded, MOST_PIECE_BYTES))
-        )
+        more = self.tokens * token_bytes if self.is_one_piece else max(rounded, MOST_PIECE_BYTES)
+        return int(of_x + rounded + more)
 
 
 def tokens_in_chunk(tokens: int, classes: int, most: int, *, is_all: bool) -> int:

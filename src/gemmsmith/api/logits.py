@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gemmsmith.api import cross_entropy_epilogues as epilogues
@@ -32,6 +34,20 @@ class Loss(NamedTuple):
     def class_count(self) -> int:
         return int(self.weight.shape[-2])
 
+    @property
+    def logit_keywords(self) -> dict[str, Any]:
+        """The keywords of the epilogues that see every logit."""
+        shares = {
+            "smoothing": self.smoothing,
+            "class_weights": self.class_weights if self.smoothing else None,
+        }
+        return {"bias": self.bias, "softcap": self.softcap, **shares}
+
+    def whole(self, apply: Callable[..., Any] = operator.call) -> Any:
+        """Return the sum of the class weights, which only smoothing needs."""
+        has_weights = self.smoothing and self.class_weights is not None
+        return apply(lambda x: x.sum()[None], self.class_weights) if has_weights else self.class_count
+
     def targets(self, shape: tuple[int, ...] = ()) -> dict[str, Any]:
         """Return the keywords of `epilogues.weight_of`, with the arrays in that shape if there is one."""
         target, weights = (
@@ -39,6 +55,9 @@ class Loss(NamedTuple):
             for x in (self.target, self.target_weights)
         )
         return {"target": target, "weights": weights, "count": self.class_count, "ignored": self.ignored}
+
+
+TENSORS = Loss._fields.index("ignored")  # a Loss has this many, and then its settings
 
 
 def wide_dtype(x: Any) -> Any:
@@ -67,18 +86,8 @@ def total_weight(loss: Loss) -> Any:
 
 def each_loss(loss: Loss, divisor: Any = None) -> Any:
     """Return each token's loss. Autograd differentiates it as it does any epilogue with reductions."""
-    class_weights = loss.class_weights if loss.smoothing else None
-    function = recorded(
-        epilogues.token_loss,
-        bias=loss.bias,
-        class_weights=class_weights,
-        whole=loss.class_count if class_weights is None else class_weights.sum()[None],
-        smoothing=loss.smoothing,
-        softcap=loss.softcap,
-        divisor=divisor,
-        column=loss.target[..., None],
-        **loss.targets(),
-    )
+    given = {"column": loss.target[..., None], "whole": loss.whole(), "divisor": divisor}
+    function = recorded(epilogues.token_loss, **given, **loss.logit_keywords, **loss.targets())
     return _reduced_logits(loss.x, loss.weight, function)
 
 
