@@ -13,15 +13,16 @@ from gemmsmith.core.call import Call, formats_of, leaves
 from gemmsmith.core.dtypes import asked_dtypes
 from gemmsmith.core.shapes import Shape, blame, branch_shapes, check_broadcast, checked_shape, result_shape
 from gemmsmith.expression import Recording
-from gemmsmith.expression.reductions import REUSE, Extract, Reduction, reduces, split
+from gemmsmith.expression.pieces import Piece
+from gemmsmith.expression.reductions import REUSE, Reduction, reduces, split
 
 _NEEDING_A_VALUE = "max", "min", "argmax", "argmin"
 
 
-def recording_of(extract: Extract, epilogue: Recording, first_arrays: Sequence[Any] = ()) -> Recording:
+def recording_of(piece: Piece, epilogue: Recording, first_arrays: Sequence[Any] = ()) -> Recording:
     """Return part of an epilogue with its own arrays and numbers."""
-    arrays = (*first_arrays, *(epilogue.arrays[i] for i in extract.arrays))
-    return Recording(extract.expression, arrays, tuple([epilogue.numbers[i] for i in extract.numbers]))
+    arrays = (*first_arrays, *(epilogue.arrays[i] for i in piece.arrays))
+    return Recording(piece.expression, arrays, tuple([epilogue.numbers[i] for i in piece.numbers]))
 
 
 def unreduced(call: Call) -> Call:

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmsmith.expression.form import POSITION, Expression, Parsed, parse
+from gemmsmith.expression.form import POSITION, Expression, parse
 from gemmsmith.expression.operations import CASTS, REDUCTIONS, base_of
-from gemmsmith.expression.pieces import steps_for
+from gemmsmith.expression.pieces import Piece, piece_for, steps_for
 
 REUSE = (
     "a reduction's value can't be used again for each element, since a kernel stores each tile before it has "
@@ -40,23 +40,15 @@ class Reduction(NamedTuple):
         return f"{self.kind}.{self.axis}{'.keepdims' * self.keepdims}"
 
 
-class Extract(NamedTuple):
-    """Part of an expression, with the indices that its arrays and numbers have in the original."""
-
-    expression: Expression
-    arrays: tuple[int, ...]
-    numbers: tuple[int, ...]
-
-
 class ReducedOutput(NamedTuple):
     place: int  # its index among the outputs
     reductions: tuple[int, ...]  # the indices of the reductions that it reads
     # It reads those reductions as its first arrays. None if the output is the reduction, or a cast of it.
-    arithmetic: Extract | None
+    arithmetic: Piece | None
 
 
 class Split(NamedTuple):
-    values: Extract  # returns a tuple: the outputs that aren't reduced, and then each reduction's operand
+    values: Piece  # returns a tuple: the outputs that aren't reduced, and then each reduction's operand
     whole: tuple[int, ...]  # the places of the outputs that aren't reduced
     reductions: tuple[Reduction, ...]
     reduced: tuple[ReducedOutput, ...]
@@ -120,8 +112,8 @@ def split(expression: Expression) -> Split:
             reduced.append(ReducedOutput(place, read, None))
         else:
             inputs = {x: read.index(i) for x, i in indices.items() if i in read}
-            reduced.append(ReducedOutput(place, read, _extract(parsed, [name], inputs)))
-    values = _extract(parsed, [*(parsed.results[i] for i in whole), *(name for _, name in found)], {})
+            reduced.append(ReducedOutput(place, read, piece_for(parsed, [name], inputs)))
+    values = piece_for(parsed, [*(parsed.results[i] for i in whole), *(name for _, name in found)], {})
     return Split(
         values, tuple(whole), tuple([x for x, _ in found]), tuple(reduced), tuple([name for _, name in found])
     )
@@ -137,25 +129,6 @@ def returns_only_indices(expression: Expression) -> bool:
         return False
     reads_arrays = any(x.arithmetic and x.arithmetic.arrays for x in parts.reduced)
     return not reads_arrays and all(x.kind.startswith("arg") for x in parts.reductions)
-
-
-def _extract(parsed: Parsed, results: Sequence[str], inputs: Mapping[str, int]) -> Extract:
-    """Return the steps that `results` need. The values named in `inputs` become its first arrays."""
-    steps = steps_for(results, {x.target: x for x in parsed.written if x.target not in inputs})
-    read = {*results, *(name for step in steps for name in step.operands)}
-    arrays = sorted(i for name, i in parsed.arrays.items() if name in read)
-    numbers = [(i, name) for i, name in enumerate(parsed.numbers) if name in read]
-    first = len(set(inputs.values()))
-    names = {name: f"array{i}" for name, i in inputs.items()}
-    names |= {f"array{old}": f"array{first + new}" for new, old in enumerate(arrays)}
-    names |= {name: f"{parsed.numbers[name].__name__}{new}" for new, (_, name) in enumerate(numbers)}
-    names |= {step.target: f"t{i}" for i, step in enumerate(steps)}
-    statements = [
-        " ".join([names[target], "=", operation, *(names.get(x, x) for x in operands)])
-        for target, operation, operands in steps
-    ]
-    statements.append(f"return {' '.join(names.get(x, x) for x in results)}{',' * (len(results) == 1)}")
-    return Extract(Expression("; ".join(statements)), tuple(arrays), tuple([i for i, _ in numbers]))
 
 
 def with_more_reductions(expression: Expression, more: Sequence[tuple[int, str]]) -> Expression:

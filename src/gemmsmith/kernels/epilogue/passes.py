@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem, Result
@@ -37,15 +38,14 @@ def _passes(result: Result) -> list[Launch]:
     found = None if result.only_once else pieces(result.expression, _OUTPUTS_EACH)
     if found is None:
         return [elementwise.launch(result, zeros=0)]
-    outs = result.outs
     parts = (
         replace(
-            result.into(*(outs[i] for i in piece.outputs)),
+            result.into(*result.outs[start : start + _OUTPUTS_EACH]),
             expression=piece.expression,
-            stored=tuple(result.stored[i] for i in piece.accs),
+            stored=tuple(result.stored[i] for i in piece.accs or [0]),  # which gives it its types
             operands=tuple(result.operands[i] for i in piece.arrays),
             number_slots=tuple(result.number_slots[i] for i in piece.numbers),
         )
-        for piece in found
+        for start, piece in zip(count(0, _OUTPUTS_EACH), found, strict=False)
     )
     return [elementwise.launch(part, zeros=0) for part in parts]

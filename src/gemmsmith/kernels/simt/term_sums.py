@@ -17,6 +17,7 @@ from gemmsmith.kernels.epilogue.elementwise import operator_arguments
 from gemmsmith.kernels.epilogue.output import Cursor, Output
 from gemmsmith.kernels.grids import dense
 from gemmsmith.kernels.operands.strided import Operand
+from gemmsmith.kernels.runs import load_shared_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import Arguments, DType, Program, Registers, Value, loop
 from gemmsmith.lang.deferred import defer
@@ -80,9 +81,7 @@ class _Tile:
             )
 
     def fragment(self, k: Value, row: Value) -> list[Value]:
-        count = 16 // self.shared.dtype.itemsize
-        starts = range(0, _SIDE, count)
-        return [x for i in starts for x in self.shared.load_vector(k * self.pitch + row + i, count)]
+        return load_shared_run(self.shared, k * self.pitch + row, _SIDE)
 
 
 def term_sums(
