@@ -104,6 +104,7 @@ class _Tokens(NamedTuple):
     offsets: Any
     losses: Any
     target_slopes: Any  # the gradients of those logits
+    scales: Any  # which turn the exponentials into the other logits' gradients
     x_gradient: Any
 
 
@@ -113,45 +114,67 @@ class _Chunks:
     def __init__(self, loss: Loss, wanted: list[bool]) -> None:
         self.loss, (x, weight, bias, target), wide = loss, loss[:4], wide_dtype(loss.x)
         self.elementwise, self.boost = partial(elementwise, x), _boost(x)
-        self.gradients = [
+        x_gradient, self.weight_gradient, self.bias_gradient = self.gradients = [
             y.new_empty(y.shape, dtype=wide) if flag else None
             for y, flag in zip((x, weight, bias), wanted, strict=True)
         ]
+        dots = self.elementwise(
+            recorded(epilogues.row_dots, x=x, rows=gather(weight, target)), out_dtype=wide
+        )
+        given = {"bias": None if bias is None else gather(bias[:, None], target), **loss.targets((-1, 1))}
         values = recorded(
-            epilogues.token_values,
-            dots=self.elementwise(
-                recorded(epilogues.row_dots, x=x, rows=gather(weight, target)), out_dtype=wide
-            ),
-            bias=None if bias is None else gather(bias[:, None], target),
-            smoothing=loss.smoothing,
-            softcap=loss.softcap,
-            **loss.targets((-1, 1)),
+            epilogues.token_values, dots=dots, smoothing=loss.smoothing, softcap=loss.softcap, **given
         )
         columns = self.elementwise(values, out_dtype=(torch.int32, torch.bool, wide, wide, wide))
-        results = torch.empty_like(columns[-1]), torch.empty_like(columns[-1]), self.gradients[0]
-        self.tokens = _Tokens._make((x, *columns, *results))
+        self.tokens = _Tokens._make((x, *columns, *map(torch.empty_like, [dots] * 3), x_gradient))
         # Smoothing takes each class's share from the logits' gradient, which is a matrix of rank one.
-        self.shares = self.whole_share = self.shared_rows = self.class_counted_x = None
+        self.shares = self.whole_share = self.shared_rows = self.counted_x = None
         if share := loss.smoothing / loss.class_count:
             shares = x.new_ones(len(weight), dtype=wide) if loss.class_weights is None else loss.class_weights
             self.shares = shares * share
             self.whole_share = self.shares.sum()
             self.shared_rows = matmul(shares.to(x.dtype), weight, out_dtype=wide) * share
-            self.class_counted_x = matmul(self.tokens.is_counted[:, 0].to(x.dtype), x, out_dtype=wide)
+            self.counted_x = matmul(self.tokens.is_counted[:, 0].to(x.dtype), x, out_dtype=wide)
 
     def run(self, most: int, most_last: int) -> list[Any]:
         """Return the total, the gradients, and the two matrices whose product the weight's still lacks."""
-        loss, tokens, of_bias = self.loss, self.tokens, self.gradients[2]
-        count = len(loss.x) - _last_tokens(len(loss.x), most_last)
-        size = tokens_in_chunk(count, loss.class_count, most, is_all=count == len(loss.x))
+        loss, tokens = self.loss, len(self.loss.x)
+        count = tokens - _last_tokens(tokens, most_last)
+        size = tokens_in_chunk(count, loss.class_count, most, is_all=count == tokens)
         for start in range(0, count, size):
-            self.add_chunk(start, min(start + size, count))
-        last = _waiting(loss, len(loss.x) - count)
-        if count < len(loss.x):
-            self.add_chunk(count, len(loss.x), last)
-        if of_bias is not None and self.shares is not None:
-            of_bias -= self.shares * tokens.is_counted.sum()
-        return [tokens.losses.sum(), *(y for y in self.gradients if y is not None), *last]
+            self.add_chunk(start, _for_exponentials(loss, min(size, count - start)))
+        last = _for_last_chunk(loss, tokens - count)
+        if count < tokens:
+            self.add_chunk(count, *last)
+        if self.bias_gradient is not None and self.shares is not None:
+            self.bias_gradient -= self.shares * self.tokens.is_counted.sum()
+        return [self.tokens.losses.sum(), *(y for y in self.gradients if y is not None), *last]
+
+    def add_chunk(self, start: int, memory: Any, scaled_x: Any = None) -> None:
+        """`memory` takes the exponentials. The last chunk fills `scaled_x` too, and skips a product."""
+        chunk = _Tokens(*[y if y is None else y[start : start + len(memory)] for y in self.tokens])
+        exponentials, pairs = memory[:, : self.loss.class_count], []
+        given = {"logits": chunk.logits, "is_counted": chunk.is_counted, "weights": chunk.weights}
+        given |= self.exponentials(chunk, exponentials)
+        rows = recorded(
+            epilogues.row_results, softcap=self.loss.softcap, whole_share=self.whole_share, **given
+        )
+        self.elementwise(rows, out=(chunk.losses, chunk.target_slopes, chunk.scales))
+        if self.weight_gradient is not None:
+            out = _room_for_x(chunk) if scaled_x is None else scaled_x
+            function = recorded(epilogues.scaled_rows, x=chunk.x, scales=chunk.scales, boost=self.boost)
+            self.elementwise(function, out=out)
+            if scaled_x is None:
+                self.add_weight_gradient(exponentials, out, is_first=not start)
+            pairs.append((self.weight_gradient, chunk.x))
+        if chunk.x_gradient is not None:
+            self.write_x_gradient(chunk, exponentials)
+        if (out := self.bias_gradient) is not None:
+            added = recorded(epilogues.running_sum, boost=self.boost, earlier=out if start else None)
+            matmul((chunk.scales[:, 0] * self.boost).to(chunk.x.dtype), exponentials, epilogue=added, out=out)
+            pairs.append((out[:, None], chunk.x.new_ones(len(memory), 1)))
+        if pairs:
+            _add_target_rows(chunk, pairs)
 
     def exponentials(self, chunk: _Tokens, out: Any) -> dict[str, Any]:
         """Fill `out`, and return the rows' offsets and sums as the keywords of `row_results`."""
@@ -179,59 +202,22 @@ class _Chunks:
         product(epilogue=again, out=(out, other_sums), params=_IF_FLAGGED)
         return found | {"other_offsets": others, "other_sums": other_sums}
 
-    def add_chunk(self, start: int, stop: int, waiting: tuple[Any, Any] | None = None) -> None:
-        """With `waiting`, write the operands of the product for the weight's gradient there, and leave it."""
-        loss, (_, of_weight, of_bias), boost = self.loss, self.gradients, self.boost
-        chunk = _Tokens(*[y if y is None else y[start:stop] for y in self.tokens])
-        exponentials = (waiting[0] if waiting else _for_exponentials(loss, stop - start))[
-            :, : loss.class_count
-        ]
-        rows = recorded(
-            epilogues.row_results,
-            logits=chunk.logits,
-            is_counted=chunk.is_counted,
-            weights=chunk.weights,
-            softcap=loss.softcap,
-            whole_share=self.whole_share,
-            **self.exponentials(chunk, exponentials),
-        )
-        self.elementwise(
-            rows, out=(chunk.losses, chunk.target_slopes, scales := torch.empty_like(chunk.logits))
-        )
-        if of_weight is not None:
-            scaled = waiting[1] if waiting else _room_for_x(chunk)
-            self.elementwise(
-                recorded(epilogues.scaled_rows, x=chunk.x, scales=scales, boost=boost), out=scaled
-            )
-        if of_weight is not None and not waiting:
-            earlier = {"earlier": of_weight if start else None}
-            if not start and self.shares is not None:
-                earlier |= {"shares": self.shares[:, None], "counted_x": self.class_counted_x}
-            added = recorded(epilogues.running_sum, boost=boost, **earlier)
-            matmul(exponentials.T, scaled, epilogue=added, out=of_weight)
-        if chunk.x_gradient is not None:
-            finish = recorded(
-                epilogues.x_gradient,
-                scales=scales,
-                target_rows=gather(loss.weight, chunk.classes[:, 0]),
-                target_slopes=chunk.target_slopes,
-                is_counted=None if self.shares is None else chunk.is_counted,
-                smoothing=self.shared_rows,
-            )
-            matmul(
-                exponentials,
-                loss.weight,
-                epilogue=finish,
-                out=chunk.x_gradient,
-                params=_without_stream_k(chunk.x_gradient, chunk.x),
-            )
-        if of_bias is not None:
-            added = recorded(epilogues.running_sum, boost=boost, earlier=of_bias if start else None)
-            matmul((scales[:, 0] * boost).to(chunk.x.dtype), exponentials, epilogue=added, out=of_bias)
-        pairs = [] if of_weight is None else [(of_weight, chunk.x)]
-        pairs += [] if of_bias is None else [(of_bias[:, None], chunk.x.new_ones(stop - start, 1))]
-        if pairs:
-            _add_target_rows(chunk, pairs)
+    def add_weight_gradient(self, exponentials: Any, scaled_x: Any, *, is_first: bool) -> None:
+        given = {"earlier": None if is_first else self.weight_gradient}
+        if is_first and self.shares is not None:
+            given |= {"shares": self.shares[:, None], "counted_x": self.counted_x}
+        added = recorded(epilogues.running_sum, boost=self.boost, **given)
+        matmul(exponentials.T, scaled_x, epilogue=added, out=self.weight_gradient)
+
+    def write_x_gradient(self, chunk: _Tokens, exponentials: Any) -> None:
+        weight, out = self.loss.weight, chunk.x_gradient
+        given = {"target_rows": gather(weight, chunk.classes[:, 0]), "target_slopes": chunk.target_slopes}
+        given |= {
+            "smoothing": self.shared_rows,
+            "is_counted": None if self.shares is None else chunk.is_counted,
+        }
+        finish = recorded(epilogues.x_gradient, scales=chunk.scales, **given)
+        matmul(exponentials, weight, epilogue=finish, out=out, params=_without_stream_k(out, chunk.x))
 
 
 def _for_exponentials(loss: Loss, tokens: int) -> Any:
@@ -239,7 +225,7 @@ def _for_exponentials(loss: Loss, tokens: int) -> Any:
     return loss.x.new_empty(tokens, round_up(loss.class_count, 64))
 
 
-def _waiting(loss: Loss, tokens: int) -> tuple[Any, Any]:
+def _for_last_chunk(loss: Loss, tokens: int) -> tuple[Any, Any]:
     return _for_exponentials(loss, tokens), loss.x.new_empty(tokens, loss.x.shape[1])
 
 
@@ -290,7 +276,7 @@ def _on_shapes(*arguments: Any) -> list[Any]:
     *fields, _, most_last, wanted = arguments
     loss = Loss(*fields)
     shapes = [(), *(x.shape for x, flag in zip(fields, wanted, strict=False) if flag)]
-    last = _waiting(loss, _last_tokens(loss.x.shape[0], most_last))
+    last = _for_last_chunk(loss, _last_tokens(loss.x.shape[0], most_last))
     return [*(loss.x.new_empty(shape, dtype=wide_dtype(loss.x)) for shape in shapes), *last]
 
 

@@ -42,7 +42,8 @@ def total(loss: Loss, is_mean: bool, chunk_size: int | None) -> Any:
     )
     if dtype != _dtype(weight) or x.dtype not in _DTYPES or has_learned_weights or not x.numel():
         return None
-    sizes = LossSizes(x.shape[0], *map(int, weight.shape), dtype.itemsize, weight.requires_grad, chunk_size)
+    classes, features = map(int, weight.shape)
+    sizes = LossSizes(x.shape[0], classes, features, dtype.itemsize, weight.requires_grad, chunk_size)
     way: InChunks | _Replayed
     if sizes.suits_chunks(on_gpu=x.is_cuda) and _can_run_in_chunks(loss, tensors):
         way = InChunks(*sizes.chunk_limits())
@@ -79,14 +80,17 @@ class _Total(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
         kept, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
-        loss, kept = Loss(*kept[:TENSORS], *ctx.settings), kept[TENSORS:]
+        saved, kept = kept[:TENSORS], kept[TENSORS:]
+        loss = Loss(*saved, *ctx.settings)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The rounded gradients need the room.
         with torch._C._DisableAutocast():
             if not torch.is_grad_enabled():
                 return None, *ctx.way.backward(loss, wanted, kept, cotangent)
             # A second derivative must see how the gradients were made. It gets views, so that a weight from
             # which x was made gets only its own share.
-            views = {Loss._fields[i]: loss[i].view_as(loss[i]) for i in range(3) if wanted[i]}
+            views = {
+                name: x.view_as(x) for name, x, flag in zip(Loss._fields, saved, wanted, strict=False) if flag
+            }
             divisor = total_weight(loss) if ctx.way == _Replayed(is_mean=True) else None
             again = each_loss(loss._replace(**views), divisor).sum()
             found = iter(torch.autograd.grad(again, list(views.values()), cotangent, create_graph=True))

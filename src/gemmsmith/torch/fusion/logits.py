@@ -125,7 +125,7 @@ def is_worth_fusing(x: Any, weight: Any, dtype: Any, loss_itemsize: int = 4) -> 
     """`dtype` is the product's. Until the loss is called, it is assumed to take float32 logits."""
     is_dense = isinstance(weight, torch.Tensor)
     learns = is_dense and weight.requires_grad and torch.is_grad_enabled()
-    sizes = LossSizes(x.numel() // x.shape[-1], *weight.shape, dtype.itemsize, learns)
+    sizes = LossSizes(x.numel() // x.shape[-1], weight.shape[0], x.shape[-1], dtype.itemsize, learns)
     return sizes.wins_eagerly(must_repeat=not is_dense or dtype == torch.float16, loss_itemsize=loss_itemsize)
 
 
