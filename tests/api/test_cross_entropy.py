@@ -10,7 +10,7 @@ from support.targets import cases, on
 
 import gemmsmith as gs
 from gemmsmith.api.cross_entropy_sizes import LossSizes
-from gemmsmith.planner.conditions import IfFlagged
+from gemmsmith.planner.recipes import IfFlagged, Preferred
 
 torch = pytest.importorskip("torch")
 
@@ -235,6 +235,15 @@ def test_the_gpu_skips_a_product_that_is_not_flagged(target, flag):
     x, out = target.input(a), target.updated(np.ones((16, 16), BF16))
     gs.matmul(x, x, epilogue=lambda acc: gs.where(condition, acc, 2), out=out, params=IfFlagged())
     target.check(out, a.astype(F32) @ a.astype(F32) if flag else np.ones((16, 16)))
+
+
+@pytest.mark.parametrize(
+    ("m", "device", "is_taken"), [(2560, "sm_90", True), (512, "sm_90", False), (2560, "sm_80", False)]
+)
+def test_preferred_pins_hold_only_where_they_cost_little(m, device, is_taken):
+    a, b = np.empty((m, 128_256), BF16), np.empty((128_256, 2048), BF16)
+    found = gs.explain(a, b, out_dtype=F32, params=Preferred(gs.Params(kernel="persistent")), device=device)
+    assert (found.kernel == "persistent") == is_taken
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -12,14 +12,14 @@ from gemmsmith.lowering import halving
 def test_the_gradients_of_a_layer_of_odd_width_take_little_scratch_memory():
     gradient, x, w = (np.empty(shape, BF16) for shape in [(4096, 50_257), (4096, 768), (50_257, 768)])
     for a, b in (gradient, w), (gradient.T, x), (x.T, gradient):
-        assert gs.explain(a, b, device="sm_90").scratch_bytes < 1.1 * halving.MOST_COPY_BYTES
+        assert gs.explain(a, b, device="sm_90").scratch_bytes < 2 * halving.MOST_COPY_BYTES
 
 
 @on("simulator", "torch_gpu")
 def test_pieces_keep_their_positions(target, monkeypatch):
-    monkeypatch.setattr(halving, "MOST_COPY_BYTES", 600 * 17 * 2)
-    a, b = integers((1030, 17), BF16, 1), integers((17, 64), BF16, 2)
+    monkeypatch.setattr(halving, "MOST_COPY_BYTES", 1200 * 17 * 2)
+    a, b = integers((2050, 17), BF16, 1), integers((17, 64), BF16, 2)
     given = target.input(a, ODD_PITCH), target.input(b)
     assert sum("the product" in x for x in gs.explain(*given).steps) == 2
     found = gs.matmul(*given, epilogue=lambda x: x + gs.row(), out_dtype="float32")
-    target.check(found, a.astype(F32) @ b.astype(F32) + np.arange(1030)[:, None])
+    target.check(found, a.astype(F32) @ b.astype(F32) + np.arange(2050)[:, None])

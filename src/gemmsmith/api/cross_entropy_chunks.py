@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
@@ -38,12 +39,16 @@ from gemmsmith.formats.gathers import gather
 from gemmsmith.frontends.torch.flops import register_formula
 from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import target_rows
-from gemmsmith.planner.conditions import IfFlagged
+from gemmsmith.planner.recipes import IfFlagged, Preferred
 from gemmsmith.runtime.context import current
 
-_FULL_WAVE = 2**22  # A result with this many elements has a tile for each SM of a Hopper GPU.
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
+# Over hundreds of tiles with long epilogues, blocks that don't multicast are slower than the cost model says.
+_IN_PAIRS = Params(kernel="ping_pong", cluster_m=2, cluster_n=1)
+_FOR_LOGITS: Any = Preferred(replace(_IN_PAIRS, group=10))  # A band is a whole chunk.
+_FOR_WEIGHT: Any = Preferred(_IN_PAIRS)
+_FOR_X: Any = Preferred(Params(kernel="persistent"))  # Stream-K's scratch would add to the peak memory.
 
 
 class InChunks(NamedTuple):
@@ -79,13 +84,6 @@ def _finished(gradient: Any, factor: Any, like: Any, last: tuple[Any, Any] | Non
     if last:
         return matmul(*last, epilogue=function, out_dtype=like.dtype)
     return elementwise(gradient, function, out_dtype=like.dtype)
-
-
-def _without_stream_k(out: Any, x: Any) -> Params | None:
-    """Return params that keep Stream-K's scratch out of the peak memory, where it would gain little."""
-    is_large = x.is_cuda and x.dtype.itemsize == 2 and out.numel() >= _FULL_WAVE
-    is_hopper = is_large and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] == 9
-    return Params(kernel="persistent") if is_hopper else None
 
 
 def _boost(x: Any) -> float:
@@ -157,7 +155,7 @@ class _Chunks:
         given = {"logits": chunk.logits, "is_counted": chunk.is_counted, "weights": chunk.weights}
         given |= self.exponentials(chunk, exponentials)
         rows = recorded(
-            epilogues.row_results, softcap=self.loss.softcap, whole_share=self.whole_share, **given
+            epilogues.row_results, **given, softcap=self.loss.softcap, whole_share=self.whole_share
         )
         self.elementwise(rows, out=(chunk.losses, chunk.target_slopes, chunk.scales))
         if self.weight_gradient is not None:
@@ -186,7 +184,11 @@ class _Chunks:
             offsets = torch.where(chunk.is_counted, others, math.inf)
         given = {"offsets": offsets, "classes": chunk.classes, **logit}
         outs = (out, sums) if self.shares is None else (out, sums, smoothed)
-        product(epilogue=recorded(epilogues.exponentials, **given, shares=self.shares), out=outs)
+        product(
+            epilogue=recorded(epilogues.exponentials, **given, shares=self.shares),
+            out=outs,
+            params=_FOR_LOGITS,
+        )
         found = {"offsets": offsets, "sums": sums, "smoothed": None if self.shares is None else smoothed}
         if out.dtype == torch.float16:
             return found
@@ -207,7 +209,7 @@ class _Chunks:
         if is_first and self.shares is not None:
             given |= {"shares": self.shares[:, None], "counted_x": self.counted_x}
         added = recorded(epilogues.running_sum, boost=self.boost, **given)
-        matmul(exponentials.T, scaled_x, epilogue=added, out=self.weight_gradient)
+        matmul(exponentials.T, scaled_x, epilogue=added, out=self.weight_gradient, params=_FOR_WEIGHT)
 
     def write_x_gradient(self, chunk: _Tokens, exponentials: Any) -> None:
         weight, out = self.loss.weight, chunk.x_gradient
@@ -217,7 +219,7 @@ class _Chunks:
             "is_counted": None if self.shares is None else chunk.is_counted,
         }
         finish = recorded(epilogues.x_gradient, scales=chunk.scales, **given)
-        matmul(exponentials, weight, epilogue=finish, out=out, params=_without_stream_k(out, chunk.x))
+        matmul(exponentials, weight, epilogue=finish, out=out, params=_FOR_X)
 
 
 def _for_exponentials(loss: Loss, tokens: int) -> Any:

@@ -27,7 +27,16 @@ def instructions(operations: Iterable[str]) -> int:
 
 
 @lru_cache(maxsize=1024)
-def of_expression(expression: Expression, *, is_narrow: bool = False) -> int:
-    """Estimate an expression's instructions. A 16-bit result (`is_narrow`) uses the fast activations."""
-    names = [step.operation for step in parse(expression.text).steps]
+def of_expression(expression: Expression, *, is_narrow: bool = False, in_rows: tuple[str, ...] = ()) -> int:
+    """Estimate an expression's instructions. A 16-bit result (`is_narrow`) uses the fast activations.
+
+    Steps that read only numbers and the arrays `in_rows` are free, since a row's elements share them.
+    """
+    parsed, names = parse(expression.text), []
+    shared = {*in_rows, *parsed.numbers, *parsed.literals}
+    for step in parsed.steps:
+        if shared.issuperset(step.operands):
+            shared.add(step.target)
+        else:
+            names.append(step.operation)
     return sum(_QUICK[x] if is_narrow and x in _QUICK else instructions([x]) for x in names)

@@ -25,7 +25,7 @@ from gemmsmith.lowering.values import part_dtype
 MOST_SCRATCH_BYTES = 2**30
 MOST_RESIDUE_BYTES = 2**32  # for float64. Each piece converts its own operands, and 8192 ** 3 needs 3 GiB.
 MOST_COPY_BYTES = 2**26
-_LEAST_ROWS = 1024  # of a copied operand. Halves of fewer would wait to read the other operand again.
+_LEAST_ROWS = 2048  # of a copied operand. Halves of fewer would wait to read the other operand again.
 _LEAST_COLUMNS = 64  # A product with fewer may run in a kernel that needs no copy.
 
 

@@ -14,7 +14,8 @@ _ROUND_TRIP = 2  # to widen an element of an operand and round it again
 
 def _of(output: Output) -> int:
     is_narrow = not output.reductions and all(x.dtype.itemsize == 2 or x.saturates for x in output.outs)
-    return costs.of_expression(output.expression, is_narrow=is_narrow)
+    in_rows = tuple([f"array{i}" for i, x in enumerate(output.operands) if x.across == "same"])
+    return costs.of_expression(output.expression, is_narrow=is_narrow, in_rows=in_rows)
 
 
 def of_epilogue(output: Output) -> int:
