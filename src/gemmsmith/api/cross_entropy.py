@@ -60,13 +60,13 @@ def linear_cross_entropy(
     _check_settings(reduction, ignore_index, label_smoothing, softcap)
     if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
         raise ValueError(f"batch_chunk_size must be a positive whole number or None, not {chunk_size!r}")
-    has_probabilities = _check_arrays(input, linear_weight, target, linear_bias, weight)
+    has_probabilities = _check_arrays(xp, input, linear_weight, target, linear_bias, weight)
     if has_probabilities and ignore_index is not None:
         raise ValueError("ignore_index is for targets that are classes, and these are probabilities")
     smoothing, softcap = float(label_smoothing), None if softcap is None else float(softcap)
-    (count, *extra, features), batch = linear_weight.shape, tuple(input.shape[:-1])
-    x, tokens, heads = _reshaped(input, (math.prod(batch), features)), math.prod(batch), math.prod(extra)
-    per_token = (tokens, count) if has_probabilities else (tokens,)
+    (count, *extra, features), (*batch, _) = linear_weight.shape, input.shape
+    tokens, heads = math.prod(batch), math.prod(extra)
+    x, per_token = _reshaped(input, (tokens, features)), (tokens, count) if has_probabilities else (tokens,)
     if extra:  # each position along those axes has its own logits, so it becomes a batch
         linear_weight = linear_weight.reshape(count, heads, features).swapaxes(0, 1)
         linear_bias = None if linear_bias is None else linear_bias.reshape(count, heads).T[:, None]
@@ -94,13 +94,20 @@ def linear_cross_entropy(
 
 def _total(xp: Any, loss: Loss, reduction: str, chunk_size: int | None) -> Any:
     """Return the sum or the mean of the tokens' losses."""
-    if xp.__name__ == "torch":
-        from gemmsmith.api import cross_entropy_totals
-
-        if (total := cross_entropy_totals.total(loss, reduction == "mean", chunk_size)) is not None:
-            return total
+    if (
+        xp.__name__ == "torch"
+        and (total := _for_pytorch()(loss, reduction == "mean", chunk_size)) is not None
+    ):
+        return total
     total = each_loss(loss, total_weight(loss) if reduction == "mean" else None).sum()
     return total * math.nan if reduction == "mean" and 0 in loss.target.shape else total  # as in PyTorch
+
+
+@cache
+def _for_pytorch() -> Any:
+    from gemmsmith.api.cross_entropy_totals import total
+
+    return total
 
 
 def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
@@ -124,7 +131,7 @@ def _check_settings(reduction: Any, ignore_index: Any, smoothing: Any, softcap: 
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, Real) or symbolic_kind(x) is not None
+    return isinstance(x, (float, Real)) or symbolic_kind(x) is not None
 
 
 @cache
@@ -132,35 +139,39 @@ def _rank(dtype: Any) -> int:
     return rank(numpy_dtype(dtype))
 
 
-def _check_arrays(x: Any, weight: Any, target: Any, bias: Any, class_weights: Any) -> bool:
+def _check_arrays(xp: Any, x: Any, weight: Any, target: Any, bias: Any, class_weights: Any) -> bool:
     """Return whether the targets are probabilities."""
-    given = {"linear_weight": weight, "target": target, "linear_bias": bias, "weight": class_weights}
-    xp = namespace_of(x)
-    libraries = (xp, np) if xp.__name__ == "jax.numpy" else (xp,)  # JAX takes NumPy's arrays as its own
+    optional = {"linear_bias": bias, "weight": class_weights}
+    given = {"linear_weight": weight, "target": target} | {k: y for k, y in optional.items() if y is not None}
     for name, array in given.items():
-        if array is None and name in ("linear_bias", "weight"):
-            continue
-        own = next(leaves(array), None)
-        if not hasattr(own, "shape") or namespace_of(own) not in libraries:
+        if not (isinstance(array, type(x)) or _is_of_library(next(leaves(array), None), xp)):
             raise TypeError(f"{name} must be an array of input's library, not a {type(array).__name__}")
     if _rank(x.dtype) != _FLOATS:
         raise TypeError(f"input must hold real floats, not {x.dtype}")
-    if not x.shape or len(weight.shape) < 2 or x.shape[-1] != weight.shape[-1] or not weight.shape[0]:
+    of_x, of_weight = tuple(x.shape), tuple(weight.shape)
+    if not of_x or len(of_weight) < 2 or of_x[-1] != of_weight[-1] or not of_weight[0]:
         raise ValueError(
-            f"input has shape {tuple(x.shape)} and linear_weight has {tuple(weight.shape)}. They must be "
+            f"input has shape {of_x} and linear_weight has {of_weight}. They must be "
             "[..., features] and [classes, features], with at least one class."
         )
-    batch, logits = tuple(x.shape[:-1]), tuple(weight.shape[:-1])
-    kind = _rank(target.dtype)
-    if kind not in (_INTEGERS, _FLOATS):
+    if (kind := _rank(target.dtype)) not in (_INTEGERS, _FLOATS):
         raise TypeError(
             f"target must hold classes as integers, or probabilities as floats, not {target.dtype}"
         )
-    shapes = {"target": batch + logits[kind != _FLOATS :], "linear_bias": logits, "weight": logits[:1]}
+    shapes = {
+        "target": of_x[:-1] + of_weight[kind != _FLOATS : -1],
+        "linear_bias": of_weight[:-1],
+        "weight": of_weight[:1],
+    }
     for name, shape in shapes.items():
-        if given[name] is not None and tuple(given[name].shape) != shape:
+        if name in given and tuple(given[name].shape) != shape:
             raise ValueError(
                 f"{name} has shape {tuple(given[name].shape)} and type {given[name].dtype}. With input of "
-                f"shape {tuple(x.shape)} and linear_weight of {tuple(weight.shape)}, it must be {shape}."
+                f"shape {of_x} and linear_weight of {of_weight}, it must be {shape}."
             )
     return kind == _FLOATS
+
+
+def _is_of_library(x: Any, xp: Any) -> bool:
+    """JAX takes NumPy's arrays as its own."""
+    return hasattr(x, "shape") and namespace_of(x) in ((xp, np) if xp.__name__ == "jax.numpy" else (xp,))
