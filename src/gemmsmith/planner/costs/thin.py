@@ -61,6 +61,7 @@ class Work(NamedTuple):
     exchanges: Any  # of sums between warps
     stores: Any
     lines: Any  # of the L1 cache, that a warp's loads touch
+    conflicting_lines: Any  # those of them that are read in the same banks
     loaded_bytes: Any
     fetched_sectors: Any  # from the L2 cache, by the busiest SM
     stored_sectors: Any  # likewise
@@ -83,7 +84,8 @@ def microseconds(w: Work, r: Rates) -> Any:
         r.sm_order,
         w.rounds * waiting,
         w.warps * instructions * r.instruction,
-        w.warps * (w.lines * r.line + w.loaded_bytes * r.loaded_byte),
+        w.warps
+        * (w.lines * r.line + w.conflicting_lines * r.conflicting_line + w.loaded_bytes * r.loaded_byte),
         w.fetched_sectors * r.fetched_sector
         + w.stored_sectors * r.stored_sector
         + w.stored_lines * r.stored_line,
@@ -164,6 +166,11 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
         exchanges=(x.lanes / lanes - 1) * x.height,
         stores=stores,
         lines=steps * (x.a_loads * a_lines + x.b_loads * b_lines),
+        conflicting_lines=steps
+        * (
+            x.a_loads * (a_lines - 1) * _conflicts(a, x.height)
+            + x.b_loads * (b_lines - 1) * _conflicts(b, x.run)
+        ),
         loaded_bytes=steps * (x.a_loads * x.a_load_bytes + x.b_loads * x.b_load_bytes),
         fetched_sectors=warps / (THREADS / _WARP) * matrices * span * fetched / _SECTOR,
         stored_sectors=warps * stores * sectors,
@@ -178,6 +185,12 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
 
 def bytes_moved(problem: Problem, ms: Any) -> Any:
     return bytes_at([problem.a, *problem.result.outs], ms) + problem.b.distinct_bytes
+
+
+def _conflicts(x: Matrix, rows: Any) -> Any:
+    """Return the share of a warp's lines that meet in the banks, if threads start that many rows apart."""
+    apart = (rows * x.cols * x.dtype.itemsize).astype(int)
+    return np.gcd(apart, _LINE) / _LINE * (x.strides[-1] == 1)
 
 
 def _touched(
