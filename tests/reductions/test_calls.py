@@ -9,7 +9,6 @@ from support.reductions import KINDS, check_reduction, reference
 from support.targets import cases, on
 
 import gemmsmith as gs
-from gemmsmith.runtime import numpy_blocks
 
 A, B = operands(5, 7, 4, F32)
 C = product(A, B)
@@ -38,8 +37,8 @@ def test_an_epilogue_gives_what_it_would_on_the_stored_product(function):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_blocks_merge_in_both_directions(kind, monkeypatch):
-    monkeypatch.setattr(numpy_blocks, "BLOCK_ELEMENTS", 2048)
+def test_pieces_merge_along_either_axis(kind, monkeypatch):
+    monkeypatch.setattr("gemmsmith.lowering.reductions.MOST_SCRATCH_BYTES", 2**18)
     a, b, extra = integers((2, 1100, 4), F32), integers((4, 9), F32), np.zeros((1100, 9), F32)
     extra[[1050, 700], 6], extra[:, 2], extra[5] = np.nan, -np.inf, np.inf
     reduce = getattr(gs, kind)

@@ -41,6 +41,7 @@ from gemmsmith.planner.launches import Recipe
 from gemmsmith.planner.schedule import Plan
 
 MOST_SCRATCH_BYTES = 2**26  # for the values or the partial results of one piece
+_CPU_DIVISOR = 8  # NumPy's pieces are this many times smaller, to stay in the processor's cache.
 
 _OF_NOTHING = {"sum": "#0", "mean": "#nan", "logsumexp": "#-inf"}
 # Each takes the result of the earlier pieces, and that of the next. A mean also takes the next one's share.
@@ -182,10 +183,10 @@ class _Reductions:
         call, gpu, pins = self.call, self.program.gpu, self.call.options.params
         stored = math.prod(self.shape) * sum(x.itemsize for x in self.dtypes)
         decoded = sum(math.prod(x.shape) * self.acc.itemsize for x in call.operands if _is_coded(x))
-        if not self.is_one_step or stored * len(call.bs) + decoded <= MOST_SCRATCH_BYTES:
+        if gpu is None or not self.is_one_step:
+            return stored, decoded
+        if stored * len(call.bs) + decoded <= MOST_SCRATCH_BYTES:
             return stored, 0
-        if gpu is None:  # NumPy works in blocks of its own, unless a format makes the product
-            return stored * any(form.family for x in call.operands for form in formats_of(x)), decoded
         step, reductions = self._as_step(call, targets)
         spec, views, _ = step.flatten()
         views = [x._replace(slot=i) for i, x in enumerate(views)]
@@ -196,18 +197,16 @@ class _Reductions:
 
     def _cut(self, targets: Sequence[View]) -> tuple[Cut | None, int]:
         """Choose how to cut the product, and into how many pieces."""
-        call, axes, (stored, decoded) = (
-            self.call,
-            {x.axis for x in self.reductions},
-            self._scratch_bytes(targets),
-        )
-        count = -(-max(stored, decoded) // MOST_SCRATCH_BYTES)
-        cuts = cuts_of(call) if count > 1 else []
+        call, axes = self.call, {x.axis for x in self.reductions}
+        most = MOST_SCRATCH_BYTES if self.program.gpu else MOST_SCRATCH_BYTES // _CPU_DIVISOR
+        count, for_copies = (-(-x // most) for x in self._scratch_bytes(targets))
+        cuts = cuts_of(call) if max(count, for_copies) > 1 else []
         if call.options.batch_invariant:  # a row's sum must be taken in one order, whatever M is
             cuts = [x for x in cuts if x.axis not in axes or x.axis != matrix_axes(call)[1]]
-        if decoded > MOST_SCRATCH_BYTES:  # any other cut would decode all of it for each piece
-            own = [x for x in cuts if any(_is_coded(y) and i is not None for y, i in x.axes_of(call))]
-            cuts, count = (own, count) if own else (cuts, -(-stored // MOST_SCRATCH_BYTES))
+        # A cut that leaves a coded operand whole decodes all of it for each piece.
+        own = [x for x in cuts if any(_is_coded(y) and i is not None for y, i in x.axes_of(call))]
+        if for_copies and (own := [x for x in own if x.size >= count * x.grain]):
+            cuts, count = own, max(count, for_copies)
         return best_cut(cuts, count, axes) if count > 1 else None, count
 
     def _piece(self, cut: Cut, start: int, stop: int) -> Call:

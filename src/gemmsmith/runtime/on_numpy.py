@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -25,11 +25,11 @@ from gemmsmith.core.problem import (
 )
 from gemmsmith.core.term_sums import TermSumOperator
 from gemmsmith.expression import IDENTITY, evaluate
+from gemmsmith.expression.numpy_reductions import reduced
+from gemmsmith.expression.reductions import Reduction
 from gemmsmith.formats import activations
 from gemmsmith.formats.groups import GroupRows, Groups, bounds
 from gemmsmith.lang.types import F16, F32, Array, convert, rounded_to_tf32, saturated
-from gemmsmith.runtime import numpy_blocks
-from gemmsmith.runtime.numpy_blocks import Block, part_of
 
 
 def bind(problems: Sequence[Problem]) -> Launcher:
@@ -202,48 +202,12 @@ def _compute(problems: Sequence[Problem], values: Sequence[Any], stream: int) ->
 
 def _results(problem: Problem, memory: _Memory) -> list[Array]:
     result = problem.result
-    if not result.reductions:
-        return [saturated(x, out.dtype) for x, out in zip(_values(problem, memory), result.outs, strict=True)]
-    shape = memory.shape(result.out)
-    blocks = numpy_blocks.blocks_of(shape, numpy_blocks.BLOCK_ELEMENTS)
-    # No out overlaps an input here, so a plain one is written at once. NumPy skips copying it to itself.
-    whole = [np.empty(shape, x.dtype) if x.indexing else memory.strided(x, 0) for x in result.whole_outs]
-    return numpy_blocks.results(result, whole, shape, blocks, _values_by_block(problem, memory))
-
-
-def _values(problem: Problem, memory: _Memory) -> list[Array]:
-    """Return the epilogue's values, before they are rounded."""
-    found = memory.apply(problem.result, _accumulators(problem, memory))
+    found = memory.apply(result, _accumulators(problem, memory))
     if (storage := problem.b.storage) and storage.format.leaves_zeros:
         found = [storage.format.with_zeros(memory.stored(storage), x) for x in found]
-    return found
-
-
-def _values_by_block(problem: Problem, memory: _Memory) -> Callable[[Block], list[Array]]:
-    """Read the operands once, and return a function that gives the epilogue's values for a block."""
-    result, whole = problem.result, slice(None)
-    if problem.format_family:
-        values = _values(problem, memory)
-        return lambda block: [part_of(x, block) for x in values]
-    each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
-    left = _multiplied(problem, memory, problem.a, 0)
-    bs = [(_multiplied(x, memory, x.b, 1), _scales(x, memory)) for x in each]
-    arrays, numbers = list(map(memory.read, result.operands)), [memory.values[i] for i in result.number_slots]
-
-    def values_of(block: Block) -> list[Array]:
-        (*batch, rows, cols), shape = block, [i.stop - i.start for i in block]
-        a, sums = part_of(left, (*batch, rows, whole)), list[Any]()
-        for right, scales in bs:
-            b, own = (
-                part_of(right, (*batch, whole, cols)),
-                [x[i] for x, i in zip(scales, (rows, cols), strict=False)],
-            )
-            sums += _product(problem, memory, a, b, own) if problem.k else problem.operator.zeros
-        accs = [np.broadcast_to(np.asarray(x, result.acc_dtype), shape) for x in sums]
-        position = np.arange(rows.start, rows.stop)[:, None], np.arange(cols.start, cols.stop)
-        return evaluate(result.expression, accs, [part_of(x, block) for x in arrays], numbers, position)
-
-    return values_of
+    for i, x in enumerate(result.reductions, len(result.whole_outs)):
+        found[i] = reduced(found[i].astype(x.dtype, copy=False), Reduction(x.kind, x.axis, keepdims=True))
+    return [saturated(x, out.dtype) for x, out in zip(found, result.outs, strict=True)]
 
 
 def _is_bare(problem: Problem) -> bool:
@@ -290,22 +254,17 @@ def _accumulators(problem: Problem, memory: _Memory) -> list[Array]:
                     arrays, x.dtype, other, is_transposed=x.is_transposed, on_left=left is None
                 )
             ]
-        return _product(problem, memory, left, _multiplied(problem, memory, b, 1), _scales(problem, memory))
+        right = _multiplied(problem, memory, b, 1)
+        if scales := _scales(problem, memory):
+            return [_scaled_product(left, right, *scales)]
+        if operator is PLUS_TIMES:
+            return [left @ right]
+        assert operator.on_arrays
+        found = operator.on_arrays(left, right, *[memory.values[slot] for slot in problem.operator_slots])
+        return [np.array(x) for x in (found if isinstance(operator.zero, tuple) else (found,))]
 
     each = [problem.with_right_operands(slice(i, i + 1)) for i in range(len(problem.bs))]
     return [x.astype(dtype, copy=False) for one in each for x in times(one)]
-
-
-def _product(
-    problem: Problem, memory: _Memory, left: Array, right: Array, scales: Sequence[Array]
-) -> Sequence[Array]:
-    if scales:
-        return [_scaled_product(left, right, *scales)]
-    if (operator := problem.operator) is PLUS_TIMES:
-        return [left @ right]
-    assert operator.on_arrays
-    found = operator.on_arrays(left, right, *[memory.values[slot] for slot in problem.operator_slots])
-    return [np.array(x) for x in (found if isinstance(operator.zero, tuple) else (found,))]
 
 
 def _experts(problem: Problem, memory: _Memory, x: Matrix) -> Array:
