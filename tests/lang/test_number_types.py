@@ -132,8 +132,9 @@ def test_a_vector_keeps_its_order(run, dtype, count):
 
 @triplets
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, I8, U8], ids=str)
-def test_saturate_pair_clamps_each_byte(run, dtype):
-    x = np.arange(2**16, dtype=np.uint16).view(BF16).astype(F32)
+@pytest.mark.parametrize("source", [F32, F64], ids=str)
+def test_saturate_pair_clamps_each_byte(run, source, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(BF16).astype(F32).astype(source)
     pairs = mapped(run, lambda low, high: lang.saturate_pair(low, high, dtype), U32, x, x[::-1].copy())
     low, high, *rest = pairs.view(U8).reshape(-1, 4).T.copy()
     least, most = {E4M3: (-448, 448), E5M2: (-57344, 57344), I8: (-128, 127), U8: (0, 255)}[dtype]
@@ -163,3 +164,9 @@ def test_each_nvidia_model_compiles_them(architecture):
     program = lang.trace(portable, "portable", threads=32)
     assert program.needs == 0
     assert b"gemmsmith_portable" in backends.machine_code(program, architecture)
+
+
+def test_an_int32_becomes_a_float64_exactly(run):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, 256).astype(I32)
+    x[:4] = 0, -1, -(2**31), 2**31 - 1
+    assert_same(mapped(run, lambda value: value.to(F64), F64, x), x.astype(F64))

@@ -17,6 +17,7 @@ from gemmsmith.lang.types import (
     F16,
     F32,
     F64,
+    I32,
     NARROW_FLOATS,
     Array,
     DType,
@@ -96,6 +97,11 @@ def converting_function(name: str, source: DType, target: DType) -> str:
     return f"DEVICE {C_NAMES[target]} {name}({C_NAMES[source]} x) {{\n{body}\n}}"
 
 
+# An addition has four times the rate of a conversion. The first number is exactly 2**52 + 2**31 + x.
+_BY_ADDITION = "  return __hiloint2double(0x43300000, x ^ 0x80000000) - 0x1.000008p52;"
+_I32_TO_F64 = f"DEVICE double i32_to_f64(int x) {{\n{where_available(0, _BY_ADDITION, '  return x;')}\n}}"
+
+
 @cache
 def conversion(source: DType, target: DType) -> Instruction:
     """Return the instruction for a cast.
@@ -106,6 +112,8 @@ def conversion(source: DType, target: DType) -> Instruction:
     def meaning(x: Array) -> Array:
         return convert(np.asarray(x), target)
 
+    if (source, target) == (I32, F64):
+        return Instruction("convert", "i32_to_f64({0})", meaning, pure=True, definition=_I32_TO_F64)
     if source not in NARROW_FLOATS and target not in NARROW_FLOATS:
         cuda = "{0} != 0" if target == BOOL else f"({C_NAMES[target]}){{0}}"
         return Instruction("convert", cuda, meaning, pure=True)

@@ -47,8 +47,9 @@ _FORMS = {
         "sign": "return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x;",
         "sqrt": "sqrt({0})",
         "power": "pow({0}, {1})",
-        "maximum": "return x > y || x != x ? x : y;",
-        "minimum": "return x < y || x != x ? x : y;",
+        # A limit is usually y, and the same for many values, so its test for NaN leaves their loop.
+        "maximum": "return x <= y || y != y ? y : x;",
+        "minimum": "return x >= y || y != y ? y : x;",
         "floor_divide": (
             "T r = fmod(x, y), q = (x - r) / y; if (y == 0) return x / y;\n"
             "  if (r != 0 && (r < 0) != (y < 0)) q -= 1;\n"

@@ -39,14 +39,12 @@ def saturate_pair(low: Value, high: Value, dtype: DType) -> Value:
     """
     if dtype not in (*BYTE_FLOATS, I8, U8):
         raise mistake(f"a saturated pair is of E4M3, E5M2, I8 or U8, not {dtype}")
-    return compute(_saturate_pair(dtype), U32, _as_float32(low, dtype), _as_float32(high, dtype))
-
-
-def _as_float32(x: Value, dtype: DType) -> Value:
-    """Return a float32 that converts to `dtype` as `x` does."""
-    if x.dtype != F64:  # an integer that float32 can't hold is far past every one-byte type's range
-        return x.to(F32)
-    return compute(_ROUND_TO_ODD, F32, x) if dtype in BYTE_FLOATS else x.to(dtype).to(F32)
+    # An integer that float32 can't hold is far past every one-byte type's range.
+    source = F64 if F64 in (low.dtype, high.dtype) else F32
+    low, high = low.to(source), high.to(source)
+    if source == F64 and dtype in BYTE_FLOATS:
+        low, high, source = compute(_ROUND_TO_ODD, F32, low), compute(_ROUND_TO_ODD, F32, high), F32
+    return compute(_saturate_pair(source, dtype), U32, low, high)
 
 
 _ROUND_TO_ODD = Instruction(
@@ -59,13 +57,13 @@ _ROUND_TO_ODD = Instruction(
 
 
 @cache
-def _saturate_pair(dtype: DType) -> Instruction:
+def _saturate_pair(source: DType, dtype: DType) -> Instruction:
     def meaning(low: Array, high: Array) -> Array:
         low_bits, high_bits = (saturated(np.asarray(x), dtype).view(U8).astype(U32) for x in (low, high))
         pair: Array = low_bits | high_bits << np.uint32(8)
         return pair
 
-    name = f"saturate_{dtype.name}_pair"
+    name, real = f"saturate_{source.name}_to_{dtype.name}_pair", C_NAMES[source]
     if dtype in BYTE_FLOATS:
         assembly = f"""\
   unsigned short pair;
@@ -74,17 +72,20 @@ def _saturate_pair(dtype: DType) -> Instruction:
         architecture, one = ADA, narrowing("x", dtype, saturates=True)
     else:
         kind, least, most = "s8" if dtype == I8 else "u8", np.iinfo(dtype).min, np.iinfo(dtype).max
+        # These conversions saturate. A float's NaN becomes 0, but a double's becomes the least integer.
+        whole = "__float2int_rz({0})" if source == F32 else "{0} != {0} ? 0 : __double2int_rz({0})"
         assembly = f"""\
   unsigned pair;
-  asm("{{ .reg .s32 a, b; cvt.rzi.s32.f32 a, %2; cvt.rzi.s32.f32 b, %1; "
-      "cvt.pack.sat.{kind}.s32.b32 %0, a, b, 0; }}" : "=r"(pair) : "f"(low), "f"(high));
+  asm("cvt.pack.sat.{kind}.s32.b32 %0, %2, %1, 0;"
+      : "=r"(pair) : "r"({whole.format("low")}), "r"({whole.format("high")}));
   return pair;"""
-        architecture, one = TURING, f"  return x != x ? 0 : (int)fminf(fmaxf(x, {least}), {most}) & 0xFF;"
+        architecture = TURING
+        one = f"  return x != x ? 0 : x < {least} ? {least & 0xFF} : x > {most} ? {most} : (int)x & 0xFF;"
     definition = f"""\
-DEVICE unsigned {name}_byte(float x) {{
+DEVICE unsigned {name}_byte({real} x) {{
 {one}
 }}
-DEVICE unsigned {name}(float low, float high) {{
+DEVICE unsigned {name}({real} low, {real} high) {{
 {where_available(architecture, assembly, f"  return {name}_byte(low) | {name}_byte(high) << 8;")}
 }}"""
     return Instruction("saturate_pair", f"{name}({{0}}, {{1}})", meaning, pure=True, definition=definition)
