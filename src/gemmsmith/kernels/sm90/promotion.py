@@ -45,10 +45,8 @@ class Fp8Mainloop(Mainloop):
         pieces = [
             (i, first) for i, tile_acc in enumerate(acc) for first in range(0, len(tile_acc), len(part))
         ]
-        a_at, b_at = (
-            _mover(self.a_descriptors(pipeline.data, 0)[0]),
-            _mover(self.b_descriptors(pipeline.data)[0]),
-        )
+        a_at = _offset_from(self.a_descriptors(pipeline.data, 0)[0])
+        b_at = _offset_from(self.b_descriptors(pipeline.data)[0])
         a_starts = [
             i // t.mma_tiles * t.a.stage_bytes + i % t.mma_tiles * MMA_M * ROW_BYTES for i in range(len(acc))
         ]
@@ -100,12 +98,12 @@ class Fp8Mainloop(Mainloop):
             self.release(drained)
 
 
-def _mover(descriptor: Value) -> Callable[[Value, int], Value]:
-    """Return a function that moves a descriptor by a number of 16 bytes, and then by a number of bytes.
+def _offset_from(descriptor: Value) -> Callable[[Value, int], Value]:
+    """Return a function that advances a descriptor by units of 16 bytes, and then by a number of bytes.
 
-    That takes one addition of 32 bits. The shuffle keeps the compiler from making the descriptor anew.
+    That takes one addition of 32 bits, so long as the compiler doesn't make the descriptor anew.
     """
-    low, high = lang.shuffle(descriptor.to(U32), 0), descriptor >> 32 << 32
+    low, high = lang.opaque(descriptor.to(I32)).view(U32), descriptor >> 32 << 32
     return lambda units, more: (low + units + more // 16).to(U64) | high
 
 

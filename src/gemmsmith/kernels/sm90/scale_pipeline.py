@@ -121,7 +121,7 @@ class ScalePipeline(Pipeline):
             self.has_waited.set(1)
         for first in loop(work.first_k_tile, work.first_k_tile + work.k_tiles, self.table.k_tiles, unroll=1):
             table, filled = self.next_drained()
-            lane = lang.shuffle(self.lane, self.lane)  # or the compiler keeps every address, and spills
+            lane = lang.opaque(self.lane)  # or the compiler keeps every address, and spills
             for source, top in tops:
                 copy = _Copy(table, self.table.k_tiles, source, corner.batch, top, first, lane)
                 if source.side.entries <= _FEW_ENTRIES:

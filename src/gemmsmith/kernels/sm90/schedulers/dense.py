@@ -17,7 +17,7 @@ from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.dense_operands import DenseOperands
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Mainloop, Overlap, Scheduler, SchedulerSpec, Work
-from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
+from gemmsmith.kernels.sm90.schedulers.ping_pong import PingPong
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.lang import I32, Arguments, Index, Registers, Shared, Value, loop, when
 
@@ -107,12 +107,12 @@ class PingPongScheduler(PersistentScheduler):
         return super().tiles()
 
     def tiles(self) -> Iterator[Work]:
-        self.turns = Turns(self.block, self.first, self.count, self.stride, self.k_tiles)
-        for tile in self.turns.tiles():
+        self.ping_pong = PingPong(self.block, self.first, self.count, self.stride, self.k_tiles)
+        for tile in self.ping_pong.tiles():
             # With fewer K tiles, some stages may still be the other warpgroup's.
             is_alone = (self.k_tiles >= self.block.tiling.stages) | (tile == self.first)
             yield self.work(tile)._replace(is_last=(tile + self.stride >= self.count) & is_alone)
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
-        with self.turns.turn(work.tile, overlap) as passing:
+        with self.ping_pong.turn(work.tile, overlap) as passing:
             super().multiply(mainloop, acc, work, passing)

@@ -26,7 +26,7 @@ from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Scheduler, SchedulerSpec, Work
 from gemmsmith.kernels.sm90.pipeline import Pipeline
-from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
+from gemmsmith.kernels.sm90.schedulers.ping_pong import PingPong
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.lang import I32, Arguments, DType, Shared, Value, Var, loop, when, where
 
@@ -112,7 +112,7 @@ class _TileQueue(Pipeline):
 
 class GroupScheduler(Scheduler):
     reads_memory = True
-    turns: Turns | None = None
+    ping_pong: PingPong | None = None
 
     def __init__(
         self,
@@ -208,9 +208,9 @@ class GroupScheduler(Scheduler):
         if not self.block.tiling.ping_pong:
             yield from map(self._take, loop(self.first, self.groups.tiles, self.stride, unroll=1))
             return
-        self.turns = Turns(self.block, self.first, self.groups.tiles, self.stride, self.k_tiles)
-        self.queue.skip(self.turns.me)
-        for tile in self.turns.tiles():
+        self.ping_pong = PingPong(self.block, self.first, self.groups.tiles, self.stride, self.k_tiles)
+        self.queue.skip(self.ping_pong.me)
+        for tile in self.ping_pong.tiles():
             yield self._take(tile)
             self.queue.skip(lang.lift(1))
 

@@ -98,7 +98,7 @@ class _SwappedScheduler(GroupScheduler):
 
     def multiply(self, mainloop: Mainloop, acc: Sequence[Registers], work: Work, overlap: Overlap) -> None:
         """Another group's tokens reach only their own columns, which nobody stores."""
-        with self.turns.turn(work.tile, overlap) if self.turns else nullcontext(overlap) as overlap:
+        with self.ping_pong.turn(work.tile, overlap) if self.ping_pong else nullcontext(overlap) as overlap:
             multiply_narrowest(mainloop, self.widths, acc, work, overlap)
 
 

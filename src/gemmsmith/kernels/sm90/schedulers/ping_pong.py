@@ -13,7 +13,7 @@ from gemmsmith.lang import Value, loop, when
 _BOTH_WARPGROUPS = 256  # threads
 
 
-class Turns:
+class PingPong:
     """The block has the tiles `first`, `first + stride` and so on below `count`, each of `k_tiles`."""
 
     def __init__(self, block: Block, first: Value, count: Value, stride: Value, k_tiles: Value) -> None:

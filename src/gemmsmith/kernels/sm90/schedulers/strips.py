@@ -22,7 +22,7 @@ from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.parts import Scheduler, SchedulerSpec, Work
 from gemmsmith.kernels.sm90.schedulers import dense
-from gemmsmith.kernels.sm90.schedulers.ping_pong import Turns
+from gemmsmith.kernels.sm90.schedulers.ping_pong import PingPong
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.lang import I32, Arguments, Index, Shared, Value, loop, when
 
@@ -103,11 +103,11 @@ class StripScheduler(dense.PingPongScheduler):
             self.block.outlive_neighbours()
 
     def tiles(self) -> Iterator[Work]:
-        self.turns = Turns(self.block, self.first, self.count, self.stride, self.k_tiles)
-        self.turns.start()
-        tile = lang.Var(self.turns.me)
+        self.ping_pong = PingPong(self.block, self.first, self.count, self.stride, self.k_tiles)
+        self.ping_pong.start()
+        tile = lang.Var(self.ping_pong.me)
         for pair in loop(self.first_pair, self.pairs, self.clusters, unroll=1):
-            start, place = self._strip(pair, self.turns.me)
+            start, place = self._strip(pair, self.ping_pong.me)
             for i in loop(0, self.length, unroll=1):
                 corner = self._corner(start, i)
                 yield Work(tile, lambda _, corner=corner: corner, self.k_tiles)  # type: ignore[misc]
