@@ -112,6 +112,7 @@ class Load(NamedTuple):
     rows: Index | None = None  # of a box, if it has fewer than the tile's
     policy: Value | None = None  # for the L2
     is_shared: bool = False  # true if it is multicast, where the kernel takes that as an argument
+    edge: TensorMap | None = None  # for the last box, if that may be narrower than the others
 
     @classmethod
     def whole(
@@ -135,10 +136,11 @@ class Load(NamedTuple):
         return self._replace(filled_bytes=size, rows=count // self.tile.multicast_size)
 
     def issue(self, to: Shared, filled: Shared, block_k: int) -> None:
-        tile, source, layer, start, k_tile, _, share, receivers, k_shift, rows, policy, is_shared = self
-        for offset, row, col in tile.boxes(share, start, k_tile * block_k + k_shift, rows):
-            box, at = to + offset, (layer, row, col)
-            if is_shared or tile.multicast_size > 1:
-                lang.tma_multicast(box, source, at, filled, receivers, policy=policy)
+        boxes = list(self.tile.boxes(self.share, self.start, self.k_tile * block_k + self.k_shift, self.rows))
+        sources = [self.source] * (len(boxes) - 1) + [self.edge or self.source]
+        for (offset, row, col), source in zip(boxes, sources, strict=True):
+            box, at = to + offset, (self.layer, row, col)
+            if self.is_shared or self.tile.multicast_size > 1:
+                lang.tma_multicast(box, source, at, filled, self.receivers, policy=self.policy)
             else:
-                lang.tma_load(box, source, at, filled, policy=policy)
+                lang.tma_load(box, source, at, filled, policy=self.policy)

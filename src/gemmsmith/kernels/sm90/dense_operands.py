@@ -6,21 +6,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 from gemmsmith import lang
-from gemmsmith.backends.interface import Argument
+from gemmsmith.backends.interface import Argument, TensorMapSpec
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels import batches, ceil_div
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.operands import gather
-from gemmsmith.kernels.operands.tma import CodeTile, Load, SmemTile
+from gemmsmith.kernels.operands.tma import WIDEST_BOX, CodeTile, Load, SmemTile
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm90.block import Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import ROW_BYTES
-from gemmsmith.lang import I32, Arguments, Index, Value, loop, otherwise, when
+from gemmsmith.lang import I32, Arguments, Index, TensorMap, Value, loop, otherwise, when
 
 _PREFETCHER = 3  # a consumer warp, so as not to hold up the first copy
-_FEW_READERS = 2  # an operand with no more readers streams through the L2, and its lines are evicted first
+# An operand with few readers streams through the L2, and its lines are evicted first. Unless it is several
+# times the size of the result, that loses up to 25%.
+_FEW_READERS, _TIMES_THE_RESULT = 2, 4
 # A longer product gains nothing by a prefetch, and the kernel before it may evict the lines again.
 _MOST_PREFETCHED_BYTES, _PREFETCHED_K_TILES = 12 * 2**20, 4
 # Further K tiles would delay the first one, unless the operands are this small.
@@ -29,6 +31,11 @@ _SMALL_BYTES, _SMALL_PREFETCHED_K_TILES = 2 * 2**20, 16
 
 def _shrinks(tile: SmemTile | CodeTile) -> TypeGuard[SmemTile]:
     return isinstance(tile, SmemTile) and tile.k_major
+
+
+def _has_edge(tiling: Tiling) -> bool:
+    """Return whether B's last box has a tensor map of its own, which ends where a narrowed tile does."""
+    return bool(tiling.widths) and tiling.is_plain and not tiling.b_k_major
 
 
 def _by_tma(tiling: Tiling) -> slice:
@@ -66,8 +73,9 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
         if name not in tiling.operand_names[_by_tma(tiling)]:
             found |= gather.arguments(x)
             continue
+        is_largest = x.shape[-2] >= other and problem.k > _TIMES_THE_RESULT * other
         is_broadcast = matrices > 1 and x.distinct_matrices().batches < matrices
-        found[f"{name}_streams"] = int(readers <= _FEW_READERS and x.shape[-2] >= other and not is_broadcast)
+        found[f"{name}_streams"] = int(readers <= _FEW_READERS and is_largest and not is_broadcast)
         if _shrinks(tile):
             rows = found[f"{name}_box_rows"] = box_rows(tile, min(x.shape[-2], used))
             found |= tile.arguments(name, x, rows, fetched_bytes)
@@ -75,6 +83,9 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
             found |= tile.arguments(name, x)
             if tiling.widths and isinstance(tile, SmemTile):
                 found[f"{name}_box_rows"] = tile.box_rows
+    if _has_edge(tiling) and isinstance(whole := found["b"], TensorMapSpec):
+        found["b_edge"] = whole._replace(box=(*whole.box[:-1], (tiling.width - 1) % WIDEST_BOX + 1))
+        found["b_bytes"] = tiling.width * ROW_BYTES
     return found
 
 
@@ -125,7 +136,11 @@ class DenseOperands:
             else tile.stage_bytes
             for tile, rows, count in zip(self.tiles, self.box_rows, self.counts, strict=True)
         ]
-        self.block.set_up(self.maps, releasers)
+        self.edges: list[TensorMap | None] = [None] * len(self.maps)
+        if _has_edge(t):
+            self.edges[-1] = args.tensor_map("b_edge", t.types.b)
+            self.filled_bytes[-1] = args.scalar("b_bytes", I32)
+        self.block.set_up([*self.maps, *filter(None, self.edges)], releasers)
         if first_work:
             self._prefetch(first_work)
         self._clear_unfilled_rows()
@@ -146,7 +161,7 @@ class DenseOperands:
                 yield [
                     Load(tile, source, layer, start, k_tile, size, share, receivers, k_shift, *others)
                     for tile, source, layer, size, (share, start, receivers), *others in zip(
-                        *operands, are_shared, strict=True
+                        *operands, are_shared, self.edges, strict=True
                     )
                 ]
 
@@ -161,15 +176,15 @@ class DenseOperands:
         block, t = self.block, self.block.tiling
         with when((self.block.warp == _PREFETCHER) & (self.prefetched_k_tiles > 0)), when(lang.elect_one()):
             corner = work.corner()
-            turn_of_a = corner.col // (block.columns * block.multicast.across)
-            turns = [turn_of_a, *[corner.row // (t.block_m * block.multicast.down)] * t.b_count][self.own]
+            k_tile_of_a = corner.col // (block.columns * block.multicast.across)
+            k_tiles = [k_tile_of_a, *[corner.row // (t.block_m * block.multicast.down)] * t.b_count][self.own]
             layers = self.layers(corner)
             operands = zip(
-                self.tiles, self.box_rows, self._shares(corner), self.maps, layers, turns, strict=True
+                self.tiles, self.box_rows, self._shares(corner), self.maps, layers, k_tiles, strict=True
             )
-            for tile, rows, (share, start, _), source, layer, turn in operands:
-                with when(turn < lang.minimum(work.k_tiles, self.prefetched_k_tiles)):
-                    k = (work.first_k_tile + turn) * t.block_k
+            for tile, rows, (share, start, _), source, layer, k_tile in operands:
+                with when(k_tile < lang.minimum(work.k_tiles, self.prefetched_k_tiles)):
+                    k = (work.first_k_tile + k_tile) * t.block_k
                     for _, row, col in tile.boxes(share, start, k, rows):
                         lang.tma_prefetch(source, (layer, row, col))
 
