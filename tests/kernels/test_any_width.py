@@ -58,6 +58,23 @@ def test_a_tile_of_each_width_stores_only_its_own_columns(target, out):
         target.check_product((24, 72), (72, 2 * block_n + 8), (ROWS, COLUMNS), *out, params=params)
 
 
+@pytest.mark.parametrize("cluster_m", [1, 2])
+def test_a_tile_of_each_width_loads_only_its_own_columns_of_a_row_major_b(target, cluster_m):
+    target.simulate(multiprocessors=cluster_m)
+    for block_n in range(80, 129, 16):
+        params = gs.Params(
+            kernel="ping_pong", swap=False, block_m=64, block_n=block_n, cluster_m=cluster_m, cluster_n=1
+        )
+        target.check_product((72, 136), (136, 2 * block_n + 8), (ROWS, ROWS), params=params)
+
+
+def test_a_short_transposed_operand_that_every_tile_reads_is_multicast():
+    """Its rows are parts of a few lines, which the L2 would serve to each block in turn."""
+    a, b = np.empty((128, 8), BF16).T, np.empty((27392, 128), BF16).T
+    params = gs.explain(a, b, device=H200).params
+    assert params.cluster_m * params.cluster_n > 1
+
+
 @pytest.mark.parametrize("kernel", ["persistent", "ping_pong", "split_k"])
 def test_a_narrowed_tile_reads_its_epilogues_arrays_and_has_two_results(target, kernel):
     target.simulate(multiprocessors=1)

@@ -34,7 +34,6 @@ from gemmsmith.planner.costs import effort
 from gemmsmith.planner.menu import (
     ANY_WIDTH,
     CODED,
-    FLATTEST,
     NARROW,
     ONE_WIDTH,
     REDUCING,
@@ -161,8 +160,6 @@ def _whole_menu(
         menu = CODED
     elif has_widths:
         menu = ANY_WIDTH + ONE_WIDTH
-        if not (form.a_k_major or form.b_k_major):
-            menu = tuple([x for x in menu if x != FLATTEST])
     else:
         hides = pins.kernel == "ping_pong" or effort.of_epilogue(form.staged_output) >= effort.WORTH_HIDING
         menu = menu_for(form.types, ping_pong=hides, transforms=form.transform is not None)

@@ -68,7 +68,7 @@ MENU = (
     TileConfig("split_k", 128, 8, blocks=2),
     # The same with large weights. Smaller blocks could start in pairs, and leave SMs idle.
     *(TileConfig("split_k", 192, n, split=2) for n in (32, 16)),
-    TileConfig("split_k", 128, 32, split=4),
+    *(TileConfig("split_k", 128, n, split=split) for n, split in ((32, 4), (16, 3))),
     *(TileConfig("split_k", 64, n, split=2) for n in (128, 112, 64, 32, 16)),
     *(TileConfig("split_k", m, n) for m, n in ((192, 16), (128, 16), (64, 16), (64, 64))),
 )
@@ -95,26 +95,23 @@ def _each(
     return [TileConfig(kernel, block_m, n, *x, split) for n in widest for x in multicasts]
 
 
-# If neither operand is K-major, this tile measures about 20% slower than its price, and isn't used.
-FLATTEST = TileConfig("ping_pong", 64, 256)
-
 # The menu of such a product. These kernels can also swap the operands and transpose each tile on its way out,
 # so that either M or N comes in fine steps. A small tile waits for the L2, so more blocks share its loads.
 ANY_WIDTH = (
     *_each("persistent", 128, (256, 208), _PAIRS),
-    *_each("persistent", 128, (112,), ((2, 1), (1, 2), (4, 2))),
+    *_each("persistent", 128, (112,), (*_PAIRS, (4, 2))),
     *_each("persistent", 192, (192, 160), _PAIRS),
     *_each("persistent", 192, (112,), _PAIRS + _FOURS),
-    *_each("persistent", 256, (160,), _PAIRS),
-    *_each("ping_pong", 128, (192, 144), _PAIRS),
-    FLATTEST,
-    *_each("ping_pong", 64, (192, 64), ((1, 1), (1, 2), *_FOURS)),
-    *_each("ping_pong", 64, (128,), _PAIRS + _FOURS),
+    *_each("persistent", 256, (160, 128), _PAIRS),
+    *_each("ping_pong", 128, (192,), _PAIRS),
+    *_each("ping_pong", 128, (144,), (*_PAIRS, (4, 1))),
+    TileConfig("ping_pong", 64, 256),
+    *_each("ping_pong", 64, (192, 128, 64), _PAIRS + _FOURS),
     # Few tiles and a long K. These split it through scratch memory,
     *_each("split_k", 192, (192, 160), ((1, 1), (1, 2))),
-    *_each("split_k", 128, (208, 144), ((1, 1), (2, 2))),
+    *_each("split_k", 128, (208, 144), (*_PAIRS, (2, 2))),
     *_each("split_k", 128, (112,), ((1, 2), (1, 4))),
-    *_each("split_k", 64, (128, 64), ((1, 1), (2, 4))),
+    *_each("split_k", 64, (128, 64), ((1, 1), (1, 2), (1, 4), (2, 2), (2, 4))),
     # and these within a cluster too.
     *_each("split_k", 192, (160, 112), ((1, 1), (1, 2), (2, 2), (1, 4)), split=2),
     *_each("split_k", 128, (208, 144, 112), ((1, 2), *_FOURS), split=2),

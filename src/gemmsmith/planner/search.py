@@ -195,12 +195,11 @@ class Search:
         if len(ms) > _SCOUTED and not any(x.codes for x in self.forms.values()):
             bounds = self._bounds(entries, ms, branches)
             entries = entries.where(self._floors(entries, ms) <= bounds[entries.column])
-        times, sized = self._times(entries, ms), entries
+        times = self._times(entries, ms)
         if branches:
-            entries, sized, times = self._grown(entries, times, ms, branches)
+            entries, times = self._grown(entries, times, ms, branches)
         chosen, found = self._winners(entries, times, ms), np.full((len(ms), 6), np.inf)
         found[entries.column[chosen]] = self._described(entries.where(chosen), times[chosen], ms)
-        found[entries.column[chosen], 2:4] = np.column_stack((sized.rows[chosen], sized.block_n[chosen]))
         return found
 
     def count(self, candidate: Candidate) -> work.Count:
@@ -235,33 +234,33 @@ class Search:
         """Return for each M a price that its best can't exceed."""
 
         def times(some: _Entries) -> Any:
-            return self._times(some, ms) * (self._slowdown(some, some, ms, branches) if branches else 1)
+            return self._times(some, ms) * (self._slowdown(some, ms, branches) if branches else 1)
 
         scouts, has_won = entries.where(entries.column % _SCOUTED == 0), np.zeros(len(self.menu), bool)
         has_won[scouts.candidate[self._winners(scouts, times(scouts), ms)]] = True
         likely = entries.where(has_won[entries.candidate])
         return _least(times(likely), likely.column, len(ms))
 
-    def _slowdown(self, entries: _Entries, sized: _Entries, ms: Array, branches: Sequence[int]) -> Any:
-        """No tile spans two branches. Return their waves with `sized` tiles, over the whole product's."""
+    def _slowdown(self, entries: _Entries, ms: Array, branches: Sequence[int]) -> Any:
+        """No tile spans two branches. Return their waves, over the whole product's."""
+        x = self._traits(entries)
 
-        def waves(some: _Entries, widths: Sequence[int]) -> Any:
-            x = self._traits(some)
-            tiles = [work.tiles_of(x, *self._sides(some, ms, n), self.problem)[2] for n in widths]
-            in_clusters = ceil_div(sum(tiles) * some.parts, x.room)
+        def waves(widths: Sequence[int]) -> Any:
+            tiles = [work.tiles_of(x, *self._sides(entries, ms, n), self.problem)[2] for n in widths]
+            in_clusters = ceil_div(sum(tiles) * entries.parts, x.room)
             return np.where(x.is_split_k, in_clusters, shared_waves(tiles, x.room * x.resident))
 
-        return np.maximum(1, waves(sized, branches) / waves(entries, [sum(branches)]))
+        return waves(branches) / waves([sum(branches)])
 
     def _grown(
         self, entries: _Entries, times: Array, ms: Array, branches: Sequence[int]
-    ) -> tuple[_Entries, _Entries, Array]:
+    ) -> tuple[_Entries, Array]:
         """Try larger tiles, which may save the branches a wave, where a tile's size is an argument.
 
-        Return the entries that may win, once for each size, then the same with those sizes, and their times.
+        Return the entries that may win, once for each size, and their times.
         """
         firsts = entries.where(chosen := self._winners(entries, times, ms))
-        bounds = _least(times[chosen] * self._slowdown(firsts, firsts, ms, branches), firsts.column, len(ms))
+        bounds = _least(times[chosen] * self._slowdown(firsts, ms, branches), firsts.column, len(ms))
         entries, times = entries.where(is_near := times <= bounds[entries.column]), times[is_near]
         x, most, steps = self._traits(entries), Traits(*self.menu.traits), np.arange(_MOST_SIZES)[:, None]
         rows = np.concatenate([x.rows + 8 * steps, x.rows + 0 * steps[1:]])
@@ -269,9 +268,8 @@ class Search:
         growth = rows * block_n / (x.rows * x.block_n)
         fits = (rows <= (self.pins.block_m or x.block_m)) & (block_n <= most.block_n[entries.candidate])
         fits[1:] &= (growth[1:] > 1) & (times * growth[1:] < bounds[entries.column])
-        entries, growth = entries.where(places := np.nonzero(fits)[1]), growth[fits]
-        sized = entries._replace(rows=rows[fits], block_n=block_n[fits])
-        return entries, sized, times[places] * self._slowdown(entries, sized, ms, branches) * growth
+        entries = entries.where(np.nonzero(fits)[1])._replace(rows=rows[fits], block_n=block_n[fits])
+        return entries, self._times(entries, ms) * self._slowdown(entries, ms, branches)
 
     def _entries(self, ms: Array) -> _Entries:
         """Return the candidates, and the same with a deeper split or trimmed tiles where the GPU has room."""

@@ -46,17 +46,18 @@ def floor_us(k_tiles: Any, area: Any, operand_rows: Any, r: Rates) -> Any:
 
 
 def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
-    multicasts = w.multicast_size > 1
+    multicasts, cluster = w.multicast_size > 1, w.multicast_size * w.split
     rows = r.received_row * w.received_rows + r.straddling_row * w.straddling_rows
     rows += r.clipped_row * w.clipped_rows + r.fetched_row * w.fetched_rows
     imbalance = tiles.imbalance * (r.imbalance_factor + r.paired_imbalance_factor * tiles.paired)
     rereads = r.far_reread_factor * w.far_reread_us + r.near_reread_factor * w.near_reread_us
-    rereads *= (
-        1 + r.split_reread_factor * (w.split > 1) + r.cluster_reread_factor * (w.multicast_size * w.split > 1)
-    )
-    memory = (r.memory_factor + imbalance) * w.memory_us + rereads
-    pairing = 1 + tiles.paired * (r.paired_factor + r.unshared_factor * (w.split > 1))
-    l2_rows = r.l2_row * w.fetched_rows + r.l2_unshared_row * w.unshared_rows
+    rereads *= 1 + r.split_reread_factor * (w.split > 1) + r.cluster_reread_factor * (cluster > 1)
+    memory = (r.memory_factor + imbalance) * w.memory_us + rereads / w.multicast_size**r.multicast_order
+    pairing = 1 + tiles.paired * (r.paired_factor + r.small_cluster_factor * (cluster <= 2))
+    # Single blocks start in step, so their common loads are merged. They drift apart in later rounds.
+    drifting_rows = w.fetched_rows * (1 - 1 / w.rounds) * (w.multicast_size == 1)
+    l2_rows = r.l2_unshared_row * w.unshared_rows + r.l2_drifting_row * drifting_rows
+    l2_rows += r.l2_row * w.fetched_rows + r.l2_contended_row * w.contended_rows
     l2_rows += r.l2_distinct_row * w.distinct_rows + r.l2_straddling_row * w.straddling_rows
     loading = norm(
         r.load_order,
@@ -67,7 +68,7 @@ def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:
         tiles.share * memory,
     )
     energy = r.mma_energy * w.area + r.operand_energy * w.operand_rows + r.fetch_energy * w.fetched_rows
-    energy += r.received_energy * w.received_rows
+    energy += r.received_energy * w.received_rows + r.drift_energy * drifting_rows
     alone = r.step + r.promotion * w.promotes
     hidden, exposed = store * w.ping_pong, store * (1 - w.ping_pong)
     overlapping = norm(

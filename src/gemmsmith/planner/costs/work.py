@@ -113,6 +113,8 @@ class Work(NamedTuple):
     distinct_rows: Any  # its share of the different ones that its GPC fetches
     straddling_rows: Any  # that touch two lines of the L2
     clipped_rows: Any  # that end in zeros
+    # The L2 serves each load of a part of a line by itself, so many of them wait for each other.
+    contended_rows: Any  # such rows, over the lines that all the blocks have in flight
     # Of one tile
     cold: Any  # the share of its loads that no prefetch has brought into the L2
     k_tiles: Any
@@ -149,6 +151,16 @@ class Work(NamedTuple):
     # Elements of a tile that threads store in small pieces
     ragged_stores: Any  # along the result's rows
     scattered_stores: Any  # across them
+
+
+class Loads(NamedTuple):
+    """One block's rows of an operand for a K tile. `Work` explains them."""
+
+    received: Any
+    fetched: Any
+    straddling: Any
+    clipped: Any
+    contended: Any
 
 
 class Count(NamedTuple):
@@ -208,19 +220,19 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         imbalance = crowd * device.multiprocessors / blocks
         return Round(blocks, crowd, imbalance, 2 * blocks > device.multiprocessors, active / clusters)
 
-    loads = _loads(problem.a, t.a_k_major, x.block_m, x.rows, m, x.cluster_n)
-    of_a = loads[1]
-    for b in problem.bs:
-        more = _loads(b.transposed(), t.b_k_major, columns, columns, n, x.cluster_m)
-        loads = tuple(y + z for y, z in zip(loads, more, strict=True))
-    received, fetched, straddling, clipped = (y / t.types.products for y in loads)
+    b_rows = columns if t.b_k_major else np.where(x.width_step > 0, columns, round_up(columns, 64))
+    of_a = _loads(problem.a, t.a_k_major, x.rows if t.a_k_major else x.block_m, m, x.cluster_n, x.stages)
+    of_b = _loads(problem.b.transposed(), t.b_k_major, b_rows, n, x.cluster_m, x.stages)
+    loads = Loads(*((y + t.b_count * z) / t.types.products for y, z in zip(of_a, of_b, strict=True)))
+    each_fetched = of_a.fetched / t.types.products, t.b_count * of_b.fetched / t.types.products
     is_across = goes_across(x, m, n)
     shares_a = is_across & (tile_cols > 1) | (tile_rows == 1)
-    distinct = _distinct_rows(x, (of_a, loads[1] - of_a), (tile_rows, tile_cols), parts, is_across)
-    shared = np.where(shares_a, of_a, loads[1] - of_a) / t.types.products * (multicast_size * x.split == 1)
+    distinct = _distinct_rows(x, each_fetched, (tile_rows, tile_cols), parts, is_across)
+    shared = np.where(shares_a, *each_fetched) * (multicast_size * x.split == 1)
     used_rows = np.minimum(x.rows, m)
     # A tile's partial reductions cost about as much as its stores would, unless they stay in registers.
-    stored = used_rows * np.minimum(columns, n) * (1 if problem.result.whole_outs else 1 - x.ping_pong)
+    staged = used_rows * columns * (1 if problem.result.whole_outs else 1 - x.ping_pong)
+    stored = staged * np.minimum(1, n / columns)
     epilogue = x.block_m * columns * x.epilogue / x.split
     hides_epilogue = (x.ping_pong > 0) | ((x.resident > 1) & (tiles > 1))
     promotes = t.types.promotes and not t.types.in_halves  # which leaves no idle time to hide a store in
@@ -238,12 +250,13 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     work = Work(
         area=x.block_m * x.block_n,
         operand_rows=operand_rows(x),
-        received_rows=received,
-        fetched_rows=fetched,
-        unshared_rows=fetched - shared / 2,
-        distinct_rows=distinct / t.types.products,
-        straddling_rows=straddling,
-        clipped_rows=clipped,
+        received_rows=loads.received,
+        fetched_rows=loads.fetched,
+        unshared_rows=loads.fetched - shared / 2,
+        distinct_rows=distinct,
+        straddling_rows=loads.straddling,
+        clipped_rows=loads.clipped,
+        contended_rows=loads.contended,
         cold=1 - prefetched / (k_tiles * (a_bytes + b_bytes)),
         k_tiles=k_tiles * t.types.products,
         stored=stored,
@@ -274,7 +287,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         exposed_epilogue=epilogue * ~hides_epilogue,
         hidden_epilogue=epilogue * hides_epilogue,
         transform=x.block_m * t.types.block_k * transform if transform else 0,
-        ragged_stores=stored / x.split * (x.stores_by_threads - scatters) * (parts == 1),
+        ragged_stores=staged / x.split * (x.stores_by_threads - scatters) * (parts == 1),
         scattered_stores=x.block_m * columns * scatters,
     )
     return Count(work, round_of(at_once), round_of(in_last))
@@ -302,15 +315,16 @@ def _distinct_rows(
     return np.where(size * x.split == 1, in_patch, of_a * new_share(down) + of_b * new_share(across))
 
 
-def _loads(
-    x: Matrix, k_major: bool, block: Any, used: Any, size: Any, multicast_size: Any
-) -> tuple[Any, ...]:
-    """Return one block's received, fetched, straddling and clipped rows of `x`, whose last axis is K."""
-    rows = used if k_major else round_up(block, 64)
-    inside = np.minimum(rows, size)
+def _loads(x: Matrix, k_major: bool, rows: Any, size: Any, multicast_size: Any, stages: Any) -> Loads:
+    """Return one block's loads of `x`, whose last axis is K. A tile has `rows` of its `size` rows."""
+    inside, k = np.minimum(rows, size), x.shape[-1] * x.dtype.itemsize / ROW_BYTES  # K is in K tiles
     fetched = inside / multicast_size
     has_whole_lines = x.strides[-2 if k_major else -1] * x.dtype.itemsize % ROW_BYTES == 0
     if k_major:
-        return inside, fetched, 0 if has_whole_lines else fetched, 0
-    straddling = fetched * (rows != block) if has_whole_lines else fetched
-    return rows, fetched, straddling, np.maximum(0, rows - np.floor(size / 64) * 64) / multicast_size
+        received, straddling = inside, fetched * (not has_whole_lines)
+        clipped = fetched * (k % 1 > 0) / math.ceil(k)
+    else:
+        received, straddling = rows, fetched * ((rows % 64 > 0) | (not has_whole_lines))
+        clipped = np.maximum(0, rows - np.floor(size / 64) * 64) / multicast_size
+    partial = np.maximum(straddling, clipped if k_major else (size < 64) * 64 / multicast_size)
+    return Loads(received, fetched, straddling, clipped, partial / (size * np.minimum(k, stages)))
