@@ -90,14 +90,18 @@ class JointPlan(Launches):
                     self.add(plan.launches[i], plan.purposes[i], partial(plan.stand_in, i))
                 continue
             purpose = ", and ".join(dict.fromkeys(plan.purposes[i] for plan, i in places))
-            launch = _sharing_the_gpu(launches, self.device)
-            self.add(launch, f"{purpose}, for {len(places)} right operands", partial(self._stand_in, places))
+            launch, stand_in = (
+                _sharing_the_gpu(launches, self.device),
+                partial(_stand_in, places, self.device),
+            )
+            self.add(launch, f"{purpose}, for {len(places)} right operands", stand_in)
             if self.choice and any(x.choice and x.choice.launch is x.launches[i] for x, i in places):
                 self.choice = self.choice._replace(launch=launch)
 
-    def _stand_in(self, places: Sequence[tuple[Plan, int]]) -> Launch | None:
-        launches = [plan.stand_in(i) or plan.launches[i] for plan, i in places]
-        return _sharing_the_gpu(launches, self.device) if can_join(launches) else None
+
+def _stand_in(places: Sequence[tuple[Plan, int]], device: Device) -> Launch | None:
+    launches = [plan.stand_in(i) or plan.launches[i] for plan, i in places]
+    return _sharing_the_gpu(launches, device) if can_join(launches) else None
 
 
 def _are_alike(problems: Sequence[Problem]) -> bool:

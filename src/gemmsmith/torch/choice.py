@@ -25,6 +25,11 @@ def is_ours_faster(a: Any, b: Any) -> bool:
     return bool(a.is_cpu or a.dtype in _NARROW_FLOATS or (a.dtype == torch.float32 and allows_tf32(a)))
 
 
+def are_narrow_on_hopper(x: Any, weight: Any) -> bool:
+    """Return whether both have one 16-bit type, and the input is on a real Hopper GPU."""
+    return weight.dtype is x.dtype in _NARROW_FLOATS and x.is_cuda and is_hopper(x.get_device())
+
+
 def leads_on_layer(x: Any) -> bool:
     """Return whether our kernels should compute a dense layer of this input.
 

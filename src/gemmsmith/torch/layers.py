@@ -17,7 +17,7 @@ from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.frontends.torch.guards import is_autocasting
-from gemmsmith.torch.choice import leads_on_layer
+from gemmsmith.torch.choice import are_narrow_on_hopper, leads_on_layer
 from gemmsmith.torch.precision import TF32_TYPES, allows_tf32, autocast_operands, check_mixed_types
 from gemmsmith.torch.specs import DENSE, specs_of
 from gemmsmith.torch.stored import Stored, stored_parameter
@@ -79,20 +79,22 @@ class Layer(nn.Module):  # type: ignore[misc]
         else:
             operand = matrix.get()
 
-        if is_eager and self.is_left_to_pytorch(input):
-            weight = operand.T if is_transposed else operand
-            try:
-                return nn.functional.linear(input, weight, bias)
-            except RuntimeError:
-                if input.shape[-1:] == weight.shape[1:]:  # otherwise our own error says more
-                    raise
-        if is_eager and is_autocasting() and self.is_drop_in and matrix is None:
-            input, operand = autocast_operands(input, operand)
-        dtype = input.dtype
-        if (matrix is None or type(operand) is BlockSparse) and dtype != operand.dtype:
-            check_mixed_types(input, operand.dtype)
-        is_tf32 = dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input)
-        precision, batch_invariant = "tf32" if is_tf32 else None, self.batch_invariant
+        precision, batch_invariant = None, self.batch_invariant
+        # The usual call needs none of the checks below, which take the host a microsecond.
+        if not (is_eager and matrix is None and are_narrow_on_hopper(input, operand)):
+            if is_eager and self.is_left_to_pytorch(input):
+                weight = operand.T if is_transposed else operand
+                try:
+                    return nn.functional.linear(input, weight, bias)
+                except RuntimeError:
+                    if input.shape[-1:] == weight.shape[1:]:  # otherwise our own error says more
+                        raise
+            if is_eager and is_autocasting() and self.is_drop_in and matrix is None:
+                input, operand = autocast_operands(input, operand)
+            if (matrix is None or type(operand) is BlockSparse) and input.dtype != operand.dtype:
+                check_mixed_types(input, operand.dtype)
+            if input.dtype in TF32_TYPES and (matrix is None or matrix.takes_tf32) and allows_tf32(input):
+                precision = "tf32"
         if self.epilogue is None and is_eager and (matrix is not None or operand.ndim == 2):
             if matrix is None:
                 specs, arrays = DENSE[is_transposed], [input, operand]
@@ -105,7 +107,7 @@ class Layer(nn.Module):  # type: ignore[misc]
                 return run(specs[bias is not None, precision, batch_invariant], arrays, ())
             except (TypeError, ValueError):
                 pass  # `linear` raises it again, in the words of its own arguments
-        keywords: Any = {"precision": precision} if is_tf32 else {}
+        keywords: Any = {"precision": precision} if precision else {}
         if batch_invariant:
             keywords["batch_invariant"] = True
         return linear(
