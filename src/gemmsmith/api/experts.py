@@ -49,7 +49,7 @@ def route(logits: Any, top: int, *, renormalize: bool = True, max_sms: int | Non
             f"with {shape[-1]} experts, top must be from 1 to {min(LANES, shape[-1])}, not {top}"
         )
     settings = top, bool(renormalize), None if max_sms is None else checked_sms(max_sms)
-    experts, weights = expert_steps_for(logits).route(_as_matrix(logits), *settings)
+    experts, weights = expert_steps_for(type(logits)).route(_as_matrix(logits), *settings)
     return _with_axes(experts, shape[:-1]), _with_axes(weights, shape[:-1])
 
 
@@ -106,8 +106,10 @@ def moe(
             _check_activation(_recorded_activation(epilogue, (), 2), None, n // 2)
         return groups
 
-    is_usual = batch_invariant is False and max_sms is None
-    options = DEFAULTS if is_usual else _checked_options(batch_invariant, max_sms)
+    options = DEFAULTS
+    if batch_invariant is not False or max_sms is not None:
+        keywords = {"batch_invariant": batch_invariant, "max_sms": max_sms}
+        options = call_of(None, (), None, None, None, None, keywords).options
     call = Call(x, stacks, activation, options)
     plus_bias = PLAIN if down_bias is None else Recording(PLUS_BIAS, (group_rows(down_bias),), ())
     rest = Call(experts, (weights, down), plus_bias, DEFAULTS if out_dtype is None else Options(out_dtype))
@@ -135,11 +137,6 @@ def _as_matrix(x: Any) -> Any:
 
 def _with_axes(x: Any, leading: tuple[int, ...]) -> Any:
     return x if len(leading) == 1 else x.reshape(*leading, x.shape[-1])
-
-
-def _checked_options(batch_invariant: bool, max_sms: int | None) -> Options:
-    keywords = {"batch_invariant": batch_invariant, "max_sms": max_sms}
-    return call_of(None, (), None, None, None, None, keywords).options
 
 
 def _after_biases(epilogue: Function | None, biases: tuple[Any, ...]) -> Function:

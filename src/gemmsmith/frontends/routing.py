@@ -69,21 +69,15 @@ def dispatch_layer(first: Call, rest: Call, checked_groups: Callable[[], int], a
     (first_spec, arrays, numbers), (rest_spec, more, _) = first.flatten(), rest.flatten()
     layer = ExpertLayer(first_spec, rest_spec, len(arrays), len(arrays) + len(more))
     arrays += more
-    steps = expert_steps_for(rest.a)
+    steps = expert_steps_for(type(rest.a))
     if _module_for(type(rest.a)) == _PYTORCH and not activate:
         return steps.run_layer(layer, arrays, numbers, checked_groups)
     sorted_choices = steps.sort_by_expert(rest.a, checked_groups(), first.options.max_sms)
     return layer.run(arrays, numbers, sorted_choices, _run_any, activate)
 
 
-def expert_steps_for(x: Any) -> Any:
-    """Return the module that has `route` and `sort_by_expert` for this array. Those aren't Calls."""
-    kind: type = type(x)
-    return _expert_steps_for(kind)
-
-
-@cache
-def _expert_steps_for(kind: type) -> Any:
+def _find_expert_steps(kind: type) -> Any:
+    """Return the module that has `route` and `sort_by_expert` for such arrays. Those aren't Calls."""
     name = _module_for(kind)
     if name == _FOREIGN:
         raise TypeError(
@@ -91,6 +85,9 @@ def _expert_steps_for(kind: type) -> Any:
         )
     importlib.import_module(name)  # which registers the operators of the layer's products
     return importlib.import_module(f"{name.rpartition('.')[0]}.experts")
+
+
+expert_steps_for: Callable[[type], Any] = cache(_find_expert_steps)
 
 
 def signature_of(call: Call) -> Signature | None:

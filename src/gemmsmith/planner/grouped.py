@@ -69,12 +69,6 @@ _MOST_SUMS = 192  # of a thread
 _CAUTION = 24
 
 
-class Priced(NamedTuple):
-    time_us: float
-    params: Params  # with everything but `group`
-    kernel: KernelSpec
-
-
 class Prices:
     """A grouped product's fastest kernel for any number of tokens."""
 
@@ -96,9 +90,9 @@ class Prices:
         slowdown = ((times / best) ** _CAUTION).mean(-1) ** (1 / _CAUTION)
         return (slowdown * best.mean(-1))[:, places]  # type: ignore[no-any-return]
 
-    def _best(self, ms: Array) -> list[Priced]:
-        times = self._times(ms)
-        return [Priced(float(times[i, j]), *self.candidates[i]) for j, i in enumerate(times.argmin(0))]
+    def _best(self, ms: Array) -> list[tuple[Params, KernelSpec]]:
+        """The params have everything but `group`."""
+        return [self.candidates[i] for i in self._times(ms).argmin(0)]
 
     def reason(self, m: int) -> str:
         times = self._times(np.array([grid_point(m)], float))[:, 0]

@@ -94,12 +94,15 @@ def _training(name: str, layer: Layer, tokens: int) -> Case:
     def ours(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
         return gs.moe(x, gate_and_up, down, ids, weights, epilogue=_swiglu, split="halves")
 
+    def exact(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
+        return _expert_by_expert(ids, x, weights, *(w.unbind() for w in (*gate_and_up.chunk(2, 1), down)))
+
     def step(layer: Any, x: Any, ids: Any, *rest: Any) -> tuple[Any, ...]:
         *others, gate_and_up, down = training.step(partial(layer, ids), x, *rest)
         return *others, gate_and_up[-1], down[-1]  # one expert's are enough to check
 
     def check(results: tuple[Any, ...], x: Any, ids: Any, *rest: Any) -> Accuracy:
-        return mlp.accuracy(results, step(_expert_by_expert, x.float(), ids, *(y.float() for y in rest)))
+        return mlp.accuracy(results, step(exact, x.float(), ids, *(y.float() for y in rest)))
 
     return Case(
         suite="moe",
@@ -115,11 +118,13 @@ def _training(name: str, layer: Layer, tokens: int) -> Case:
     )
 
 
-def _expert_by_expert(ids: Any, x: Any, weights: Any, gate_and_up: Any, down: Any) -> Any:
+def _expert_by_expert(ids: Any, x: Any, weights: Any, *stacks: Any) -> Any:
+    """The stacks are gate, up and down."""
     y = torch.zeros_like(x)
-    for expert, (first, last) in enumerate(zip(gate_and_up, down, strict=True)):
+    for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        y.index_add_(0, tokens, weights[tokens, choices, None] * mlp.eager(x[tokens], *first.chunk(2), last))
+        results = mlp.eager(x[tokens], *(_dense(w[expert]).to(x.dtype) for w in stacks))
+        y.index_add_(0, tokens, weights[tokens, choices, None] * results)
     return y
 
 
@@ -160,11 +165,5 @@ def _check(top: int, most_error: float, result: Any, x: Any, router: Any, *stack
     """The experts are chosen from our own logits, since rounding those decides between close ones."""
     places = torch.linspace(0, len(x) - 1, _CHECKED_TOKENS).long().tolist()
     logits, ids = gs.linear(x, router)[places].double().sort(descending=True, stable=True)
-    rows = []
-    for place, weights, experts in zip(
-        places, logits[:, :top].softmax(-1), ids[:, :top].tolist(), strict=True
-    ):
-        terms = (mlp.eager(x[place].double(), *(_dense(w[e]).double() for w in stacks)) for e in experts)
-        rows.append(sum(weight * term for weight, term in zip(weights, terms, strict=True)))
-    reference = torch.stack(rows)
+    reference = _expert_by_expert(ids[:, :top], x[places].double(), logits[:, :top].softmax(-1), *stacks)
     return compare(result[places], "bf16", reference, most_error * reference.square().mean().sqrt())

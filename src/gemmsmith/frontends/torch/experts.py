@@ -106,15 +106,12 @@ def _mapped(name: str, _: Any, axes: Any, x: Any, *settings: Any) -> tuple[Any, 
     return tuple(map(torch.stack, zip(*[run(y, *settings) for y in x], strict=True))), 0
 
 
-for _name, _step, _schema in (
-    (
-        "sort_by_expert",
-        experts.SORT,
-        "(Tensor ids, SymInt groups, int? max_sms) -> (Tensor, Tensor, Tensor, Tensor)",
-    ),
-    ("route", experts.ROUTE, "(Tensor logits, int top, bool renormalize, int? max_sms) -> (Tensor, Tensor)"),
-):
-    LIBRARY.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
+_SCHEMAS = {
+    "sort_by_expert": "(Tensor ids, SymInt groups, int? max_sms) -> (Tensor, Tensor, Tensor, Tensor)",
+    "route": "(Tensor logits, int top, bool renormalize, int? max_sms) -> (Tensor, Tensor)",
+}
+for _name, _step in (("sort_by_expert", experts.SORT), ("route", experts.ROUTE)):
+    LIBRARY.define(_name + _SCHEMAS[_name], tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(_name, getattr(experts, _name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmsmith::{_name}", partial(_on_shapes, _step), lib=LIBRARY)
     torch.library.register_vmap(f"gemmsmith::{_name}", partial(_mapped, _name), lib=LIBRARY)

@@ -11,12 +11,12 @@ from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
+from gemmsmith.kernels.schedulers.groups import LANES, scan
 from gemmsmith.lang import F32, I32, I64, U32, U64, Arguments, DType, Program, Value, Var, loop, when, where
 from gemmsmith.lang.deferred import defer
 
 THREADS = 1024  # Thread i reads the choices i, i + THREADS and so on, one in each pass.
 RESULTS = "offsets", "tokens", "rows", "choices"
-_LANES = 32
 _PASSES = 32  # whose matches a thread marks in one word
 _BATCHES = range(2), range(2, 16), range(16, _PASSES)  # passes that load together, or are skipped together
 
@@ -35,22 +35,14 @@ def _program(dtype: DType, is_flat: bool) -> Program:
     return defer(partial(sort_by_expert, dtype, is_flat), "sort_by_expert", threads=THREADS)
 
 
-def _scan(x: Value) -> Value:
-    """Return the sum of `x` over this lane and those before it, in each 32 lanes."""
-    thread = lang.thread_index()
-    for step in (1, 2, 4, 8, 16):
-        x += where(thread % _LANES >= step, lang.shuffle(x, (thread - step) % 64), 0)
-    return x
-
-
 def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
     ids, unsigned = args.pointer("ids", dtype), U32 if dtype == I32 else U64
     offsets, tokens, rows, choices = (args.pointer(x, I32) for x in RESULTS)
     top, count, groups = (args.scalar(x, I32) for x in ("top", "count", "groups"))
     down, across = args.scalar("down", I64), args.scalar("across", I64)
-    totals = lang.shared(2 * _LANES, I32)  # each warp's count of ids below the block's, and then of its own
+    totals = lang.shared(2 * LANES, I32)  # each warp's count of ids below the block's, and then of its own
     thread, group = lang.thread_index(), lang.block_index()
-    warp, lane = thread // _LANES, thread % _LANES
+    warp, lane = thread // LANES, thread % LANES
 
     def group_of(choice: Value, inside: Value) -> Value:
         """Return `groups` for an id that is out of range, and more than that past the last id."""
@@ -75,14 +67,14 @@ def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
     below, own, marks = Var(0), Var(0), Var(0, U32)
     for first in loop(0, count, _PASSES * THREADS, unroll=1):
         mark(first)
-    in_warp = _scan(below), _scan(own)
-    with when(lane == _LANES - 1):
-        totals[warp], totals[_LANES + warp] = in_warp
+    in_warp = scan(below, thread), scan(own, thread)
+    with when(lane == LANES - 1):
+        totals[warp], totals[LANES + warp] = in_warp
     lang.sync_block()
-    start = lang.shuffle(_scan(totals[lane]), _LANES - 1)
-    through = _scan(of_warp := totals[_LANES + lane])
+    start = lang.shuffle(scan(totals[lane], thread), LANES - 1)
+    through = scan(of_warp := totals[LANES + lane], thread)
     row = Var(start + lang.shuffle(through - of_warp, warp) + in_warp[1] - own)
-    with when((thread == _LANES - 1) & (group < groups)):
+    with when((thread == LANES - 1) & (group < groups)):
         offsets[group] = start + through
     for first in loop(0, where(own > 0, count, 0), _PASSES * THREADS, unroll=1):
         with when(count > _PASSES * THREADS):  # or else the thread still has its marks

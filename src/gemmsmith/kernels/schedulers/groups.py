@@ -14,6 +14,13 @@ from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, l
 LANES = 32
 
 
+def scan(x: Value, lane: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """Combine `x` over this lane and those before it, in each 32 lanes of a warp of up to 64."""
+    for step in (1, 2, 4, 8, 16):
+        x = where(lane % LANES >= step, combine(x, lang.shuffle(x, (lane - step) % 64)), x)
+    return x
+
+
 class GroupTile(NamedTuple):
     group: Value
     start: Value  # its first token
@@ -60,11 +67,11 @@ class Groups:
             clamped = lang.minimum(lang.maximum(coming, 0), self.tokens.to(coming.dtype)).to(I32)
             coming.set(self._load(first + LANES))
             self.first, before = first, self.tiles + 0
-            self._stops = self._scan(lang.maximum(clamped, self.end), lang.maximum)
+            self._stops = scan(lang.maximum(clamped, self.end), self.lane, lang.maximum)
             self._starts = where(self.lane == 0, self.end, lang.shuffle(self._stops, (self.lane - 1) % LANES))
             is_chosen = (first + self.lane - self.first_chosen).view(U32) < self._chosen
             own = where(is_chosen, self._pieces(self._stops - self._starts) * self.across, 0)
-            through = before + self._scan(own, lambda x, y: x + y)
+            through = before + scan(own, self.lane)
             self._first_tiles = through - own
             self.end.set(lang.shuffle(self._stops, LANES - 1))
             self.tiles.set(lang.shuffle(through, LANES - 1))
@@ -103,11 +110,6 @@ class Groups:
 
     def _pieces(self, size: Value) -> Value:
         return (size - 1) // self.height + 1
-
-    def _scan(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        for step in (1, 2, 4, 8, 16):
-            x = where(self.lane >= step, combine(x, lang.shuffle(x, (self.lane - step) % LANES)), x)
-        return x
 
 
 class GroupBounds:

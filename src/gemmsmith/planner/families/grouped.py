@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +24,7 @@ from gemmsmith.kernels.schedulers.groups import most_pieces
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import group_tiles
 from gemmsmith.kernels.sm90.transformed_operand import can_apply
-from gemmsmith.lang import F16, F32
+from gemmsmith.lang import F16, F32, DType
 from gemmsmith.planner import grouped, tiled
 from gemmsmith.planner.choice import Choice, square_group, updated
 from gemmsmith.planner.families import hopper, mma, portable
@@ -37,20 +37,13 @@ KERNELS: tuple[str, ...] = (*grouped.KERNELS, "mma", "portable")
 _PURPOSE = "the groups' products and their epilogue"
 # Of decoded experts at a time. Fewer bytes would leave a product too few tiles to keep every SM busy.
 _MOST_COPIED_BYTES = 2**27
+# A kernel's params, their reason, and its launch for some of the groups, or else its stand-in's
+_Chosen = tuple[Params, Callable[[], str], Callable[[range, bool], Launch]]
 
 
 def _plain(problem: Problem) -> Problem:
     """Return the problem with each stack as a right operand, whose batch axis counts the experts."""
     return problem.with_matrices(problem.a, [x.storage.arrays[0] for x in problem.bs if x.storage])
-
-
-def _as_multiplied(problem: Problem) -> Problem:
-    """Return the problem with plain operands of the types that are multiplied."""
-    a, b = (
-        Matrix(x.slot, transform.out.dtype if transform else x.dtype, x.shape, x.strides)
-        for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
-    )
-    return replace(problem, a=a, bs=(b,), transforms=(None, None))
 
 
 def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
@@ -59,10 +52,13 @@ def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
         raise ValueError(f"params: a grouped product's kernel is one of {', '.join(KERNELS)}")
     if pins.splits_k:
         raise ValueError("params: a grouped product doesn't split K")
+    a, b = (
+        Matrix(x.slot, transform.out.dtype if transform else x.dtype, x.shape, x.strides)
+        for x, transform in zip((problem.a, problem.b), problem.transforms, strict=True)
+    )
+    problem = replace(problem, a=a, bs=(b,), transforms=(None, None))
     refusals = {
-        "persistent": "takes no groups of float32"
-        if problem.a.dtype == F32
-        else hopper.refusal(problem, device),
+        "persistent": "takes no groups of float32" if a.dtype == F32 else hopper.refusal(problem, device),
         "mma": mma.refusal(problem, device),
         "portable": None,
     }
@@ -75,7 +71,7 @@ def kernel_for(problem: Problem, device: Device, pins: Params) -> str:
 def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     """`add` makes any copy of the experts itself, since it knows that they are a stack."""
     plain = _plain(problem)
-    name = kernel_for(_as_multiplied(plain), device, pins)
+    name = kernel_for(plain, device, pins)
     if name == "portable":
         reads_a = row_gather(problem.a) is not None and not (pins.pack or problem.transforms[0])
     else:
@@ -85,7 +81,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
     if name == "persistent" and _whole_stack(problem, pins):
         return Fusion(reads_a, b=True, b_count=2)
     pair = [x.transposed() for x in plain.bs[-2:]]
-    if any(x.storage and (pins.pack or not _can_decode(x)) for x in pair):
+    if any(x.storage and (pins.pack or places_of(x) or not can_decode(x)) for x in pair):
         return Fusion(reads_a, b=True)
     are_alike = len({(x.strides, x.alignment, Codes.of(x)) for x in pair}) == 1
     has_room = (pins.swap is False or (pins.block_n or 0) < 256) and name == "persistent"
@@ -95,7 +91,7 @@ def fusion(problem: Problem, device: Device, pins: Params) -> Fusion:
 def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> Choice:
     assert problem.b.storage
     offsets, plain = problem.b.storage.arrays[1], _plain(problem)
-    name, groups = kernel_for(_as_multiplied(plain), device, pins), offsets.shape[0]
+    name, groups = kernel_for(plain, device, pins), offsets.shape[0]
     if not (problem.k and groups):
         launch = grouped_elementwise.launch(problem.result, offsets, len(problem.bs), device.multiprocessors)
         launches.add(launch, "the epilogue of zeros, since K is 0")
@@ -111,22 +107,20 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
         plain, chunks = _with_plain_experts(launches, plain, groups)
     elif places_of(plain.b):
         plain = _in_stored_order(launches, plain, offsets)
-    if name == "persistent":
-        if whole := _whole_stack(problem, pins):
-            plain = plain.with_matrices(plain.a, [whole])
-        choice = _add_persistent(launches, plain, offsets, chunks, device, pins)
-    else:
-        choice = _add_tiled(launches, plain, offsets, chunks, device, updated(pins, kernel=name))
-    return choice._replace(params=updated(choice.params, pack=packs)) if is_changed else choice
+    if name == "persistent" and (whole := _whole_stack(problem, pins)):
+        plain = plain.with_matrices(plain.a, [whole])
+    if name != "portable":
+        plain = _readable(launches, plain, F16 if name == "mma" and is_fp8(plain.a.dtype) else None)
+    choose = _by_wgmma if name == "persistent" else partial(_by_tiles, name)
+    params, why, launch_of = choose(plain, offsets, device, pins)
+    for chosen in chunks:
+        launches.add(launch := launch_of(chosen, False), _PURPOSE, partial(launch_of, chosen, True))
+    return Choice(updated(params, pack=packs) if is_changed else params, launch, why, plain)
 
 
 def _whole_stack(problem: Problem, pins: Params) -> Matrix | None:
     pair = None if pins.pack else interleaved_pair(problem)
     return whole_stack(pair[0]) if pair else None
-
-
-def _can_decode(experts: Matrix) -> bool:
-    return can_decode(experts) and not places_of(experts)
 
 
 def _can_fuse(problem: Problem) -> bool:
@@ -190,79 +184,59 @@ def _decoded_in_chunks(launches: Launches, coded: Matrix, dense: Matrix, rows: i
         yield chosen
 
 
-def _add_persistent(
-    launches: Launches,
-    problem: Problem,
-    offsets: Matrix,
-    chunks: Iterable[range],
-    device: Device,
-    pins: Params,
-) -> Choice:
-    a = problem.a if problem.a.indexing else launches.readable(problem.a, "the tokens", by_rows=True)
-    by_rows = a.dtype.itemsize == 1  # wgmma transposes only 16-bit values
-    bs = [
-        x if x.storage else launches.readable(x.transposed(), "the experts", by_rows=by_rows).transposed()
-        for x in problem.bs
-    ]
-    problem = problem.with_matrices(a, bs)
+def _readable(launches: Launches, problem: Problem, dtype: DType | None) -> Problem:
+    """Copy any operand that the tensor cores' kernels can't read. They transpose only 16-bit values."""
+    a = (
+        problem.a
+        if problem.a.indexing
+        else launches.readable(problem.a, "the tokens", dtype=dtype, by_rows=True)
+    )
+    readable = partial(launches.readable, name="the experts", dtype=dtype, by_rows=a.dtype.itemsize == 1)
+    return problem.with_matrices(
+        a, [x if x.storage else readable(x.transposed()).transposed() for x in problem.bs]
+    )
+
+
+def _by_wgmma(problem: Problem, offsets: Matrix, device: Device, pins: Params) -> _Chosen:
     prices = grouped.prices_of(product_of(problem), offsets.shape[0], offsets.dtype, device, pins)
-    _, params, kernel = prices.table[problem.m]
+    params, kernel = prices.table[problem.m]
 
     def band_for(x: KernelSpec) -> int:
         assert isinstance(x.scheduler, group_tiles.GroupSchedulerSpec)
-        tokens, columns = x.scheduler.sides(x.tiling)
-        return pins.group or square_group(
-            device.clusters[x.cluster - 1], tokens.total, columns.total * len(bs)
-        )
+        (tokens, columns), at_once = x.scheduler.sides(x.tiling), device.clusters[x.cluster - 1]
+        return pins.group or square_group(at_once, tokens.total, columns.total * len(problem.bs))
 
-    def launch_of(chosen: range, x: KernelSpec | None = None) -> Launch:
-        x = x or prices.stand_in
+    def launch_of(chosen: range, stands_in: bool) -> Launch:
+        x = prices.stand_in if stands_in else kernel
         room = device.clusters[x.cluster - 1] * x.blocks_per_multiprocessor
         return group_tiles.launch(x, problem, offsets, chosen, band_for(x), room)
 
-    for chosen in chunks:
-        launches.add(launch := launch_of(chosen, kernel), _PURPOSE, partial(launch_of, chosen))
-    params = updated(params, group=band_for(kernel))
-    return Choice(params, launch, partial(prices.reason, problem.m), problem)
+    return updated(params, group=band_for(kernel)), partial(prices.reason, problem.m), launch_of
 
 
-def _add_tiled(
-    launches: Launches,
-    problem: Problem,
-    offsets: Matrix,
-    chunks: Iterable[range],
-    device: Device,
-    pins: Params,
-) -> Choice:
+def _by_tiles(name: str, problem: Problem, offsets: Matrix, device: Device, pins: Params) -> _Chosen:
     if pins.swap:
-        raise ValueError(f"params: the {pins.kernel} kernel can't swap a grouped product")
-    a, b = problem.a, problem.b
-    if pins.kernel == "mma":
-        dtype = F16 if is_fp8(a.dtype) else None
-        a = a if a.indexing else launches.readable(a, "the tokens", dtype=dtype, by_rows=True)
-        by_rows = a.dtype.itemsize == 1  # ldmatrix transposes only 16-bit values
-        b = launches.readable(b.transposed(), "the experts", dtype=dtype, by_rows=by_rows).transposed()
-    problem = problem.with_matrices(a, [b])
-    menu = mma.menu if pins.kernel == "mma" else portable.menu
-    pins = updated(pins, swap=False, split=1)
+        raise ValueError(f"params: the {name} kernel can't swap a grouped product")
     typical = _as_batches(problem, offsets.shape[0])
-    prices = tiled.prices_of(str(pins.kernel), menu, typical, device, pins)
+    prices, params, kernel = best_tile(name, typical, device, pins)
+
+    def launch_of(chosen: range, stands_in: bool) -> Launch:
+        x = prices.stand_in_for(kernel)[0] if stands_in else kernel
+        return grouped_grid.launch(x, problem, offsets, chosen, params.group or 1)
+
+    return params, partial(prices.reason, typical.m), launch_of
+
+
+def best_tile(
+    name: str, typical: Problem, device: Device, pins: Params
+) -> tuple[tiled.Prices, Params, TiledKernel]:
+    """Choose the `mma` or portable kernel's tile for a batched product that is like the grouped one."""
+    pins = updated(pins, kernel=name, swap=False, split=1)
+    prices = tiled.prices_of(name, mma.menu if name == "mma" else portable.menu, typical, device, pins)
     _, params, kernel, _ = prices.table[typical.m]
-    band = band_of(kernel, device, pins)
-
-    def stand_in(chosen: range) -> Launch:
-        other, _ = prices.stand_in_for(kernel)
-        return grouped_grid.launch(other, problem, offsets, chosen, band)
-
-    for chosen in chunks:
-        launch = grouped_grid.launch(kernel, problem, offsets, chosen, band)
-        launches.add(launch, _PURPOSE, partial(stand_in, chosen))
-    return Choice(updated(params, group=band), launch, partial(prices.reason, typical.m), problem)
-
-
-def band_of(kernel: TiledKernel, device: Device, pins: Params) -> int:
     at_once = device.multiprocessors * kernel.blocks_per_multiprocessor
-    return pins.group or square_group(at_once, kernel.block_m, kernel.block_n)
+    band = pins.group or square_group(at_once, kernel.block_m, kernel.block_n)
+    return prices, updated(params, group=band), kernel
 
 
 def _as_batches(problem: Problem, groups: int) -> Problem:
