@@ -39,7 +39,9 @@ def prepared(watch, model, corner, device, rng):
     tried, expected_us = MODELS[model].worth_timing(corner, device, rng)
     kind = KINDS[model]
     functions = [kind.peer, *(partial(kind.multiply, params=x) for x in tried)]
-    run = watch.prepare(partial(kind.operands, corner), functions, expected_us, rng)
+    run = watch.prepare(
+        partial(kind.operands, corner), functions, expected_us, rng, under_load=model == "grouped"
+    )
 
     def line():
         peer, *ours = run()

@@ -8,6 +8,7 @@ import torch
 
 POOL_BYTES = 2**31  # of random values. Operands are cut from them one after another, so none is in the L2.
 LOOP_US, MOST_CALLS, ROUNDS = 100, 20, 3
+LOADED_LOOP_US, REST_S = 1500, 0.008  # Two such loops and a rest load the card as the benchmark does.
 
 
 class Stopwatch:
@@ -46,21 +47,25 @@ class Stopwatch:
         graph.capture_end()
         return graph, events
 
-    def prepare(self, operands, functions, expected_us, rng):
-        """Compile and capture. Return a function that gives each one's microseconds for a call, both ways."""
+    def prepare(self, operands, functions, expected_us, rng, under_load=False):
+        """Compile and capture. Return a function that gives each one's microseconds for a call, both ways.
+
+        With `under_load`, a long product runs until the clock drops, so that its use of power counts.
+        """
         operands(self._allocate)  # whatever it copies from the host is copied outside the graphs
-        calls = int(np.clip(round(LOOP_US / expected_us), 1, MOST_CALLS))
+        loop_us, rest_s = (LOADED_LOOP_US, REST_S) if under_load and expected_us > LOOP_US else (LOOP_US, 0)
+        calls = int(np.clip(round(loop_us / expected_us), 1, MOST_CALLS))
         graphs = [self._graph(partial(self._multiply, x, operands), calls) for x in functions]
 
         def run():
-            (idle, neighbours), *loops = _times([self.neighbour, *graphs], rng)
+            (idle, neighbours), *loops = _times([self.neighbour, *graphs], rng, rest_s)
             overheads = np.array([idle, idle + (neighbours - idle) * calls / MOST_CALLS])
             return [((x - overheads) / calls).round(3).tolist() for x in loops]
 
         return run
 
 
-def _times(graphs, rng):
+def _times(graphs, rng, rest_s):
     """Return each graph's median microseconds for its two loops."""
     found = [[] for _ in graphs]
     for i in [i for _ in range(ROUNDS) for i in rng.sample(range(len(graphs)), len(graphs))]:
@@ -69,5 +74,5 @@ def _times(graphs, rng):
         end.synchronize()
         found[i].append([1e3 * start.elapsed_time(middle), 1e3 * middle.elapsed_time(end)])
         if (busy_us := sum(found[i][-1])) > 4 * LOOP_US:  # or the card would reach its power limit
-            time.sleep(busy_us / 1e6)
+            time.sleep(max(rest_s, busy_us / 1e6))
     return np.median(found, axis=1)

@@ -67,7 +67,8 @@ def launch(problem: Problem) -> Launch:
     """B is strided."""
     assert problem.a.storage
     (form, arrays), b, result = problem.a.storage, problem.b, problem.result
-    run = min(8, VECTOR_BYTES // b.dtype.itemsize)
+    # A transpose's threads take long to find their terms, so each takes two vectors of them.
+    run = min(8, VECTOR_BYTES // b.dtype.itemsize) * (2 if problem.a.is_transposed else 1)
     blocks, arguments = spread(result.out, max(problem.n, _WIDEST_WARP * run), run, rows=1)
     arguments |= Output.arguments(result) | access.arguments("b", b) | {"b_rows": b.rows}
     for i, x in enumerate(arrays):
