@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from gemmsmith import lang
@@ -87,9 +87,8 @@ def launch(
     # If even a large group fits one cluster's tile, its weights are read once, and should leave the L2 first.
     arguments["experts_stream"] = int(_LARGE_GROUP * problem.m <= offsets.shape[0] * tokens.total)
     clusters = min(most_clusters, across * most_pieces(problem.m, len(chosen), tokens.total))
-    return kernel.launch(
-        clusters, problem.result.transposed() if spec.is_swapped else problem.result, arguments
-    )
+    result = problem.result.transposed() if spec.is_swapped else problem.result
+    return replace(kernel.launch(clusters, result, arguments), compiles_slowly=True)  # for its many widths
 
 
 class _TileQueue(Pipeline):
