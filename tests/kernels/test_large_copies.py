@@ -15,6 +15,13 @@ def test_the_gradients_of_a_layer_of_odd_width_take_little_scratch_memory():
         assert gs.explain(a, b, device="sm_90").scratch_bytes < 2 * halving.MOST_COPY_BYTES
 
 
+def test_the_gradient_of_its_bias_is_summed_with_no_copy():
+    gradient = integers((16, 101), BF16)
+    with gs.simulate("sm_90") as simulator:
+        assert (gs.einsum("ab->b", gradient) == gradient.astype(F32).sum(0)).all()
+    assert sum("permute" in x.name for x in simulator.launches) == 1  # of the ones
+
+
 @on("simulator", "torch_gpu")
 def test_pieces_keep_their_positions(target, monkeypatch):
     monkeypatch.setattr(halving, "MOST_COPY_BYTES", 1200 * 17 * 2)

@@ -90,5 +90,6 @@ def _unit(program: Program, call: Call, *, is_plain: bool) -> Unit:
     device = program.gpu or H200  # any layout serves NumPy
     has_tensor_cores = device.architecture.startswith("sm_")
     if has_tensor_cores and is_plain and (dtype.itemsize <= 2 or (dtype == F32 and precision)):
-        return tensor_cores(2 if precision == "split" else dtype.itemsize, device)
+        unit = tensor_cores(2 if precision == "split" else dtype.itemsize, device)
+        return unit if call.bs[0].shape else unit._replace(by_tma=False)  # a sum reads unaligned rows too
     return plain_cores(device)
