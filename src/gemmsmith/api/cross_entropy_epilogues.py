@@ -107,15 +107,16 @@ def logit_gradient(
 ) -> Any:
     """Return a logit's gradient, given the total's `factor`. The arrays of the tokens are columns."""
     (z, slope), smoothing = _logit(acc, given["bias"], given["softcap"]), given["smoothing"]
-    factor, probability = factor if divisor is None else factor / divisor, apply("flushed_exp", z - logsumexp)
-    scale = weight_of(target, factor if weights is None else factor * weights, **given)
+    # Inside a `where`, the division would be compiled for each element. A mean of no tokens divides by 1.
+    divisor = 1 if divisor is None else fn.where(divisor == 0, 1, divisor)
+    scale = weight_of(target, factor if weights is None else factor * weights, **given) / divisor
+    probability = apply("flushed_exp", z - logsumexp)
     found = scale * fn.where(fn.column() == _class_of(target, given["count"]), probability - 1, probability)
     if smoothing:
-        spread = given["whole"] * probability - (
-            1 if given["class_weights"] is None else given["class_weights"]
-        )
-        found = (1 - smoothing) * found + factor * (smoothing / given["count"]) * spread
-    return fn.where(target != given["ignored"], found if slope is None else found * slope, 0)
+        spread = fn.where(target != given["ignored"], factor, 0) / divisor * (smoothing / given["count"])
+        share = 1 if given["class_weights"] is None else given["class_weights"]
+        found = (1 - smoothing) * found + spread * (given["whole"] * probability - share)
+    return found if slope is None else found * slope
 
 
 def reduced_with_probabilities(
