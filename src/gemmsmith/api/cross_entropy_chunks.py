@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, partial, update_wrapper
 from typing import Any, NamedTuple
 
@@ -44,10 +43,7 @@ from gemmsmith.runtime.context import current
 
 _ROW_BLOCKS = 1024  # which take the tokens in turn
 _IF_FLAGGED: Any = IfFlagged()
-# Over hundreds of tiles with long epilogues, blocks that don't multicast are slower than the cost model says.
-_IN_PAIRS = Params(kernel="ping_pong", cluster_m=2, cluster_n=1)
-_FOR_LOGITS: Any = Preferred(replace(_IN_PAIRS, group=10))  # A band is a whole chunk.
-_FOR_WEIGHT: Any = Preferred(_IN_PAIRS)
+_FOR_LOGITS: Any = Preferred(Params(group=10))  # A band is then a whole chunk, so the weight is read once.
 _FOR_X: Any = Preferred(Params(kernel="persistent"))  # Stream-K's scratch would add to the peak memory.
 
 
@@ -209,7 +205,7 @@ class _Chunks:
         if is_first and self.shares is not None:
             given |= {"shares": self.shares[:, None], "counted_x": self.counted_x}
         added = recorded(epilogues.running_sum, boost=self.boost, **given)
-        matmul(exponentials.T, scaled_x, epilogue=added, out=self.weight_gradient, params=_FOR_WEIGHT)
+        matmul(exponentials.T, scaled_x, epilogue=added, out=self.weight_gradient)
 
     def write_x_gradient(self, chunk: _Tokens, exponentials: Any) -> None:
         weight, out = self.loss.weight, chunk.x_gradient

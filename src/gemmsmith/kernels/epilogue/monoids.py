@@ -17,13 +17,11 @@ from gemmsmith import lang
 from gemmsmith.core.moduli import LEAST_SQUARE
 from gemmsmith.core.problem import Reducing
 from gemmsmith.expression.activations import flushed_exp
-from gemmsmith.lang import F32, I32, DType, Index, Value, Var, lift, where
+from gemmsmith.lang import I32, DType, Index, Value, Var, lift, where
 
 State: TypeAlias = list[Value]
 
 _NO_INDEX = 2**31 - 1
-_LARGEST_EXPONENT = 127  # of a float32, and also its bias
-_LEAST_MASKED = 8  # values. Fewer are searched one by one.
 _GROUP = 8  # values
 _add = partial(lang.apply_wrapping, "add")
 
@@ -145,28 +143,7 @@ class _Index(_Extreme):
 
     def of(self, values: Sequence[Value], first: Value, offsets: Sequence[int], step: Index = 1) -> State:
         best = _tree(self.better, values)
-        if self.dtype != F32 or len(values) < _LEAST_MASKED:
-            return [best, first + _first([self.is_best(x, best) for x in values], offsets) * step]
-        # A comparison and a selection would both run at half rate. A multiply-add runs beside them, so each
-        # match adds a power of two instead, and the sum's exponent is that of the first.
-        assert offsets[-1] - offsets[0] < 2 * _LARGEST_EXPONENT
-        assert not _has_long_run(offsets)
-        mask, is_minimum, limit = lift(0.0), self.kind == "argmin", self._limit(best)
-        for x, offset in zip(values, offsets, strict=True):
-            is_match = ~(x >= limit) if is_minimum else ~(x <= limit)
-            mask = lang.fma(where(is_match, 1.0, 0.0), 2.0 ** (_LARGEST_EXPONENT + offsets[0] - offset), mask)
-        return [best, first + (2 * _LARGEST_EXPONENT + offsets[0] - (mask.view(I32) >> 23)) * step]
-
-    def _limit(self, best: Value) -> Value:
-        """Return a float32 that every value reaches, except the best ones. No NaN reaches anything.
-
-        It is the next float after the best, which for the worst infinity is NaN. If the best is NaN, it is
-        the other infinity.
-        """
-        is_minimum = self.kind == "argmin"
-        bits = ((best if is_minimum else -best) + 0.0).view(I32)  # adding zero makes both zeros +0
-        limit = where(_is_nan(best), -math.inf, _add(bits, bits >> 31 | 1).view(F32))
-        return limit if is_minimum else -limit
+        return [best, first + _first([self.is_best(x, best) for x in values], offsets) * step]
 
     def is_best(self, x: Value, best: Value) -> Value:
         return (x == best) | _is_nan(x) if self.dtype.kind == "f" else x == best
@@ -222,11 +199,6 @@ def _first(matches: Sequence[Value], offsets: Sequence[int]) -> Value:
     for is_match, offset in reversed(list(zip(matches, offsets[:-1], strict=False))):
         found = where(is_match, offset, found)
     return found
-
-
-def _has_long_run(offsets: Sequence[int]) -> bool:
-    """Return whether 24 of them are neighbours, whose powers of two could round up to the next."""
-    return any(last - start == 23 for start, last in zip(offsets, offsets[23:], strict=False))
 
 
 class _LogSumExp(_Extreme):

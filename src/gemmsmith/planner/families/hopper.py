@@ -63,8 +63,6 @@ def add(launches: Launches, problem: Problem, device: Device, pins: Params) -> C
     if len(launches.launches) > start:
         launches.join_pair(start)
         problem = problem.with_matrices(a, [x.transposed() for x in bs])
-    if problem.result.reductions and pins == NO_PINS:
-        pins = hopper_reductions.pins_for(problem)
     prices = prices_of(problem, device, pins)
     if pieces := skew.pieces(problem):
         *edges, main = pieces

@@ -7,10 +7,9 @@ from functools import lru_cache
 
 from gemmsmith.backends.device import Device
 from gemmsmith.backends.interface import Launch
-from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Problem, Reducing, Result
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.tile_reduction import ROWS, RunningRows
+from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.epilogue.warp_epilogue import warp_layout
 from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers import strips
@@ -20,29 +19,14 @@ from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.strip_epilogue import AlongStrips
 from gemmsmith.planner import reductions
 from gemmsmith.planner.candidates import Candidate
-from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.launches import Launches
 from gemmsmith.planner.search import clusters_at_once
 
 # With a longer K, the MMAs hide the epilogue anyway, and the blocks' rows of A would crowd the L2.
 _MOST_K_TILES = 6
-_BLOCK_K, _ONE_TILE = 64, 128  # of 16-bit operands: a K tile, and the side of a usual tile
-_IN_PAIRS = Params(kernel="ping_pong", cluster_m=2, cluster_n=1)
 _MOST_STRIPS = 64  # in a row of tiles
 _ENDING = 0.5  # of a tile's time, for a warpgroup to shuffle and store its states
 _PASS_ELEMENTS = 18_000  # that a warpgroup reduces in the time of a second launch
-
-
-def pins_for(problem: Problem) -> Params:
-    """Choose multicast where every block walks along the same short rows of B, and they end inside a K tile.
-
-    The cost model doesn't see how slowly the L2 serves those to many SMs at once. It was twice as slow.
-    """
-    x = problem.transposed() if problem.result.is_column_major else problem
-    is_plain = x.a.dtype.itemsize == 2 and not (x.reads_through or x.has_several_bs or x.max_sms)
-    is_ragged = x.k % _BLOCK_K != 0 and x.k < _MOST_K_TILES * _BLOCK_K and x.b.strides[-2] == 1
-    reduces_rows = not x.result.whole_outs and all(y.axis == ROWS for y in x.result.reductions)
-    return _IN_PAIRS if is_plain and is_ragged and reduces_rows and min(x.m, x.n) > _ONE_TILE else NO_PINS
 
 
 def for_result(kernel: KernelSpec, result: Result) -> KernelSpec:
