@@ -24,11 +24,10 @@ from gemmsmith.lang.deferred import defer
 COPY = record(lambda acc, source: source, extra=1).expression
 
 THREADS = 256
-ROWS = 4  # Each thread takes this many rows,
-_RUN, _LONG_RUN = 4, 8  # and this many neighbours in each.
+ROWS, _RUN = 4, 4  # Each thread takes this many rows, and this many neighbours in each,
+_LONG_RUN = 8  # or half as many rows and twice as many neighbours.
 _FEW_PARTS, _FEW_ELEMENTS = 4, 2**15
 _LOADED_BYTES = 384  # A thread loads this much of the partial sums before it adds any.
-_MOST_LONG_MATRICES = 4  # Long runs of more arrays take so many registers that one block fills an SM.
 
 
 def operator_arguments(slots: Sequence[int]) -> dict[str, Argument]:
@@ -58,7 +57,8 @@ def launch(
     many = (
         bool(parts) and parts[0].shape[0] > _FEW_PARTS and len(parts) * operator.cost <= 2 and not result.tile
     )
-    out, run, rows = result.out, _run(result), ROWS
+    out, run = result.out, _run(result)
+    rows = ROWS * _RUN // run
     if many and not any_size:
         run, rows = 1 if out.batches * out.rows * out.cols <= _FEW_ELEMENTS else _RUN, 1
     width = max(out.cols, Fragment.WIDTH if result.tile else 1)
@@ -84,8 +84,6 @@ def _run(result: Result) -> int:
     """Choose long runs only if every access is then one vector. Scalar accesses would coalesce worse."""
     output = Output.of(result, reads=_LONG_RUN, writes=_LONG_RUN)
     accesses = (*output.outs, *output.stored, *output.operands)
-    if sum(x.varies_down and x.across != "same" for x in accesses) > _MOST_LONG_MATRICES:
-        return _RUN
     return _LONG_RUN if all(x.vector == _LONG_RUN or x.across == "same" for x in accesses) else _RUN
 
 
