@@ -178,17 +178,13 @@ def _check_routing(x: Any, experts: Any, weights: Any) -> None:
             "x must be [..., k], and experts and weights must both be [..., top] with the same first axes. "
             f"Their shapes are {tokens}, {ids} and {factors}."
         )
-    _check_dtypes(x.dtype, experts.dtype, weights.dtype)
+    if numpy_dtype(experts.dtype) not in (I32, I64):
+        raise TypeError(f"experts must be int32 or int64, not {experts.dtype}. It comes before weights.")
+    for name, given in (("x", x), ("weights", weights)):
+        if rank(dtype := numpy_dtype(given.dtype)) != rank(F32) or dtype.itemsize == 1:
+            raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
     if isinstance(count := math.prod(ids), int) and count > _MOST_CHOICES:
         raise ValueError(f"`gs.moe` takes up to {_MOST_CHOICES:,} ids, not {count:,}. Take fewer tokens.")
-
-
-def _check_dtypes(x: Any, experts: Any, weights: Any) -> None:
-    if numpy_dtype(experts) not in (I32, I64):
-        raise TypeError(f"experts must be int32 or int64, not {experts}. It comes before weights.")
-    for name, given in (("x", x), ("weights", weights)):
-        if rank(dtype := numpy_dtype(given)) != rank(F32) or dtype.itemsize == 1:
-            raise TypeError(f"in `gs.moe`, {name} must be floats of 16 bits or more, not {dtype}")
 
 
 def _checked_sizes(

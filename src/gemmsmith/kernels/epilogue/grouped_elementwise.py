@@ -11,7 +11,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Result
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.group_edges import cut_short, zero_the_rest
+from gemmsmith.kernels.epilogue.group_zeros import zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.schedulers.groups import Groups
 from gemmsmith.kernels.schedulers.tile_order import Place
@@ -47,7 +47,7 @@ def _kernel(output: Output, zeros: int, offsets_dtype: DType, args: Arguments) -
             group, start, stop, across = groups.find(tile)
             row = start + thread // _ROW_THREADS * _ROWS
             col = across * _TILE_COLS + thread % _ROW_THREADS * _RUN
-            cursor = Cursor(cut_short(arrays, rows=stop), Place([group], row, col))
+            cursor = Cursor(arrays.before(row=stop), Place([group], row, col))
             rows = [cursor.finish(accs, i, count=_RUN) for i in range(_ROWS)]  # every load before any store
             for i, runs in enumerate(rows):
                 cursor.store_each(runs, i)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.kernels import round_up
-from gemmsmith.kernels.epilogue.group_edges import cut_short
 from gemmsmith.kernels.epilogue.output import Cursor
 from gemmsmith.kernels.epilogue.store import (
     SUBTILE_BYTES,
@@ -62,7 +61,7 @@ class GroupedStore(OutputStore):
     def _finish(self, acc: Sequence[Registers], mma_tile: int, span: Span, holds: bool) -> None:
         tile, batch, columns = self.tile, [lang.lift(span.group)], 2 * len(acc[0])
         row, width = span.row + tile.first_row(0) + tile.lane_row(self.lane), self.subtiles.box_width(0)
-        arrays = cut_short(self.arrays, cols=span.start + span.tokens)
+        arrays = self.arrays.before(col=span.start + span.tokens)
         subtiles = [x for x in self.subtiles.in_order if x.mma_tile == mma_tile]
         for first in range(0, columns, width):
             with when(first < span.tokens):
@@ -128,7 +127,7 @@ class InterleavedStore(GroupedStore):
     def _finish(self, acc: Sequence[Registers], mma_tile: int, span: Span, holds: bool) -> None:
         (tile_acc,), tile, down = acc, self.tile, self.tile.lane_row(self.lane)
         is_lower, row = down % 2 == 1, (span.row + tile.first_row(0) + down + down % 2 * 7) // 2
-        arrays = cut_short(self.arrays, cols=span.start + span.tokens)
+        arrays = self.arrays.before(col=span.start + span.tokens)
         for col in range(0, 2 * len(tile_acc), 8):
             with when(col < span.tokens):
                 pairs = [(tile_acc[col // 2 + i], tile_acc[col // 2 + i + 2]) for i in range(2)]

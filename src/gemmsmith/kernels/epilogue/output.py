@@ -23,7 +23,7 @@ from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access, Strided
 from gemmsmith.kernels.epilogue.monoids import State, monoid_of
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, minimum, otherwise, when
+from gemmsmith.lang import BOOL, I32, Arguments, DType, Index, Value, lift, otherwise, when
 from gemmsmith.lang.types import BYTE_FLOATS
 
 Runs: TypeAlias = list[list[Value]]  # the same run, for each accumulator or each output
@@ -133,8 +133,7 @@ class Arrays:
     def before(self, *, row: Value | None = None, col: Value | None = None) -> Arrays:
         """Return these arrays with the result's edge moved in to this row or column."""
         less = copy.copy(self)
-        less.rows = self.rows if row is None else minimum(self.rows, row)
-        less.cols = self.cols if col is None else minimum(self.cols, col)
+        less.rows, less.cols = self.rows if row is None else row, self.cols if col is None else col
         return less
 
     @property

@@ -6,7 +6,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.group_edges import cut_short, zero_the_rest
+from gemmsmith.kernels.epilogue.group_zeros import zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.grids.parts import Tile, TiledKernel, program
 from gemmsmith.kernels.operands.strided import Window, operand_arguments
@@ -29,7 +29,7 @@ def grid(args: Arguments, output: Output, tile: Tile, dtype: DType, threads: int
     group, start, stop, across = found
     has_tile, corner = number < groups.tiles, Place([group], start, across * tile.block_n)
     k = args.scalar("k", I32)
-    arrays, expert = cut_short(arrays, rows=stop), group - groups.first_chosen
+    arrays, expert = arrays.before(row=stop), group - groups.first_chosen
     return Window(arrays, corner, stop, arrays.cols, lang.lift(0), k, has_tile, [expert])
 
 

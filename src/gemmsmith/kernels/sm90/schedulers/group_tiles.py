@@ -16,7 +16,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
 from gemmsmith.core.problem import Matrix, Problem
 from gemmsmith.kernels import ceil_div
-from gemmsmith.kernels.epilogue.group_edges import zero_the_rest
+from gemmsmith.kernels.epilogue.group_zeros import zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.operands import gather
 from gemmsmith.kernels.operands.tma import CodeTile, Load, SmemTile

@@ -14,7 +14,6 @@ from typing import ClassVar
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels.epilogue.group_edges import cut_short
 from gemmsmith.kernels.epilogue.output import Arrays
 from gemmsmith.kernels.epilogue.store import SUBTILE_ROWS, OutputStore, SpareSlots
 from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
@@ -75,7 +74,7 @@ class RowsEpilogue(Staged):
     def bind(
         self, scheduler: Scheduler, mainloop: Mainloop, args: Arguments, arrays: Arrays, memory: Shared
     ) -> Epilogue:
-        warp = self.for_warp(mainloop, args, cut_short(arrays, rows=(end := Var(0))), memory, _EdgeStore)
+        warp = self.for_warp(mainloop, args, arrays.before(row=(end := Var(0))), memory, _EdgeStore)
         return _BoundRowsEpilogue(warp, mainloop, end)
 
 

@@ -185,6 +185,8 @@ class _BoundSplitKEpilogue(Epilogue):
         top, left = (corner.col, corner.row) if self.is_transposed else (corner.row, corner.col)
         ends = corner.row + s.rows, corner.col + block.columns if block.tiling.widths else None
         bottom, right = ends[::-1] if self.is_transposed else ends
+        bottom = None if bottom is None else lang.minimum(self.arrays.rows, bottom)
+        right = None if right is None else lang.minimum(self.arrays.cols, right)
         arrays = self.arrays.before(row=bottom, col=right)
         lowest = block.multicast.member(block.rank)
         ranks, runs = [lowest + i * apart for i in range(spec.split)], rows * cols // RUN

@@ -1,20 +1,11 @@
-"""The edges of a grouped product's result: the end of a group, and the zeros after the last group."""
+"""The zeros in a grouped product's result after the last group."""
 
 from __future__ import annotations
-
-import copy
 
 from gemmsmith import lang
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.lang import I32, I64, Value, loop
-
-
-def cut_short(arrays: Arrays, *, rows: Value | None = None, cols: Value | None = None) -> Arrays:
-    """Return the arrays with the result's edge at a group's end."""
-    arrays = copy.copy(arrays)
-    arrays.rows, arrays.cols = arrays.rows if rows is None else rows, arrays.cols if cols is None else cols
-    return arrays
 
 
 def zero_the_rest(arrays: Arrays, end: Value, threads: int, *, is_transposed: bool = False) -> None:
