@@ -28,7 +28,6 @@ from gemmsmith.planner.tiled import MOST_PARTS
 MOST_IN_CLUSTER = 8
 _PAIR = 2  # Pairs can fill any GPU, so no more blocks of a cluster split K where several clusters do.
 _FEWEST_K_TILES = 8  # of such a block
-_SCOUTED = 16  # one M in this many is priced in full, to find the candidates that bound the others' prices
 _FEW = 8  # candidates, which are quicker to build and to price than to read from the disk cache
 _MOST_SIZES = 8  # that one kernel's tile can have along one side
 _CHUNK = 4096  # elements that are priced together, so that their arrays stay in the processor's cache
@@ -192,9 +191,6 @@ class Search:
         entries = self._entries(ms)
         if branches and not (streams := self._traits(entries).is_stream_k > 0).all():
             entries = entries.where(~streams)  # with which each branch would take all the SMs
-        if len(ms) > _SCOUTED and not any(x.codes for x in self.forms.values()):
-            bounds = self._bounds(entries, ms, branches)
-            entries = entries.where(self._floors(entries, ms) <= bounds[entries.column])
         times = self._times(entries, ms)
         if branches:
             entries, times = self._grown(entries, times, ms, branches)
@@ -229,17 +225,6 @@ class Search:
         tied = np.flatnonzero(times == _least(times, entries.column, len(ms))[entries.column])
         tied = tied[np.lexsort((self._places(entries.where(tied)), entries.column[tied]))]
         return tied[np.unique(entries.column[tied], return_index=True)[1]]
-
-    def _bounds(self, entries: _Entries, ms: Array, branches: Sequence[int]) -> Array:
-        """Return for each M a price that its best can't exceed."""
-
-        def times(some: _Entries) -> Any:
-            return self._times(some, ms) * (self._slowdown(some, ms, branches) if branches else 1)
-
-        scouts, has_won = entries.where(entries.column % _SCOUTED == 0), np.zeros(len(self.menu), bool)
-        has_won[scouts.candidate[self._winners(scouts, times(scouts), ms)]] = True
-        likely = entries.where(has_won[entries.candidate])
-        return _least(times(likely), likely.column, len(ms))
 
     def _slowdown(self, entries: _Entries, ms: Array, branches: Sequence[int]) -> Any:
         """No tile spans two branches. Return their waves, over the whole product's."""
@@ -347,14 +332,6 @@ class Search:
         x, (rows, cols) = self._traits(entries), self._sides(entries, ms)
         return x, rows, work.tiles_of(x, rows, cols, self.problem)
 
-    def _floors(self, entries: _Entries, ms: Array) -> Any:
-        x, _, (_, _, tiles) = self._tiles(entries, ms)
-        types = next(iter(self.forms.values())).types
-        k_tiles = ceil_div(self.problem.k, x.block_k * x.split * entries.parts) * types.products
-        waves = tiles * entries.parts / x.room
-        k_tiles *= np.where(x.is_stream_k, waves, np.ceil(waves))
-        return hopper.floor_us(k_tiles, x.block_m * x.block_n, work.operand_rows(x), self.device.rates.hopper)
-
     def _times(self, entries: _Entries, ms: Array) -> Array:
         times, swaps = np.empty(len(entries.candidate)), self.menu.swaps[entries.candidate]
         for swap, problem in self.oriented.items():
@@ -401,8 +378,8 @@ class Prices:
             best = partial(search.best, ms, branches)
             if len(ms) == 1 or len(search.menu) <= _FEW:
                 return best().tolist()
-            menu = search.menu.traits.tobytes(), vars(device.rates.hopper), vars(device.rates.coded)
-            return saved(best, product.key, device, pins, branches, ms[0].item(), menu).tolist()
+            inputs = product.key, device, repr(device.rates), pins, branches, search.menu.traits.tobytes()
+            return saved(best, *inputs, ms[0].item()).tolist()
 
         self.table = Table[Sequence[float]](choose)  # of rows of `Search.best`
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,25 +18,23 @@ from gemmsmith.lang.types import F32, DType
 from gemmsmith.torch.weights import CodedWeight, PackedWeight, SparseWeight, Weight
 
 
-class Scheme(Protocol):
-    needs_finite: ClassVar[bool]
+class Scheme(ABC):
+    needs_finite: ClassVar[bool] = True
 
     def why_not(self, shape: Sequence[int]) -> str | None:
         """Return why a weight of this shape must stay dense, or None if it needn't."""
+        return None
 
+    @abstractmethod
     def store(self, dense: Any) -> Weight:
         """Return a module that holds a matrix or a stack. On the meta device it has only the shapes."""
 
 
 @dataclass(frozen=True)
-class _Codebooks:
+class _Codebooks(Scheme):
     bits: int
     group: int | None
     table: Any
-    needs_finite: ClassVar[bool] = True
-
-    def why_not(self, shape: Sequence[int]) -> str | None:
-        return None
 
     def store(self, dense: Any) -> Weight:
         if dense.is_meta:
@@ -45,12 +44,8 @@ class _Codebooks:
 
 
 @dataclass(frozen=True)
-class _Formats:
+class _Formats(Scheme):
     keywords: dict[str, Any]  # of `quantize`
-    needs_finite: ClassVar[bool] = True
-
-    def why_not(self, shape: Sequence[int]) -> str | None:
-        return None
 
     def store(self, dense: Any) -> Weight:
         if dense.is_meta:
@@ -64,7 +59,7 @@ class _Formats:
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class _Blocks(Scheme):
     sides: tuple[int, int]
     needs_finite: ClassVar[bool] = False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +11,20 @@ import torch
 from gemmsmith.autodiff.operations import Framework
 from gemmsmith.core.branches import flat_branches
 from gemmsmith.core.call import Spec
-from gemmsmith.core.shapes import branch_shapes
 from gemmsmith.frontends.torch.autograd import Node, wants_gradient
+from gemmsmith.frontends.torch.outs import into_outs
 from gemmsmith.runtime.binding import BoundPlan
 
 
 def one_by_one(framework: Framework, spec: Spec, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
     """Run each branch as a call of its own."""
-    outs = tensors[spec.outs[0] :] if spec.outs else ()
-    if outs:  # one of them may be a later branch's input
-        spec = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
+    if spec.outs:
+        return into_outs(partial(one_by_one, framework), spec, tensors, numbers)
     results = [
         framework.run(branch, [tensors[i] for i in slots], [numbers[i] for i in places])
         for branch, slots, places in flat_branches(spec)
     ]
-    if not outs:
-        return tuple(results)
-    branch_shapes(spec.with_outs(len(tensors) - len(outs), len(outs)).bind(tensors))
-    for out, x in zip(outs, results, strict=True):
-        out.copy_(x)
-    return None
+    return tuple(results)
 
 
 def with_gradients(

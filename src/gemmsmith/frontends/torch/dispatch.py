@@ -17,7 +17,6 @@ from gemmsmith.autodiff.batching import has_vectors, runner_as_matrices
 from gemmsmith.autodiff.derivative import refusal
 from gemmsmith.core.branches import has_different_widths
 from gemmsmith.core.call import Operand, Part, Spec
-from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import Conjugates
 from gemmsmith.frontends.torch import autograd, branches, operator, transforms
 from gemmsmith.frontends.torch.autocast import casts_for
@@ -25,6 +24,7 @@ from gemmsmith.frontends.torch.autograd import Node, Product, wants_gradient
 from gemmsmith.frontends.torch.flops import report_flops
 from gemmsmith.frontends.torch.guards import Recognizer, is_autocasting, mode_count, recognizer
 from gemmsmith.frontends.torch.mixed_types import promoted, promotion_for
+from gemmsmith.frontends.torch.outs import into_outs
 from gemmsmith.frontends.torch.subclasses import through_torch_function
 from gemmsmith.runtime import dispatch
 from gemmsmith.runtime.binding import BoundPlan
@@ -226,15 +226,4 @@ def _through_operator(spec: Spec, tensors: list[Any], numbers: Sequence[Any]) ->
         return operator.call_operator(spec, tensors, numbers)
     if wants_gradient(tensors):
         raise autograd.with_remedy(refusal("a product with `out=`"))
-    inputs, outs = tensors[: spec.outs[0]], tensors[spec.outs[0] :]
-    fresh = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
-    results = listed(operator.call_operator(fresh, inputs, numbers))
-    for out, x in zip(outs, results, strict=True):
-        if out.shape != x.shape:
-            output_shapes(spec.bind(tensors), checked=True)
-        out.copy_(x)
-    return None
-
-
-def listed(results: Any) -> list[Any]:
-    return list(results) if type(results) is tuple else [results]
+    return into_outs(operator.call_operator, spec, tensors, numbers)

@@ -18,7 +18,7 @@ from gemmsmith.arrays import library_of
 from gemmsmith.arrays.torch_tensors import native_dtype
 from gemmsmith.core.call import Spec
 from gemmsmith.frontends.torch import dispatch
-from gemmsmith.frontends.torch.guards import is_autocasting, mode_count, recognizer
+from gemmsmith.frontends.torch.guards import is_autocasting, is_traced, recognizer
 from gemmsmith.frontends.torch.operator import LIBRARY
 from gemmsmith.runtime import experts
 from gemmsmith.runtime.binding import BoundPlan
@@ -72,8 +72,7 @@ def _chain(layer: ExpertLayer, sort: experts.StepPlan, plans: Sequence[BoundPlan
 
 
 def is_watched(x: Any) -> bool:
-    is_traced = mode_count() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
-    return bool(is_traced or type(x) is not torch.Tensor or x.is_meta)
+    return bool(is_traced() or type(x) is not torch.Tensor or x.is_meta)
 
 
 def sort_by_expert(ids: Any, groups: int, max_sms: int | None) -> Any:

@@ -22,15 +22,22 @@ _PLAIN_KINDS = frozenset((torch.Tensor, torch.nn.Parameter))
 _BEYOND_ANY_OFFSET = 2**44  # in bytes. A higher address can't be that of a view of freed memory.
 
 
+def is_traced() -> bool:
+    """Return whether a dispatch mode, `torch.jit.trace` or `torch.func` is watching this thread's calls."""
+    return bool(mode_count() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def recognizer(tensors: Sequence[Any], written: Sequence[int]) -> Recognizer | None:
     """Return a recognizer for tensors like these. It holds no reference to them.
 
     Return None if the tensors or the thread's modes need more than a kernel launch.
     """
-    is_watched = mode_count() or _hides_lazy_views() or forward_ad._current_level >= 0
-    if is_watched or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        return None
-    if not all(map(_is_plain, tensors)):
+    if (
+        is_traced()
+        or _hides_lazy_views()
+        or forward_ad._current_level >= 0
+        or not all(map(_is_plain, tensors))
+    ):
         return None
     are_alike, alignments = guard_for(tensors), [x.data_ptr() & 15 for x in tensors]
     is_aligned = not any(alignments)

@@ -14,7 +14,6 @@ from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.dispatch import (
     PYTORCH,
     is_watched,
-    listed,
     plan_for,
     remember,
     run,
@@ -23,6 +22,7 @@ from gemmsmith.frontends.torch.dispatch import (
     signature_of,
 )
 from gemmsmith.frontends.torch.guards import is_autocasting, recognizer
+from gemmsmith.frontends.torch.outs import listed
 from gemmsmith.runtime.context import current
 
 _is_grad_enabled, _current_context = torch.is_grad_enabled, current.get

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from gemmsmith.autodiff.derivative import refusal
 from gemmsmith.autodiff.operations import Framework, Operations
 from gemmsmith.autodiff.rules import AnyDerivative, jvp, vjp
 from gemmsmith.core.call import Spec, formats_of
-from gemmsmith.core.reductions import output_shapes
 from gemmsmith.formats.structures import DualParts, LoweredFormat, SplitParts
 from gemmsmith.frontends.torch.autograd import as_in_forward_pass, derivative_for
+from gemmsmith.frontends.torch.outs import into_outs, listed
 from gemmsmith.runtime.context import Context, current
 
 
@@ -35,8 +36,8 @@ def run(framework: Framework, spec: Spec, tensors: list[Any], numbers: Sequence[
     forms = [form for x in spec.matrices for form in formats_of(x) if isinstance(form, LoweredFormat)]
     if kinds == {functorch.TransformType.Vmap}:
         _check_under_vmap(spec, forms)
-        if spec.outs:
-            return _into_outs(framework, spec, tensors, numbers)
+        if spec.outs:  # only PyTorch knows a batched one's layout
+            return into_outs(partial(run, framework), spec, tensors, numbers)
     elif spec.outs or spec.tile_epilogue:
         raise refusal("a product with `out=` or a tile epilogue, in forward mode or inside torch.func")
     elif forms:
@@ -60,23 +61,6 @@ def _check_under_vmap(spec: Spec, forms: Sequence[LoweredFormat]) -> None:
         )
 
 
-def _into_outs(framework: Framework, spec: Spec, tensors: list[Any], numbers: Sequence[Any]) -> None:
-    """Compute new results and copy them to the outs. Only PyTorch knows a batched `out`'s layout."""
-    output_shapes(spec.bind(tensors), checked=True)
-    inputs, outs = tensors[: spec.outs[0]], tensors[spec.outs[0] :]
-    fresh = spec._replace(outs=()).with_options(out_dtype=tuple([x.dtype for x in outs]))
-    with torch._C._DisableAutocast():
-        pairs = list(zip(outs, _as_tuple(run(framework, fresh, inputs, numbers)), strict=True))
-    is_batched = torch._C._functorch.is_batchedtensor
-    if any(is_batched(x) and not is_batched(out) for out, x in pairs):
-        raise ValueError(
-            "under `vmap` each sample has a result, and this `out` has room for one. Map over `out` too, or "
-            "leave it out."
-        )
-    for out, x in pairs:
-        out.copy_(x)
-
-
 @dataclass(frozen=True)
 class _Settings:
     """A call's settings. This isn't a tuple, since `torch.func` would flatten one."""
@@ -86,8 +70,8 @@ class _Settings:
     numbers: Sequence[Any]
     context: Context
 
-    def run(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        return _as_tuple(self.framework.run(self.spec, list(tensors), self.numbers))
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        return listed(self.framework.run(self.spec, list(tensors), self.numbers))
 
     def saved(self, derivative: AnyDerivative, tensors: Sequence[Any]) -> list[Any]:
         """Compute the values that the derivative reads. An outer transform must see how they were made."""
@@ -97,10 +81,6 @@ class _Settings:
             if count
             else []
         )
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if type(results) is tuple else (results,)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
@@ -150,9 +130,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         batched = {slot for slot, axis in enumerate(axes[1:]) if axis is not None}
         tensors = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(given, axes[1:], strict=True)]
         if can_batch(settings.spec, batched):
-            return _as_tuple(
-                run_batched(settings.framework, settings.spec, tensors, settings.numbers, batched)
-            ), 0
+            results = run_batched(settings.framework, settings.spec, tensors, settings.numbers, batched)
+            return tuple(listed(results)), 0
         if not info.batch_size:  # one call on zeros gives the results their shapes
             zeros = [x.new_zeros(x.shape[1:]) if slot in batched else x for slot, x in enumerate(tensors)]
             return tuple([x[None][:0] for x in settings.run(zeros)]), 0

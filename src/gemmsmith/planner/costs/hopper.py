@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from gemmsmith.backends.rates import Rates
 from gemmsmith.planner.costs.arithmetic import norm
 from gemmsmith.planner.costs.work import Count, Round, Work
@@ -38,11 +36,6 @@ def microseconds(count: Count, r: Rates) -> Any:
     least = r.least + r.least_block * full.blocks + r.least_stage * w.stages
     least += r.least_cleared_row * w.cleared_rows
     return norm(r.start_order, least, start + rounds + end) + adding
-
-
-def floor_us(k_tiles: Any, area: Any, operand_rows: Any, r: Rates) -> Any:
-    """Return a time that is quick to find and never above the price: that of the busiest SM's MMAs."""
-    return r.launch + k_tiles * np.maximum(r.mma * area, r.operand_row * operand_rows)
 
 
 def _round_us(w: Work, tiles: Round, step: Any, store: Any, r: Rates) -> Any:

@@ -194,11 +194,6 @@ def stream_k_rounds(clusters: Any, room: Any) -> Any:
     return np.minimum.reduce([Shares.of(clusters, room, np.minimum(x, room)).duration for x in TEAMS])
 
 
-def operand_rows(x: Traits) -> Any:
-    """Return the rows that a step's MMAs read from shared memory."""
-    return x.block_m / 64 * (64 + x.block_n)
-
-
 def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, device: Device) -> Count:
     """`parts` of K each have clusters of their own. `t` and `problem` give what all the elements share."""
     m, n, a_bytes, b_bytes, out_bytes, input_bytes = sizes
@@ -249,7 +244,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     a_rereads, b_rereads = a_bytes * np.log2(tile_cols), b_bytes * np.log2(tile_rows)
     work = Work(
         area=x.block_m * x.block_n,
-        operand_rows=operand_rows(x),
+        operand_rows=x.block_m / 64 * (64 + x.block_n),
         received_rows=loads.received,
         fetched_rows=loads.fetched,
         unshared_rows=loads.fetched - shared / 2,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +38,9 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         first, saved_dtype = tensors[0], None
         if torch.is_grad_enabled() and first.is_cuda:  # a simulation always fuses
             saved_dtype = torch.get_autocast_dtype("cuda") if is_autocasting() else first.dtype
+        dtypes = [x.dtype for x in tensors]
         return _rewritten(
-            module, forward, [x.dtype for x in tensors], guards, partial(_takes, first), saved_dtype
+            module, forward, dtypes, guards, lambda x: not x.is_left_to_pytorch(first), saved_dtype
         )
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,10 +63,6 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         return plan.function(*args)
 
     return fused
-
-
-def _takes(x: Any, layer: Any) -> bool:
-    return not layer.is_left_to_pytorch(x)
 
 
 def _rewritten(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.frontends.torch.guards import mode_count
+from gemmsmith.frontends.torch.guards import is_traced
 from gemmsmith.torch.fusion.guards import Guards
 from gemmsmith.torch.fusion.logits import Head, is_worth_fusing
 from gemmsmith.torch.fusion.plans import place_of
@@ -65,9 +65,8 @@ def _head_of(model: Any) -> Any:
 
 def _deferred_head(layer: Any, x: Any) -> Head | None:
     place, weight, bias = place_of(x), layer.operand(), layer.bias
-    is_watched = mode_count() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     has_tangents = torch.autograd.forward_ad._current_level >= 0
-    if place is None or is_watched or has_tangents or layer.is_left_to_pytorch(x) or layer.batch_invariant:
+    if place is None or is_traced() or has_tangents or layer.is_left_to_pytorch(x) or layer.batch_invariant:
         return None
     is_stored = isinstance(layer, Stored)
     if getattr(weight, "activations", None) or not (is_stored or type(weight) is torch.nn.Parameter):
