@@ -101,10 +101,15 @@ def test_a_nearest_centre_of_few_dimensions_is_one_launch(shape, dtype):
 
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_ragged_rows_are_multicast(target, axis):
+    def nearest(acc):
+        return acc.argmin(axis)
+
+    large = [np.empty((size, 40), BF16) for size in (10_007, 333)[:: 1 if axis == -1 else -1]]
+    params = gs.explain(large[0], large[1].T, epilogue=nearest, device="sm_90").params
+    assert params.cluster_m > 1
     x, w = integers((150, 40)), integers((141, 40), seed=1)
-    found = gs.linear(target.input(x), target.input(w), epilogue=lambda acc: acc.argmin(axis))
+    found = gs.linear(target.input(x), target.input(w), epilogue=nearest, params=params)
     check_reduction(target.result(found), "argmin", product(x, w.T), axis)
-    assert gs.explain(x, w.T, epilogue=lambda acc: acc.argmin(axis), device="sm_90").params.cluster_m == 2
 
 
 def test_refusals():

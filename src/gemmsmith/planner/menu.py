@@ -182,9 +182,10 @@ PING_PONG = (
     TileConfig("ping_pong", 64, 256, cluster_m=2),
 )
 
-# Also these, for reductions. The first leaves registers to find an index, and the others suit few centres.
+# Also these, for reductions. The first leaves registers to find an index, and the others suit small products.
 REDUCING = (
     TileConfig("ping_pong", 128, 160, cluster_m=2),
+    TileConfig("ping_pong", 64, 128, cluster_m=4),
     *(TileConfig("ping_pong", 128, n) for n in (32, 16)),
 )
 
