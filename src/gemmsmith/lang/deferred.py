@@ -8,7 +8,8 @@ from __future__ import annotations
 import dataclasses
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -79,3 +80,11 @@ def defer(
     if spec := spec_of((kernel, name, threads, blocks_per_multiprocessor)):
         return DeferredProgram(spec, name, threads, blocks_per_multiprocessor)
     return trace(kernel, name, threads=threads, blocks_per_multiprocessor=blocks_per_multiprocessor)
+
+
+@cache
+def program_of(
+    kernel: Callable[..., None], *settings: Hashable, name: str, threads: int, blocks_per_sm: int = 1
+) -> Program:
+    """Defer `kernel(*settings, args)`. Equal calls give the same Program, so it is loaded only once."""
+    return defer(partial(kernel, *settings), name, threads=threads, blocks_per_multiprocessor=blocks_per_sm)

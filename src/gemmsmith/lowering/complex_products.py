@@ -23,8 +23,7 @@ from gemmsmith.planner import split_precision
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.schedule import Plan
 
-_FP64_TENSOR_CORES = "sm_80", "sm_90", "sm_100"
-_LEAST_SPLIT_SIDE, _LEAST_SPLIT_TERMS = 192, 2**28
+_LEAST_SPLIT_SIDE = 192  # with a shorter side, the copy into a real product costs more than splitting saves
 _SCATTERED = 8  # storing an element's parts one at a time costs as much as copying this many parts
 
 
@@ -46,7 +45,7 @@ class ComplexProduct:
             self._by_planes()
         elif not (a.is_complex and b.is_complex):
             self._real_by_complex()
-        elif self._loses_by_halves() or self._loses_by_residues():
+        elif self._loses_by_splitting():
             replace(self, call=self.call.with_options(precision=None)).add()
         elif self._is_read_in_place():
             operator = Part(complex_operator(a.conjugated, b.conjugated))
@@ -93,20 +92,10 @@ class ComplexProduct:
         last = self._last_call(a, (b,), ("acc0",) * (2 * len(self.bs))).with_options(reads_operands=False)
         self.program.multiply(in_pairs(last, pair_places(self.arrays), pair_places(self.outs)))
 
-    def _loses_by_halves(self) -> bool:
-        """Return whether the copies that `precision="split"` needs would cost more than it saves."""
+    def _loses_by_splitting(self) -> bool:
+        """Return whether `precision="split"` would gain nothing in the real product that this becomes."""
         a, b, options, gpu = self.a, self.bs[0], self.call.options, self.program.gpu
-        if options.precision != "split" or a.dtype != F32 or options.params or gpu is None:
-            return False
-        if min(len(a.shape), len(b.shape)) == 1 or gpu.architecture not in _FP64_TENSOR_CORES:
-            return True  # the other GPUs' fp16 is too little faster than their float32
-        terms: int = math.prod(self.outs[0].shape) * a.shape[-1]
-        return min(*a.shape[-2:], b.shape[-1]) < _LEAST_SPLIT_SIDE or terms < _LEAST_SPLIT_TERMS
-
-    def _loses_by_residues(self) -> bool:
-        """Return whether the real product that complex128 becomes would use no residues."""
-        a, b, options, gpu = self.a, self.bs[0], self.call.options, self.program.gpu
-        if options.precision != "split" or a.dtype != F64 or options.params:
+        if options.precision != "split" or a.dtype not in (F32, F64) or options.params:
             return False
         if gpu is None or min(len(a.shape), len(b.shape)) == 1:
             return True
@@ -114,10 +103,10 @@ class ComplexProduct:
         if min(m, n, k) < _LEAST_SPLIT_SIDE:
             return True
         left, right, out = (
-            Matrix(slot, F64, (math.prod(batch), rows, cols), (rows * cols, cols, 1))
+            Matrix(slot, a.dtype, (math.prod(batch), rows, cols), (rows * cols, cols, 1))
             for slot, (rows, cols) in enumerate([(m, 2 * k), (2 * k, 2 * n), (m, 2 * n)])
         )
-        real = Problem(left, (right,), Result.of_sums([out]), 3, F64, max_sms=options.max_sms)
+        real = Problem(left, (right,), Result.of_sums([out]), 3, a.dtype, max_sms=options.max_sms)
         return not split_precision.is_worth_it(real, gpu, NO_PINS, lambda x: Plan(x, gpu, NO_PINS).choice)
 
     def _is_read_in_place(self) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import partial, reduce
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch
@@ -28,7 +28,6 @@ from gemmsmith.lang import (
     U32,
     Arguments,
     DType,
-    Program,
     Value,
     Var,
     loop,
@@ -36,7 +35,7 @@ from gemmsmith.lang import (
     when,
     where,
 )
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang.deferred import program_of
 
 _RUN = 8  # neighbours that a thread moves at once
 _MOST_RUNS = 4  # that a thread holds
@@ -69,12 +68,8 @@ def launch(source: View, codes: View, scales: View, span: int) -> Launch:
     arguments |= {"k": k, "span": span, "teams": teams, "step": x.strides[-1], "pitch": pitch // 4}
     arguments |= Divisor.arguments("spans", scales.shape[-1]) | {"scale_pitch": scales.strides[-2]}
     arguments |= batches.size_arguments(x) | batches.stride_arguments("x", x)
-    return Launch(_program(kernel), ceil_div(teams * team, THREADS), arguments)
-
-
-@cache
-def _program(kernel: _Kernel) -> Program:
-    return defer(partial(quantize, kernel), f"quantize_{kernel.dtype.name}_to_fp8", threads=THREADS)
+    program = program_of(quantize, kernel, name=f"quantize_{kernel.dtype.name}_to_fp8", threads=THREADS)
+    return Launch(program, ceil_div(teams * team, THREADS), arguments)
 
 
 def quantize(kernel: _Kernel, args: Arguments) -> None:

@@ -6,7 +6,6 @@ A block reads one row, and puts the elements in their places in shared memory, s
 from __future__ import annotations
 
 import math
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -21,8 +20,8 @@ from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.runs import load_run, store_run
 from gemmsmith.kernels.schedulers.groups import LANES, Groups
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import I32, I64, U32, Arguments, DType, Program, Value, Var, loop, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, I64, U32, Arguments, DType, Value, Var, loop, when, where
+from gemmsmith.lang.deferred import program_of
 
 _MOST_THREADS, _AT_ONCE = 512, 2  # each thread has this many runs in flight
 _MOST_COLUMNS = 2**14  # that a block writes
@@ -57,12 +56,8 @@ def launch(source: Matrix, places: Matrix, target: Matrix, offsets: Matrix | Non
         else 1
     )
     form = _Form(Access.of(source, run), len(source.shape) - 2, width, offsets.dtype if offsets else None)
-    return Launch(_program(form), source.batches * source.rows * parts, arguments)
-
-
-@cache
-def _program(form: _Form) -> Program:
-    return defer(partial(reorder, form), "reorder_columns", threads=form.threads)
+    program = program_of(reorder, form, name="reorder_columns", threads=form.threads)
+    return Launch(program, source.batches * source.rows * parts, arguments)
 
 
 def _group_of(row: Value, args: Arguments, dtype: DType) -> Value:

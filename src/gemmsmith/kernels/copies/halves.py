@@ -23,7 +23,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import reduce
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
@@ -32,8 +32,8 @@ from gemmsmith.kernels import batches, ceil_div, round_up
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.copies.teams import THREADS, over_team, team_for
 from gemmsmith.kernels.division import Divisor
-from gemmsmith.lang import F16, F32, I32, I64, Arguments, Program, Value, Var, loop, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F16, F32, I32, I64, Arguments, Value, Var, loop, when, where
+from gemmsmith.lang.deferred import program_of
 
 LEAST_K = 64  # below this, the bound is too tight for tensor cores
 RUN = 8  # neighbours that a thread takes at once
@@ -82,12 +82,8 @@ def launch(x: Matrix, halves: Matrix, scales: Region, margins: Region) -> Launch
         arguments |= batches.stride_arguments(name, y)
     arguments |= {"tiny": max(4 / x.cols, _LEAST_NORMAL), "need": _LARGE_FOR_TINY / x.cols}
     arguments |= Divisor.arguments("matrix_blocks", blocks) | batches.size_arguments(x)
-    return Launch(_program(kernel), x.batches * blocks, arguments)
-
-
-@cache
-def _program(kernel: _Kernel) -> Program:
-    return defer(partial(split, kernel), "split_into_halves", threads=THREADS)
+    program = program_of(split, kernel, name="split_into_halves", threads=THREADS)
+    return Launch(program, x.batches * blocks, arguments)
 
 
 def split(kernel: _Kernel, args: Arguments) -> None:
@@ -166,12 +162,8 @@ def check_launch(margins: Sequence[Region], k: int, flag: Region) -> Launch:
     arguments: dict[str, Argument] = {"k": k, "flag": flag}
     for i, x in enumerate(margins):
         arguments |= {f"margins_{i}": x, f"count_{i}": x.shape[0]}
-    return Launch(_check_program(len(margins)), 1, arguments)
-
-
-@cache
-def _check_program(operands: int) -> Program:
-    return defer(partial(check, operands), "check_halves", threads=THREADS)
+    program = program_of(check, len(margins), name="check_halves", threads=THREADS)
+    return Launch(program, 1, arguments)
 
 
 def check(operands: int, args: Arguments) -> None:

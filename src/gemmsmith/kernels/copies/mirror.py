@@ -7,7 +7,6 @@ imaginary parts, and clears those on the diagonal.
 from __future__ import annotations
 
 import math
-from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,8 @@ from gemmsmith.kernels import batches
 from gemmsmith.kernels.batches import Batches
 from gemmsmith.kernels.runs import load_run, store_run
 from gemmsmith.kernels.schedulers.tile_order import RasterOrder, Tiles
-from gemmsmith.lang import I32, I64, Arguments, DType, Program, Value, otherwise, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, I64, Arguments, DType, Value, otherwise, when
+from gemmsmith.lang.deferred import program_of
 
 _THREADS, _GROUP = 256, 8
 
@@ -50,12 +49,8 @@ def launch(x: Matrix, planes: int, *, conjugates: bool) -> Launch:
     words = Region(x.slot, form.word, (*x.shape, planes), (*(step * planes for step in x.strides), 1))
     arguments = {"x": words, "size": x.rows, "down": down, "across": across, **tiles.arguments(_GROUP)}
     arguments |= batches.stride_arguments("x", x) | batches.size_arguments(x)
-    return Launch(_program(form), x.batches * tiles.count, arguments)
-
-
-@cache
-def _program(form: _Form) -> Program:
-    return defer(partial(mirror, form), "mirror", threads=_THREADS)
+    program = program_of(mirror, form, name="mirror", threads=_THREADS)
+    return Launch(program, x.batches * tiles.count, arguments)
 
 
 def mirror(form: _Form, args: Arguments) -> None:

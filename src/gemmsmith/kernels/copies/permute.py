@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -19,8 +18,8 @@ from gemmsmith.core.problem import VECTOR_BYTES
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.runs import load_run, store_run
-from gemmsmith.lang import I32, I64, U8, U16, U32, U64, Arguments, DType, Program, Value, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, I64, U8, U16, U32, U64, Arguments, DType, Value, when
+from gemmsmith.lang.deferred import program_of
 
 _THREAD_BITS = 8
 _LONGEST_SIDE = 8  # of a square, or one of bytes would fill the registers
@@ -84,7 +83,8 @@ def launch(axes: Sequence[Axis], itemsize: int, alignments: tuple[int, int]) -> 
     arguments |= {"lane_bits": lane_bits, "down_bits": down_bits}
     arguments |= Divisor.arguments("blocks_across", blocks_across)
     arguments |= _Group.arguments("across", across) | _Group.arguments("down", down)
-    return Launch(_program(form), blocks_across * ceil_div(height, 1 << down_bits), arguments)
+    program = program_of(permute, form, name="permute", threads=1 << _THREAD_BITS)
+    return Launch(program, blocks_across * ceil_div(height, 1 << down_bits), arguments)
 
 
 def _cells(axes: Sequence[Axis]) -> int:
@@ -155,11 +155,6 @@ class _Group:
             )
             for steps, x in zip(self.strides, starts, strict=True)
         ]
-
-
-@cache
-def _program(form: _Form) -> Program:
-    return defer(partial(permute, form), "permute", threads=1 << _THREAD_BITS)
 
 
 def permute(form: _Form, args: Arguments) -> None:

@@ -7,7 +7,6 @@ the error. Those of a row of zeros are 255, since it has no error.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
@@ -20,8 +19,8 @@ from gemmsmith.kernels.epilogue.elementwise import COPY
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.epilogue.row_scales import FRACTION_BITS, is_scalable, power_of_two, scale_exponent
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
-from gemmsmith.lang import F64, I64, U8, U32, U64, Arguments, Program, Value, lift, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F64, I64, U8, U32, U64, Arguments, Value, lift, when, where
+from gemmsmith.lang.deferred import program_of
 
 RUN = 8  # neighbours along K that one thread takes
 _THREADS = 256
@@ -55,15 +54,9 @@ def launch(source: Matrix, squares: Matrix, planes: Matrix, magnitudes: Matrix, 
         "per_unit": 1 / moduli.magnitude_unit(source.cols),
         "table": table,
     }
-    program = _program(Output.of(result, reads=RUN, writes=RUN), lanes)
+    output = Output.of(result, reads=RUN, writes=RUN)
+    program = program_of(convert, output, lanes, name="pack_residues", threads=_THREADS, blocks_per_sm=4)
     return Launch(program, source.batches * down * across, arguments)
-
-
-@cache
-def _program(output: Output, lanes: int) -> Program:
-    return defer(
-        partial(convert, output, lanes), "pack_residues", threads=_THREADS, blocks_per_multiprocessor=4
-    )
 
 
 def convert(output: Output, lanes: int, args: Arguments) -> None:

@@ -7,7 +7,6 @@ words of rows in its registers. Only words pass through shared memory.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
@@ -17,8 +16,8 @@ from gemmsmith.kernels.epilogue.elementwise import COPY
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.runs import load_run
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
-from gemmsmith.lang import I32, U32, Arguments, Program, Value
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, U32, Arguments, Value
+from gemmsmith.lang.deferred import program_of
 
 _WORD = U32.itemsize
 _RUN = VECTOR_BYTES // _WORD  # words in an access
@@ -55,13 +54,9 @@ def launch(source: Matrix, target: Matrix) -> Launch:
         "lines": lines.rows,
         "line_words": lines.cols,
     }
-    program = _program(Output.of(result, reads=_RUN, writes=_RUN), per_word)
+    output = Output.of(result, reads=_RUN, writes=_RUN)
+    program = program_of(transpose, output, per_word, name="pack_transposed", threads=_THREADS)
     return Launch(program, source.batches * down * across, arguments)
-
-
-@cache
-def _program(output: Output, per_word: int) -> Program:
-    return defer(partial(transpose, output, per_word), "pack_transposed", threads=_THREADS)
 
 
 def transpose(output: Output, per_word: int, args: Arguments) -> None:

@@ -5,8 +5,6 @@ The elementwise kernel can't do that, since it doesn't know which group a token 
 
 from __future__ import annotations
 
-from functools import cache, partial
-
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Matrix, Result
@@ -15,8 +13,8 @@ from gemmsmith.kernels.epilogue.group_zeros import zero_the_rest
 from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.schedulers.groups import Groups
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import Arguments, DType, Program, Var, loop
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import Arguments, DType, Var, loop
+from gemmsmith.lang.deferred import program_of
 
 _THREADS, _ROW_THREADS, _BLOCKS_PER_SM = 256, 32, 8
 _ROWS, _RUN = 4, 4  # Each thread takes this many rows, and this many neighbours in each.
@@ -27,13 +25,9 @@ def launch(result: Result, offsets: Matrix, zeros: int, sms: int) -> Launch:
     """The epilogue gets `zeros` accumulators of zero after the stored ones."""
     tokens, across = result.out.rows, ceil_div(result.out.cols, _TILE_COLS)
     blocks = min(_BLOCKS_PER_SM * sms, across * tokens)
-    program = _program(Output.of(result, reads=_RUN, writes=_RUN), zeros, offsets.dtype)
+    output = Output.of(result, reads=_RUN, writes=_RUN)
+    program = program_of(_kernel, output, zeros, offsets.dtype, name="grouped_elementwise", threads=_THREADS)
     return Launch(program, blocks, Output.arguments(result) | Groups.arguments(offsets, tokens, across))
-
-
-@cache
-def _program(output: Output, zeros: int, offsets_dtype: DType) -> Program:
-    return defer(partial(_kernel, output, zeros, offsets_dtype), "grouped_elementwise", threads=_THREADS)
 
 
 def _kernel(output: Output, zeros: int, offsets_dtype: DType, args: Arguments) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
@@ -16,8 +15,8 @@ from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Result
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.elementwise import ROWS, THREADS, spread, thread_cursor
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.lang import Arguments, Program, Value, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import Arguments, Value, when
+from gemmsmith.lang.deferred import program_of
 
 _Pairs = tuple[tuple[int, int], ...]  # for each pair, its first array's index and the vector's length
 
@@ -44,12 +43,8 @@ def launch(result: Result, operands: Sequence[int], outs: Sequence[int], zeros: 
     reads = pairs(operands, result.operands, [f"x{i}" for i in range(len(result.operands))])
     writes = pairs(outs, result.outs, [f"out{i or ''}" for i in range(len(result.outs))])
     blocks, grid = spread(out, out.cols, run)
-    return Launch(_program(output, run, zeros, reads, writes), blocks, arguments | grid)
-
-
-@cache
-def _program(output: Output, run: int, zeros: int, reads: _Pairs, writes: _Pairs) -> Program:
-    return defer(partial(interleaved, output, run, zeros, reads, writes), "interleaved", threads=THREADS)
+    program = program_of(interleaved, output, run, zeros, reads, writes, name="interleaved", threads=THREADS)
+    return Launch(program, blocks, arguments | grid)
 
 
 def interleaved(output: Output, run: int, zeros: int, reads: _Pairs, writes: _Pairs, args: Arguments) -> None:

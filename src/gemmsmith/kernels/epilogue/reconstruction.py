@@ -7,7 +7,6 @@ have 110 bits, so each is cut into three limbs, whose sums float64 holds exactly
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -17,8 +16,8 @@ from gemmsmith.core.problem import Matrix, Result
 from gemmsmith.kernels.epilogue.elementwise import THREADS, spread, thread_cursor
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.row_scales import power_of_two, scale_exponent
-from gemmsmith.lang import F64, I64, Arguments, Program, Value, lift
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F64, I64, Arguments, Value, lift
+from gemmsmith.lang.deferred import program_of
 
 _RUN = 4  # neighbours that one thread takes
 _LIMB_BITS, _LIMBS = 37, 3
@@ -44,12 +43,8 @@ def launch(result: Result, accumulators: Sequence[Residues]) -> Launch:
     output = Output.of(result, reads=_RUN, writes=_RUN)
     arguments: dict[str, Argument] = {**output.arguments(result), **grid, **planes}
     arguments["plane_stride"] = accumulators[0].planes.strides[0]
-    return Launch(_program(output, len(accumulators)), blocks, arguments)
-
-
-@cache
-def _program(output: Output, count: int) -> Program:
-    return defer(partial(reconstruct, output, count), "from_residues", threads=THREADS)
+    program = program_of(reconstruct, output, len(accumulators), name="from_residues", threads=THREADS)
+    return Launch(program, blocks, arguments)
 
 
 def reconstruct(output: Output, count: int, args: Arguments) -> None:

@@ -7,7 +7,6 @@ later launch combines.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -19,8 +18,8 @@ from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access, Strided
 from gemmsmith.kernels.epilogue.monoids import Monoid, State, monoid_of
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
-from gemmsmith.lang import I32, Arguments, DType, Program, Value, Var, loop, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, Arguments, DType, Value, Var, loop, when, where
+from gemmsmith.lang.deferred import program_of
 
 _THREAD_BITS = 8
 _THREADS = 1 << _THREAD_BITS
@@ -78,12 +77,8 @@ def launch(
         reducing._replace(axis=-1, partials=()), read, written, reads_states, spans > 1, len(x.shape) - 2
     )
     grid = row_by_row(down, spans) | batches.size_arguments(x)
-    return Launch(_program(kernel), x.batches * down * spans, {**arguments, **matrices, **grid})
-
-
-@cache
-def _program(kernel: _Kernel) -> Program:
-    return defer(partial(reduce_rows, kernel), f"reduce_{kernel.reducing.kind}", threads=_THREADS)
+    program = program_of(reduce_rows, kernel, name=f"reduce_{kernel.reducing.kind}", threads=_THREADS)
+    return Launch(program, x.batches * down * spans, {**arguments, **matrices, **grid})
 
 
 def reduce_rows(kernel: _Kernel, args: Arguments) -> None:

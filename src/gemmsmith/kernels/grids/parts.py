@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any, Literal, Protocol, TypeAlias
 
 from gemmsmith.backends.interface import Argument, Launch
@@ -17,7 +16,7 @@ from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.tile_reduction import WarpLayout
 from gemmsmith.kernels.operands.strided import Window
 from gemmsmith.lang import Arguments, Program, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang.deferred import program_of
 
 # Where a tile may end: only at the result's edge, at any row, or at the last row and column of any block.
 Edges: TypeAlias = Literal["result", "groups", "blocks"]
@@ -76,16 +75,11 @@ class Body:
     parts: tuple[Any, ...]
 
 
-@cache
 def program(body: Body, prefix: str, grid: Callable[..., Window], *settings: Any) -> Program:
     """`grid` takes the kernel's arguments, its output, its tile, and then the settings."""
-    kernel = body.kernel
-    return defer(
-        partial(_kernel, body, grid, settings),
-        f"{prefix}{body.name}_{kernel.block_m}x{kernel.block_n}",
-        threads=body.threads,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
+    tile, blocks = body.kernel, body.kernel.blocks_per_multiprocessor
+    name = f"{prefix}{body.name}_{tile.block_m}x{tile.block_n}"
+    return program_of(_kernel, body, grid, settings, name=name, threads=body.threads, blocks_per_sm=blocks)
 
 
 def _kernel(body: Body, grid: Callable[..., Window], settings: tuple[Any, ...], args: Arguments) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -23,8 +22,8 @@ from gemmsmith.kernels.operands.strided import Operand, Window
 from gemmsmith.kernels.runs import load_run, load_shared_run
 from gemmsmith.kernels.schedulers.tile_order import Place, place_row_by_row, row_by_row
 from gemmsmith.kernels.simt.thread_tile import widest_vector
-from gemmsmith.lang import I32, Arguments, DType, Program, Shared, Value, Var, lift, loop, otherwise, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, Arguments, DType, Shared, Value, Var, lift, loop, otherwise, when
+from gemmsmith.lang.deferred import program_of
 
 THREADS = 128
 RUN = 8  # columns that a thread takes together
@@ -61,13 +60,9 @@ def launch(height: int, lanes: int, span: int, problem: Problem) -> Launch:
     if problem.k:
         arguments |= Operand.arguments("a", a) | Operand.arguments("b", b)
     kernel = _Kernel(height, problem.k, working_dtype(problem.sum_dtype), _Side.of(a), _Side.of(b), output)
-    return Launch(_program(kernel), problem.a.batches * down * across, arguments)
-
-
-@cache
-def _program(kernel: _Kernel) -> Program:
-    name = f"short_k_{kernel.a.dtype.name}_{kernel.height}x{kernel.k}"
-    return defer(partial(reduce_rows, kernel), name, threads=THREADS)
+    name = f"short_k_{a.dtype.name}_{height}x{problem.k}"
+    program = program_of(reduce_rows, kernel, name=name, threads=THREADS)
+    return Launch(program, problem.a.batches * down * across, arguments)
 
 
 def reduce_rows(kernel: _Kernel, args: Arguments) -> None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -22,8 +21,8 @@ from gemmsmith.kernels.epilogue.output import Arrays, Cursor, Output
 from gemmsmith.kernels.runs import load_run, load_shared_run, store_run
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
-from gemmsmith.lang import I32, I64, Arguments, Program, Shared, Value, loop, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, I64, Arguments, Shared, Value, loop, when
+from gemmsmith.lang.deferred import program_of
 
 PADDING_BYTES = 10 * VECTOR_BYTES  # Each range in shared memory is rounded out to whole vectors.
 _MOST_STORED = 8  # neighbours that a thread stores together
@@ -87,7 +86,9 @@ class Small:
         a, b = (x.alignment // y.real_dtype.itemsize for x, y in ((problem.a, tile.a), (problem.b, tile.b)))
         output = Output.of(result, reads=stored, writes=stored)
         staged = math.gcd(n, self.width, VECTOR_BYTES // tile.dtype.itemsize)
-        program = _program(self, Compiled(tile, (a, b), output, flat is not None, stored, staged))
+        compiled = Compiled(tile, (a, b), output, flat is not None, stored, staged)
+        name, blocks = f"small_{tile.a.dtype.name}_{self.height}x{self.width}", self.blocks_per_multiprocessor
+        program = program_of(gemm, self, compiled, name=name, threads=self.threads, blocks_per_sm=blocks)
         return Launch(program, ceil_div(problem.a.batches, run.matrices) * runs_per_matrix, arguments)
 
 
@@ -119,16 +120,6 @@ def _as_one_row(result: Result) -> Result | None:
         if x.indexing or any(size > 1 and stride != count * step_of(x) for size, stride, count in pairs):
             return None
     return result.map(lambda x: x.viewed((1, 1, total), (0, 0, step_of(x))))
-
-
-@cache
-def _program(kernel: Small, compiled: Compiled) -> Program:
-    return defer(
-        partial(gemm, kernel, compiled),
-        f"small_{compiled.tile.a.dtype.name}_{kernel.height}x{kernel.width}",
-        threads=kernel.threads,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
 
 
 class _Block:

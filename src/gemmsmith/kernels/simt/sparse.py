@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -21,8 +20,8 @@ from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.simt.operands import THREADS, Side
 from gemmsmith.kernels.simt.portable import Accumulators, DoubleBuffer, Portable, ThreadPlace
 from gemmsmith.kernels.simt.sparse_operands import Copier, Line, LineOrder, SeekingLoader
-from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Shared, Value, Var, loop, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F32, I32, I64, Arguments, DType, Shared, Value, Var, loop, when
+from gemmsmith.lang.deferred import program_of
 
 _WARPS = THREADS // 32
 
@@ -69,7 +68,12 @@ class SparsePortable:
         }
         is_ragged = problem.k % width != 0 or (self.copies_b and problem.n % self.block_n != 0)
         form = _Form(a, b, output, is_transposed, height, width, is_ragged)
-        return Launch(_program(self, form), order.blocks, arguments)
+        name, blocks = (
+            f"sparse_portable_{a.dtype.name}_{self.block_m}x{self.block_n}",
+            self.blocks_per_multiprocessor,
+        )
+        program = program_of(gemm, self, form, name=name, threads=THREADS, blocks_per_sm=blocks)
+        return Launch(program, order.blocks, arguments)
 
 
 class _Form(NamedTuple):
@@ -80,16 +84,6 @@ class _Form(NamedTuple):
     height: int  # of the matrix's blocks
     width: int
     is_ragged: bool  # K ends within a block, or a copied b within a tile
-
-
-@cache
-def _program(kernel: SparsePortable, form: _Form) -> Program:
-    return defer(
-        partial(gemm, kernel, form),
-        f"sparse_portable_{form.a.dtype.name}_{kernel.block_m}x{kernel.block_n}",
-        threads=THREADS,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
 
 
 def gemm(kernel: SparsePortable, form: _Form, args: Arguments) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -19,8 +18,8 @@ from gemmsmith.kernels.grids import dense
 from gemmsmith.kernels.operands.strided import Operand
 from gemmsmith.kernels.runs import load_shared_run
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.lang import Arguments, DType, Program, Registers, Value, loop
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import Arguments, DType, Registers, Value, loop
+from gemmsmith.lang.deferred import program_of
 
 _THREADS = 128
 _SIDE = 4  # of the square of sums that a thread has
@@ -51,15 +50,11 @@ def launch(problem: Problem, of_result: Sequence[Matrix], span: int) -> Launch:
         for i, x in enumerate(group):
             arguments |= Operand.arguments(f"{name}{i}", x)
     inputs = tuple([tuple([_Input(x.dtype, x.is_column_major) for x in group]) for group in groups])
-    program = _program(problem.operator, inputs, Output.of(result, reads=_SIDE, writes=_SIDE))
+    output = Output.of(result, reads=_SIDE, writes=_SIDE)
+    program = program_of(term_sums, problem.operator, inputs, output, name="term_sums", threads=_THREADS)
     return dense.launch(
         program, TILING, problem.with_matrices(problem.a, problem.bs, result), span, 1, **arguments
     )
-
-
-@cache
-def _program(operator: TermSumOperator, inputs: tuple[tuple[_Input, ...], ...], output: Output) -> Program:
-    return defer(partial(term_sums, operator, inputs, output), "term_sums", threads=_THREADS)
 
 
 class _Tile:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from gemmsmith import lang
@@ -25,7 +25,7 @@ from gemmsmith.kernels.schedulers.tile_order import Place, RasterOrder
 from gemmsmith.kernels.simt.lane_sums import MOST_TASKS, THREADS, Lanes
 from gemmsmith.kernels.simt.thread_tile import Accumulators, Reading, Rows, ThreadTile
 from gemmsmith.lang import I32, I64, Arguments, DType, Index, Program, Value, loop, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang.deferred import program_of
 
 
 class Sharing(NamedTuple):
@@ -97,14 +97,9 @@ def _grid(problem: Problem, tile: ThreadTile, sharing: Sharing, band: int) -> tu
     }
 
 
-@cache
 def _program(kernel: Callable[..., None], blocks: int, tile: ThreadTile, *settings: Any) -> Program:
-    return defer(
-        partial(kernel, tile, *settings),
-        f"thin_{tile.a.dtype.name}_{tile.height}x{tile.width}",
-        threads=THREADS,
-        blocks_per_multiprocessor=blocks,
-    )
+    name = f"thin_{tile.a.dtype.name}_{tile.height}x{tile.width}"
+    return program_of(kernel, tile, *settings, name=name, threads=THREADS, blocks_per_sm=blocks)
 
 
 class _Thread:

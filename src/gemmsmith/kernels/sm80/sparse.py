@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
-
 from gemmsmith import lang
 from gemmsmith.backends.interface import Launch
 from gemmsmith.core.problem import Problem
@@ -14,8 +12,8 @@ from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.accumulators import Accumulators
 from gemmsmith.kernels.sm80.mma import Mma, Stages
 from gemmsmith.kernels.sm80.operands import Copier, Layout, Side
-from gemmsmith.lang import I32, I64, Arguments, Global, Program, Shared, Value, Var, loop, when
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import I32, I64, Arguments, Global, Shared, Value, Var, loop, when
+from gemmsmith.lang.deferred import program_of
 
 _RUN = 8  # values in a copy
 
@@ -24,7 +22,10 @@ def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
     """The bands must have a block for each tile."""
     a = Side(problem.a.dtype, kernel.block_m, not problem.a.is_transposed, False)
     b = Side.of(problem.b.transposed(), kernel.block_n)
-    program = _program(kernel, a, b, Output.of(problem.result, reads=4, writes=4), block_of(problem.a)[1])
+    block_cols, blocks = block_of(problem.a)[1], kernel.blocks_per_multiprocessor
+    settings = kernel, a, b, Output.of(problem.result, reads=4, writes=4), block_cols
+    name = f"sparse_mma_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}x{block_cols}"
+    program = program_of(gemm, *settings, name=name, threads=kernel.threads, blocks_per_sm=blocks)
     arguments = {
         **bands.arguments(problem.a),
         **Output.arguments(problem.result),
@@ -33,16 +34,6 @@ def launch(kernel: Mma, problem: Problem, bands: Bands) -> Launch:
         "k": problem.k,
     }
     return Launch(program, bands.all_clusters, arguments)
-
-
-@cache
-def _program(kernel: Mma, a: Side, b: Side, output: Output, block_cols: int) -> Program:
-    return defer(
-        partial(gemm, kernel, a, b, output, block_cols),
-        f"sparse_mma_{a.dtype.name}_{kernel.block_m}x{kernel.block_n}x{block_cols}",
-        threads=kernel.tile.threads,
-        blocks_per_multiprocessor=kernel.blocks_per_multiprocessor,
-    )
 
 
 def _copy_part(to: Shared, layout: Layout, values: Global, start: Value, pitch: int, threads: int) -> None:
