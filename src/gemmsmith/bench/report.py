@@ -25,7 +25,7 @@ class Report:
     architecture: str | None = None
     # The vendor's library that the ladder's steps race, or None if they were simulated.
     peer: str | None = None
-    seed: int | None = None  # the seed that drew the suites `fresh`, `extremes` and `libraries`
+    seed: int | None = None  # the seed that drew the random suites, such as `fresh`
     peaks: dict[str, float] = field(default_factory=dict)  # the peak rates behind each row's `floor_us`
     rows: list[Row] = field(default_factory=list)
     cases: list[CaseRow] = field(default_factory=list)

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gemmsmith.bench.cases.case import Case
 
-DRAWN = "extremes", "libraries"  # the suites that take a seed
+DRAWN = "extremes", "libraries", "weights"  # the suites that take a seed
 GROUPS = {
     "framework": ("epilogues", "transforms", "complex", "semirings", "diagonal", "einsum"),
-    "structured": ("quantized", "formats", "block_scales", "grouped", "moe", "sparse"),
+    "structured": ("quantized", "formats", "weights", "block_scales", "grouped", "moe", "sparse"),
     "kernels": ("widths", "mma_sync"),
     "reducing": ("reductions",),
     "emulation": ("residues",),
     "pytorch": ("training", "cross_entropy", "decoding", "invariant"),
-    "science": ("corners", "wide_types", *DRAWN, "symmetric"),
+    "science": ("corners", "wide_types", "extremes", "libraries", "symmetric"),
 }
 NAMES = [name for group, suites in GROUPS.items() for name in (*suites, group)]
 
