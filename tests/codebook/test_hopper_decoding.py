@@ -87,7 +87,7 @@ def test_the_widest_tile_needs_codes_that_leave_it_the_registers():
 
 
 def test_a_thin_product_makes_no_copy_and_a_tall_one_may():
-    for bits, m, copies in ((8, 16000, True), (4, 1, False), (4, 64, False), (4, 256, False)):
+    for bits, m, copies in ((8, 8000, True), (4, 1, False), (4, 64, False), (4, 256, False)):
         q = _large(bits, 1024 if copies else 8192)
         assert (
             gs.explain(np.empty((m, 4096), BF16), q.T, device=H200).scratch_bytes >= 1.9 * q.nbytes
@@ -112,3 +112,11 @@ def test_an_epilogues_matrices_and_its_results_lie_across_the_tiles(target, dtyp
     gs.linear(target.input(x), q, epilogue=lambda acc: (acc + residual, acc), out=outs, params=params)
     target.check(outs[0], product(x, (table * scales).T) + values)
     target.check(outs[1], product(x, (table * scales).T))
+
+
+@pytest.mark.parametrize(("bits", "group", "block_n"), [(8, 16, 16), (4, 48, 104), (2, 128, 64)])
+def test_a_gradient_decodes_the_codebook_in_its_main_loop(target, bits, group, block_n):
+    (q, (table, scales)), d = coded(target, (555, 264), bits, group), integers((13, 555))
+    result = gs.matmul(target.input(d), q, out_dtype=F32, params=gs.Params(block_n=block_n, pack=False))
+    target.check(result, product(d, table * scales))
+    only_hopper(target)

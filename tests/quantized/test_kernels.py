@@ -92,6 +92,28 @@ def test_the_weight_may_lie_either_way_round(target, kind):
     target.check(gs.matmul(w, target.input(b, COLUMNS), out_dtype=F32), product(values, b))
 
 
+@kinds("int4", "int8", "fp8", "nvfp4", "nf4_nested")
+@cases(
+    ("params", "dtype"),
+    {
+        "narrow": (gs.Params(kernel="split_k", block_m=128, block_n=16, split=2), F16),
+        "wide": (gs.Params(kernel="persistent", block_m=128, block_n=88), BF16),
+    },
+)
+def test_a_gradient_decodes_the_weight_in_its_main_loop(target, kind, params, dtype):
+    (w, values), d = quantized(target, kind, (555, 264)), integers((13, 555), dtype)
+    if kind == "int4_ordered":  # which has a dense copy, or another kernel
+        params = None
+    target.check(gs.matmul(target.input(d), w, out_dtype=F32, params=params), product(d, values))
+    assert not (target.simulator and params) or "_mk_" in target.simulator.launches[-1].name
+
+
+def test_the_gradient_of_a_weight_with_fewer_rows_than_a_group_has_columns(target):
+    (w, values), d = quantized(target, "int4", (24, 200), block=(1, 48)), integers((13, 24))
+    params = gs.Params(kernel="persistent", pack=False)
+    target.check(gs.matmul(target.input(d), w, out_dtype=F32, params=params), product(d, values))
+
+
 @kinds("nvfp4", "int4_ordered")
 def test_a_stack_is_a_batch(target, kind):
     (w, values), x = quantized(target, kind, (2, 24, 64)), integers((2, 20, 64))

@@ -27,6 +27,17 @@ def test_permute_bytes_picks_bytes_and_signs(run):
 
 
 @twins
+def test_rotate_right_takes_any_count(run):
+    def kernel(words, out):
+        thread = lang.thread_index()
+        out[thread] = lang.rotate_right(words[thread], thread - 16)
+
+    words, out = np.random.default_rng(0).integers(0, 2**32, 64, U32), np.zeros(64, U32)
+    run(kernel, threads=64, words=words, out=out)
+    assert out.tolist() == [int(x) * (2**32 + 1) >> (i - 16) % 32 & 2**32 - 1 for i, x in enumerate(words)]
+
+
+@twins
 def test_store_matrices_can_transpose(run):
     def kernel(pairs, out):
         thread, tile = lang.thread_index(), lang.shared(1024, U16)

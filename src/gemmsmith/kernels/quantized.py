@@ -161,9 +161,8 @@ def e2m1_pair(word: Value, pair: Index) -> Value:
     # The product is three shifted copies of the last pair's bits, no two of which meet.
     last = (word & 0x001B001B) * 0x4108
     if isinstance(pair, int):
-        return (last if pair == 3 else word >> 3 * pair | word << 32 - 3 * pair if pair else word) & E2M1_BITS
-    turn = (3 * pair).view(U32)
-    return where(pair == 3, last, word >> turn | word << (32 - turn & 31)) & E2M1_BITS
+        return (last if pair == 3 else lang.rotate_right(word, 3 * pair) if pair else word) & E2M1_BITS
+    return where(pair == 3, last, lang.rotate_right(word, 3 * pair.view(I32))) & E2M1_BITS
 
 
 class Elements:

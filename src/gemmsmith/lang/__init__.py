@@ -39,7 +39,7 @@ from gemmsmith.lang.instructions.matrices import (
 from gemmsmith.lang.instructions.mma import mma, mma_f64
 from gemmsmith.lang.instructions.opaque import opaque
 from gemmsmith.lang.instructions.packed import dot_bytes, fma_pairs, multiply_pairs, repeat_half
-from gemmsmith.lang.instructions.permutes import permute_bytes
+from gemmsmith.lang.instructions.permutes import permute_bytes, rotate_right
 from gemmsmith.lang.instructions.saturation import saturate, saturate_pair
 from gemmsmith.lang.instructions.threads import (
     allow_next_kernel,
@@ -202,6 +202,7 @@ __all__ = [
     "reciprocal_approx",
     "release_registers",
     "repeat_half",
+    "rotate_right",
     "round_pair",
     "round_tf32",
     "saturate",

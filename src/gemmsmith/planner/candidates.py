@@ -75,7 +75,10 @@ class Form(NamedTuple):
         is_ragged, store_mode = problem.k % types.block_k != 0, store_mode_for(result.whole_outs)
         is_stmatrix = store_mode == "transposed" and all(x.dtype.itemsize == 2 for x in result.whole_outs)
         reads_vectors = all(0 in x.strides[-2:] for x in result.inputs)
-        is_plain = types.is_plain and problem.is_plain and not (result.only_once or result.triangle)
+        codes, gather = Codes.of(problem.a), Gather.of(problem)
+        only_decodes = codes is not None and not (gather or problem.has_several_bs or result.tile)
+        is_plain = types.is_plain and (problem.is_plain or only_decodes)
+        is_plain = is_plain and not (result.only_once or result.triangle)
         has_boxes = store_mode != "threads" and all(x.dtype.itemsize > 1 for x in result.whole_outs)
         return cls(
             types,
@@ -87,9 +90,9 @@ class Form(NamedTuple):
             down,
             len(problem.bs),
             Transform(Output.of(transform, reads=1, writes=1), is_ragged) if transform else None,
-            Codes.of(problem.a),
+            codes,
             is_plain and is_stmatrix and reads_vectors,
-            Gather.of(problem),
+            gather,
             is_plain and has_boxes,
         )
 
@@ -195,7 +198,7 @@ def _with_swaps_and_widths(
     for config, (swap, form) in product(configs, forms.items()):
         is_split_k, widths = config.kernel == "split_k", tuple[int, ...]()
         if has_widths and (form.takes_any_width or is_split_k):
-            widths = widths_around(config, b_k_major=form.b_k_major)
+            widths = widths_around(config, b_k_major=form.b_k_major, decodes=bool(form.codes))
         is_free = is_split_k or len(forms) == 1 or (capped and config in NARROW)
         suits = is_free or swap == usual_swap or (widths and form.transposes_freely and may_transpose)
         if swap == pins.swap or (pins.swap is None and suits):
@@ -222,6 +225,11 @@ def _check(config: TileConfig, form: Form, device: Device, widths: Sequence[int]
         raise ValueError(
             f"a {config.block_m} x {config.block_n} tile needs more registers than a thread can have. "
             "Use block_n=192 or less."
+        )
+    is_transposed = form.codes and form.codes.is_transposed
+    if is_transposed and (config.block_m not in (64, 128) or config.kernel == "ping_pong"):
+        raise ValueError(
+            "codes whose rows don't run along K take a block_m of 64 or 128, and no ping_pong kernel"
         )
     if config.kernel != "split_k" and config.split > 1:
         raise ValueError(f"the {config.kernel} kernel doesn't split K. Use kernel='split_k'.")

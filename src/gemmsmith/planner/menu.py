@@ -84,6 +84,8 @@ _WIDEST = {
 }
 _WIDEST_PING_PONG = 32, 64, 112, 144, 192  # with 128 rows
 _WIDEST_IN_BOXES = 32, 64, 128, 192, 256  # if B isn't K-major, since its tile then has boxes of 64 columns
+# A main loop that decodes is long, so a kernel holds only four.
+_WIDEST_DECODING = {64: (64, 96, 128, 160, 192), 128: tuple(range(64, 257, 32)), 192: (64, 96, 128, 160)}
 
 _PAIRS = (1, 1), (2, 1), (1, 2)
 _FOURS = (4, 1), (2, 2), (1, 4)
@@ -130,11 +132,15 @@ ONE_WIDTH = (
 )
 
 
-def widths_around(config: TileConfig, *, b_k_major: bool) -> tuple[int, ...]:
+def widths_around(config: TileConfig, *, b_k_major: bool, decodes: bool) -> tuple[int, ...]:
     """Return all the widths of the kernel that has this tile, or none if its width can't be an argument."""
     widest = _WIDEST.get(round_up(config.block_m, MMA_M), ()) if b_k_major else _WIDEST_IN_BOXES
     if b_k_major and (config.kernel, config.block_m) == ("ping_pong", 128):
         widest = _WIDEST_PING_PONG
+    if decodes:
+        widest = (
+            _WIDEST_DECODING.get(config.block_m, ()) if b_k_major and config.kernel != "ping_pong" else ()
+        )
     if config.kernel == "stream_k":
         return ()
     step = 8 if b_k_major else 16  # or a tile would start in the middle of a sector
@@ -195,20 +201,21 @@ CODED = (
     # A few tokens, where the streaming kernel can't run
     *(TileConfig("split_k", 128, 16, split=split, blocks=2) for split in (1, 2, 4, 8)),
     # Too few tiles to fill the GPU
-    *(TileConfig("split_k", 64, n, split=2) for n in (32, 48, 64, 96, 128)),
-    *(TileConfig("split_k", 64, n, split=4) for n in (32, 48, 64)),
-    *(TileConfig("split_k", 128, n, split=2) for n in range(32, 257, 16)),
+    *(TileConfig("split_k", 64, n, split=split) for n in (32, 48, 64, 96, 128) for split in (2, 4)),
+    *(TileConfig("split_k", 128, n, split=2) for n in (48, *range(32, 257, 32))),
     *(TileConfig("split_k", 128, n, split=3) for n in range(32, 193, 32)),
-    *(TileConfig("split_k", 128, n, split=4) for n in (32, 48, 64, 96)),
+    *(TileConfig("split_k", 128, n, split=4) for n in (48, *range(32, 161, 32))),
     TileConfig("split_k", 128, 32, split=8, blocks=2),
-    *(TileConfig("split_k", 192, n, split=2) for n in (96, 128)),
-    # Widths in fine steps fill the last wave. Codes are so small that multicast gains these nothing.
-    *(TileConfig("persistent", 64, n) for n in range(32, 129, 16)),
+    *(TileConfig("split_k", 192, n, split=2) for n in (96, 128, 160)),
+    # Widths in fine steps fill the last wave.
+    *(TileConfig("persistent", 64, n) for n in (48, *range(32, 193, 32))),
     *(TileConfig("persistent", 128, n) for n in range(32, 257, 16)),
-    *(TileConfig("persistent", 192, n) for n in range(64, 129, 16)),
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in range(128, 257, 32)),
+    *(TileConfig("persistent", 192, n) for n in range(64, 161, 16)),
     # Many waves, or a format that is slow to decode
-    *(TileConfig("persistent", 128, n, cluster_m=2) for n in (256, 304, 352, 384)),
+    *(TileConfig("persistent", 128, n, cluster_m=2) for n in range(272, 385, 16)),
     *(TileConfig("stream_k", 128, n, cluster_m=2) for n in (192, 256, 352)),
+    *(TileConfig("stream_k", 128, n) for n in (128, 160, 224)),
 )
 
 # With batch_invariant=True. Where K can't be split, few blocks must draw all the bandwidth, by many stages.

@@ -198,14 +198,15 @@ class Search:
         found[entries.column[chosen]] = self._described(entries.where(chosen), times[chosen], ms)
         return found
 
-    def count(self, candidate: Candidate) -> work.Count:
+    def count(self, candidate: Candidate) -> work.Count | coded.Count:
         """Return a candidate's work at the problem's own M."""
         swap, traits = (
             bool(candidate.params.swap),
             Traits(*np.array(Traits.of(candidate.kernel, self.device))),
         )
         sizes, parts = Sizes.of(self.problem, swap, self.problem.m), parts_of(candidate.params)
-        return work.count(traits, parts, sizes, candidate.kernel.tiling, self.oriented[swap], self.device)
+        count = coded.count if candidate.kernel.tiling.codes else work.count
+        return count(traits, parts, sizes, candidate.kernel.tiling, self.oriented[swap], self.device)
 
     def _described(self, entries: _Entries, times: Array, ms: Array) -> Array:
         """Return a row for each entry: the arguments of `Candidates.variant`, and the time."""
@@ -342,7 +343,8 @@ class Search:
                 tiling = self.menu[some.candidate[0]].kernel.tiling
                 given = self._traits(some), some.parts, Sizes.of(self.problem, swap, ms[some.column])
                 if tiling.codes:
-                    times[chunk] = coded.microseconds(*given, tiling.codes, problem, self.device)
+                    decoding = coded.count(*given, tiling, problem, self.device)
+                    times[chunk] = coded.microseconds(decoding, tiling.codes.name, self.device.rates.coded)
                 else:
                     count = work.count(*given, tiling, problem, self.device)
                     times[chunk] = hopper.microseconds(count, self.device.rates.hopper)

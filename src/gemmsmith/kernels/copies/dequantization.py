@@ -16,7 +16,7 @@ from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Value, when
 from gemmsmith.lang.deferred import defer
 
 _LANES, _WARPS = 32, 8  # threads side by side, and one above the other. There is one for each entry.
-_ROWS = 8  # that one thread takes
+_ROWS = 4  # that one thread takes. More would spill.
 
 
 def _as_one_matrix(x: Matrix) -> Matrix:

@@ -71,12 +71,12 @@ class EpilogueLoader:
         if not (self.rows or self.matrices):
             return
         lang.sync_warp()  # or copies replace what another lane has yet to read
-        for x, row in self.rows.items():
+        for x, vector in self.rows.items():
             run, width = x.access.vector, round_up(self.columns, EPILOGUE_COLS)
             for first in range(0, width, 32 * run):
                 col = first + self.lane * run
                 with lang.when(col < width):
-                    self._copy(x, row + col, Place(corner.batch, lang.lift(0), corner.col + col), 0, 0)
+                    self._copy(x, vector + col, Place(corner.batch, lang.lift(0), corner.col + col), 0, 0)
         for number in range(min(self.load_stages, len(self.subtiles)) if self.matrices else 1):
             self._load_subtile(corner, number)
         for x in self.matrices:  # prefetch the rest of the tile into the L2
@@ -98,14 +98,12 @@ class EpilogueLoader:
                 min(self.load_stages, len(self.subtiles) - number) - 1 if self.matrices else 0
             )
             lang.sync_warp()  # a lane's wait covers only its own copies
-        for x, row in self.rows.items():
-            if row.dtype.itemsize == 2:
-                pairs = self._pairs(row + (start + lane // 8 * 8))
+        for x, vector in self.rows.items():
+            if vector.dtype.itemsize == 2:
+                pairs = self._pairs(vector + (start + lane // 8 * 8))
             else:
-                pairs = [
-                    [*row.load_vector(start + across + lane % 4 * 2, 2)]
-                    for across in range(0, EPILOGUE_COLS, 8)
-                ]
+                starts = range(start, start + EPILOGUE_COLS, 8)
+                pairs = [[*vector.load_vector(first + lane % 4 * 2, 2)] for first in starts]
             for i, pair in enumerate(pairs):
                 cursor.supply(x, 0, start + 8 * i, pair)
         places = [(down, across) for across in range(0, EPILOGUE_COLS, 8) for down in (0, 8)]

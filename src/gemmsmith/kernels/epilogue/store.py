@@ -139,11 +139,12 @@ class _WideValues:
         """Write `width` columns, from `first` on, into a box."""
         for i in range(0, min(width, self.columns - first) // 2, 2):
             (down, across), pair = WarpTile.offset(i), [self.registers[first // 2 + i + x] for x in range(2)]
-            row, col = WarpTile.lane_row(lane) + down, WarpTile.lane_col(lane) + across
-            if transposed:
-                swizzled(box, SUBTILE_ROWS, col, row)[0], swizzled(box, SUBTILE_ROWS, col + 1, row)[0] = pair
-            else:
-                swizzled(box, width, row, col).store_vector(0, pair)
+            row, col = WarpTile.lane_row(lane) + down, WarpTile.lane_col(lane)
+            if not transposed:
+                swizzled(box, width, row, col + across).store_vector(0, pair)
+                continue
+            for x, value in enumerate(pair):  # the swizzle repeats after 8 columns
+                swizzled(box, SUBTILE_ROWS, col + x, row)[across * SUBTILE_ROWS] = value
 
 
 class _HalfValues:

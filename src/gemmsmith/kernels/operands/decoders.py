@@ -18,7 +18,6 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Region
 from gemmsmith.core.problem import Matrix
 from gemmsmith.formats.quantization import scale_shift
-from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.division import Divisor
 from gemmsmith.kernels.operands.lookup import Codes, Table
 from gemmsmith.kernels.quantized import BlockFactors, Loaded, Quantized, e2m1_pair, unsigned
@@ -30,11 +29,11 @@ _PREFETCHED_SECTORS = 8  # in each row of a Codebook's scales
 
 
 class ScaleRegion(NamedTuple):
-    """Some rows of one matrix, from `k` up to `end`."""
+    """Some stored rows of one matrix, from the column `k` up to `end`."""
 
     matrix: Value
     top: Value
-    rows: int
+    rows: Index
     k: Value
     end: Value
 
@@ -142,15 +141,15 @@ class _CodebookDecoder(Decoder):
         )
 
     def prefetch(self, region: ScaleRegion, thread: Value, threads: int) -> None:
-        matrix, top, rows, k, _ = region
-        row, each = top + thread % rows, _SECTOR_BYTES // self.codes.scales.itemsize
-        for sector in lang.loop(thread // rows, _PREFETCHED_SECTORS, max(1, threads // rows), unroll=1):
-            group = self.group_at(k) + sector * each
-            place = (matrix * self.rows + row) * self.down + group * self.across
-            lang.prefetch(self.scales, place, (row < self.rows) & (group < self.groups))
+        (matrix, top, rows, k, end), each = region, _SECTOR_BYTES // self.codes.scales.itemsize
+        first = self.group_at(k)
+        sectors = lang.minimum((self.group_at(end - 1) - first) // each + 1, _PREFETCHED_SECTORS)
+        for i in lang.loop(thread, rows * sectors, threads, unroll=1):
+            row, group = lang.minimum(top + i % rows, self.rows - 1), first + i // rows * each
+            lang.prefetch(self.scales, (matrix * self.rows + row) * self.down + group * self.across)
 
     def starts(self, matrix: Value, row: Value, down: int) -> list[dict[str, Value]]:
-        rows = (lang.minimum(row + down + x, self.rows - 1) for x in (0, 8))
+        rows = (lang.minimum(row + down + x, self.rows - 1) for x in (0, self.codes.rows_apart))
         return [{"scales": (matrix * self.rows + x) * self.down} for x in rows]
 
     def load(self, starts: Mapping[str, Value], group: Value) -> Loaded:
@@ -183,7 +182,7 @@ class _QuantizedDecoder(Decoder):
     def prefetch(self, region: ScaleRegion, thread: Value, threads: int) -> None:
         (matrix, top, rows, k, end), blocks = region, self.blocks
         each = _SECTOR_BYTES // self.kind.scales.itemsize  # rows
-        sectors, first = ceil_div(rows, each) if self.kind.by_row else 1, self.group_at(k)
+        sectors, first = (rows + (each - 1)) // each if self.kind.by_row else 1, self.group_at(k)
         for i in lang.loop(thread, (self.group_at(end - 1) + 1 - first) * sectors, threads, unroll=1):
             starts = blocks.starts(matrix, top + i % sectors * each)
             for name, place in blocks.places(starts, first + i // sectors).items():
@@ -194,7 +193,7 @@ class _QuantizedDecoder(Decoder):
 
     def starts(self, matrix: Value, row: Value, down: int) -> list[dict[str, Value]]:
         if not self.scale_pairs:
-            return [self.blocks.starts(matrix, row + down + x) for x in (0, 8)]
+            return [self.blocks.starts(matrix, row + down + x) for x in (0, self.codes.rows_apart)]
         # The fragments' addresses differ by constants, which cost a load no instructions.
         pair = matrix * self.groups * (self.blocks.down // 2) + row // 2 + down // 2
         starts = {"scales": pair}
@@ -221,7 +220,6 @@ class _QuantizedDecoder(Decoder):
     def of_word(self, word: Value, pair: Index, factors: Factors) -> Value:
         if self.kind.bits == 8:
             return self._of_bytes(word, pair, factors)
-        assert isinstance(pair, int)
         if self.table:
             return self.scaled(self.table.pair(word, pair), factors)
         if self.kind.format != "int4":
@@ -229,6 +227,7 @@ class _QuantizedDecoder(Decoder):
             if self.dtype != BF16:  # its binary point is three bits higher
                 bits = self._times(bits * 9 & 0x8E008E00, 2.0 ** (14 - self.shift))
             return self.scaled(bits, factors)
+        assert isinstance(pair, int)
         if self.dtype == BF16:  # either half of the low byte will do, which saves a shift
             bits = (word >> 8 if pair > 1 else word) & 0x000F000F << pair % 2 * 4
             return self._integers(bits, self.unit / 16 ** (pair % 2), factors)
@@ -288,13 +287,14 @@ class _QuantizedDecoder(Decoder):
         if self.scale_pairs:  # the two halves of one byte
             zeros = loaded[0]["zero_points"] * 0x1001 & 0x000F000F
         else:
-            zeros = self.blocks.zero_point(loaded[0], row) | self.blocks.zero_point(loaded[1], row + 8) << 16
+            below = self.blocks.zero_point(loaded[1], row + self.codes.rows_apart)
+            zeros = self.blocks.zero_point(loaded[0], row) | below << 16
         return Factors(scale, self._times(zeros | self.exponent, -self.unit))
 
 
-def kept(x: Value) -> Value:
-    """Return a value that stays in a register. The compiler would rather work it out again at every step."""
-    return lang.shuffle(x, lang.thread_index() % 32)
+def kept(x: Index) -> Value:
+    """Return a value that stays in a register. ptxas sees through `lang.opaque`, and works it out again."""
+    return lang.shuffle(lift(x), lang.thread_index() % 32)
 
 
 class FactorsAhead:
@@ -311,14 +311,18 @@ class FactorsAhead:
         *,
         keeps: bool = False,
     ) -> None:
-        self.decoder, self.row, self.alongs, self.of_matrix = decoder, row, alongs, decoder.of_matrix(matrix)
-        self.starts = {down: decoder.starts(matrix, row, down) for down in downs}
+        self.decoder, self.alongs, self.of_matrix = decoder, alongs, decoder.of_matrix(matrix)
+        self.matrix, self.downs = matrix, downs
+        self.move_to(row)
         self.coming = {
             place: [{name: Var(x) for name, x in one.items()} for one in loaded]
             for place, loaded in self._load(k).items()
         }
         for starts in chain(*self.starts.values()) if keeps else ():
             starts.update({name: kept(x) for name, x in starts.items()})
+
+    def move_to(self, row: Value) -> None:
+        self.row, self.starts = row, {x: self.decoder.starts(self.matrix, row, x) for x in self.downs}
 
     def _load(self, k: Value) -> dict[tuple[int, int], list[Loaded]]:
         groups = {along: self.decoder.group_at(k + along) for along in self.alongs}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
 from gemmsmith.core.problem import ROW_STRIDE, Matrix
 from gemmsmith.formats.coding import Coding
-from gemmsmith.formats.quantization import Quantization
+from gemmsmith.formats.quantization import Quantization, bit_place
 from gemmsmith.kernels import quantized
 from gemmsmith.kernels.batches import fits_tma, stride_arguments
 from gemmsmith.kernels.division import Divisor
@@ -30,22 +30,24 @@ class Codes(NamedTuple):
     bits: int
     table: DType
     scales: DType
-    span: int  # values of K, from a multiple of this on, that are sure to share a scale
+    span: int  # stored columns, from a multiple of this on, that are sure to share a scale
     is_group: bool  # and no more do
     quantized: Quantized | None = None  # None for a Codebook
+    is_transposed: bool = False  # true if K runs down the stored rows, as in a layer's gradient
 
     @classmethod
     def of(cls, x: Matrix) -> Codes | None:
         if not (x.storage and isinstance(form := x.storage.format, Coding | Quantization)):
             return None
         group = form.group if isinstance(form, Coding) else form.block[1]
-        span = LONGEST_SPAN if group >= x.cols else math.gcd(group, LONGEST_SPAN)
+        is_whole_row = group >= (x.rows if x.is_transposed else x.cols)
+        span = LONGEST_SPAN if is_whole_row else math.gcd(group, LONGEST_SPAN)
         if isinstance(form, Coding):
             _, table, scales = x.storage.arrays
-            return cls(form.bits, table.dtype, scales.dtype, span, span == group)
+            return cls(form.bits, table.dtype, scales.dtype, span, span == group, None, x.is_transposed)
         kind = Quantized.of(x.storage)  # the other operand is put in the order of the stored columns first
         kind = kind._replace(extras=tuple([name for name in kind.extras if name != "places"]))
-        return cls(form.bits, F32, kind.scales, span, span == group, kind)
+        return cls(form.bits, F32, kind.scales, span, span == group, kind, x.is_transposed)
 
     @property
     def name(self) -> str:
@@ -54,12 +56,16 @@ class Codes(NamedTuple):
     @property
     def registers(self) -> int:
         """What a main loop holds beside its fragments: words of short codes, and their early lookups."""
-        return 8 if self.table_bytes and self.bits < 8 else 0
+        return 8 if (self.table_bytes and self.bits < 8) or self.is_transposed else 0
 
     @property
-    def by_row(self) -> bool:
-        """Whether each row has scales of its own."""
-        return self.quantized is None or self.quantized.by_row
+    def is_interleaved(self) -> bool:
+        return self.quantized is not None and self.quantized.is_interleaved
+
+    @property
+    def rows_apart(self) -> int:
+        """The distance between the two stored rows whose scales a lane holds in one word."""
+        return 1 if self.is_transposed else 8
 
     @property
     def has_zero_points(self) -> bool:
@@ -74,6 +80,35 @@ class Codes(NamedTuple):
         if self.quantized and self.quantized.format != "nf4":
             return 0
         return _ENTRY_BYTES * (16 if self.bits == 2 else 256) + _NESTED_BYTES * self.has_nested_scales
+
+    def column_words(self, column: Value) -> list[tuple[Value, Value, Sequence[Index]]]:
+        """Return each word of a row that has the code in `column` or the one 8 further on.
+
+        A word is its byte in the row, the rotation that `paired` takes, and the pairs that are then wanted.
+        """
+        if not self.is_interleaved:
+            return [(x * self.bits // 32 * 4, x * self.bits % 32, [0]) for x in (column, column + 8)]
+        chunk, turn = 128 // self.bits, column % 2 * self._halves[1]
+        byte, pair = column // chunk * 16 + column % 8 // 2 * 4, column % chunk // 8
+        if "fp4" in self.name:  # no rotation turns one of its pairs into another
+            return [(byte, turn, [(pair + x).view(U32) for x in range(2)])]
+        return [(byte, turn + pair * (8 if self.table_bytes else 4), [0, 1])]
+
+    def paired(self, upper: Value, lower: Value, turn: Value) -> Value:
+        """Return a word whose pairs each have one code from each of two rows' words."""
+        if self.bits == 8 or self.name == "int4":  # whole bytes move, which takes one instruction
+            selector = (0x6240 if self.bits == 8 else 0x4400) + turn // 8 * 0x1111
+            return lang.permute_bytes(upper, lower, lang.opaque(selector).view(U32))
+        mask, distance = self._halves
+        first, second = lang.rotate_right(upper, turn), lang.rotate_right(lower, turn - distance)
+        return second ^ (first ^ second) & lang.opaque(lang.lift(mask, U32).view(I32)).view(U32)
+
+    @property
+    def _halves(self) -> tuple[int, int]:
+        """The bits of a word that hold the first code of each pair, and how much higher the second lies."""
+        if self.bits != 4 or self.table_bytes:
+            return 0xFFFFFFFF // (2**self.bits + 1), self.bits
+        return sum(1 << bit_place(self.name, pair, 0, bit) for pair in range(4) for bit in range(4)), 16
 
 
 def places_of(x: Matrix) -> Matrix | None:
@@ -130,6 +165,12 @@ class Table:
         self.memory = lang.shared(codes.table_bytes, align=_ENTRY_BYTES)
         self.chunks = (codes.table_bytes - _NESTED_BYTES * codes.has_nested_scales) // 16
         self.mine = (self.memory + lang.thread_index() % 32 * 4).operand.view(U32)
+
+    def prefetch(self, thread: Value) -> None:
+        """Bring the values to the L2. Each thread takes eight."""
+        lang.prefetch(self.values, 8 * thread * self.step, 8 * thread < 2**self.codes.bits)
+        if self.nested:
+            lang.prefetch(self.nested, 8 * thread, thread < 32)
 
     def read(self, threads: int) -> list[tuple[Value, list[Value]]]:
         """Load this thread's share of the table for `write`. Only the first `threads` threads call it."""

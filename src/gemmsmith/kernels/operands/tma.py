@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument
-from gemmsmith.core.problem import Matrix
+from gemmsmith.core.problem import VECTOR_BYTES, Matrix
 from gemmsmith.kernels import batches, round_up
 from gemmsmith.kernels.operands import lookup
-from gemmsmith.kernels.wgmma import MMA_K_BYTES, ROW_BYTES
+from gemmsmith.kernels.operands.lookup import Codes
+from gemmsmith.kernels.wgmma import MMA_K_BYTES, MMA_M, ROW_BYTES
 from gemmsmith.lang import F32, U64, Index, Shared, TensorMap, Value
 
 Box = tuple[Index, Index, Index]  # its byte offset in the tile, and its row and column in the operand
@@ -77,24 +78,44 @@ class SmemTile(NamedTuple):
 
 
 class CodeTile(NamedTuple):
-    """A coded operand's part of a stage: `width` bytes of each of `size` rows."""
+    """A coded operand's part of a stage: `size` rows of A, by one K tile.
+
+    If the codes are transposed, its rows run down K, and each MMA tile has a box of its own.
+    """
 
     size: int
-    width: int
-    bits: int
+    block_k: int
+    codes: Codes
     multicast_size: int
 
     @property
+    def row_bytes(self) -> int:
+        return (MMA_M if self.codes.is_transposed else self.block_k) * self.codes.bits // 8
+
+    @property
     def stage_bytes(self) -> int:
-        return self.size * self.width
+        return self.size * self.block_k * self.codes.bits // 8
+
+    @property
+    def box_rows(self) -> int:
+        return (self.block_k if self.codes.is_transposed else self.size) // self.multicast_size
 
     def boxes(self, share: Index, start: Index, k: Index, rows: Index | None = None) -> Iterator[Box]:
-        skipped = share * (self.size // self.multicast_size)
-        yield skipped * self.width, start + skipped, k // (8 // self.bits)
+        skipped, each = share * (self.box_rows if rows is None else rows), 8 // self.codes.bits
+        if not self.codes.is_transposed:
+            yield skipped * self.row_bytes, start + skipped, k // each
+            return
+        for first in range(0, self.size, MMA_M):
+            yield (
+                skipped * self.row_bytes + first * self.block_k // each,
+                k + skipped,
+                (start + first) // each,
+            )
 
     def arguments(self, name: str, x: Matrix) -> dict[str, Argument]:
-        box = self.size // self.multicast_size, self.width
-        return batches.tensor_map_arguments(name, lookup.codes_of(x), box) | lookup.arguments(name, x)
+        x, box = x.transposed() if self.codes.is_transposed else x, (self.box_rows, self.row_bytes)
+        codes = batches.tensor_map_arguments(name, lookup.codes_of(x), box, swizzled=box[1] > VECTOR_BYTES)
+        return codes | lookup.arguments(name, x)
 
 
 class Load(NamedTuple):

@@ -112,9 +112,7 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
         ScaleRegion(zero, top, kernel.block_m, zero, zero + kernel.stride), thread, kernel.threads
     )
     if decoder.table:
-        lang.prefetch(decoder.table.values, 0, thread == 0)
-    if decoder.table and decoder.table.nested:
-        lang.prefetch(decoder.table.nested, 8 * thread, thread < 32)
+        decoder.table.prefetch(thread)
     stream.prefetch(lang.warp_index() * (4 * shape.span))
     lang.wait_for_previous_kernel()
     lang.allow_next_kernel()

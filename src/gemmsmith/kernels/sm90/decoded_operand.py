@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import product
+from functools import partial
+from itertools import count, product
 
 from gemmsmith import lang
 from gemmsmith.kernels import batches
@@ -17,11 +18,11 @@ from gemmsmith.kernels.epilogue.store import swizzled
 from gemmsmith.kernels.operands.decoders import Decoder, Factors, FactorsAhead, ScaleRegion, decoder_for, kept
 from gemmsmith.kernels.operands.lookup import MOST_SHARED_COLUMNS, Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
-from gemmsmith.kernels.sm90.block import TABLE_BARRIER, Block
+from gemmsmith.kernels.sm90.block import FIRST_WARPGROUP_BARRIER, TABLE_BARRIER, Block
 from gemmsmith.kernels.sm90.parts import Work
 from gemmsmith.kernels.sm90.register_mainloop import UNIT, Fragments
 from gemmsmith.kernels.wgmma import MMA_M
-from gemmsmith.lang import U8, U32, Arguments, Index, Registers, Shared, Value, Var, when
+from gemmsmith.lang import U8, U16, U32, Arguments, Index, Registers, Shared, Value, Var, when
 
 # Columns of accumulators that leave registers for addresses, with one main loop and with one for each width
 _ROOMY, _ROOMY_WITH_WIDTHS = 128, 96
@@ -32,10 +33,17 @@ class DecodedOperand:
         t, self.block = block.tiling, block
         names = t.operand_names[: t.a_count]
         self.decoders = [decoder_for(name, codes, t.types.b, args) for name in names]
+        self.factors = lang.shared(t.factor_bytes, align=16) if t.factor_bytes else None
         self.matrix_strides = [batch.strides(f"{name}_matrix") for name in names]
 
-    def begin(self) -> None:
-        """Copy any tables into shared memory."""
+    def begin(self, first_work: Work | None) -> None:
+        """Copy any tables, or leave that until the first tile's scales are on their way too."""
+        can_wait = first_work and self.decoders[0].table and not self.block.tiling.ping_pong
+        self.lacks_tables = Var(1) if can_wait else None
+        if not can_wait:
+            self._copy_tables()
+
+    def _copy_tables(self) -> None:
         consumers, tables = self.block.tiling.consumers, [x.table for x in self.decoders if x.table]
         if not tables:
             return
@@ -47,17 +55,27 @@ class DecodedOperand:
         lang.sync_threads(TABLE_BARRIER, 128 * consumers)
 
     def fragments(self, top: Place, work: Work) -> Fragments:
-        fragments, t = _Fragments(self, top, work), self.block.tiling
-        if not t.prefetches_scales and self.decoders[0].codes.span < t.block_k:  # loads have little time
+        t, codes = self.block.tiling, self.decoders[0].codes
+        fragments = (_TransposedFragments if codes.is_transposed else _Fragments)(self, top, work)
+        has_little_time = codes.span < (MMA_M if codes.is_transposed else t.block_k)  # for scales to load
+        if has_little_time and not t.prefetches_scales:
             self.prefetch(work, self.block.thread, 128 * t.consumers)
+        if self.lacks_tables is not None:
+            with when(self.lacks_tables > 0):
+                self._copy_tables()
+            self.lacks_tables.set(0)
         return fragments
 
     def prefetch(self, work: Work, thread: Value, threads: int) -> None:
         t, corner = self.block.tiling, work.corner()
-        k, end = (lang.lift(work.first_k_tile + x) * t.block_k for x in (0, work.k_tiles))
+        k, depth = lang.lift(work.first_k_tile) * t.block_k, work.k_tiles * t.block_k
         for decoder, strides in zip(self.decoders, self.matrix_strides, strict=True):
-            matrix = batches.offset(corner.batch, strides)
-            decoder.prefetch(ScaleRegion(matrix, corner.row, t.block_m, k, end), thread, threads)
+            region = ScaleRegion(batches.offset(corner.batch, strides), corner.row, t.block_m, k, k + depth)
+            if decoder.codes.is_transposed:
+                region = ScaleRegion(region.matrix, k, depth, corner.row, corner.row + t.block_m)
+            decoder.prefetch(region, thread, threads)
+            if decoder.table:
+                decoder.table.prefetch(thread)
 
 
 class _QuadFactors:
@@ -68,7 +86,7 @@ class _QuadFactors:
         self.block_k, self.stretch = t.block_k, min(decoder.codes.span, t.block_k)
         self.period = max(1, 4 * self.stretch // t.block_k)  # the K tiles that one round of loads covers
         may_share_sm = bool(t.trimmed) and t.block_n <= MOST_SHARED_COLUMNS
-        roomy = _ROOMY if work.columns is None else _ROOMY_WITH_WIDTHS
+        roomy = _ROOMY if work.columns is None or t.widths else _ROOMY_WITH_WIDTHS
         self.keeps = t.a_count * t.mma_tiles * t.block_n <= roomy and not may_share_sm
         self.quad_k, self.quad = self.lane % 4 * self.stretch, self.lane & 28
         if self.keeps:
@@ -116,11 +134,11 @@ class _Fragments(Fragments):
             (lane % 4).view(U32),
         )
         # Interleaved codes have each lane's share in a word of its own, which ldmatrix delivers.
-        self.by_matrices = codes.quantized is not None and codes.quantized.is_interleaved
+        self.by_matrices = codes.is_interleaved
         row, byte = tile.lane_row(lane), lane % 4 // 2 * 4 if codes.bits == 8 else lang.lift(0)
         row, byte = (lane % 16, lane & 16) if self.by_matrices else (row, byte)
         self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + row, byte).address
-        self.byte = kept(lang.lift(self.byte)) if self.factors[0].keeps else self.byte
+        self.byte = kept(self.byte) if self.factors[0].keeps else self.byte
 
     def advance(self, k_tile: Value) -> None:
         self.matrices: dict[tuple[int, int], Registers] = {}
@@ -168,3 +186,66 @@ class _Fragments(Fragments):
             return [(words(top + 8 * half, k + x)[i], self.quad % 2) for x in (0, 16) for i in (0, 2)]
         pairs = [self.quad] if self.bits == 4 else [self.quad, self.quad + 4]
         return [(word, pair) for word in words(top + 8 * half, k).load_vector(0, self.bits) for pair in pairs]
+
+
+class _TransposedFragments(Fragments):
+    """K runs down the weight's rows, so a lane makes each pair of codes from the words of two rows.
+
+    A warp's 16 columns lie in one group, and each row has a scale of its own. The warps that have the same
+    group are a team. Each loads the factors of 64 rows, and they exchange them in shared memory.
+    """
+
+    def __init__(self, operand: DecodedOperand, top: Place, work: Work) -> None:
+        t, tile = operand.block.tiling, operand.block.warp_tile
+        (self.decoder,), (strides,), self.block_k = operand.decoders, operand.matrix_strides, t.block_k
+        lane, team = tile.thread % 32, min(4, self.decoder.codes.span // 16)
+        self.first, self.column, self.width = work.first_k_tile, top.row, t.left.row_bytes
+        self.rows = max(64 * team, t.block_k)  # that one round of loads covers
+        self.own_row, downs = tile.warp % team * 64 + 2 * lane, range(0, self.rows, 64 * team)
+        matrix, row = batches.offset(top.batch, strides), self.first * t.block_k + self.own_row
+        self.ahead = FactorsAhead(self.decoder, matrix, row, downs, [0], self.column)
+        self.sync = partial(lang.sync_threads, FIRST_WARPGROUP_BARRIER + tile.warpgroup, 128)
+        assert operand.factors
+        words = 1 + self.decoder.codes.has_zero_points
+        self.shared = [
+            operand.factors.view(U16) + (tile.warp // team * words + x) * self.rows for x in range(words)
+        ]
+        self.line = lane // 8 * 8
+        row, column = tile.warpgroup * t.block_k + tile.lane_col(lane), tile.warp % 4 * 16 + lane // 4
+        self.words = [
+            (swizzled(Shared(0, U8), self.width, row, byte).address, turn, pairs)
+            for byte, turn, pairs in self.decoder.codes.column_words(column)
+        ]
+
+    def advance(self, k_tile: Value) -> None:
+        self.loaded: dict[int, list[list[Value]]] = {}
+        self.skipped = (k_tile - self.first) * self.block_k % self.rows
+        with when(self.skipped == 0) if self.rows > self.block_k else nullcontext():
+            self.ahead.move_to(row := k_tile * self.block_k + self.own_row)
+            self.sync()  # or the stores replace what another warp has yet to read
+            for (down, _), factors in self.ahead.take().items():
+                for memory, value in zip(self.shared, (x for x in factors if x is not None), strict=True):
+                    (memory + (self.own_row + down)).view(U32)[0] = value
+            self.sync()
+            self.ahead.move_to(row + self.rows)
+            self.ahead.fetch(self.column)
+
+    def corrections(self) -> list[Value]:
+        return [] if (factor := self.ahead.correction()) is None else [factor]
+
+    def load_ahead(self, stage: Shared, mma_tile: int, k: int) -> None:
+        for row, (byte, _, _) in product(range(k, k + UNIT, 8), self.words):
+            pair = [(stage + (byte + (row + x) * self.width)).view(U32)[0] for x in range(2)]
+            self.loaded.setdefault(row, []).append(pair)
+
+    def fill(self, fragments: Sequence[Registers], stage: Shared, mma_tile: int, k: int) -> None:
+        if k not in self.loaded:
+            self.load_ahead(stage, mma_tile, k)
+        # All the rows of each matrix have one address, so every quad gets the same 8 factors.
+        shared = [lang.load_matrices(x + (self.skipped + self.line + k)) for x in self.shared]
+        for i in range(UNIT // 8):
+            factors, places = Factors(*[x[i] for x in shared]), count(i % 2 * 2)
+            for (upper, lower), (_, turn, pairs) in zip(self.loaded[k + 8 * i], self.words, strict=True):
+                word = self.decoder.codes.paired(upper, lower, turn)
+                for pair in pairs:
+                    fragments[i // 2][next(places)] = self.decoder.of_word(word, pair, factors)

@@ -65,6 +65,8 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
     for b in problem.bs:
         operands.append((tiling.b, b.transposed(), down, problem.m, tiling.width))
         total_bytes += b.distinct_bytes
+    if tiling.codes:  # decoding leaves the memory idle enough for a prefetch at any size
+        total_bytes = min(total_bytes, _MOST_PREFETCHED_BYTES)
     prefetched, matrices = prefetched_k_tiles(total_bytes), a.batches // parts
     # Where many tiles share each line, a miss brings in the next K tile's too.
     fetched_bytes = 2 * ROW_BYTES if min(down, across) > _FEW_READERS and not prefetched else ROW_BYTES
@@ -81,7 +83,7 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
             found |= tile.arguments(name, x, rows, fetched_bytes)
         else:
             found |= tile.arguments(name, x)
-            if tiling.widths and isinstance(tile, SmemTile):
+            if tiling.widths:
                 found[f"{name}_box_rows"] = tile.box_rows
     if _has_edge(tiling) and isinstance(whole := found["b"], TensorMapSpec):
         found["b_edge"] = whole._replace(box=(*whole.box[:-1], (tiling.width - 1) % WIDEST_BOX + 1))

@@ -65,7 +65,7 @@ def gemm(kernel: KernelSpec, args: Arguments) -> None:
                 if scheduler.first_work:
                     mainloop.prefetch(scheduler.first_work)
                 follow_previous_kernel()
-            mainloop.begin()
+            mainloop.begin(scheduler.first_work)
             scheduler.begin(mainloop)
             epilogue = kernel.epilogue.bind(scheduler, mainloop, args, arrays, memory + epilogue_start)
             consume(scheduler, mainloop, epilogue)

@@ -25,7 +25,7 @@ class NarrowMainloop(RegisterMainloop):
         if columns > _WIDEST or not t.b_k_major or work.resumes is not None:
             return super().add_up(acc, source, work, overlap)
         mma_acc = [{x: Registers.filled(4, 0.0) for x in range(0, columns, 8)} for _ in acc]
-        byte = kept(lang.lift(swizzled(Shared(0, U8), ROW_BYTES, lane % 8, lane // 8 * 16).address))
+        byte = kept(swizzled(Shared(0, U8), ROW_BYTES, lane % 8, lane // 8 * 16).address)
         for k_tile in work.each_k_tile():
             source.advance(k_tile + work.first_k_tile)
             stage, drained = self.block.pipeline.next_full()

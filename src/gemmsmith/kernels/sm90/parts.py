@@ -64,7 +64,7 @@ class Mainloop(ABC):
     def prefetch(self, work: Work) -> None:  # noqa: B027
         """Bring to the L2 what the first tile needs beside the stages, while the previous kernel runs."""
 
-    def begin(self) -> None:  # noqa: B027
+    def begin(self, first_work: Work | None) -> None:  # noqa: B027
         """Run in every consumer before its first tile, once the previous kernel has ended."""
 
     def load_for(self, work: Work) -> None:  # noqa: B027

@@ -38,7 +38,7 @@ class Fragments(Protocol):
 class RegisterOperand(Protocol):
     """A loader that takes A from its stage into registers, and changes it on the way."""
 
-    def begin(self) -> None:
+    def begin(self, first_work: Work | None) -> None:
         """Run in every consumer before its first tile."""
 
     def fragments(self, top: Place, work: Work) -> Fragments:
@@ -78,17 +78,16 @@ class RegisterMainloop(Mainloop):
         super().__init__(block)
         self.operand = operand
 
-    def begin(self) -> None:
-        self.operand.begin()
+    def begin(self, first_work: Work | None) -> None:
+        self.operand.begin(first_work)
 
     def load_for(self, work: Work) -> None:
         self.operand.prefetch(work, self.block.thread % 32, 32)
 
     def prefetch(self, work: Work) -> None:
         t = self.tiling
-        if t.codes and t.codes.by_row:  # scales that rows share are so few that this only delays the start
-            k_tiles = lang.minimum(work.k_tiles, _PREFETCHED_K // t.block_k)
-            self.operand.prefetch(work._replace(k_tiles=k_tiles), self.block.thread, 128 * t.consumers)
+        k_tiles = lang.minimum(work.k_tiles, _PREFETCHED_K // t.block_k)
+        self.operand.prefetch(work._replace(k_tiles=k_tiles), self.block.thread, 128 * t.consumers)
 
     def accumulators(self, columns: int | None = None) -> list[Registers]:
         block_n = self.tiling.block_n
@@ -109,8 +108,8 @@ class RegisterMainloop(Mainloop):
         units = [(mma_tile, k) for k in range(0, t.block_k, UNIT) for mma_tile in range(len(acc))]
         together = 2 if t.a_count * t.block_n <= _SHORT and len(units) >= 4 else 1
         sets = [[[Registers.filled(4, 0, U32) for _ in range(2)] for _ in range(together)] for _ in range(2)]
-        # A kernel that has a main loop for each width of tile has no registers to load ahead into.
-        ahead, previous = together if work.columns is None else 0, Var(0)
+        # A grouped kernel, with main loops for so many widths, has no registers to load ahead into.
+        ahead, previous = together if work.columns is None or t.widths else 0, Var(0)
         for k_tile in work.each_k_tile():
             source.advance(k_tile + first)
             stage, drained = self.block.pipeline.next_full()

@@ -53,7 +53,9 @@ class Staged(EpilogueSpec):
         if t.ping_pong or t.block_n > WIDEST_MMA or t.types.is_fp8:  # whose MMAs leave no time to store
             return range(count, count)
         has_one_output = len(self.output.outs) + len(self.output.reductions) == 1
-        choices = [0] if t.is_plain and has_one_output and count else range(count)
+        # Holding only some float32 values, beside several main loops that decode, serialises the wgmmas.
+        is_tight = t.codes and t.widths and any(x.dtype.itemsize == 4 for x in self.output.outs)
+        choices = [0] if ((t.is_plain and has_one_output) or is_tight) and count else range(count)
         return range(next((first for first in choices if self._warps(t, first).fit), count), count)
 
     def warps(self, tiling: Tiling) -> Warps:
@@ -104,7 +106,7 @@ def _spare_slots(block: Block, store: OutputStore, first: int, is_last: Value | 
     """Give subtiles from `first` on the place of their warpgroup's rows of A, which no other one reads."""
     t, count = block.tiling, len(store.subtiles.in_order)
     would_spill = t.ping_pong and any(x.access.varies_down for x in store.arrays.inputs)
-    if is_last is None or not t.widths or would_spill:
+    if is_last is None or not t.widths or t.codes or would_spill:
         return None
     tile_bytes = MMA_M * t.k_bytes
     mine = block.pipeline.data + (block.warpgroup * t.mma_tiles * tile_bytes + block.warp % 4 * SUBTILE_BYTES)

@@ -22,6 +22,7 @@ from gemmsmith.kernels.wgmma import MMA_M, ROW_BYTES, Types
 from gemmsmith.lang import U8, DType
 
 _FRAGMENT_REGISTERS = 24  # four fragments of A, and the values on their way into one
+_WIDTHS_REGISTERS = 16  # more, for the addresses of several main loops that decode
 _WIDEST_PROMOTED = 192  # columns. The accumulators of a wider wgmma leave no registers for their totals.
 _LOADER_REGISTERS = 56  # of a warp that copies scales
 _GATHER_REGISTERS = 40  # of a warp that gathers, beside two for each of a thread's rows
@@ -103,11 +104,7 @@ class Tiling:
     @cached_property
     def left(self) -> SmemTile | CodeTile:
         """What a stage holds of A: its values, or its codes."""
-        if self.codes:
-            return CodeTile(
-                self.block_m, self.block_k * self.codes.bits // 8, self.codes.bits, self.cluster_n
-            )
-        return self.a
+        return CodeTile(self.block_m, self.block_k, self.codes, self.cluster_n) if self.codes else self.a
 
     @property
     def left_dtype(self) -> DType:
@@ -165,7 +162,7 @@ class Tiling:
         if self.types.promotes:  # these hold a K tile's sums
             accumulators += self.types.registers(self.block_n // self.pieces)
         fragments = _FRAGMENT_REGISTERS if self.transform or self.codes else 0
-        fragments += self.codes.registers if self.codes else 0
+        fragments += self.codes.registers + _WIDTHS_REGISTERS * bool(self.widths) if self.codes else 0
         scales = self.scales.registers(self.block_n // self.pieces) if self.scales else 0
         return accumulators + fragments + scales
 
@@ -197,11 +194,21 @@ class Tiling:
         """The shared memory for the tables of scales, or for a codebook's table with room to align it."""
         if self.scales:
             return self.scales.shared_bytes
-        return self.a_count * self.codes.table_bytes + 128 if self.codes and self.codes.table_bytes else 0
+        size = self.a_count * self.codes.table_bytes + self.factor_bytes if self.codes else 0
+        return size + 128 if size else 0
+
+    @property
+    def factor_bytes(self) -> int:
+        """The shared memory in which warps exchange the scales and zero points of transposed codes."""
+        if not (self.codes and self.codes.is_transposed):
+            return 0
+        rows = max(MMA_M * 4, self.block_k * MMA_M // self.codes.span)  # for each warpgroup
+        return self.consumers * rows * 2 * (1 + self.codes.has_zero_points)
 
     @cached_property
     def name(self) -> str:
-        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
+        a_k_major = self.a_k_major and not (self.codes and self.codes.is_transposed)
+        majors = ("k" if a_k_major else "m") + ("k" if self.b_k_major else "n")
         majors += f"_{self.codes.name}" if self.codes else ""
         majors += "_gathered" if self.gather else ""
         return f"{self.types.name}_{majors}_{self.block_m}x{self.block_n}"
@@ -238,6 +245,8 @@ class Tiling:
         # unless the epilogue reads them.
         moves = not problem.result.only_once
         down, across = (max(_ROW_GRAIN, x.run if x else 0) for x in self.scales or (None, None))
+        if self.codes and self.codes.is_transposed:  # a warpgroup's columns share their scales
+            down = MMA_M
         found: dict[str, Argument] = {
             "k_tiles": self.k_tiles(problem, split),
             "tile_rows": self.rows,

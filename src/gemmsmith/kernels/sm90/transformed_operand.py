@@ -56,7 +56,7 @@ class TransformedOperand(RegisterOperand):
         self.tiling, self.tile, self.masks_k = block.tiling, block.warp_tile, transform.masks_k
         self.arrays = Arrays(transform.output, args, "a_", batch)
 
-    def begin(self) -> None:
+    def begin(self, first_work: Work | None) -> None:
         """A transform needs nothing before its first tile."""
 
     def fragments(self, top: Place, work: Work) -> Fragments:

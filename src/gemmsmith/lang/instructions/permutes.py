@@ -1,4 +1,4 @@
-"""This instruction rearranges the bytes of registers."""
+"""These instructions rearrange the bytes or the bits of registers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from gemmsmith.lang.conversions import where_available
 from gemmsmith.lang.instructions.ptx import call_of
 from gemmsmith.lang.program import Instruction
-from gemmsmith.lang.types import U32, Array
+from gemmsmith.lang.types import I32, U32, Array
 from gemmsmith.lang.values import Index, Value, compute, lift
 
 
@@ -18,6 +18,19 @@ def permute_bytes(x: Index, y: Index, selector: Index) -> Value:
     byte's top bit eight times, which extends its sign.
     """
     return compute(_PERMUTE, U32, lift(x, U32), lift(y, U32), lift(selector, U32))
+
+
+def rotate_right(word: Index, count: Index) -> Value:
+    """Return a U32 whose low bits have moved to the top. `count` is an I32, and only its low 5 bits count."""
+    return compute(_ROTATE, U32, lift(word, U32), lift(count, I32).view(U32))
+
+
+def _rotated(word: Array, count: Array) -> Array:
+    rotated: Array = word >> (count & 31) | word << (32 - (count & 31) & 31)
+    return rotated
+
+
+_ROTATE = Instruction("rotate_right", "__funnelshift_r({0}, {0}, {1})", _rotated, pure=True)
 
 
 def _permuted(x: Array, y: Array, selector: Array) -> Array:

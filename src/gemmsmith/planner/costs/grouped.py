@@ -18,7 +18,7 @@ from gemmsmith.kernels.sm90.gemm import KernelSpec
 from gemmsmith.kernels.sm90.schedulers.group_tiles import GroupSchedulerSpec
 from gemmsmith.kernels.sm90.schedulers.grouped import GroupEpilogue, mma_widths
 from gemmsmith.kernels.wgmma import MMA_M
-from gemmsmith.planner.costs import coded, effort
+from gemmsmith.planner.costs import effort
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, round_up
 
 _SAMPLES = 8  # sizes that stand for all the groups
@@ -107,7 +107,8 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
     weights_us = each * len(problem.bs) * problem.k * problem.n * weight_size * byte_us
     token_bytes = size * problem.k + epilogue.output.out.dtype.itemsize * problem.n
     at_once = np.minimum(all_tiles, room * blocks)
-    weight_us = coded.weight_us(t.codes, width, device) if t.codes else np.zeros_like(width)
+    r = device.rates.coded
+    weight_us = getattr(r, f"decoding_{t.codes.name}") + width * r.reading if t.codes else 0 * width
     return Work(
         area=rows * width,
         operand_rows=operand_rows,
@@ -137,7 +138,8 @@ def count(kernel: KernelSpec, problem: Problem, groups: Groups, device: Device) 
 
 def microseconds(w: Work, r: Rates) -> Any:
     """This is only arithmetic, so that it also takes PyTorch's tensors when the rates are fitted."""
-    step = norm(_SHARP, r.mma * w.area, r.operand_row * w.operand_rows, r.decoding_factor * w.decoding_us)
+    mma = (r.mma + r.coded_mma * (w.decoding_us > 0)) * w.area
+    step = norm(_SHARP, mma, r.operand_row * w.operand_rows, r.decoding_factor * w.decoding_us)
     step = step + r.promotion * w.scaled_area
     hidden = r.ping_pong_factor**w.ping_pong * r.deferred_factor**w.defers_store
     store = (r.store * w.stored + r.instruction * w.instructions) * hidden

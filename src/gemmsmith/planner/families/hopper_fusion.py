@@ -99,7 +99,7 @@ def _can_fuse(problem: Problem, side: int) -> bool:
     if side and problem.result.tile:  # it would have to be swapped
         return False
     if transform is None:
-        return all(map(can_decode, operands))
+        return all(can_decode(x) or (can_decode(x.transposed()) and not places_of(x)) for x in operands)
     return can_apply(transform.transposed() if side else transform) and not any(x.indexing for x in operands)
 
 

@@ -9,13 +9,12 @@ from gemmsmith.backends.device import Device
 from gemmsmith.core.operators import PLUS_TIMES
 from gemmsmith.core.params import Params
 from gemmsmith.core.problem import Matrix, Problem
-from gemmsmith.kernels import round_up
+from gemmsmith.kernels import ceil_div, round_up
 from gemmsmith.kernels.operands.decoders import can_pair_rows
 from gemmsmith.kernels.operands.lookup import Codes, can_decode
 from gemmsmith.kernels.sm80.gemv import Streaming
 from gemmsmith.kernels.sm80.gemv_operands import BoxStream, Shape, Stream
 from gemmsmith.planner.choice import Choice
-from gemmsmith.planner.costs import streaming
 from gemmsmith.planner.families import mma
 from gemmsmith.planner.launches import Fusion, Launches
 from gemmsmith.planner.products import REMEMBERED
@@ -26,6 +25,7 @@ _WARPS, _PIECE_ROWS = 8, 32
 _MOST_COLUMNS, MOST_ROWS, _MOST_DEPTH = 16, 128, 2**30
 _ROWS_IN_FLIGHT = 80  # for each warp. They cover DRAM's latency, and more would delay the first.
 _BARRIER_BYTES = 2048
+_START = 2**17  # codes that take as long as a block's start
 
 
 def _swaps(problem: Problem) -> bool:
@@ -96,7 +96,12 @@ def _best(a: Matrix, columns: int, swap: bool, device: Device, pins: Params) -> 
             "of 8 or 16 that covers the rows, and the stages that fit. Pin nothing else."
         )
 
-    kernel = min(fitting, key=lambda x: streaming.relative_time(x, a, device))
+    def relative_time(x: Streaming) -> float:
+        """The unit is the time of one row of codes. A column of B takes two."""
+        rounds = ceil_div(ceil_div(a.rows, x.block_m), device.multiprocessors)
+        return rounds * (x.block_m + 2 * width + _START / a.cols)
+
+    kernel = min(fitting, key=relative_time)
     params = replace(
         fixed, kernel="streaming", block_m=kernel.block_m, block_n=width, stages=kernel.shape.stages
     )
