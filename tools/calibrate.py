@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from calibration import fitting, general, grouped, hopper, products
+from calibration import coded, fitting, general, grouped, hopper, products
 from calibration.stopwatch import Stopwatch
 
 import gemmsmith as gs
@@ -29,9 +29,9 @@ from gemmsmith.backends.device import Device
 
 app = typer.Typer(add_completion=False)
 
-MODELS = {"hopper": hopper, "general": general, "grouped": grouped}
+MODELS = {"hopper": hopper, "coded": coded, "general": general, "grouped": grouped}
 # For each model, the module that has its `Product`, `operands`, `multiply` and `peer`
-KINDS = {"hopper": products, "general": products, "grouped": grouped}
+KINDS = {"hopper": products, "coded": coded, "general": products, "grouped": grouped}
 
 
 def prepared(watch, model, corner, device, rng):

@@ -22,6 +22,11 @@ pytest.importorskip("torch")
 TOOLS = Path(__file__).parents[2] / "tools"
 CORNERS = {
     "hopper": [Corner("bf16", 300, 1024, 2048)],
+    "coded": [
+        ("int4", False, 300, 1024, 2048),
+        ("nvfp4", True, 9, 512, 512),
+        ("8_bits", False, 40, 512, 512),
+    ],
     "general": [
         Corner("fp32", 3, 900, 500),
         Corner("fp32", 9, 5, 7, 4000),
@@ -46,7 +51,8 @@ def calibrate(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "table"), [("hopper", "hopper"), ("general", "thin"), ("grouped", "grouped")]
+    ("model", "table"),
+    [("hopper", "hopper"), ("coded", "coded"), ("general", "thin"), ("grouped", "grouped")],
 )
 def test_a_card_that_is_slower_to_launch_gets_a_file_that_says_so(calibrate, tmp_path, model, table):
     device, slower = replace(H200, name="NVIDIA H999"), copy.deepcopy(H200.rates)

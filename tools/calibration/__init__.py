@@ -1,4 +1,4 @@
-"""The parts of calibrate.py. `hopper`, `general` and `grouped` each fit some rates, and have these names:
+"""The parts of calibrate.py. Each of its `MODELS` fits some rates, and has these names:
 
 TABLES                             the tables that it fits
 draw(rng)                          a random product
