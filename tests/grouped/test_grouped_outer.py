@@ -40,6 +40,12 @@ def test_uneven_groups_keep_their_nans(target, params):
 
 
 @on("simulator", "numpy", "torch_gpu")
+@cases("block_n", {"whole_boxes": 128, "a_narrow_last_box": 80})
+def test_every_box_of_a_tile_reads_its_own_groups_tokens(target, block_n):
+    params = gs.Params(kernel="persistent", block_m=128, block_n=block_n, cluster_m=1, cluster_n=1)
+    check(target, integers((150, 72)), integers((150, 168), seed=1), [3, 80, 150], params)
+
+
 @cases("params", KERNELS)
 def test_bad_offsets_are_clamped(target, params):
     check(target, integers((30, 16)), integers((30, 24)), [-4, 20, 7, 2**32 + 3, 25], params)

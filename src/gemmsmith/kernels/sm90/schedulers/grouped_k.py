@@ -39,12 +39,10 @@ def launch(kernel: KernelSpec, problem: Problem, offsets: Matrix, band: int, mos
     """Run a dense kernel with this scheduler. The batch axis counts the groups, and K all the tokens."""
     found = dense.launch(replace(kernel, scheduler=GroupedK(offsets.dtype)), problem, band, most_clusters)
     arguments = {**found.arguments, **Groups.arguments(offsets, problem.k)}
-    for name, x in (("a", problem.a.transposed()), ("b", problem.b)):
-        spec, pitch = arguments[name], x.strides[-2]
-        assert isinstance(spec, TensorMapSpec)
-        arguments[name] = spec._replace(
-            region=Region(x.slot, x.dtype, (x.rows, x.rows, x.cols), (pitch, pitch, 1))
-        )
+    for name, x in (("a", problem.a.transposed()), ("b", problem.b), ("b_edge", problem.b)):
+        if isinstance(spec := arguments.get(name), TensorMapSpec):
+            shape, pitch = (x.rows, x.rows, x.cols), x.strides[-2]
+            arguments[name] = spec._replace(region=Region(x.slot, x.dtype, shape, (pitch, pitch, 1)))
     return replace(found, arguments=arguments)
 
 
