@@ -20,7 +20,7 @@ from gemmsmith.expression.traced import apply
 from gemmsmith.frontends.routing import dispatch
 
 PLUS_BIAS = record(lambda acc, bias: apply("add.bias", acc, bias), extra=1).expression
-_PLAIN_NUMBERS = int, float
+_PLAIN_NUMBERS = {int, float}
 
 
 @documented
@@ -86,7 +86,8 @@ def gemm(
         given = {"out": out, "out_dtype": out_dtype, "epilogue": epilogue, "params": params}
         return dynamo().call(gemm, a, b, c, alpha=alpha, beta=beta, **given, **keywords)
     beta = int(c is not None) if beta is None else beta
-    are_plain = type(alpha) in _PLAIN_NUMBERS and type(beta) in _PLAIN_NUMBERS
+    kinds: tuple[type, type] = type(alpha), type(beta)
+    are_plain = _PLAIN_NUMBERS.issuperset(kinds)
     if not (are_plain or all(isinstance(x, Complex) or symbolic_kind(x) for x in (alpha, beta))):
         raise TypeError("alpha and beta must be numbers. To scale by an array, use an epilogue.")
     if isinstance(b, tuple):
@@ -108,7 +109,7 @@ def gemm(
     parameters = () if c is None else (c,), (), ()
     function: Any = combine
     if are_plain and beta and epilogue is None and not keywords:  # the usual call needs no recording
-        function = Recording(_scaled_sum_for(type(alpha), type(beta)), (c,), (alpha, beta))
+        function = Recording(_scaled_sum_for(*kinds), (c,), (alpha, beta))
     call = call_of(a, (b,), function, out, out_dtype, params, keywords, parameters)
     if alpha == 0:
         call = call.with_options(reads_operands=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any, Protocol, TypeAlias
 
@@ -92,7 +92,7 @@ class Library(Protocol):
 
 def numpy_dtype(dtype: Any) -> DType:
     """Convert a type's name, or a NumPy, CuPy or PyTorch dtype."""
-    return _numpy_dtype(dtype if type(dtype).__hash__ else repr(dtype))
+    return _numpy_dtype(dtype if isinstance(dtype, Hashable) else repr(dtype))
 
 
 @lru_cache(maxsize=256)
