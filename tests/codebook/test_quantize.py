@@ -13,7 +13,8 @@ from support.targets import cases, everywhere, on
 
 import gemmsmith as gs
 from gemmsmith import lang
-from gemmsmith.kernels.copies import codebook_fit as quantizing
+from gemmsmith.kernels.copies import codebook_fit
+from gemmsmith.runtime.rounding import program
 
 F16, F32 = np.dtype(np.float16), np.dtype(np.float32)
 
@@ -126,11 +127,8 @@ def test_a_parameter():
 
 @pytest.mark.exhaustive
 def test_the_kernels_compile_cleanly():
-    programs = [
-        quantizing.program(x, BF16) for x in (quantizing.peaks, quantizing.histogram, quantizing.rescale)
-    ]
-    for program in (*programs, quantizing.program(quantizing.encode, BF16, 2)):
-        assert not complaints(lang.to_cuda(program))
+    for kernel, *settings in ((codebook_fit.histogram,), (codebook_fit.rescale,), (codebook_fit.encode, 2)):
+        assert not complaints(lang.to_cuda(program(kernel, BF16, *settings)))
 
 
 def test_the_manuals_example_runs():

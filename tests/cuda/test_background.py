@@ -18,11 +18,12 @@ from gemmsmith.backends import cuda, workers
 from gemmsmith.backends.device import H200
 from gemmsmith.core.problem import Matrix, Problem, Result
 from gemmsmith.expression import IDENTITY
-from gemmsmith.kernels.copies import codebook_fit as quantizing
+from gemmsmith.kernels.copies import block_rounding
 from gemmsmith.lang import BF16, deferred
 from gemmsmith.planner import products
 from gemmsmith.planner.choice import NO_PINS
 from gemmsmith.planner.schedule import Plan, best_plan
+from gemmsmith.runtime import rounding
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -196,8 +197,8 @@ def users_function(*_):
 
 @pytest.mark.parametrize("function", [users_function, lambda *_: None])
 def test_a_kernel_that_holds_a_users_function_is_keyed_by_its_source(function):
-    assert not isinstance(quantizing.program(function, lang.F32), deferred.DeferredProgram)
-    assert isinstance(quantizing.program(quantizing.peaks, lang.F32), deferred.DeferredProgram)
+    assert not isinstance(rounding.program(function, lang.F32), deferred.DeferredProgram)
+    assert isinstance(rounding.program(block_rounding.ranges, lang.F32), deferred.DeferredProgram)
 
 
 def test_a_worker_answers_survives_an_error_and_is_replaced_after_a_crash():
@@ -251,7 +252,8 @@ CALLS = f"""
     from support import problems
     from support.fake_cuda import fake_cuda
     from gemmsmith.backends import cuda
-    from gemmsmith.planner.choice import NO_PINS
+    from gemmsmith.runtime import rounding
+from gemmsmith.planner.choice import NO_PINS
     from gemmsmith.planner.schedule import Plan, best_plan
 
     with fake_cuda(compiles=True) as fake:

@@ -12,7 +12,7 @@ from gemmsmith.api.codebook import Codebook, checked_table, coding_of, float_dty
 from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.quantized_weight import QuantizedWeight, check_format, quantization_of
 from gemmsmith.api.repacking import new_array
-from gemmsmith.api.transfers import detached, library_for, placed, to_host, view_of
+from gemmsmith.api.transfers import detached, placed, to_host, view_of
 from gemmsmith.arrays import decoded
 from gemmsmith.formats import fitting
 from gemmsmith.formats.coding import Coding
@@ -24,6 +24,7 @@ from gemmsmith.runtime.context import backend_for, current
 from gemmsmith.runtime.quantizing import ByKernels, ByNumPy
 
 _GROUPS = {"int4": 128, "int8": 128, "fp8": 128, "mxfp4": 32, "nvfp4": 16, "nf4": 64}  # the default sizes
+_LEAST_TENSOR_SCALE = 2.0**-117  # so that no scale is subnormal
 # The rounds of fitting for each width of code. A round refits the scales, and then the table.
 _ROUNDS = {8: 1, 4: 1, 2: 3}
 _STEPS = {8: 0.008, 4: 0.05, 2: 0.15}  # the spacing of the multiples of a scale that are tried
@@ -73,6 +74,11 @@ def quantize(
     return _in_format(w, format, _GROUPS[format] if group is ... else group, activations)
 
 
+def _passes_for(w: Any, block: tuple[int, int]) -> rounding.ByKernels | rounding.ByNumPy:
+    backend = backend_for(view_of(w).device, current.get().simulator)
+    return rounding.ByKernels(w, block, backend) if backend else rounding.ByNumPy(w, block)
+
+
 def _in_format(w: Any, format: str, group: int | None, activations: str | None) -> QuantizedWeight:
     held, block = view_of(w), (group if format == "fp8" and group else 1, group)
     dtype = float_dtype(held.dtype, "the weight")
@@ -86,20 +92,15 @@ def _in_format(w: Any, format: str, group: int | None, activations: str | None) 
         for x in arrays.values():
             x[...] = 0
     else:
-        backend, library = backend_for(held.device, current.get().simulator), library_for(w)
-        passes = (
-            rounding.ByKernels(w, form, library, backend) if backend else rounding.ByNumPy(w, form, library)
-        )
+        passes = _passes_for(w, form.block)
         with np.errstate(all="ignore"):
             passes.ranges(arrays)
             ends = zip(arrays["low"], arrays["high"], strict=True)
             peaks = np.array([(-float(low.min()), float(high.max())) for low, high in ends], F32).max(axis=1)
             if not np.isfinite(peaks).all():
                 _refuse_non_finite(w)
-            tensor_scale = np.maximum(
-                peaks / (MOST_E4M3 * MOST_E2M1), 2.0**-117
-            )  # so that no scale is subnormal
-            passes.round_blocks(arrays | {"tensor_scale": placed(tensor_scale, w)})
+            tensor_scale = np.maximum(peaks / (MOST_E4M3 * MOST_E2M1), _LEAST_TENSOR_SCALE)
+            passes.round_blocks(format, arrays | {"tensor_scale": placed(tensor_scale, w)})
     of_blocks = {
         name: arrays[name].reshape(*stack, *form.blocks)
         for name in ("scales", "zero_points")
@@ -122,28 +123,29 @@ def _codebook(w: Any, bits: int, group: int | None, table: Any) -> Codebook:
         raise ValueError(f"without a format, quantize takes a matrix, not an array of shape {held.shape}")
     coding, dtype = coding_of(held.shape, bits, group), float_dtype(held.dtype, "the weight")
     entries = None if table is None else checked_table(table, bits, dtype)
-    codes = new_codes(coding, w)
-    scales = library_for(w).allocator((coding.shape[0], coding.groups), dtype, held.device)()[0]
+    codes, scales = new_codes(coding, w), new_array((coding.shape[0], coding.groups), dtype, w)
     if 0 not in coding.shape:
         with np.errstate(all="ignore"):
-            entries = _fit(w, coding, dtype, entries, codes, scales)
+            entries, scales = _fit(w, coding, dtype, entries, codes)
     entries = padded(np.zeros(1, dtype) if entries is None else entries, bits)
     return Codebook(codes, entries, scales, shape=coding.shape, bits=bits, group=group)
 
 
-def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, scales: Any) -> Array:
-    """Fill `codes` and `scales`, and return the table."""
-    device = view_of(w).device
-    backend = backend_for(device, current.get().simulator)
-    passes = (
-        ByKernels(w, scales, coding, library_for(w), backend)
-        if backend
-        else ByNumPy(to_host(w), to_host(scales), coding)
+def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any) -> tuple[Array, Any]:
+    """Fill `codes`, and return the table and the scales."""
+    groups = _passes_for(w, (1, coding.group))
+    groups.ranges(
+        ends := {x: new_array((1, coding.shape[0], coding.groups), F32, w) for x in ("low", "high")}
     )
-    passes.peaks()
-    peaks = to_host(scales).astype(F32)
+    (low,), (high,) = map(to_host, ends.values())
+    peaks = np.where(high >= -low, abs(high), low)  # each group's element of greatest size
     if not np.isfinite(peaks).all():
         _refuse_non_finite(w)
+    scales = placed(peaks.astype(dtype), w)
+    if isinstance(groups, rounding.ByKernels):
+        passes: ByKernels | ByNumPy = ByKernels(groups, scales, coding.bits)
+    else:
+        passes, codes = ByNumPy(to_host(w), to_host(scales), coding), to_host(codes)
     # A negative multiple tries the table's mirror image.
     multiples = (1 + _STEPS[coding.bits] * np.array([0, -1, 1, -2, 2, 3, 0, 1])) * np.repeat([1, -1], [6, 2])
     if table is None:
@@ -165,8 +167,8 @@ def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any, 
         for factors in (multiples / top, multiples):
             passes.rescale(factors.astype(F32), fitting.snapped(rising * unit), unit)
     names = padded(np.argsort(table.astype(F64), kind="stable").astype(U8), coding.bits)
-    passes.encode(codes if backend else to_host(codes), table[names], names)
-    return table
+    passes.encode(codes, table[names], names)
+    return table, scales
 
 
 def _refuse_non_finite(w: Any) -> None:

@@ -5,87 +5,46 @@ Both keep the scales, and change them in place.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays import Library
-from gemmsmith.backends.interface import Argument, Backend, Launch
 from gemmsmith.core.view import View
 from gemmsmith.formats import fitting
 from gemmsmith.formats.coding import Coding, nearest
-from gemmsmith.kernels import ceil_div, round_up
+from gemmsmith.kernels import round_up
 from gemmsmith.kernels.copies import codebook_fit
-from gemmsmith.kernels.copies.codebook_fit import TEAM, THREADS
-from gemmsmith.lang import Program
-from gemmsmith.lang.types import F32, F64, I64, U32, Array
-
-AT_ONCE = 2**16  # elements. With this many, NumPy's temporaries stay in the cache.
-
-
-def launch_pass(
-    program: Program,
-    threads: int,
-    arrays: Mapping[str, Any],
-    numbers: Mapping[str, float],
-    library: Library,
-    backend: Backend,
-) -> None:
-    arguments: dict[str, Argument] = {**numbers}
-    addresses: list[int] = []
-    for name, x in arrays.items():
-        _, address, description = library.inspect(x)
-        view = View.of(library, description, len(addresses))
-        arguments[name] = view.region
-        addresses.append(address)
-    launch = backend.bind([Launch(program, ceil_div(threads, THREADS), arguments, may_start_early=False)])
-    launch(addresses, library.stream(view.device))
+from gemmsmith.kernels.copies.block_rounding import TEAM
+from gemmsmith.lang.types import F32, F64, I64, Array
+from gemmsmith.runtime import rounding
+from gemmsmith.runtime.rounding import AT_ONCE
 
 
 class ByKernels:
-    def __init__(self, w: Any, scales: Any, coding: Coding, library: Library, backend: Backend) -> None:
-        self.w, _, description = library.inspect(w)
-        self.view, self.scales = View.of(library, description), scales
-        self.coding, self.library, self.backend = coding, library, backend
-
-    def peaks(self) -> None:
-        self._run(codebook_fit.program(codebook_fit.peaks, self.view.dtype), {})
+    def __init__(self, groups: rounding.ByKernels, scales: Any, bits: int) -> None:
+        self.run, self.library, self.scales, self.bits = groups.run, groups.library, scales, bits
+        self.placed = partial(self.library.from_host, device=groups.view.device)
 
     def histogram(self, largest: float, whole: float) -> Array:
-        counts = self._placed(np.zeros(fitting.BINS, I64))
-        program = codebook_fit.program(codebook_fit.histogram, self.view.dtype)
-        self._run(program, {"counts": counts}, largest=largest, whole=whole)
-        return self.library.to_host(counts)
+        arrays = {"scales": self.scales, "counts": self.placed(np.zeros(fitting.BINS, I64))}
+        self.run(codebook_fit.histogram, arrays, largest=largest, whole=whole)
+        return self.library.to_host(arrays["counts"])
 
     def rescale(self, factors: Array, snapped: Array, unit: float) -> None:
-        arrays = {"factors": self._placed(factors), "snapped": self._placed(snapped)}
-        self._run(
-            codebook_fit.program(codebook_fit.rescale, self.view.dtype),
-            arrays,
-            trials=len(factors),
-            unit=unit,
-        )
+        arrays = {"scales": self.scales, "factors": self.placed(factors), "snapped": self.placed(snapped)}
+        self.run(codebook_fit.rescale, arrays, trials=len(factors), unit=unit)
 
     def encode(self, codes: Any, table: Array, names: Array) -> None:
-        arrays = {"codes": codes, "table": self._placed(table), "names": self._placed(names)}
-        program = codebook_fit.program(codebook_fit.encode, self.view.dtype, self.coding.bits)
-        pitch = View.of(self.library, self.library.inspect(codes)[2]).strides[0]
-        self._run(program, arrays, self.coding.row_bytes, pitch=pitch)
-
-    def _placed(self, values: Array) -> Any:
-        return self.library.from_host(values, self.view.device)
-
-    def _run(self, program: Program, arrays: dict[str, Any], row_threads: int = 0, **numbers: float) -> None:
-        """Launch with `row_threads` threads for each row, or else with TEAM threads for each group."""
-        coding, (rows, cols), (down, across) = self.coding, self.view.shape, self.view.strides
-        numbers |= {"rows": rows, "cols": cols, "down": down, "across": across}
-        numbers |= {"group": coding.group, "groups": coding.groups}
-        threads, arrays = (
-            rows * (row_threads or coding.groups * TEAM),
-            {"w": self.w, "scales": self.scales} | arrays,
-        )
-        launch_pass(program, threads, arrays, numbers, self.library, self.backend)
+        arrays = {
+            "scales": self.scales,
+            "codes": codes,
+            "table": self.placed(table),
+            "names": self.placed(names),
+        }
+        pitch = View.of(self.library, self.library.describe(codes)).strides[0]
+        self.run(codebook_fit.encode, arrays, self.bits, pitch=pitch)
 
 
 class ByNumPy:
@@ -99,18 +58,10 @@ class ByNumPy:
         return (slice(top, top + height) for top in range(0, len(self.w), height))
 
     def _in_teams(self, rows: Array) -> Array:
-        """Return the rows as [step, lane, row, group], as the kernel's threads read them,
-        padded with zeros.
-        """
+        """Return the rows as [step, lane, row, group], as a team reads them, padded with zeros."""
         whole = np.zeros((len(rows), self.coding.groups * self.length), F32)
         whole[:, : rows.shape[1]] = rows
         return whole.reshape(len(rows), self.coding.groups, -1, TEAM).transpose(2, 3, 0, 1).copy()
-
-    def peaks(self) -> None:
-        for band in self._bands():
-            bits = self._in_teams(self.w[band]).view(U32)
-            key = (bits << 1 | ~bits >> 31).max(axis=(0, 1))
-            self.scales[band] = np.where(key > 1, (key >> 1 | ~key << 31).view(F32), 0)
 
     def histogram(self, largest: float, whole: float) -> Array:
         counts = np.zeros(fitting.BINS, F64)

@@ -6,66 +6,69 @@ Their arrays are row-major stacks. `low`, `high`, `scales` and `zero_points` hav
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays import Library
-from gemmsmith.backends.interface import Backend
+from gemmsmith.arrays import library_of
+from gemmsmith.backends.interface import Argument, Backend, Launch
 from gemmsmith.core.view import View
-from gemmsmith.formats.quantization import Quantization
 from gemmsmith.formats.rounding import Rounding
-from gemmsmith.kernels.copies import block_rounding, codebook_fit
-from gemmsmith.kernels.copies.codebook_fit import TEAM
-from gemmsmith.lang import Program
+from gemmsmith.kernels import ceil_div
+from gemmsmith.kernels.copies import block_rounding
+from gemmsmith.kernels.copies.block_rounding import SIZES, TEAM, THREADS
+from gemmsmith.lang import DType, Program
+from gemmsmith.lang.deferred import defer
 from gemmsmith.lang.types import F32, Array
-from gemmsmith.runtime.quantizing import AT_ONCE, launch_pass
 
+AT_ONCE = 2**16  # elements. With this many, NumPy's temporaries stay in the cache.
 _ARITHMETIC: Any = SimpleNamespace(apply=lambda name, *x: getattr(np, name)(*x), cast=np.ndarray.astype)
 
 
+@cache
+def program(kernel: Callable[..., None], dtype: DType, *settings: object) -> Program:
+    return defer(partial(kernel, *settings, dtype), f"{kernel.__name__}_{dtype.name}", threads=THREADS)
+
+
 class ByKernels:
-    def __init__(self, w: Any, form: Quantization, library: Library, backend: Backend) -> None:
-        self.w, _, description = library.inspect(w)
-        self.view, self.form, self.library, self.backend = (
-            View.of(library, description),
-            form,
-            library,
-            backend,
-        )
+    def __init__(self, w: Any, block: tuple[int, int], backend: Backend) -> None:
+        self.library, self.block, self.backend = library_of(type(w)), block, backend
+        self.w, _, description = self.library.inspect(w)
+        self.view = View.of(self.library, description)
 
     def ranges(self, arrays: Mapping[str, Any]) -> None:
-        self._run(codebook_fit.program(block_rounding.ranges, self.view.dtype), arrays)
+        self.run(block_rounding.ranges, arrays)
 
-    def round_blocks(self, arrays: Mapping[str, Any]) -> None:
-        self._run(
-            codebook_fit.program(block_rounding.round_blocks, self.view.dtype, self.form.format), arrays
-        )
+    def round_blocks(self, format: str, arrays: Mapping[str, Any]) -> None:
+        self.run(block_rounding.round_blocks, arrays, format)
 
-    def _run(self, program: Program, arrays: Mapping[str, Any]) -> None:
-        form, matrices = self.form, math.prod(self.form.shape[:-2])
-        names = (
-            "matrices",
-            "rows",
-            "cols",
-            "height",
-            "width",
-            "down",
-            "across",
-            "stride_0",
-            "stride_1",
-            "stride_2",
+    def run(
+        self, kernel: Callable[..., None], arrays: Mapping[str, Any], *settings: object, **numbers: float
+    ) -> None:
+        """Launch a kernel with a team of threads for each block."""
+        shape, strides = (1, *self.view.shape)[-3:], (0, *self.view.strides)[-3:]
+        blocks, addresses = list(map(ceil_div, shape[1:], self.block)), list[int]()
+        arguments: dict[str, Argument] = dict(
+            zip(SIZES, (*shape, *self.block, *blocks, *strides), strict=True)
         )
-        sizes = matrices, *form.shape[-2:], *form.block, *form.blocks, *(0, *self.view.strides)[-3:]
-        threads, numbers = matrices * math.prod(form.blocks) * TEAM, dict(zip(names, sizes, strict=True))
-        launch_pass(program, threads, {"w": self.w, **arrays}, numbers, self.library, self.backend)
+        for name, x in {"w": self.w, **arrays}.items():
+            _, address, description = self.library.inspect(x)
+            arguments[name] = View.of(self.library, description, len(addresses)).region
+            addresses.append(address)
+        count = ceil_div(shape[0] * math.prod(blocks) * TEAM, THREADS)
+        launch = Launch(
+            program(kernel, self.view.dtype, *settings), count, arguments | numbers, may_start_early=False
+        )
+        self.backend.bind([launch])(addresses, self.library.stream(self.view.device))
 
 
 class ByNumPy:
-    def __init__(self, w: Any, form: Quantization, library: Library) -> None:
-        self.w, self.form, self.library = library.to_host(w)[(None,) * (3 - w.ndim)], form, library
+    def __init__(self, w: Any, block: tuple[int, int]) -> None:
+        self.library, self.block = library_of(type(w)), block
+        self.w = self.library.to_host(w)[(None,) * (3 - w.ndim)]
 
     def _bands(self) -> Iterator[tuple[int, slice, slice, Array]]:
         """Yield the weight in chunks of whole block rows.
@@ -73,8 +76,8 @@ class ByNumPy:
         Each item has the matrix's index, a slice of block rows, the matching slice of rows, and the
         zero-padded values as [block, row, block, column].
         """
-        (n, k), (down, across) = self.form.shape[-2:], self.form.blocks
-        height, width = map(min, self.form.block, (n, k))
+        (n, k), (height, width) = self.w.shape[1:], map(min, self.block, self.w.shape[1:])
+        down, across = ceil_div(n, height), ceil_div(k, width)
         count = max(1, AT_ONCE // (height * k))
         for i, matrix in enumerate(self.w):
             for first in range(0, down, count):
@@ -88,9 +91,9 @@ class ByNumPy:
         for i, blocks, _, weights in self._bands():
             low[i, blocks], high[i, blocks] = weights.min((1, 3), initial=0), weights.max((1, 3), initial=0)
 
-    def round_blocks(self, arrays: Mapping[str, Any]) -> None:
+    def round_blocks(self, format: str, arrays: Mapping[str, Any]) -> None:
         held = {name: self.library.to_host(x) for name, x in arrays.items()}
-        rounding = Rounding(self.form.format, self.w.dtype, _ARITHMETIC)
+        rounding = Rounding(format, self.w.dtype, _ARITHMETIC)
         for i, blocks, rows, weights in self._bands():
             low, high = (held[name][i, blocks, None, :, None] for name in ("low", "high"))
             found, codes = rounding.block(low, high, held["tensor_scale"][i]), held["codes"][i, rows]

@@ -11,66 +11,69 @@ from typing import Any
 
 from gemmsmith import lang
 from gemmsmith.formats.rounding import Rounding, scale_dtype
-from gemmsmith.kernels.copies.codebook_fit import TEAM, THREADS, over_team
-from gemmsmith.lang import F32, I32, I64, U8, Arguments, DType, Value, Var, loop, when, where
+from gemmsmith.lang import F32, I32, I64, U8, Arguments, DType, Global, Value, Var, loop, when, where
 
+THREADS = 512
+TEAM = 16  # neighbouring lanes, which share a block
+SIZES = "matrices", "rows", "cols", "height", "width", "down", "across", "stride_0", "stride_1", "stride_2"
 _ARITHMETIC: Any = SimpleNamespace(apply=lang.apply, cast=Value.to)
 
 
-class _Block:
-    """Teams past the last block have no elements, and stay for their warp's shuffles."""
+class Block:
+    """The weights that share a scale. Teams past the last block have none, and stay for the shuffles."""
 
     def __init__(self, args: Arguments, dtype: DType) -> None:
-        self.data, self.low, self.high = (
-            args.pointer("w", dtype),
-            args.pointer("low", F32),
-            args.pointer("high", F32),
-        )
-        names = "matrices", "rows", "cols", "height", "width", "down", "across"
-        matrices, self.rows, self.cols, self.height, self.width, down, across = (
-            args.scalar(x, I64) for x in names
-        )
-        self.strides = [args.scalar(f"stride_{axis}", I64) for axis in range(3)]
+        self.data, sizes = args.pointer("w", dtype), [args.scalar(x, I64) for x in SIZES]
+        matrices, self.rows, self.cols, self.height, width, down, across, *self.strides = sizes
         thread = lang.block_index().to(I64) * THREADS + lang.thread_index()
         self.number, self.lane = thread // TEAM, thread % TEAM
         self.matrix, self.top = self.number // (down * across), self.number // across % down * self.height
-        self.left, self.exists = self.number % across * self.width, self.matrix < matrices
+        self.left, self.exists = self.number % across * width, self.matrix < matrices
+        self.right = where(self.exists, lang.minimum(self.left + width, self.cols), 0)
+
+    def load(self, row: Value, col: Value, inside: Value | bool = True) -> Value:
+        between, down, across = self.strides
+        return self.data.load(self.matrix * between + row * down + col * across, inside).to(F32)
 
     def elements(self) -> Iterator[tuple[Value, Value]]:
         """Loop over this lane's weights. Yield each with its place in a row-major array."""
-        bottom = where(self.exists, lang.minimum(self.top + self.height, self.rows), 0)
-        between, down, across = self.strides
-        for row in loop(self.top, bottom, unroll=1):
-            for col in loop(
-                self.left + self.lane, lang.minimum(self.left + self.width, self.cols), TEAM, unroll=4
-            ):
-                weight = self.data[self.matrix * between + row * down + col * across].to(F32)
-                yield weight, (self.matrix * self.rows + row) * self.cols + col
+        for row in loop(self.top, lang.minimum(self.top + self.height, self.rows), unroll=1):
+            for col in loop(self.left + self.lane, self.right, TEAM, unroll=4):
+                yield self.load(row, col), (self.matrix * self.rows + row) * self.cols + col
+
+    def store(self, array: Global, value: Value) -> None:
+        """Store the block's element of an array."""
+        with when(self.exists & (self.lane == 0)):
+            array[self.number] = value.to(array.dtype)
 
 
-def ranges(args: Arguments, dtype: DType) -> None:
+def over_team(name: str, x: Value) -> Value:
+    for bit in (8, 4, 2, 1):
+        x = lang.apply(name, x, lang.shuffle(x, lang.thread_index() ^ bit))
+    return x
+
+
+def ranges(dtype: DType, args: Arguments) -> None:
     """Find each block's least and greatest weight, counting zero. A NaN makes both NaN."""
-    block, low, high = _Block(args, dtype), Var(0.0), Var(0.0)
+    block, low, high = Block(args, dtype), Var(0.0), Var(0.0)
     for weight, _ in block.elements():
         low.set(lang.minimum(low, weight))
         high.set(lang.maximum(high, weight))
-    least, greatest = over_team("minimum", low), over_team("maximum", high)
-    with when(block.exists & (block.lane == 0)):
-        block.low[block.number], block.high[block.number] = least, greatest
+    block.store(args.pointer("low", F32), over_team("minimum", low))
+    block.store(args.pointer("high", F32), over_team("maximum", high))
 
 
-def round_blocks(args: Arguments, dtype: DType, format: str) -> None:
+def round_blocks(format: str, dtype: DType, args: Arguments) -> None:
     block, rounding, codes = (
-        _Block(args, dtype),
+        Block(args, dtype),
         Rounding(format, dtype, _ARITHMETIC),
         args.pointer("codes", U8),
     )
     with when(block.exists):
-        tensor_scale = args.pointer("tensor_scale", F32)[block.matrix]
-        found = rounding.block(block.low[block.number], block.high[block.number], tensor_scale)
-        with when(block.lane == 0):
-            args.pointer("scales", scale_dtype(format, dtype))[block.number] = found.stored_scale
-            if found.zero_point is not None:
-                args.pointer("zero_points", U8)[block.number] = found.zero_point.to(I32).to(U8)
+        low, high = (args.pointer(name, F32)[block.number] for name in ("low", "high"))
+        found = rounding.block(low, high, args.pointer("tensor_scale", F32)[block.matrix])
+        block.store(args.pointer("scales", scale_dtype(format, dtype)), found.stored_scale)
+        if found.zero_point is not None:
+            block.store(args.pointer("zero_points", U8), found.zero_point.to(I32))
         for weight, place in block.elements():
             codes[place] = rounding.code(weight, found)
