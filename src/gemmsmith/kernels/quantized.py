@@ -75,10 +75,7 @@ class BlockFactors:
     """The scales and the zero points of all the matrices of a weight."""
 
     def __init__(self, name: str, kind: Quantized, args: Arguments) -> None:
-        self.kind, dtypes = (
-            kind,
-            {"scales": kind.scales, "zero_points": U8, "places": I32},
-        )
+        self.kind, dtypes = kind, {"scales": kind.scales, "zero_points": U8, "places": I32}
         self.arrays = {x: args.pointer(f"{name}_{x}", dtypes.get(x, F32)) for x in ("scales", *kind.extras)}
         self.down, self.across = (args.scalar(f"{name}_blocks_{x}", I32) for x in ("down", "across"))
         self.block_rows, self.block_cols = (

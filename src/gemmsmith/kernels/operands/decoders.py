@@ -90,7 +90,9 @@ class Decoder(ABC):
 
     def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
         """Decode the columns `2 * pair` and the next, of 16 bytes of a row."""
-        word, place = divmod(pair, 16 // self.codes.bits)
+        word, place = (
+            divmod(pair, 4)[::-1] if self.codes.is_interleaved else divmod(pair, 16 // self.codes.bits)
+        )
         return self.of_word(words[word], place, factors)
 
     def scaled(self, pair: Value, factors: Factors) -> Value:
@@ -101,10 +103,7 @@ class Decoder(ABC):
 def decoder_for(
     name: str, codes: Codes, dtype: DType, args: Arguments, *, neighbours: bool = False
 ) -> Decoder:
-    """A fragment's two rows are 8 apart, or else `neighbours`, whose factors one load brings.
-
-    Neighbours must lie inside the matrix.
-    """
+    """With `neighbours`, one load brings the factors of a fragment's two rows. Both must exist."""
     if codes.quantized:
         return _QuantizedDecoder(name, codes, dtype, args, neighbours=neighbours)
     return _CodebookDecoder(name, codes, dtype, args)
@@ -132,10 +131,8 @@ class _CodebookDecoder(Decoder):
     def __init__(self, name: str, codes: Codes, dtype: DType, args: Arguments) -> None:
         self.codes, self.dtype, self.scales = codes, dtype, args.pointer(f"{name}_scales", codes.scales)
         values, step = args.pointer(f"{name}_table", codes.table), args.scalar(f"{name}_table_step", I32)
-        self.table, self.group_size = (
-            Table(codes, dtype, values, step),
-            Divisor.declare(args, f"{name}_group_size"),
-        )
+        self.table = Table(codes, dtype, values, step)
+        self.group_size = Divisor.declare(args, f"{name}_group_size")
         self.rows, self.groups, self.down, self.across = (
             args.scalar(f"{name}_scales_{x}", I32) for x in ("rows", "cols", "down", "across")
         )
@@ -208,11 +205,6 @@ class _QuantizedDecoder(Decoder):
         place = starts["scales"] + group * (self.blocks.down // 2)
         zero_points = self.blocks.load({"zero_points": place} if self.codes.has_zero_points else {})
         return {"scales": self.scale_pairs[place].to(U32)} | zero_points
-
-    def of_chunk(self, words: Registers, pair: int, factors: Factors) -> Value:
-        if self.kind.is_interleaved:
-            return self.of_word(words[pair % 4], pair // 4, factors)
-        return super().of_chunk(words, pair, factors)
 
     def _constant(self, x: float) -> Value:
         return lift(int(np.array(x, self.dtype).view(U16)) * 0x10001, U32)

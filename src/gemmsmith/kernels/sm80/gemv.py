@@ -29,17 +29,7 @@ from gemmsmith.kernels.operands.decoders import (
 from gemmsmith.kernels.operands.lookup import Codes
 from gemmsmith.kernels.schedulers.tile_order import Place
 from gemmsmith.kernels.sm80.gemv_operands import Shape, Stream
-from gemmsmith.lang import (
-    F32,
-    I32,
-    Arguments,
-    Program,
-    Registers,
-    Shared,
-    Value,
-    loop,
-    when,
-)
+from gemmsmith.lang import F32, I32, Arguments, Program, Registers, Shared, Value, loop, when
 from gemmsmith.lang.deferred import defer
 
 _RUN = 4  # neighbours that a thread adds up and stores at once
@@ -69,16 +59,8 @@ class Streaming:
         return self.codes.name == "int4" and self.codes.span >= 4 * self.shape.span
 
     @property
-    def block_m(self) -> int:
-        return self.shape.block_m
-
-    @property
-    def block_n(self) -> int:
-        return self.shape.block_n
-
-    @property
     def data_bytes(self) -> int:
-        acc_bytes = self.block_n * (self.block_m + 4) * F32.itemsize
+        acc_bytes = self.shape.block_n * (self.shape.block_m + 4) * F32.itemsize
         pipelines = self.warps * max(self.shape.stages * self.shape.stage_bytes, acc_bytes)
         return max(pipelines, self.least_bytes - self.codes.table_bytes)
 
@@ -92,24 +74,25 @@ class Streaming:
             **self.stream.arguments(self.shape, lookup.codes_of(problem.a), problem.b.transposed()),
         }
         program = _program(self, Output.of(result, reads=_RUN, writes=_RUN))
-        return Launch(program, ceil_div(problem.m, self.block_m), arguments)
+        return Launch(program, ceil_div(problem.m, self.shape.block_m), arguments)
 
 
 @cache
 def _program(kernel: Streaming, output: Output) -> Program:
-    name = f"streaming_{kernel.shape.dtype.name}_{kernel.codes.name}_{kernel.block_m}x{kernel.block_n}"
+    shape = kernel.shape
+    name = f"streaming_{shape.dtype.name}_{kernel.codes.name}_{shape.block_m}x{shape.block_n}"
     return defer(partial(gemm, kernel, output), name, threads=kernel.threads)
 
 
 def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
     memory, arrays, shape = lang.shared(kernel.data_bytes, align=1024), Arrays(output, args), kernel.shape
     decoder = decoder_for("a", kernel.codes, shape.dtype, args, neighbours=shape.neighbours)
-    top, thread, zero = lang.block_index() * kernel.block_m, lang.thread_index(), lang.lift(0)
+    top, thread, zero = lang.block_index() * shape.block_m, lang.thread_index(), lang.lift(0)
     if shape.neighbours:  # the last block moves back inside the matrix
-        top = lang.minimum(top, arrays.cols.to(I32) - kernel.block_m)
+        top = lang.minimum(top, arrays.cols.to(I32) - shape.block_m)
     stream = kernel.stream(shape, args, memory, kernel.warps, top)
     decoder.prefetch(
-        ScaleRegion(zero, top, kernel.block_m, zero, zero + kernel.stride), thread, kernel.threads
+        ScaleRegion(zero, top, shape.block_m, zero, zero + kernel.stride), thread, kernel.threads
     )
     if decoder.table:
         decoder.table.prefetch(thread)
@@ -123,7 +106,7 @@ def gemm(kernel: Streaming, output: Output, args: Arguments) -> None:
 
 def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Accumulators:
     shape, stride, table = kernel.shape, kernel.stride, decoder.table
-    downs, acrosses = range(0, kernel.block_m, 16), range(0, kernel.block_n, 8)
+    downs, acrosses = range(0, shape.block_m, 16), range(0, shape.block_n, 8)
     first, stretch = lang.warp_index() * (4 * shape.span), min(shape.span, kernel.codes.span)
     fillers = min(256, kernel.threads, kernel.codes.table_bytes // VECTOR_BYTES)
     share, mine = table.read(fillers) if table else [], first + stream.quad * shape.span
@@ -177,8 +160,8 @@ def _multiply(kernel: Streaming, decoder: Decoder, stream: Stream) -> _Accumulat
 
 
 def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, acc: _Accumulators, top: Value) -> None:
-    thread, pitch, shape = lang.thread_index(), kernel.block_m + 4, kernel.shape
-    mine = memory + ((lang.warp_index() * kernel.block_n + thread % 4 * 2) * pitch)
+    thread, pitch, shape = lang.thread_index(), kernel.shape.block_m + 4, kernel.shape
+    mine = memory + ((lang.warp_index() * shape.block_n + thread % 4 * 2) * pitch)
     for ((down, across), values), i in product(acc.items(), range(2)):
         first, second = ((across + i) * pitch + shape.row_of(thread % 32 // 4, down + x) for x in (0, 8))
         if shape.neighbours:
@@ -186,11 +169,11 @@ def _add_and_store(kernel: Streaming, arrays: Arrays, memory: Shared, acc: _Accu
         else:
             mine[first], mine[second] = values[i::2]
     lang.sync_block()
-    runs = kernel.block_m // _RUN
-    for run in loop(thread, runs * lang.minimum(arrays.rows, kernel.block_n), kernel.threads, unroll=1):
+    runs = shape.block_m // _RUN
+    for run in loop(thread, runs * lang.minimum(arrays.rows, shape.block_n), kernel.threads, unroll=1):
         row, col = run // runs, run % runs * _RUN
-        places = ((warp * kernel.block_n + row) * pitch + col for warp in range(kernel.warps))
+        places = ((warp * shape.block_n + row) * pitch + col for warp in range(kernel.warps))
         parts = [memory.load_vector(place, _RUN) for place in places]
         cursor = Cursor(arrays, Place([lang.lift(0)] * arrays.batch.axes, row, top + col))
-        with when(top + col >= lang.block_index() * kernel.block_m):  # the block before has any other rows
+        with when(top + col >= lang.block_index() * shape.block_m):  # the block before has any other rows
             cursor.store_each(cursor.finish([[reduce(add, terms) for terms in zip(*parts, strict=True)]]))

@@ -128,15 +128,10 @@ class _Fragments(Fragments):
             for decoder, strides in zip(operand.decoders, operand.matrix_strides, strict=True)
         ]
         lane, codes = tile.thread % 32, operand.decoders[0].codes
-        self.bits, self.width, self.quad = (
-            codes.bits,
-            self.tiling.block_k * codes.bits // 8,
-            (lane % 4).view(U32),
-        )
+        self.codes, self.width, self.quad = codes, self.tiling.left.row_bytes, (lane % 4).view(U32)
         # Interleaved codes have each lane's share in a word of its own, which ldmatrix delivers.
-        self.by_matrices = codes.is_interleaved
         row, byte = tile.lane_row(lane), lane % 4 // 2 * 4 if codes.bits == 8 else lang.lift(0)
-        row, byte = (lane % 16, lane & 16) if self.by_matrices else (row, byte)
+        row, byte = (lane % 16, lane & 16) if codes.is_interleaved else (row, byte)
         self.byte = swizzled(Shared(0, U8), self.width, tile.first_row(0) + row, byte).address
         self.byte = kept(self.byte) if self.factors[0].keeps else self.byte
 
@@ -169,23 +164,24 @@ class _Fragments(Fragments):
 
     def _codes(self, stage: Shared, top: int, half: int, k: int) -> list[tuple[Value, Index]]:
         """Return the word and the pair in it for this lane's two of each 8 codes, for the 32 from `k` on."""
+        bits = self.codes.bits
 
         def words(down: int, column: int) -> Shared:
             # With the stage inside the xor, the compiler can't keep a register for each place.
-            return Shared((stage.address + self.byte ^ column * self.bits // 8) + down * self.width, U32)
+            return Shared((stage.address + self.byte ^ column * bits // 8) + down * self.width, U32)
 
-        if self.by_matrices:
-            chunk = 128 // self.bits  # columns, in 16 bytes. One load brings two chunks of 16 rows.
+        if self.codes.is_interleaved:
+            chunk = 128 // bits  # columns, in 16 bytes. One load brings two chunks of 16 rows.
             # 4-bit codes take so few registers that all are loaded at once, and only the first is waited for.
-            for column in range(0, self.tiling.block_k, 2 * chunk) if self.bits == 4 else [k]:
+            for column in range(0, self.tiling.block_k, 2 * chunk) if bits == 4 else [k]:
                 if (top, column) not in self.matrices:
                     self.matrices[top, column] = lang.load_matrices(words(top, column))
             loaded = self.matrices[top, k - k % (2 * chunk)]
             return [(loaded[x // chunk % 2 * 2 + half], x % chunk // 8) for x in range(k, k + UNIT, 8)]
-        if self.bits == 8:
+        if bits == 8:
             return [(words(top + 8 * half, k + x)[i], self.quad % 2) for x in (0, 16) for i in (0, 2)]
-        pairs = [self.quad] if self.bits == 4 else [self.quad, self.quad + 4]
-        return [(word, pair) for word in words(top + 8 * half, k).load_vector(0, self.bits) for pair in pairs]
+        pairs = [self.quad] if bits == 4 else [self.quad, self.quad + 4]
+        return [(word, pair) for word in words(top + 8 * half, k).load_vector(0, bits) for pair in pairs]
 
 
 class _TransposedFragments(Fragments):

@@ -40,6 +40,7 @@ class RegisterOperand(Protocol):
 
     def begin(self, first_work: Work | None) -> None:
         """Run in every consumer before its first tile."""
+        return
 
     def fragments(self, top: Place, work: Work) -> Fragments:
         """Start a tile. `top` is in this thread's first row."""

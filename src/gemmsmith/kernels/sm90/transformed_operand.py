@@ -56,9 +56,6 @@ class TransformedOperand(RegisterOperand):
         self.tiling, self.tile, self.masks_k = block.tiling, block.warp_tile, transform.masks_k
         self.arrays = Arrays(transform.output, args, "a_", batch)
 
-    def begin(self, first_work: Work | None) -> None:
-        """A transform needs nothing before its first tile."""
-
     def fragments(self, top: Place, work: Work) -> Fragments:
         return _Transformer(self, top, work.first_k_tile)
 
@@ -89,11 +86,8 @@ class _Transformer(Fragments):
                 fragment[i] = self._transformed(words[i], mma_tile * MMA_M + down, first + across)
 
     def _load(self, stage: Shared, mma_tile: int, k: int) -> Registers:
-        t, lane, row = (
-            self.operand.tiling,
-            self.operand.tile.thread % 32,
-            self.operand.tile.first_row(mma_tile),
-        )
+        t, tile = self.operand.tiling, self.operand.tile
+        lane, row = tile.thread % 32, tile.first_row(mma_tile)
         if t.a_k_major:
             line = swizzled(stage.view(t.types.a), _BLOCK_K, row + lane % 16, lane // 16 * 8 + k)
         else:  # each MMA tile is a box, whose lines run across K

@@ -98,12 +98,12 @@ def _best(a: Matrix, columns: int, swap: bool, device: Device, pins: Params) -> 
 
     def relative_time(x: Streaming) -> float:
         """The unit is the time of one row of codes. A column of B takes two."""
-        rounds = ceil_div(ceil_div(a.rows, x.block_m), device.multiprocessors)
-        return rounds * (x.block_m + 2 * width + _START / a.cols)
+        rounds = ceil_div(ceil_div(a.rows, x.shape.block_m), device.multiprocessors)
+        return rounds * (x.shape.block_m + 2 * width + _START / a.cols)
 
     kernel = min(fitting, key=relative_time)
     params = replace(
-        fixed, kernel="streaming", block_m=kernel.block_m, block_n=width, stages=kernel.shape.stages
+        fixed, kernel="streaming", block_m=kernel.shape.block_m, block_n=width, stages=kernel.shape.stages
     )
     return params, kernel
 
