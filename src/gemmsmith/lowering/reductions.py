@@ -60,8 +60,8 @@ _LATER_INDEX = (
 _KEEPS_EARLIER = {"argmax": "greater_equal", "argmin": "less_equal"}
 
 
-def _results(program: Program, call: Call) -> tuple[View, ...]:
-    """Check the call, and return its outs, or else new results."""
+def multiply(program: Program, call: Call, *, is_one_step: bool) -> tuple[Any, ...]:
+    """`is_one_step` says that the product is real and needs no rewrite, so that its kernel can reduce."""
     for form in (form for x in call.matrices for form in formats_of(x)):
         if type(form) in (DualParts, SplitParts):
             raise TypeError(
@@ -70,20 +70,13 @@ def _results(program: Program, call: Call) -> tuple[View, ...]:
             )
     shapes, types = output_shapes(call, checked=True), _types(call)
     check_outs(call)
-    return call.outs or tuple(map(program.new, shapes, types.results))
-
-
-def multiply(program: Program, call: Call, *, is_one_step: bool) -> tuple[Any, ...]:
-    """`is_one_step` says that the product is real and needs no rewrite, so that its kernel can reduce."""
-    outs = _results(program, call)
-    if not (call.outs and program.outs_overlap):
-        _write(program, call, outs, is_one_step)
-        return outs
-    copies = [program.temporary(tuple(x.shape), numpy_dtype(x.dtype)) for x in outs]
-    _write(program, call, copies, is_one_step)
-    for copy, out in zip(copies, outs, strict=True):
-        copy_values(program, copy, out)
-    return outs
+    if call.outs and not program.outs_overlap:
+        _write(program, call, call.outs, is_one_step)
+        return call.outs
+    _write(program, call, results := tuple(map(program.new, shapes, types.results)), is_one_step)
+    for result, out in zip(results, call.outs, strict=False):
+        copy_values(program, result, out)
+    return call.outs or results
 
 
 def _types(call: Call) -> Types:
@@ -104,13 +97,8 @@ def _write(program: Program, call: Call, outs: Sequence[Any], is_one_step: bool)
     for reduction, dtype, own in zip(reductions, value_dtypes, readers, strict=True):
         exact = reduction_dtypes(reduction.kind, dtype, types.acc)[1]
         plain = [outs[x.place] for x in own if not x.arithmetic]
-        direct = [
-            x
-            for x in plain
-            if (len(own) == 1 or numpy_dtype(x.dtype) == exact)
-            and x.dtype.itemsize > 1
-            and not is_complex(x.dtype)
-        ]
+        direct = [x for x in plain if len(own) == 1 or numpy_dtype(x.dtype) == exact]
+        direct = [x for x in direct if x.dtype.itemsize > 1 and not is_complex(x.dtype)]
         targets.append(direct[0] if direct else program.new(reduced_shape(shape, reduction), exact))
     values = values._replace(outs=tuple([outs[i] for i in parts.whole]))
     _Reductions(program, values, reductions, value_dtypes, types.acc, is_one_step).write(targets)
