@@ -42,7 +42,7 @@ MENU = (
     *(TileConfig("ping_pong", 128, n) for n in (192, 160, 128, 64)),
     *(TileConfig("ping_pong", 64, n) for n in (256, 224, 192, 160, 128, 96, 80, 64, 48)),
     *(TileConfig("ping_pong", m, n, cluster_n=2) for m, n in ((128, 192), (128, 160), (64, 96))),
-    *(TileConfig("ping_pong", m, n, cluster_m=2) for m, n in ((128, 176), (64, 192))),
+    *(TileConfig("ping_pong", m, n, cluster_m=2) for m, n in ((128, 192), (128, 176), (64, 192))),
     # With room for two blocks, the next kernel's can set itself up while this one runs.
     *(TileConfig("persistent", m, n, blocks=2) for m, n in ((128, 64), (64, 96), (64, 64), (64, 32))),
     # Few tiles and a long K
