@@ -182,6 +182,15 @@ def test_with_compiled_code_around_it(target, kernel_calls):
 
 
 @pytest.mark.gpu
+def test_decodings_attention_stays_with_pytorch(kernel_calls):
+    queries, keys = whole(4, 2, 16, device="cuda"), whole(4, 16, 24, device="cuda")
+    with gt.enable():
+        first, both = queries[:, :1] @ keys, queries @ keys
+    assert [x.m for x in kernel_calls] == [2]
+    assert torch.equal(first, both[:, :1])
+
+
+@pytest.mark.gpu
 def test_it_waits_for_the_program_to_start_cuda():
     run_python("""
         import torch, gemmsmith.torch as gt

@@ -326,7 +326,7 @@ def test_a_gpu_call_with_a_changing_float_is_left_out_of_cuda_graphs():
         return torch._functorch.aot_autograd.make_boxed_func(graph)
 
     seen, x = [], torch.empty(4, 4, device="meta")
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=operators_of)
+    backend = pytest.importorskip("torch._dynamo.backends.common").aot_autograd(fw_compiler=operators_of)
     ours = torch.compile(lambda x, s: gs.matmul(x, x, epilogue=lambda acc: acc * s), backend=backend)
     for s in (0.5, 1.5):
         ours(x, s)

@@ -158,9 +158,13 @@ def _kernel(name: str, rank: int, theirs: Callable[..., Any], keys: Any) -> Call
 
 def _run(rank: int, form: str, tensors: list[Any], numbers: Sequence[float], out: Any) -> Any:
     """Return the result, or None if PyTorch must compute it."""
+    a, addresses, low_bits = tensors[0], [], 1
+    # Attention has such batches of single rows when decoding. Their sizes are new at every token, and
+    # planning a product takes milliseconds.
+    if rank == 3 and a.is_cuda and a.shape[1:2] == (1,):
+        return None
     if out is not None:
         tensors.append(out)
-    a, addresses, low_bits = tensors[0], [], 1
     for x in tensors:
         addresses.append(address := x.data_ptr())
         low_bits = low_bits << 4 | address & 15

@@ -42,9 +42,8 @@ def layer_norm(module: Any, x: Any) -> Any:
 
 def by_our_kernel(x: Any, weight: Any, epsilon: float, offset: float, bias: Any = None) -> Any:
     """Return the norm from our kernel, or None if the kernel can't take these tensors."""
-    return _run(
-        (kernel, epsilon, offset, bias is None), [x, weight] if bias is None else [x, weight, bias], ()
-    )
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    return _run((kernel, epsilon, offset, len(tensors)), tensors, ())
 
 
 @with_shortcuts
