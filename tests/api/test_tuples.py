@@ -41,7 +41,7 @@ def test_a_tuple_with_no_epilogue_gives_each_product(target):
 def test_each_output_has_its_own_type(target):
     a, b = target.input(A), target.input(B)
     first, second, third = gs.matmul(
-        a, b, epilogue=lambda x: (x, gs.cast(x, "int32"), x), out_dtype=(None, None, F32)
+        a, b, epilogue=lambda x: (x, gs.cast(x, "int32"), x), out_dtype=[None, None, F32]
     )
     for result, dtype in ((first, BF16), (second, np.int32), (third, F32)):
         target.check(result, AB, dtype)

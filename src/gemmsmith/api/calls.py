@@ -78,7 +78,7 @@ def call_of(
     if out_dtype is not None or params is not None:
         if not isinstance(params, Params | Recipe | None):
             raise TypeError(f"params must be a gs.Params, not {type(params).__name__}")
-        options = Options(out_dtype, params)
+        options = Options(tuple(out_dtype) if type(out_dtype) is list else out_dtype, params)
     if keywords:
         call = _with_keywords(Call(a, bs, PLAIN, options), epilogue, parameters, accumulators, **keywords)
         call = with_indices(call) if keywords.get("return_indices") else call
