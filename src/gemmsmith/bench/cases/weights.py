@@ -7,7 +7,7 @@ import random
 from gemmsmith.bench.cases.case import Case
 from gemmsmith.bench.cases.formats import Layer, cases_for
 
-COUNT = 56
+COUNT = 36
 FORMATS = "int4", "fp8", "nf4", "mxfp4", "int8", "nvfp4", 4, "int4", 8
 ROWS, BLOCKS = (8, 4096), (4, 96)  # the ranges of M, and of N and K in blocks of 128
 

@@ -7,7 +7,8 @@ from typing import Any
 from gemmsmith.backends.device import Device
 from gemmsmith.core.problem import Problem
 
-_DENSE_COPY_MARGIN = 1.05  # by which a codebook's copy must win, since it takes memory too
+_DECODING = 1.25  # the bytes that move for each byte of a dense copy of codes
+_DENSE_COPY_MARGIN = 1.03  # by which a codebook's copy must win, since it takes memory too
 
 
 def moving_us(size: Any, device: Device) -> Any:
@@ -34,7 +35,7 @@ def adding_us(problem: Problem, parts: Any, m: Any, device: Device) -> Any:
 
 def passes_us(copies: list[tuple[int, bool]], products_us: list[float], device: Device) -> float:
     """Return the time of some copies and then some products. A copy is its bytes, and whether it decodes."""
-    copying: float = sum(copy_us(2 * size, device) for size, _ in copies)  # decoding is no faster than that
+    copying: float = sum(copy_us((_DECODING if decodes else 2) * size, device) for size, decodes in copies)
     margin = _DENSE_COPY_MARGIN if any(decodes for _, decodes in copies) else 1
     launching: float = device.rates.memory.pass_launch * (len(products_us) - 1)
     return margin * (copying + sum(products_us) + launching)
