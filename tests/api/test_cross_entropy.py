@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.numbers import BF16, F32, integers, normal
+from support.processes import run_python
 from support.targets import cases, on
 
 import gemmsmith as gs
@@ -101,6 +102,20 @@ def test_a_small_total_is_replayed_on_new_values(target, small, reduction, keywo
 def test_a_small_total_in_bfloat16(target, small):
     for scale in 1, 300:
         check_error(*drawn(32, 101, 32, torch.bfloat16, target.device, scale))
+
+
+@pytest.mark.exhaustive
+def test_a_mode_may_start_between_the_passes_of_a_programs_first_call():
+    script = """
+        import torch, gemmsmith as gs
+        from torch.utils.flop_counter import FlopCounterMode
+        x, target = torch.ones(2, 3, requires_grad=True), torch.zeros(2, dtype=torch.int64)
+        loss = gs.linear_cross_entropy(x, torch.ones(5, 3), target, label_smoothing=0.1, softcap=2.0)
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        print(counter.get_total_flops())
+    """
+    assert int(run_python(script)) == 2 * 2 * 2 * 3 * 5
 
 
 def test_a_small_total_with_other_strides_and_one_tensor_twice(small):

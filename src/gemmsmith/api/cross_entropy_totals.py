@@ -20,6 +20,7 @@ from gemmsmith.api.cross_entropy_sizes import LossSizes
 from gemmsmith.api.logits import TENSORS, Loss, each_loss, total_weight, wide_dtype
 from gemmsmith.autodiff.operations import Operations
 from gemmsmith.core.call import Call, Options, transposed
+from gemmsmith.frontends.torch import entry as _registered  # noqa: F401 (it registers the operator)
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.frontends.torch.direct_tape import DirectTape
 from gemmsmith.frontends.torch.dispatch import PYTORCH, add_shortcut, with_shortcuts
