@@ -99,6 +99,23 @@ def test_an_update_in_place_with_no_scales(target):
     target.check(out, sums)
 
 
+@pytest.mark.exhaustive
+def test_a_column_major_residual_with_a_group_that_starts_at_an_odd_token(target):
+    tokens, experts, residual = (
+        integers((16, 48), E4M3, 1),
+        integers((2, 48, 16), E4M3, 2),
+        integers((16, 16)),
+    )
+    arrays = target.input(tokens, BYTES), target.input(experts, COLUMNS)
+    offsets, placed = np.array([5, 16], np.int32), target.input(residual, COLUMNS)
+    result = gs.grouped_matmul(
+        *arrays, target.input(offsets), epilogue=lambda acc: acc + placed, out_dtype=F32, params=rows()
+    )
+    target.check(
+        result, expected(tokens, np.ones((16, 1)), experts, np.ones((2, 1, 1)), offsets) + residual, F32
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
 def test_many_uneven_groups_give_the_bits_of_the_swapped_kernel(cluster):

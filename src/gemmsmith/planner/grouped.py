@@ -199,6 +199,8 @@ def _parts(problem: Problem, offsets_dtype: DType, shape: Shape) -> list[KernelS
         return _swapped_parts(problem, Grouped(offsets_dtype), shape)
     tiling = Tiling(Types.of(problem), True, True, *shape[:4], 0, len(problem.bs), gather=Gather.of(problem))
     output, scheduler = Output.of(problem.result, reads=8, writes=8), GroupedRows(offsets_dtype)
+    # A group starts at any token, so no vector can run down a column.
+    output = replace(output, operands=tuple([x._replace(by_columns=False) for x in output.operands]))
     epilogues = (RowsEpilogue(output, "tma", *x) for x in ((2, 1), (1, 1), (1, 0)))
     return [KernelSpec(tiling, scheduler, x) for x in epilogues if tiling.warps(_LEAST_SPARE_REGISTERS).fit]
 
