@@ -74,33 +74,26 @@ def linear_cross_entropy(
     else:
         target = _reshaped(target, per_token)
     weight = None if weight is None else _as_type(weight, wide_dtype(x))
-
-    if has_probabilities:
-        found = of_probabilities(x, linear_weight, linear_bias, target, weight, smoothing, softcap)
-        if reduction != "none":
-            with np.errstate(invalid="ignore"):  # the mean of no tokens is NaN, as in PyTorch
-                return found.sum() / (tokens * heads if reduction == "mean" else 1)
-    else:
-        if target.dtype != xp.int64:  # `int` is each library's widest integer
-            target = _as_type(target, int)
-        weights = None if weight is None else xp.take(weight, xp.clip(target, 0, count - 1))
-        ignored = _IGNORED if ignore_index is None else operator.index(ignore_index)
-        loss = Loss(x, linear_weight, linear_bias, target, weights, weight, ignored, smoothing, softcap)
-        if reduction != "none":
-            return _total(xp, loss, reduction, chunk_size)
-        found = each_loss(loss)
+    if not has_probabilities and target.dtype != xp.int64:  # `int` is each library's widest integer
+        target = _as_type(target, int)
+    weights = None if weight is None or has_probabilities else xp.take(weight, xp.clip(target, 0, count - 1))
+    ignored = _IGNORED if ignore_index is None else operator.index(ignore_index)
+    loss = Loss(x, linear_weight, linear_bias, target, weights, weight, ignored, smoothing, softcap)
+    if reduction != "none" and has_probabilities:
+        with np.errstate(invalid="ignore"):  # the mean of no tokens is NaN, as in PyTorch
+            return of_probabilities(loss).sum() / (tokens * heads if reduction == "mean" else 1)
+    if reduction != "none":
+        return _total(xp, loss, reduction == "mean", chunk_size)
+    found = of_probabilities(loss) if has_probabilities else each_loss(loss)
     return (found.T if extra else found).reshape((*batch, *extra))
 
 
-def _total(xp: Any, loss: Loss, reduction: str, chunk_size: int | None) -> Any:
+def _total(xp: Any, loss: Loss, is_mean: bool, chunk_size: int | None) -> Any:
     """Return the sum or the mean of the tokens' losses."""
-    if (
-        xp.__name__ == "torch"
-        and (total := _for_pytorch()(loss, reduction == "mean", chunk_size)) is not None
-    ):
+    if xp.__name__ == "torch" and (total := _for_pytorch()(loss, is_mean, chunk_size)) is not None:
         return total
-    total = each_loss(loss, total_weight(loss) if reduction == "mean" else None).sum()
-    return total * math.nan if reduction == "mean" and 0 in loss.target.shape else total  # as in PyTorch
+    total = each_loss(loss, total_weight(loss) if is_mean else None).sum()
+    return total * math.nan if is_mean and 0 in loss.target.shape else total  # as in PyTorch
 
 
 @cache

@@ -119,17 +119,10 @@ def logit_gradient(
     return found if slope is None else found * slope
 
 
-def reduced_with_probabilities(
-    acc: Any,
-    bias: Any,
-    target: Any,
-    class_weights: Any,
-    count: int,
-    is_float64: bool,
-    smoothing: float,
-    softcap: float | None,
+def with_probabilities(
+    acc: Any, target: Any, class_weights: Any, count: int, itemsize: int, smoothing: float, **logit: Any
 ) -> tuple[Any, ...]:
-    z, share = _logit(acc, bias, softcap)[0], fn.cast(target, "float64" if is_float64 else "float32")
+    z, share = _logit(acc, **logit)[0], fn.cast(target, "float64" if itemsize == 8 else "float32")
     share = share * (1 - smoothing) + smoothing / count if smoothing else share
     share = share if class_weights is None else share * class_weights
     return fn.logsumexp(z, axis=-1), fn.sum(share, axis=-1), fn.sum(share * z, axis=-1)

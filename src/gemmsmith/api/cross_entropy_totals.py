@@ -37,10 +37,7 @@ def total(loss: Loss, is_mean: bool, chunk_size: int | None) -> Any:
     x, weight, tensors = loss.x, loss.weight, [y for y in loss[:TENSORS] if y is not None]
     if not _PLAIN_TYPES.issuperset(map(type, tensors)) or is_transformed(tensors) or weight.ndim != 2:
         return None
-    dtype, has_learned_weights = (
-        _dtype(x),
-        loss.class_weights is not None and loss.class_weights.requires_grad,
-    )
+    dtype, has_learned_weights = _dtype(x), getattr(loss.class_weights, "requires_grad", False)
     if dtype != _dtype(weight) or x.dtype not in _DTYPES or has_learned_weights or not x.numel():
         return None
     classes, features = map(int, weight.shape)
@@ -89,9 +86,8 @@ class _Total(torch.autograd.Function):  # type: ignore[misc]
                 return None, *ctx.way.backward(loss, wanted, kept, cotangent)
             # A second derivative must see how the gradients were made. It gets views, so that a weight from
             # which x was made gets only its own share.
-            views = {
-                name: x.view_as(x) for name, x, flag in zip(Loss._fields, saved, wanted, strict=False) if flag
-            }
+            named = zip(Loss._fields, saved, wanted, strict=False)
+            views = {name: x.view_as(x) for name, x, flag in named if flag}
             divisor = total_weight(loss) if ctx.way == _Replayed(is_mean=True) else None
             again = each_loss(loss._replace(**views), divisor).sum()
             found = iter(torch.autograd.grad(again, list(views.values()), cotangent, create_graph=True))
@@ -117,9 +113,8 @@ class _Replayed(NamedTuple):
 def _replay(function: Any, loss: Loss, setting: Any, *more: Any) -> Any:
     """Return `function(ops, loss, setting, *more)`, from a tape if tensors like these have come before."""
     spec = function, setting, loss[TENSORS:], loss.bias is None, loss.class_weights is None
-    return _from_tape(
-        spec, [x for x in (*loss[:TENSORS], *more) if x is not None], (), (loss, setting, *more)
-    )
+    tensors = [x for x in (*loss[:TENSORS], *more) if x is not None]
+    return _from_tape(spec, tensors, (), (loss, setting, *more))
 
 
 @with_shortcuts
@@ -138,9 +133,8 @@ def _from_tape(key: Any, spec: Any, tensors: list[Any], _: Any, arguments: tuple
 def _total_of(ops: Operations, loss: Loss, is_mean: bool) -> Any:
     """Return the total, each row's logsumexp, and for a mean its divisor."""
     options, column = Options(wide_dtype(loss.x)), ops.reshape(loss.target, (-1, 1))
-    function = recorded(
-        epilogues.row_reductions, column=column, count=loss.class_count, **loss.logit_keywords
-    )
+    given = {"column": column, "count": loss.class_count, **loss.logit_keywords}
+    function = recorded(epilogues.row_reductions, **given)
     reduced = ops.run(Call(loss.x, (transposed(loss.weight),), function, options))
     given = dict(zip(("logsumexp", "own", "weighted"), reduced, strict=False)) | loss.targets()
     function = recorded(

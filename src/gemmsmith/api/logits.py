@@ -14,7 +14,7 @@ from gemmsmith.api.products import linear, matmul
 
 
 class Loss(NamedTuple):
-    """A loss whose targets are classes, with its tokens as rows. A token that isn't ignored has the loss
+    """A loss with its tokens as rows. A token whose target is a class that isn't ignored has the loss
 
     (1 - smoothing) * target_weight * (logsumexp - its target's logit)
         + smoothing * mean(class_weights * (logsumexp - logits)).
@@ -37,11 +37,8 @@ class Loss(NamedTuple):
     @property
     def logit_keywords(self) -> dict[str, Any]:
         """The keywords of the epilogues that see every logit."""
-        shares = {
-            "smoothing": self.smoothing,
-            "class_weights": self.class_weights if self.smoothing else None,
-        }
-        return {"bias": self.bias, "softcap": self.softcap, **shares}
+        shares = {"class_weights": self.class_weights if self.smoothing else None}
+        return {"bias": self.bias, "softcap": self.softcap, "smoothing": self.smoothing, **shares}
 
     def whole(self, apply: Callable[..., Any] = operator.call) -> Any:
         """Return the sum of the class weights, which only smoothing needs."""
@@ -88,27 +85,18 @@ def each_loss(loss: Loss, divisor: Any = None) -> Any:
     """Return each token's loss. Autograd differentiates it as it does any epilogue with reductions."""
     given = {"column": loss.target[..., None], "whole": loss.whole(), "divisor": divisor}
     function = recorded(epilogues.token_loss, **given, **loss.logit_keywords, **loss.targets())
-    return _reduced_logits(loss.x, loss.weight, function)
+    return _reduced_logits(loss, function)
 
 
-def of_probabilities(
-    x: Any, weight: Any, bias: Any, target: Any, class_weights: Any, smoothing: float, softcap: float | None
-) -> Any:
-    function = recorded(
-        epilogues.reduced_with_probabilities,
-        bias=bias,
-        target=target,
-        class_weights=class_weights,
-        count=int(target.shape[-1]),
-        is_float64=x.dtype.itemsize == 8,
-        smoothing=smoothing,
-        softcap=softcap,
-    )
-    logsumexp, shares, weighted = _reduced_logits(x, weight, function)
+def of_probabilities(loss: Loss) -> Any:
+    """Return each token's loss, where the target has a probability for each class."""
+    given = loss.logit_keywords | {"class_weights": loss.class_weights, "itemsize": loss.x.dtype.itemsize}
+    function = recorded(epilogues.with_probabilities, target=loss.target, count=loss.class_count, **given)
+    logsumexp, shares, weighted = _reduced_logits(loss, function)
     return shares * logsumexp - weighted
 
 
-def _reduced_logits(x: Any, weight: Any, epilogue: Any) -> Any:
-    if len(weight.shape) == 2:
-        return linear(x, weight, epilogue=epilogue, out_dtype=wide_dtype(x))
-    return matmul(x, weight.swapaxes(1, 2), epilogue=epilogue, out_dtype=wide_dtype(x))
+def _reduced_logits(loss: Loss, epilogue: Any) -> Any:
+    if len(loss.weight.shape) == 2:
+        return linear(loss.x, loss.weight, epilogue=epilogue, out_dtype=wide_dtype(loss.x))
+    return matmul(loss.x, loss.weight.swapaxes(1, 2), epilogue=epilogue, out_dtype=wide_dtype(loss.x))

@@ -66,11 +66,8 @@ class Terms(NamedTuple):
             Recording(IDENTITY, tuple([self.arrays[i] for i in order if self.sides[i] == side]), ())
             for side in (LEFT, RIGHT, OWN)
         )
-        empty, dtype, (*batch, m, n) = (
-            passes.ops.framework.empty,
-            passes.derivative.types.sum_dtype,
-            self.shape,
-        )
+        dtype, (*batch, m, n) = passes.derivative.types.sum_dtype, self.shape
+        empty = passes.ops.framework.empty  # The operands give only the shape and the type.
         unread = passes.ops.apply(lambda x: empty((), dtype, x), passes.like)
         a, b = (passes.ops.broadcast_to(unread, (*batch, *x)) for x in ((m, self.k), (self.k, n)))
         own = passes.call.options

@@ -46,9 +46,8 @@ def piece_for(
     Its operands are numbered as they are first read, so that equal pieces have equal text.
     """
     steps = steps_for(results, {x.target: x for x in parsed.written if x.target not in inputs})
-    names = {name: f"array{i}" for name, i in inputs.items()} | {
-        x.target: f"t{i}" for i, x in enumerate(steps)
-    }
+    names = {name: f"array{i}" for name, i in inputs.items()}
+    names |= {x.target: f"t{i}" for i, x in enumerate(steps)}
     read = dict.fromkeys([*(name for step in steps for name in step.operands), *results])
     numbers, indices = {name: i for i, name in enumerate(parsed.numbers)}, []
     kinds = ({} if keeps_accs else parsed.accs, 0), (parsed.arrays, len(set(inputs.values()))), (numbers, 0)
