@@ -185,16 +185,45 @@ def test_a_product_along_the_rows_decodes_a_few_experts_at_a_time(target, monkey
     monkeypatch.setattr(grouped, "_MOST_COPIED_BYTES", 3 * 24 * 64 * 2)
     offsets, x, values = np.int32([3, 3, 9, 10, 20]), integers((22, 24)), integers((5, 64), F32)
     (w, weights), bias = quantized(target, kind, (5, 24, 64)), target.input(values)
-    keywords = {"epilogue": lambda acc: acc + gs.per_group(bias), "params": gs.Params(kernel=kernel)}
+    keywords = {
+        "epilogue": lambda acc: acc + gs.per_group(bias),
+        "params": gs.Params(kernel=kernel, pack=True),
+    }
     result = gs.grouped_matmul(target.input(x), w, target.input(offsets), out_dtype=F32, **keywords)
     wanted = expected(x, weights, offsets) + expected(np.ones((22, 1)), values[:, None], offsets)
     target.check(result, wanted, F32)
     assert not target.simulator or [y.name for y in target.simulator.launches[-4::2]] == ["pack"] * 2
 
 
+@pytest.mark.parametrize(
+    "kind", ["int4", "mxfp4", *map(slow, ("int8_zero_points", "fp8", "nvfp4", "nf4_nested"))]
+)
+@cases(
+    "params",
+    {"narrow": None, "pairs": hopper(128, 160, 2), "halves": slow(gs.Params(block_n=64, cluster_n=2))},
+)
+def test_a_product_along_the_rows_decodes_them_as_they_load(target, kind, params):
+    (w, values), x, offsets = (
+        quantized(target, kind, (3, 200, 192)),
+        integers((70, 200)),
+        np.int32([3, 3, 66]),
+    )
+    result = gs.grouped_matmul(target.input(x), w, target.input(offsets), out_dtype=F32, params=params)
+    target.check(result, expected(x, values, offsets), F32)
+    assert not target.simulator or "pack" not in [y.name for y in target.simulator.launches]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("m", [256, 4096, 32768])
+@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
+def test_those_products_compile_cleanly(kind, m):
+    w, old = like(quantized(Target(), kind, (1, 16, 128))[0], (128, 768, 2048)), np.empty((m, 2048), BF16)
+    given = {"offsets": np.zeros(128, I32), "epilogue": lambda acc: acc + old, "device": H200}
+    assert not complaints(gs.explain(np.empty((m, 768), BF16), w, **given).source)
+
+
 @on("torch_simulator", "torch_gpu")
-def test_the_tokens_gradient_decodes_a_codebook_in_turns(target, monkeypatch):
-    monkeypatch.setattr(grouped, "_MOST_COPIED_BYTES", 1)
+def test_the_tokens_gradient_through_a_codebook(target):
     (q, factors), offsets, d = coded(target, (2 * 24, 64), 4, 32), np.int32([3, 9]), integers((9, 24))
     x = target.input(integers((9, 64))).requires_grad_()
     gs.grouped_matmul(x, q.T, target.input(offsets)).backward(target.input(d))
@@ -204,7 +233,9 @@ def test_the_tokens_gradient_decodes_a_codebook_in_turns(target, monkeypatch):
 
 def test_the_copy_of_many_experts_is_bounded():
     w = like(quantized(Target(), "int4", (1, 16, 128))[0], (128, 768, 2048))
-    plan = gs.explain(np.empty((512, 768), BF16), w, offsets=np.zeros(128, I32), device=H200)
+    plan = gs.explain(
+        np.empty((512, 768), BF16), w, offsets=np.zeros(128, I32), device=H200, params=gs.Params(pack=True)
+    )
     assert 0 < plan.scratch_bytes <= 2**27
 
 

@@ -65,8 +65,6 @@ _ALLOWED = {
 }
 _ALLOWED_FOR_ROWS = _ALLOWED | {"block_m": (128,), "block_n": (128, 256)}
 _MOST_SUMS = 192  # of a thread
-# The order of the mean of a kernel's slowdowns. A model's routing has a pattern, so the worst count most.
-_CAUTION = 24
 
 
 class Prices:
@@ -80,15 +78,13 @@ class Prices:
         self.table = Table(self._best)
 
     def _times(self, ms: Array) -> Array:
-        """Return each kernel's price over likely offsets. Those vary so much that near Ms share a price."""
+        """Return each kernel's mean time over likely offsets. Those vary so much that near Ms share one."""
         grain = 2 ** np.maximum(0, np.floor(np.log2(ms)) - 2)
         points, places = np.unique(np.round(ms / grain) * grain, return_inverse=True)
         groups = grouped.Groups.of(np.array([grouped.likely_sizes(int(m), self.groups) for m in points]))
         counts = (grouped.count(x, self.problem, groups, self.device) for _, x in self.candidates)
         times = np.array([grouped.microseconds(x, self.device.rates.grouped)[..., 0] for x in counts])
-        best = times.min(0)
-        slowdown = ((times / best) ** _CAUTION).mean(-1) ** (1 / _CAUTION)
-        return (slowdown * best.mean(-1))[:, places]  # type: ignore[no-any-return]
+        return times.mean(-1)[:, places]  # type: ignore[no-any-return]
 
     def _best(self, ms: Array) -> list[tuple[Params, KernelSpec]]:
         """The params have everything but `group`."""
@@ -117,6 +113,8 @@ def _menu_for(problem: Problem) -> tuple[Shape, ...]:
     menu = MENU + (_CODED_MENU if codes else _SCALED_MENU)
     if stacks == 1 and codes and codes.quantized:
         menu = (*(x for x in menu if x.block_n != 128), *_QUANTIZED_MENU)
+    if codes and codes.is_transposed:  # whose exchange of scales takes registers
+        menu = tuple([x for x in menu if x.block_n < 256])
     if problem.max_sms:  # two blocks might each take an SM
         return menu
     # With few tokens a warp waits for its own decoding or scaling, so a second block fills the gaps.

@@ -127,7 +127,8 @@ def _can_fuse(problem: Problem) -> bool:
     """Return whether the Hopper kernel can decode or transform the experts as it loads them."""
     experts, transform = problem.b.transposed(), problem.transforms[1]
     if not transform:
-        return can_decode(_without_places(experts))
+        is_along_rows = can_decode(experts.transposed()) and not places_of(experts)  # as in a gradient
+        return is_along_rows or can_decode(_without_places(experts))
     return not experts.storage and transform.out.dtype == experts.dtype and can_apply(transform.transposed())
 
 
