@@ -92,6 +92,14 @@ def test_experts_implementation_runs_our_experts(name, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize(("name", "split"), [("mixtral", "halves"), ("gpt_oss", "alternate")])
+def test_only_training_passes_gate_and_up_as_one_stack(name, split, monkeypatch):
+    model, splits, moe = gt.convert(tiny(name)), [], gt.experts.moe
+    monkeypatch.setattr(gt.experts, "moe", lambda *x, **y: splits.append(y.get("split")) or moe(*x, **y))
+    assert_close(model(IDS).logits, torch.no_grad()(model)(IDS).logits, rtol=1e-4, atol=1e-4)
+    assert splits == [split, None]
+
+
 @pytest.mark.parametrize("settings", [{"bits": 8}, {"format": "int8"}])
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
 @torch.no_grad()

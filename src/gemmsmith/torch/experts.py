@@ -59,18 +59,20 @@ def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: 
         "epilogue": _activation(self),
         "batch_invariant": getattr(self, "batch_invariant", False),
     }
-    is_stored, (of_first, of_down) = isinstance(self, Stored), arrangements_of(self).items()
-    # Two views' gradients would be copied into one. But `split` rounds gate and up, which changes the bits.
-    is_trained = not is_stored and wants_gradient((hidden_states, getattr(self, of_first[0])))
-    if is_trained and self.has_gate and not keywords["batch_invariant"]:
-        keywords["split"] = "halves" if self.is_concatenated else "alternate"
-        of_first = of_first[0], of_first[1]._replace(names=("gate_and_up",))
     stacks = []
-    for (name, arrangement), bias in ((of_first, "bias"), (of_down, "down_bias")):
-        if is_stored:
+    for (name, arrangement), bias in zip(arrangements_of(self).items(), ("bias", "down_bias"), strict=True):
+        if isinstance(self, Stored):
             pieces = tuple([self._modules[x].placed(hidden_states) for x in arrangement.names])
         else:
-            pieces = arrangement.split(getattr(self, name))
+            parameter, may_split = (
+                getattr(self, name),
+                len(arrangement.names) > 1 and not keywords["batch_invariant"],
+            )
+            # Two views' gradients would be copied into one. But `split` rounds gate and up to other bits.
+            if may_split and wants_gradient((hidden_states, parameter)):
+                keywords["split"] = "alternate" if arrangement.interleaved else "halves"
+                arrangement = arrangement._replace(names=(name,))
+            pieces = arrangement.split(parameter)
         stacks.append(_alone_or_tuple(pieces))
         if self.has_bias:
             keywords[bias] = _alone_or_tuple(arrangement.split_rows(getattr(self, f"{name}_bias"), -1))
