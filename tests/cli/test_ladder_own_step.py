@@ -62,6 +62,7 @@ def test_a_kernel_that_is_wrong_only_without_beta_and_past_one_tile_fails(comman
         ("Var(0.0)", "Var(0.0", r"mine.py:\d+: SyntaxError"),
         ("Var(0.0)", "Var(0.0 if row else 1.0)", r"mine.py:\d+: this value is known only on the GPU"),
         ("PARENT =", "OTHER =", "must name the step that it changes"),
+        ("sor: int = choice(2, 1)", "sor = 2", "Write `blocks_per_multiprocessor: int = 2`"),
         ("def kernel", "def other", "must define `Params`"),
     ],
 )

@@ -69,6 +69,9 @@ def load_step(path: Path) -> OwnStep:
         )
     if not (inspect.isclass(params) and issubclass(params, Tile) and callable(kernel)):
         raise ValueError(f"{path} must define `Params`, a subclass of Tile, and `kernel(p, g)`.")
+    for name, value in vars(params).items():
+        if isinstance(value, int) and name not in inspect.get_annotations(params):  # a dataclass ignores it
+            raise ValueError(f"{path}: the param {name} needs its type. Write `{name}: int = {value}`.")
     vars(module)["kernel"] = _errors_in(path)(kernel)
     return OwnStep(STEPS[parent].family, path.name, module)
 
