@@ -7,13 +7,11 @@ Within an expert, the rows are in the order of the threads that found them.
 
 from __future__ import annotations
 
-from functools import cache, partial
-
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
 from gemmsmith.kernels.schedulers.groups import LANES, scan
-from gemmsmith.lang import F32, I32, I64, U32, U64, Arguments, DType, Program, Value, Var, loop, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F32, I32, I64, U32, U64, Arguments, DType, Value, Var, loop, when, where
+from gemmsmith.lang.deferred import program_of
 
 THREADS = 1024  # Thread i reads the choices i, i + THREADS and so on, one in each pass.
 RESULTS = "offsets", "tokens", "rows", "choices"
@@ -27,12 +25,8 @@ def launch(ids: Region, groups: int, results: list[Region]) -> Launch:
     arguments: dict[str, Argument] = {"ids": ids, "down": down, "across": across, "top": top}
     arguments |= {"count": tokens * top, "groups": groups, **dict(zip(RESULTS, results, strict=True))}
     is_flat = (across == 1 or top == 1) and (down == top or tokens == 1)
-    return Launch(_program(ids.dtype, is_flat), groups + 1, arguments)
-
-
-@cache
-def _program(dtype: DType, is_flat: bool) -> Program:
-    return defer(partial(sort_by_expert, dtype, is_flat), "sort_by_expert", threads=THREADS)
+    program = program_of(sort_by_expert, ids.dtype, is_flat, name="sort_by_expert", threads=THREADS)
+    return Launch(program, groups + 1, arguments)
 
 
 def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:

@@ -8,7 +8,6 @@ row, and its lanes each look up one term for all of them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
 from typing import NamedTuple
 
 from gemmsmith import lang
@@ -20,8 +19,8 @@ from gemmsmith.kernels.epilogue import access
 from gemmsmith.kernels.epilogue.access import Access
 from gemmsmith.kernels.epilogue.elementwise import THREADS, spread, thread_cursor
 from gemmsmith.kernels.epilogue.output import Output
-from gemmsmith.lang import F32, I32, Arguments, DType, Index, Program, Registers, Value, Var, loop, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F32, I32, Arguments, DType, Index, Registers, Value, Var, loop, where
+from gemmsmith.lang.deferred import program_of
 
 _AT_ONCE = 8  # rows of B that a thread loads before it adds any
 _WIDEST_WARP = 64
@@ -74,13 +73,8 @@ def launch(problem: Problem) -> Launch:
     for i, x in enumerate(arrays):
         arguments |= Indexed.arguments(f"a{i}", x.region)
     output, described = Output.of(result, reads=run, writes=run), [(x.dtype, len(x.shape)) for x in arrays]
-    program = _program(form, tuple(described), problem.a.is_transposed, Access.of(b, run), output, run)
-    return Launch(program, blocks, arguments)
-
-
-@cache
-def _program(*spec: object) -> Program:
-    return defer(partial(row_sums, *spec), "row_sums", threads=THREADS)  # type: ignore[arg-type]
+    settings = form, tuple(described), problem.a.is_transposed, Access.of(b, run), output, run
+    return Launch(program_of(row_sums, *settings, name="row_sums", threads=THREADS), blocks, arguments)
 
 
 def row_sums(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import reduce
 
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
 from gemmsmith.kernels import ceil_div
 from gemmsmith.kernels.copies.teams import over_team
-from gemmsmith.lang import F32, I32, I64, Arguments, DType, Program, Value, Var, loop, when, where
-from gemmsmith.lang.deferred import defer
+from gemmsmith.lang import F32, I32, I64, Arguments, DType, Value, Var, loop, when, where
+from gemmsmith.lang.deferred import program_of
 
 LANES = 32  # Lane j keeps choice j, so this is also the most choices.
 MOST_EXPERTS = 2048  # whose logits fit in the lanes' registers
@@ -22,13 +22,9 @@ def launch(logits: Region, top: int, renormalize: bool, results: list[Region]) -
     (tokens, groups), (down, across) = logits.shape, logits.strides
     arguments: dict[str, Argument] = {"logits": logits, "down": down, "across": across, "top": top}
     arguments |= {"tokens": tokens, "groups": groups, "experts": results[0], "weights": results[1]}
-    program = _program(logits.dtype, ceil_div(groups, LANES), renormalize, *[x.dtype for x in results])
+    settings = logits.dtype, ceil_div(groups, LANES), renormalize, tuple([x.dtype for x in results])
+    program = program_of(top_experts, *settings, name="top_experts", threads=_THREADS)
     return Launch(program, max(1, ceil_div(tokens, _THREADS // LANES)), arguments)
-
-
-@cache
-def _program(dtype: DType, each: int, renormalize: bool, *results: DType) -> Program:
-    return defer(partial(top_experts, dtype, each, renormalize, results), "top_experts", threads=_THREADS)
 
 
 def _over_lanes(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:

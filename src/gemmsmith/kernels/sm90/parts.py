@@ -34,7 +34,6 @@ class Work(NamedTuple):
     k_tiles: Value  # one or more
     first_k_tile: Index = 0
     columns: Value | None = None  # how many of the tile's columns count, if that differs between tiles
-    rows_before: Index = 0  # of A's codebook, which belong to the matrices before this tile's
     resumes: Value | None = None  # true if the accumulators already hold the sums of the earlier K tiles
     pauses: bool = False  # true if another block will go on from these accumulators
     is_last: Value | None = None  # true if no other tile will use the stages, or still does
