@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from gemmsmith.backends.device import Device
 from gemmsmith.core.params import Params
@@ -105,7 +105,9 @@ class Plan(Launches):
         families = families_for(multiplied, device, pins)
         family = _cheapest(families, multiplied, device, pins)
         if len(families) > 1:
-            self.kinds[_family_at, product_of(multiplied)] = partial(_family_at, multiplied, device, pins)
+            # Comparing families is slow, so that is done only at powers of two.
+            family_at = cache(partial(_family_at, multiplied, device, pins))
+            self.kinds[_family_at, product_of(multiplied)] = lambda m: family_at(1 << (m - 1).bit_length())
         if not (may_pack or problem.has_several_bs):
             return family.add(self, problem, device, pins)
         if family is not portable:  # only that one reads one type and multiplies another

@@ -69,6 +69,7 @@ class Work(NamedTuple):
     memory_us: Any  # this and the rest are for the whole product
     imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
     scattering: Any  # a thread's runs after the first, times the result's share of the bytes
+    overfetching: Any  # a sector over the bytes that a block reads in a row, if those rows run across K
     is_split: Any
     parts_us: Any  # for the parts' sums to cross the memory bus
 
@@ -90,9 +91,8 @@ def microseconds(w: Work, r: Rates) -> Any:
         + w.stored_sectors * r.stored_sector
         + w.stored_lines * r.stored_line,
     )
-    memory = (
-        r.memory_factor + r.imbalance_factor * w.imbalance + r.scattering_factor * w.scattering
-    ) * w.memory_us
+    slowdown = r.imbalance_factor * w.imbalance + r.scattering_factor * w.scattering
+    memory = (r.memory_factor + slowdown + r.overfetching_factor * w.overfetching) * w.memory_us
     return r.launch + norm(r.order, in_sm, memory) + w.is_split * (r.adding + r.parts_factor * w.parts_us)
 
 
@@ -178,6 +178,10 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
         memory_us=copies.moving_us(bytes_moved, device),
         imbalance=np.minimum(blocks * sms / ceil_div(tiles * parts, in_block), 2) - 1,
         scattering=(x.width / x.run - 1) * a.batches * m * n * out.dtype.itemsize / bytes_moved,
+        overfetching=~is_adjacent
+        * _SECTOR
+        / (in_block * np.where(m > n, x.height, x.width) * a.dtype.itemsize)
+        * (x.lanes > 1),
         is_split=parts > 1,
         parts_us=copies.moving_us(2 * partial_bytes, device),
     )

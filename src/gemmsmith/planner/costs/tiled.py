@@ -13,13 +13,14 @@ from gemmsmith.core.operators import working_dtype
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels.operands.strided import planes_of, real_dtype
 from gemmsmith.kernels.sm80.accumulators import stored_run
-from gemmsmith.kernels.sm80.operands import row_alignment
+from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, row_alignment
 from gemmsmith.lang import F32, F64
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
 _LINE_BYTES = 128
+_ROOMY_SHARE = 0.65  # of an SM's shared memory. If the stages take more, they leave the L1 cache too little.
 
 
 class Traits(NamedTuple):
@@ -61,6 +62,7 @@ class Work(NamedTuple):
     column_stores: Any  # elements whose neighbours in memory are in other rows
     fetched_bytes: Any
     straddling_bytes: Any  # those of them in rows that aren't aligned to the cache's lines
+    crowded_bytes: Any  # those of them that narrow copies bring along K, through a small L1 cache
     blocks: Any  # this and the rest are for the whole product
     memory_us: Any
     imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
@@ -91,7 +93,7 @@ def microseconds(w: Work, r: Rates) -> Any:
     multiplying = w.full_k_tiles * w.operations / w.operations_per_us
     loop = multiplying + w.k_tiles * (r.narrow_load * w.narrow_loads + r.staged_byte * w.staged_bytes)
     ends = r.block + r.sum * w.accumulators + r.store * w.stores
-    fetched = w.fetched_bytes + r.straddling_factor * w.straddling_bytes
+    fetched = w.fetched_bytes + r.straddling_factor * w.straddling_bytes + r.crowded_factor * w.crowded_bytes
     stored = r.stored_byte * w.stored_bytes + r.restored_byte * w.restored_bytes
     stored = stored + r.column_store * w.column_stores
     work = norm(r.work_order, loop + w.k_tiles * r.step + ends, r.fetched_byte * fetched + stored)
@@ -131,6 +133,9 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
     run, longest = stored_run(result, dtype), VECTOR_BYTES // dtype.itemsize
     stored_bytes = rows * cols * sum(y.dtype.itemsize for y in result.outs)
     moved = bytes_at([problem.a, *result.outs], ms) + problem.b.distinct_bytes
+    shared_bytes = x.resident_blocks * x.stages * (x.height + x.width) * x.block_k * size
+    is_crowded = (shared_bytes > _ROOMY_SHARE * device.shared_bytes) * (1 - x.is_portable)
+    narrow_rows = rows * is_narrow_along_k(problem.a) + cols * is_narrow_along_k(problem.b.transposed())
     return Work(
         tiles=tiles,
         rounds=rounds,
@@ -151,6 +156,7 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
         column_stores=rows * cols * problem.accumulators * x.is_column_major,
         fetched_bytes=x.span * size * (rows + cols),
         straddling_bytes=x.span * size * (rows * _straddles(problem.a) + cols * _straddles(problem.b)),
+        crowded_bytes=x.span * size * narrow_rows * is_crowded,
         blocks=blocks,
         memory_us=copies.moving_us(moved, device),
         imbalance=np.minimum(tiles * device.multiprocessors / blocks, 2) - 1,
@@ -158,6 +164,11 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
         elements=problem.a.batches * ms * problem.n,
         parts_us=copies.moving_us(2 * copies.partial_bytes(problem, x.parts, ms), device),
     )
+
+
+def is_narrow_along_k(x: Matrix) -> bool:
+    """Return whether the rows, whose last axis is K, take asynchronous copies of under 16 bytes."""
+    return not x.indexing and NARROWEST_ASYNC_COPY <= row_alignment(x) < VECTOR_BYTES
 
 
 def _straddles(x: Matrix) -> bool:

@@ -17,7 +17,7 @@ from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice, with_pinned_tile
 from gemmsmith.planner.costs import packing
-from gemmsmith.planner.costs.tiled import mma_operations_per_us
+from gemmsmith.planner.costs.tiled import is_narrow_along_k, mma_operations_per_us
 from gemmsmith.planner.families import tiled
 from gemmsmith.planner.families.gathering import gathers
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
@@ -25,7 +25,9 @@ from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
 KERNELS: tuple[str, ...] = ("mma",)
 
 _NARROW = 32  # rows or columns
-_SHORT, _LONG_K = 32, 1024  # K
+_SHORT = 32  # K
+# A block of eight warps shares its SM with at most one other, so a short K leaves its start and end exposed.
+_EIGHT_WARP_K, _EIGHT_WARP_F64_K = 96, 1024
 _FEW_TERMS = 2**27
 _MOST_BLOCKING_K = 256  # for loads that pass through registers, and so wait for memory in every step
 _FEW_ROWS_PER_BYTE = 128  # of an element
@@ -197,6 +199,11 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
     kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages, is_bare))]
     if is_bare and not pins.stages:
         kernels += [x for kernel in kernels if (x := _deepened(kernel, problem, device))]
+        if is_narrow_along_k(problem.a) or is_narrow_along_k(problem.b.transposed()):
+            # These copies pass through the L1 cache, which has what the stages leave.
+            kernels += [
+                x for tile in pinned if (x := _fitted(tile, problem, device, 2, is_bare)) and x not in kernels
+            ]
     if not kernels:
         raise ValueError(
             f"params: {pins.stages} stages of the mma kernel's tile don't fit the "
@@ -211,9 +218,7 @@ def _tiles(problem: Problem, is_bare: bool) -> list[Tile]:
     if problem.operator.terms:
         tiles = _WIDE_OPERATOR_TILES if is_wide else _OPERATOR_TILES
     found = [x for x in tiles + _NARROW_TILES * is_bare if x.warp_m * x.warp_n <= most]
-    if is_bare and (
-        problem.sum_dtype != F64 or problem.k >= _LONG_K
-    ):  # with F64, a block has the SM to itself
+    if is_bare and problem.k >= (_EIGHT_WARP_F64_K if problem.sum_dtype == F64 else _EIGHT_WARP_K):
         found += [x for x in _EIGHT_WARP_TILES if all(x[:2] != y[:2] for y in found)]
     if problem.a.storage and problem.b.storage:  # a narrower tile would decode both at once, and spill
         found = [x for x in found if x.block_n > 64]
