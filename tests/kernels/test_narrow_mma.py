@@ -6,6 +6,7 @@ from support.layouts import DENSE, Layout
 from support.numbers import BF16, F32, assert_within_bound, integers, normal
 
 import gemmsmith as gs
+from gemmsmith.backends.device import H200
 
 TILES = (128, 32), (128, 16), (64, 64), (32, 128), (32, 64), (32, 32), (16, 128), (16, 16)
 TILES += (64, 32), (64, 16), (16, 64)
@@ -93,3 +94,10 @@ def test_float64_sums_keep_the_bound_and_the_type_of_float32(target, split):
     result = target.result(gs.matmul(target.input(a), target.input(b), params=params))
     assert result.dtype == F32
     assert_within_bound(result, a, b)
+
+
+@pytest.mark.parametrize(("k", "stages"), [(173, 2), (176, 3)])
+def test_narrow_copies_leave_room_for_the_l1_cache(k, stages):
+    a, b = np.empty((200_000, k)), np.empty((13, k))
+    params = gs.Params(kernel="mma", block_m=128, block_n=16, swap=False)
+    assert gs.explain(a, b.T, params=params, device=H200).params.stages == stages
