@@ -132,7 +132,7 @@ ONE_WIDTH = (
 )
 
 
-def widths_around(config: TileConfig, *, b_k_major: bool, decodes: bool) -> tuple[int, ...]:
+def widths_around(config: TileConfig, *, b_k_major: bool, decodes: bool = False) -> tuple[int, ...]:
     """Return all the widths of the kernel that has this tile, or none if its width can't be an argument."""
     widest = _WIDEST.get(round_up(config.block_m, MMA_M), ()) if b_k_major else _WIDEST_IN_BOXES
     if b_k_major and (config.kernel, config.block_m) == ("ping_pong", 128):
