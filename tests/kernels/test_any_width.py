@@ -58,6 +58,21 @@ def test_a_tile_of_each_width_stores_only_its_own_columns(target, out):
         target.check_product((24, 72), (72, 2 * block_n + 8), (ROWS, COLUMNS), *out, params=params)
 
 
+@cases("tile", {"persistent": ("persistent", 256, 136), "ping_pong": ("ping_pong", 128, 152)})
+def test_warpgroups_store_two_transposed_results_over_several_tiles(target, tile):
+    target.simulate(multiprocessors=1)
+    kernel, block_m, block_n = tile
+    a, b = operands(block_n + 5, block_m + 24, 72)
+    outs = [target.output((block_n + 5, block_m + 24), x) for x in (BF16, F16)]
+    params = gs.Params(
+        kernel=kernel, swap=True, block_m=block_m, block_n=block_n - 64, cluster_m=1, cluster_n=1
+    )
+    x, y = target.input(a), target.input(b, COLUMNS)
+    gs.matmul(x, y, epilogue=lambda acc: (acc, -acc), out=tuple(outs), params=params)
+    target.check(outs[0], product(a, b))
+    target.check(outs[1], -product(a, b))
+
+
 @pytest.mark.parametrize("cluster_m", [1, 2])
 def test_a_tile_of_each_width_loads_only_its_own_columns_of_a_row_major_b(target, cluster_m):
     target.simulate(multiprocessors=cluster_m)

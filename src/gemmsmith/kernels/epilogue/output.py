@@ -81,6 +81,10 @@ class Output:
         return *self.stored, *self.operands
 
     @property
+    def reads_matrix(self) -> bool:
+        return any(x.varies_down for x in self.inputs)
+
+    @property
     def reads_group(self) -> bool:
         """Whether the epilogue needs to know each token's group."""
         return any(x.by_group for x in self.operands)

@@ -86,6 +86,7 @@ class Subtiles:
     mma_tiles: int
     store_mode: StoreMode
     narrowest: int | None = None  # the fewest columns that a tile uses, if their number is an argument
+    by_warpgroup: bool = False  # see `sm90/warpgroup_store.py`
 
     def _width(self, out: int) -> int:
         """Transposed subtiles all have one width, since the grouped store sends every output's together."""
@@ -113,15 +114,16 @@ class Subtiles:
         """If a tile has only `used` columns, its last subtile has a tensor map with a narrower box."""
         found: dict[str, Argument] = {}
         for i, out in enumerate(() if self.store_mode == "threads" else outs):
-            box = SUBTILE_ROWS, self.box_width(i)
-            stored, box = (out.transposed(), box[::-1]) if self.store_mode == "transposed" else (out, box)
+            name, width, stored = f"{out_name(i)}_map", self.box_width(i), out
+            box, edge = (SUBTILE_ROWS, width), (SUBTILE_ROWS, (used - 1) % width + 1)
+            if self.by_warpgroup:  # widths come in steps of half a box
+                stored, edge = out.transposed(), (SUBTILE_ROWS // 2, width)
+            elif self.store_mode == "transposed":
+                stored, box, edge = out.transposed(), box[::-1], edge[::-1]
             is_swizzled = box[1] * out.dtype.itemsize > VECTOR_BYTES
-            name = f"{out_name(i)}_map"
             found |= batches.tensor_map_arguments(name, stored, box, swizzled=is_swizzled)
             if self.narrowest and isinstance(whole := found[name], TensorMapSpec):
-                edge = SUBTILE_ROWS, (used - 1) % self.box_width(i) + 1  # its rows keep the swizzle's pitch
-                edge = edge[::-1] if self.store_mode == "transposed" else edge
-                found[f"{name}_edge"] = whole._replace(box=(1, *edge))
+                found[f"{name}_edge"] = whole._replace(box=(1, *edge))  # its rows keep the swizzle's pitch
         return found
 
 
@@ -235,6 +237,8 @@ class OutputStore:
     The warp has `slots` subtiles' worth of shared memory, so that it can fill one while TMA reads another.
     """
 
+    slot_pitch = SUBTILE_BYTES
+
     def __init__(
         self,
         subtiles: Subtiles,
@@ -299,7 +303,7 @@ class OutputStore:
     def _free_slot(self, number: int, spare: SpareSlots | None) -> Shared:
         """Return where a subtile goes, once TMA has read what that slot held last."""
         place, count = number % self.slots, len(self.subtiles.in_order)
-        own = self.memory + place * SUBTILE_BYTES
+        own = self.memory + place * self.slot_pitch
         pending = number - 1 - max(i for i in range(place - count, number) if i % count % self.slots == place)
         if spare is None or number not in spare.slots:
             if self.by_tma:

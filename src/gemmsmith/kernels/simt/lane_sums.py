@@ -107,8 +107,8 @@ def add_parts(output: Output, accumulators: int, args: Arguments) -> None:
     parts, stride = args.scalar("parts", I32), args.scalar("part_stride", I64)
     sources, dtype = arrays.operands[-accumulators:], working_dtype(output.acc_dtype)
     totals = [Var(0, dtype) for _ in sources]
+    lang.allow_next_kernel()  # before the wait, since this kernel is too short to hide the next one's set-up
     lang.wait_for_previous_kernel()
-    lang.allow_next_kernel()
 
     for first in loop(
         lanes.own, lang.where(lanes.has_task, parts, 0), lanes.count * _PARTS_IN_FLIGHT, unroll=1

@@ -15,7 +15,11 @@ from gemmsmith.lang import I32, U32, Arguments, Index, Shared, TensorMap, Value,
 
 # The named barriers. Barrier 0 is `sync_block`'s, and a kernel has only one scheduler.
 SCHEDULER_BARRIERS, TABLE_BARRIER, CLEARED_BARRIER = (1, 2), 3, 4
-FIRST_WARPGROUP_BARRIER = 5  # and one more for each further warpgroup that shares a tile
+FIRST_WARPGROUP_BARRIER = 5  # and one more for each further warpgroup
+
+
+def sync_warpgroup(warp: Value) -> None:
+    lang.sync_threads(FIRST_WARPGROUP_BARRIER + warp // 4, 128)
 
 
 class Block:

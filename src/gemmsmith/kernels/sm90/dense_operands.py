@@ -34,19 +34,14 @@ def _shrinks(tile: SmemTile | CodeTile) -> TypeGuard[SmemTile]:
 
 
 def _has_edge(tiling: Tiling) -> bool:
-    """Return whether B's last box has a tensor map of its own, which ends where a narrowed tile does."""
-    return bool(tiling.widths) and tiling.is_plain and not tiling.b_k_major
+    """Return whether B's last box has a tensor map of its own, which ends where the tile does."""
+    is_uneven = bool(tiling.widths or tiling.columns % WIDEST_BOX)
+    return is_uneven and not (tiling.b_k_major or tiling.codes)
 
 
-def _by_tma(tiling: Tiling) -> slice:
-    """Return which of A and the Bs TMA loads. A gathered operand has a loader of its own."""
-    return slice(None) if tiling.gather is None else slice(1, None) if tiling.gather.is_a else slice(1)
-
-
-def box_rows(tile: SmemTile, rows: int) -> int:
-    """TMA makes a row of zeros more slowly than it fetches one, so a short operand's box shrinks."""
-    count = tile.multicast_size
-    return min(tile.box_rows, ceil_div(rows, count))
+def _by_tma(tiling: Tiling) -> list[str]:
+    """Return the operands that TMA loads. A gathered one has a loader of its own."""
+    return [x for x in tiling.operand_names if not tiling.gather or (x == "a") != tiling.gather.is_a]
 
 
 def prefetched_k_tiles(operand_bytes: Any) -> Any:
@@ -72,14 +67,14 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
     fetched_bytes = 2 * ROW_BYTES if min(down, across) > _FEW_READERS and not prefetched else ROW_BYTES
     found: dict[str, Argument] = {"prefetched_k_tiles": prefetched}
     for name, (tile, x, readers, other, used) in zip(tiling.operand_names, operands, strict=False):
-        if name not in tiling.operand_names[_by_tma(tiling)]:
+        if name not in _by_tma(tiling):
             found |= gather.arguments(x)
             continue
         is_largest = x.shape[-2] >= other and problem.k > _TIMES_THE_RESULT * other
         is_broadcast = matrices > 1 and x.distinct_matrices().batches < matrices
         found[f"{name}_streams"] = int(readers <= _FEW_READERS and is_largest and not is_broadcast)
-        if _shrinks(tile):
-            rows = found[f"{name}_box_rows"] = box_rows(tile, min(x.shape[-2], used))
+        if _shrinks(tile):  # since TMA makes a row of zeros more slowly than it fetches one
+            rows = found[f"{name}_box_rows"] = ceil_div(min(x.shape[-2], used), tile.multicast_size)
             found |= tile.arguments(name, x, rows, fetched_bytes)
         else:
             found |= tile.arguments(name, x)
@@ -87,7 +82,6 @@ def arguments(tiling: Tiling, problem: Problem, parts: int = 1) -> dict[str, Arg
                 found[f"{name}_box_rows"] = tile.box_rows
     if _has_edge(tiling) and isinstance(whole := found["b"], TensorMapSpec):
         found["b_edge"] = whole._replace(box=(*whole.box[:-1], (tiling.width - 1) % WIDEST_BOX + 1))
-        found["b_bytes"] = tiling.width * ROW_BYTES
     return found
 
 
@@ -109,94 +103,71 @@ def _which_are_shared(counts: Sequence[Index]) -> Iterator[tuple[bool, ...]]:
             yield True, *others
 
 
+class _Operand:
+    """An operand that TMA loads, inside the kernel."""
+
+    def __init__(self, name: str, block: Block, args: Arguments, batch: Batches) -> None:
+        t, self.is_a = block.tiling, name == "a"
+        self.tile, dtype = (t.left, t.left_dtype) if self.is_a else (t.b, t.types.b)
+        self.multicast_size = block.multicast.across if self.is_a else block.multicast.down
+        self.map, self.batch_strides = args.tensor_map(name, dtype), batch.strides(name)
+        self.streams = args.scalar(f"{name}_streams", I32)
+        self.box_rows = args.scalar(f"{name}_box_rows", I32) if _shrinks(self.tile) or t.widths else None
+        self.edge: TensorMap | None = None
+        self.filled_bytes: Index = self.tile.stage_bytes
+        if _shrinks(self.tile) and self.box_rows is not None:
+            self.filled_bytes = self.box_rows * (self.multicast_size * self.tile.layers * ROW_BYTES)
+        elif _has_edge(t) and not self.is_a:
+            self.edge, self.filled_bytes = args.tensor_map("b_edge", dtype), block.columns * ROW_BYTES
+
+    def load(self, block: Block, corner: Place, layer: Value | None = None) -> Load:
+        """Return the load of a tile's first K tile. By default its layer is that of the tile's matrix."""
+        (share, receivers), start = block.shares()[not self.is_a], corner.row if self.is_a else corner.col
+        layer = batches.offset(corner.batch, self.batch_strides) if layer is None else layer
+        load = Load(self.tile, self.map, layer, start, 0, self.filled_bytes, share, receivers)
+        return load._replace(rows=self.box_rows, policy=lang.cache_policy(self.streams != 0), edge=self.edge)
+
+
 class DenseOperands:
-    """Each list here has an entry for A, and then one for each B, apart from any that is gathered."""
-
     def __init__(self, block: Block, args: Arguments, batch: Batches) -> None:
-        t, self.block, self.own = block.tiling, block, _by_tma(block.tiling)
-        names, self.tiles = t.operand_names[self.own], [t.left, *[t.b] * t.b_count][self.own]
-        dtypes = [t.left_dtype, *[t.types.b] * t.b_count][self.own]
-        self.maps = [args.tensor_map(*x) for x in zip(names, dtypes, strict=True)]
-        self.batch_strides = [batch.strides(name) for name in names]
+        self.block, self.prefetched_k_tiles = block, args.scalar("prefetched_k_tiles", I32)
+        self.operands = [_Operand(name, block, args, batch) for name in _by_tma(block.tiling)]
 
-    def set_up(self, args: Arguments, releasers: int, first_work: Work | None) -> None:
+    def set_up(self, releasers: int, first_work: Work | None = None) -> None:
         """Set up the block, and prefetch for `first_work` if that is known."""
-        block, t = self.block, self.block.tiling
-        names = t.operand_names[self.own]
-        self.counts = [block.multicast.across, *[block.multicast.down] * t.b_count][
-            self.own
-        ]  # that fetch a share
-        self.prefetched_k_tiles = args.scalar("prefetched_k_tiles", I32)
-        self.streams = [args.scalar(f"{name}_streams", I32) for name in names]
-        self.box_rows = [
-            args.scalar(f"{name}_box_rows", I32) if _shrinks(tile) or t.widths else None
-            for name, tile in zip(names, self.tiles, strict=True)
-        ]
-        self.filled_bytes = [
-            rows * (count * tile.layers * ROW_BYTES)
-            if rows is not None and _shrinks(tile)
-            else tile.stage_bytes
-            for tile, rows, count in zip(self.tiles, self.box_rows, self.counts, strict=True)
-        ]
-        self.edges: list[TensorMap | None] = [None] * len(self.maps)
-        if _has_edge(t):
-            self.edges[-1] = args.tensor_map("b_edge", t.types.b)
-            self.filled_bytes[-1] = args.scalar("b_bytes", I32)
-        self.block.set_up([*self.maps, *filter(None, self.edges)], releasers)
+        self.block.set_up([y for x in self.operands for y in (x.map, x.edge) if y], releasers)
         if first_work:
             self._prefetch(first_work)
         self._clear_unfilled_rows()
 
-    def layers(self, corner: Place) -> list[Value]:
-        """Return the layer of each tensor map that holds a tile's matrix."""
-        return [batches.offset(corner.batch, strides) for strides in self.batch_strides]
-
     def loads(
-        self, corner: Place, layers: Sequence[Value], first: Index, k_tiles: Value, k_shift: Index = 0
+        self, corner: Place, first: Index, k_tiles: Value, layer: Value | None = None, k_shift: Index = 0
     ) -> Iterator[list[Load]]:
         """Loop over a tile's stages, for `k_tiles` K tiles from `first` on."""
-        policies = [lang.cache_policy(x != 0) for x in self.streams]
-        shares = self._shares(corner)
-        operands = self.tiles, self.maps, layers, self.filled_bytes, shares, self.box_rows, policies
-        for are_shared in _which_are_shared(self.counts):
+        loads = [x.load(self.block, corner, layer)._replace(k_shift=k_shift) for x in self.operands]
+        for are_shared in _which_are_shared([x.multicast_size for x in self.operands]):
             for k_tile in loop(first, first + k_tiles, unroll=1):
-                yield [
-                    Load(tile, source, layer, start, k_tile, size, share, receivers, k_shift, *others)
-                    for tile, source, layer, size, (share, start, receivers), *others in zip(
-                        *operands, are_shared, self.edges, strict=True
-                    )
-                ]
-
-    def _shares(self, corner: Place) -> list[tuple[Value, Value, Value]]:
-        """Return this block's share of each operand's tile, the tile's start, and the ranks that get it."""
-        (of_a, same_rows), (of_b, same_cols) = self.block.shares()
-        of_bs = [(of_b, corner.col, same_cols)] * self.block.tiling.b_count
-        return [(of_a, corner.row, same_rows), *of_bs][self.own]
+                yield [x._replace(k_tile=k_tile, is_shared=y) for x, y in zip(loads, are_shared, strict=True)]
 
     def _prefetch(self, work: Work) -> None:
         """Of the blocks that read the same rows of an operand, each brings another K tile into the L2."""
         block, t = self.block, self.block.tiling
-        with when((self.block.warp == _PREFETCHER) & (self.prefetched_k_tiles > 0)), when(lang.elect_one()):
+        with when((block.warp == _PREFETCHER) & (self.prefetched_k_tiles > 0)), when(lang.elect_one()):
             corner = work.corner()
-            k_tile_of_a = corner.col // (block.columns * block.multicast.across)
-            k_tiles = [k_tile_of_a, *[corner.row // (t.block_m * block.multicast.down)] * t.b_count][self.own]
-            layers = self.layers(corner)
-            operands = zip(
-                self.tiles, self.box_rows, self._shares(corner), self.maps, layers, k_tiles, strict=True
-            )
-            for tile, rows, (share, start, _), source, layer, k_tile in operands:
+            for x in self.operands:
+                place, side = (corner.col, block.columns) if x.is_a else (corner.row, t.block_m)
+                load, k_tile = x.load(block, corner), place // (side * x.multicast_size)
                 with when(k_tile < lang.minimum(work.k_tiles, self.prefetched_k_tiles)):
                     k = (work.first_k_tile + k_tile) * t.block_k
-                    for _, row, col in tile.boxes(share, start, k, rows):
-                        lang.tma_prefetch(source, (layer, row, col))
+                    for _, row, col in x.tile.boxes(load.share, load.start, k, load.rows):
+                        lang.tma_prefetch(x.map, (load.layer, row, col))
 
     def _clear_unfilled_rows(self) -> None:
         """Write zeros, in every stage, to the rows that a shrunken box never fills."""
-        t = self.block.tiling
-        start = t.a.stage_bytes if self.own.start else 0
-        sizes = [t.left.stage_bytes, *[self.block.columns * ROW_BYTES] * t.b_count][self.own]
-        for tile, filled, size in zip(self.tiles, self.filled_bytes, sizes, strict=True):
-            if _shrinks(tile):
+        block, start = self.block, 0 if self.operands[0].is_a else self.block.tiling.a.stage_bytes
+        for x in self.operands:
+            if _shrinks(tile := x.tile):
                 starts = range(start, start + tile.stage_bytes, tile.layer_bytes)
-                self.block.clear_unfilled(starts, filled // tile.layers, size)
+                size = tile.stage_bytes if x.is_a else block.columns * ROW_BYTES
+                block.clear_unfilled(starts, x.filled_bytes // tile.layers, size)
             start += tile.stage_bytes

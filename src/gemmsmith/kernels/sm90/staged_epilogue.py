@@ -18,9 +18,10 @@ from gemmsmith.kernels.epilogue.output import Arrays, Output
 from gemmsmith.kernels.epilogue.store import SUBTILE_BYTES, OutputStore, SpareSlots, StoreMode, Subtiles
 from gemmsmith.kernels.epilogue.tile_reduction import RunningRows
 from gemmsmith.kernels.epilogue.warp_epilogue import WarpEpilogue
-from gemmsmith.kernels.sm90.block import FIRST_WARPGROUP_BARRIER, Block
+from gemmsmith.kernels.sm90.block import Block, sync_warpgroup
 from gemmsmith.kernels.sm90.parts import Epilogue, EpilogueSpec, Mainloop, Scheduler, Work
 from gemmsmith.kernels.sm90.tiles import Tiling
+from gemmsmith.kernels.sm90.warpgroup_store import WarpgroupStore
 from gemmsmith.kernels.sm90.warps import Warps
 from gemmsmith.kernels.wgmma import MMA_M, WIDEST_MMA
 from gemmsmith.lang import Arguments, Registers, Shared, Value, Var, when
@@ -42,7 +43,9 @@ class Staged(EpilogueSpec):
 
     def subtiles(self, t: Tiling) -> Subtiles:
         dtypes = tuple([x.dtype for x in self.output.outs])
-        return _subtiles(dtypes, t.columns, t.mma_tiles, self.store_mode, min(t.widths, default=None))
+        narrowest, is_16_bit = min(t.widths, default=None), all(x.itemsize == 2 for x in dtypes)
+        by_warpgroup = self.store_mode == "transposed" and is_16_bit and t.is_plain and bool(t.widths)
+        return _subtiles(dtypes, t.columns, t.mma_tiles, self.store_mode, narrowest, by_warpgroup)
 
     def inputs(self, t: Tiling) -> EpilogueInputs:
         return EpilogueInputs(self.output.inputs, t.columns, self.load_stages)
@@ -97,6 +100,7 @@ class Staged(EpilogueSpec):
         kind: type[OutputStore] = OutputStore,
     ) -> WarpEpilogue:
         t, block = mainloop.tiling, mainloop.block
+        kind = WarpgroupStore if self.subtiles(t).by_warpgroup else kind
         store = kind(self.subtiles(t), args, arrays, block.warp_tile, memory, self.slots, block.columns)
         inputs = memory + block.consumer_warps * self.slots * SUBTILE_BYTES
         return WarpEpilogue(store, EpilogueLoader(self.inputs(t), arrays, block.warp_tile, inputs))
@@ -105,17 +109,15 @@ class Staged(EpilogueSpec):
 def _spare_slots(block: Block, store: OutputStore, first: int, is_last: Value | None) -> SpareSlots | None:
     """Give subtiles from `first` on the place of their warpgroup's rows of A, which no other one reads."""
     t, count = block.tiling, len(store.subtiles.in_order)
-    would_spill = t.ping_pong and any(x.access.varies_down for x in store.arrays.inputs)
-    if is_last is None or not t.widths or t.codes or would_spill:
+    # Their addresses take registers, which a warpgroup lacks if it has a whole tile and reads a matrix.
+    if is_last is None or not t.widths or t.codes or (t.ping_pong and store.arrays.output.reads_matrix):
         return None
     tile_bytes = MMA_M * t.k_bytes
     mine = block.pipeline.data + (block.warpgroup * t.mma_tiles * tile_bytes + block.warp % 4 * SUBTILE_BYTES)
     places = [x * t.stage_bytes + i * tile_bytes for x in range(t.stages) for i in range(t.mma_tiles)]
     numbers = range(max(first, store.slots, count - len(places)), count)
     slots = {number: mine + place for number, place in zip(numbers, places, strict=False)}
-    return SpareSlots(
-        slots, is_last, partial(lang.sync_threads, FIRST_WARPGROUP_BARRIER + block.warpgroup, 128)
-    )
+    return SpareSlots(slots, is_last, partial(sync_warpgroup, block.warp))
 
 
 class _Immediate(Epilogue):
@@ -123,7 +125,7 @@ class _Immediate(Epilogue):
         self.warp, self.mainloop = warp, mainloop
         # A narrow main loop leaves some accumulators alone. New ones would cost it the time to clear those.
         # But an epilogue that reads a matrix needs their registers.
-        is_kept = mainloop.tiling.widths and not any(x.access.varies_down for x in warp.store.arrays.inputs)
+        is_kept = mainloop.tiling.widths and not warp.store.arrays.output.reads_matrix
         self.acc = mainloop.accumulators() if is_kept else None
 
     def begin(self, work: Work) -> Sequence[Registers]:

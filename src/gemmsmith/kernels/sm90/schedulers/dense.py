@@ -76,13 +76,13 @@ class PersistentScheduler(DenseScheduler):
         self.first, self.count = self.block.clusters_in(lang.block_index()), self.args.scalar("tiles", I32)
         self.stride = self.block.clusters_in(lang.block_count())
         self.first_work = None if self.reads_memory else self.work(self.first)
-        self.operands.set_up(self.args, releasers, self.first_work)
+        self.operands.set_up(releasers, self.first_work)
 
     def work(self, tile: Value) -> Work:
         return Work(tile, self.corner, self.k_tiles)
 
     def loads_of(self, corner: Place) -> Iterator[Sequence[Load]]:
-        return self.operands.loads(corner, self.operands.layers(corner), 0, self.k_tiles)
+        return self.operands.loads(corner, 0, self.k_tiles)
 
     def loads(self) -> Iterator[Sequence[Load]]:
         with when(lang.elect_one()):

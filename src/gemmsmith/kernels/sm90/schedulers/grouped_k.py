@@ -65,6 +65,4 @@ class _GroupedKScheduler(dense.PersistentScheduler):
     def loads_of(self, corner: Place) -> Iterator[Sequence[Load]]:
         size, k_tiles = self._enter(corner)
         layer = lang.minimum(self.bounds.start, self.bounds.tokens - 1)
-        return self.operands.loads(
-            corner, [layer, layer], 0, k_tiles, size - k_tiles * self.block.tiling.block_k
-        )
+        return self.operands.loads(corner, 0, k_tiles, layer, size - k_tiles * self.block.tiling.block_k)

@@ -79,12 +79,11 @@ class _SplitKScheduler(dense.DenseScheduler):
             self.top.batch[0] * self.split + self.part if self.spec.in_parts else self.part
         ) * self.k_tiles
         self.work = self.first_work = Work(tile, self.corner, self.k_tiles, first)
-        self.operands.set_up(self.args, releasers, self.work)
+        self.operands.set_up(releasers, self.work)
 
     def loads(self) -> Iterator[Sequence[Load]]:
         with when(lang.elect_one()):
-            layers = self.operands.layers(self.top)
-            yield from self.operands.loads(self.top, layers, self.work.first_k_tile, self.k_tiles)
+            yield from self.operands.loads(self.top, self.work.first_k_tile, self.k_tiles)
 
     def tiles(self) -> Iterator[Work]:
         # Each width has its own accumulators up to shared memory. Merging them would serialise the wgmmas.

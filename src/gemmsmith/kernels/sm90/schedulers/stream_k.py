@@ -138,7 +138,7 @@ class _StreamKScheduler(dense.DenseScheduler):
             lang.barrier_init(self.decided, 1)
             lang.barrier_init(self.relayed, 1)
             lang.fence_barrier_init()
-        self.operands.set_up(self.args, releasers, None)
+        self.operands.set_up(releasers)
 
     def _head(self) -> Iterator[Work]:
         tile = self.head_place * self.members + self.member
@@ -192,9 +192,7 @@ class _StreamKScheduler(dense.DenseScheduler):
                     lang.store_flag(self.flags, self._flag(lang.block_index() + rank), 0)
             for works in (self._head(), self._others(decides=True)):
                 for work in works:
-                    corner = work.corner()
-                    layers = self.operands.layers(corner)
-                    yield from self.operands.loads(corner, layers, work.first_k_tile, work.k_tiles)
+                    yield from self.operands.loads(work.corner(), work.first_k_tile, work.k_tiles)
             self.block.outlive_neighbours()
 
     def _vectors(self, acc: Sequence[Registers], block: Value) -> Iterator[tuple[Value, Registers, range]]:

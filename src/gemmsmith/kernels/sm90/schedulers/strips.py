@@ -81,7 +81,7 @@ class StripScheduler(dense.PingPongScheduler):
         self.length, self.pairs = self.args.scalar("strip_tiles", I32), (self.strips + 1) // WARPGROUPS
         own_pairs = (self.pairs - self.first_pair - 1) // self.clusters + 1
         self.first, self.stride, self.count = lang.lift(0), lang.lift(1), own_pairs * WARPGROUPS * self.length
-        self.operands.set_up(self.args, releasers, None)
+        self.operands.set_up(releasers)
 
     def _strip(self, pair: Value, warpgroup: Index) -> tuple[Place, Value]:
         """Return a strip's corner and its place in its row. The spare one of a pair lies below the result."""
