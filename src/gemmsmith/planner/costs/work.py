@@ -20,7 +20,7 @@ from gemmsmith.kernels.sm90.staged_epilogue import Staged
 from gemmsmith.kernels.sm90.tiles import Tiling
 from gemmsmith.kernels.wgmma import ROW_BYTES
 from gemmsmith.planner.costs import effort
-from gemmsmith.planner.costs.arithmetic import ceil_div, round_up, triangle_tiles
+from gemmsmith.planner.costs.arithmetic import ceil_div, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
 _FLATTEST_WAVE = 2.25  # its width over its height
@@ -49,6 +49,7 @@ class Traits(NamedTuple):
     defers_store: Any
     boxes: Any  # that store 64 columns
     transposes: Any
+    stores_sectors: Any  # and not whole lines, since each warp transposes its own rows
     stores_by_threads: Any
     epilogue: Any  # instructions for an element
     may_go_across: Any  # see `goes_across`
@@ -58,9 +59,10 @@ class Traits(NamedTuple):
         t, epilogue, split = kernel.tiling, kernel.epilogue, kernel.scheduler.split
         if isinstance(epilogue, Staged):
             boxes, mode = 1 if t.widths else 64 // math.gcd(t.columns, 64), epilogue.store_mode
-            store = bool(epilogue.held(t)), boxes, mode == "transposed", mode == "threads"
+            in_sectors = mode == "transposed" and not epilogue.subtiles(t).by_warpgroup
+            store = bool(epilogue.held(t)), boxes, mode == "transposed", in_sectors, mode == "threads"
         else:
-            store = False, 1, False, epilogue.output.out.vector < RUN
+            store = False, 1, False, False, epilogue.output.out.vector < RUN
         is_split_k = isinstance(kernel.scheduler, SplitK)
         widths = (t.widths[0], t.widths[1] - t.widths[0]) if t.widths else (t.block_n, 0)
         return cls(
@@ -109,7 +111,6 @@ class Work(NamedTuple):
     operand_rows: Any  # that the MMAs read from shared memory
     received_rows: Any
     fetched_rows: Any  # its share of those
-    unshared_rows: Any  # of those, counting half of any that the block with the next number fetches too
     distinct_rows: Any  # its share of the different ones that its GPC fetches
     straddling_rows: Any  # that touch two lines of the L2
     clipped_rows: Any  # that end in zeros
@@ -132,6 +133,9 @@ class Work(NamedTuple):
     # The same for an operand, times the logarithm of how often it is fetched
     far_reread_us: Any
     near_reread_us: Any  # for the one whose readers are neighbours in the order of tiles
+    # For operands that aren't K-major to cross it, over the lines that a cluster reads in a row
+    short_run_us: Any
+    partial_run_us: Any  # the same, if such a run ends inside a line
     parts: Any  # of K whose sums meet in scratch memory, or 0
     parts_us: Any  # for those sums to cross the bus
     # Of the kernel
@@ -143,6 +147,7 @@ class Work(NamedTuple):
     has_widths: Any  # 0 or 1
     is_summed: Any  # 1 if the result goes through shared memory in fp32
     transposes: Any  # 1 if it is transposed on its way to TMA
+    stores_sectors: Any
     split: Any
     # Of the user's functions, in instructions
     exposed_epilogue: Any  # for a tile, where no MMA overlaps it
@@ -215,15 +220,13 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         imbalance = crowd * device.multiprocessors / blocks
         return Round(blocks, crowd, imbalance, 2 * blocks > device.multiprocessors, active / clusters)
 
-    b_rows = columns if t.b_k_major else np.where(x.width_step > 0, columns, round_up(columns, 64))
     of_a = _loads(problem.a, t.a_k_major, x.rows if t.a_k_major else x.block_m, m, x.cluster_n, x.stages)
-    of_b = _loads(problem.b.transposed(), t.b_k_major, b_rows, n, x.cluster_m, x.stages)
+    of_b = _loads(problem.b.transposed(), t.b_k_major, columns, n, x.cluster_m, x.stages)
     loads = Loads(*((y + t.b_count * z) / t.types.products for y, z in zip(of_a, of_b, strict=True)))
     each_fetched = of_a.fetched / t.types.products, t.b_count * of_b.fetched / t.types.products
     is_across = goes_across(x, m, n)
     shares_a = is_across & (tile_cols > 1) | (tile_rows == 1)
     distinct = _distinct_rows(x, each_fetched, (tile_rows, tile_cols), parts, is_across)
-    shared = np.where(shares_a, *each_fetched) * (multicast_size * x.split == 1)
     used_rows = np.minimum(x.rows, m)
     # A tile's partial reductions cost about as much as its stores would, unless they stay in registers.
     staged = used_rows * columns * (1 if problem.result.whole_outs else 1 - x.ping_pong)
@@ -242,12 +245,13 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     unused = t.a_k_major * (x.block_m - used_rows) + t.b_k_major * t.b_count * np.maximum(0, columns - n)
     transform = effort.of_transform(t.transform.output) if t.transform else 0
     a_rereads, b_rereads = a_bytes * np.log2(tile_cols), b_bytes * np.log2(tile_rows)
+    a_run, b_run = x.block_m * x.cluster_m / 64, columns * x.cluster_n / 64
+    a_runs, b_runs = a_bytes / a_run * (not t.a_k_major), b_bytes / b_run * (not t.b_k_major)
     work = Work(
         area=x.block_m * x.block_n,
         operand_rows=x.block_m / 64 * (64 + x.block_n),
         received_rows=loads.received,
         fetched_rows=loads.fetched,
-        unshared_rows=loads.fetched - shared / 2,
         distinct_rows=distinct,
         straddling_rows=loads.straddling,
         clipped_rows=loads.clipped,
@@ -268,6 +272,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
         far_reread_us=np.where(shares_a, b_rereads, a_rereads) * byte_us,
         near_reread_us=np.where(shares_a, a_rereads, b_rereads) * byte_us,
+        short_run_us=(a_runs + b_runs) * byte_us,
+        partial_run_us=b_runs * (b_run % 1 > 0) * byte_us,
         parts=parts_apart,
         parts_us=parts_apart * out.batches * m * n * 4 * byte_us,
         stages=x.stages,
@@ -278,6 +284,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         has_widths=x.width_step > 0,
         is_summed=x.is_split_k,
         transposes=x.transposes,
+        stores_sectors=x.stores_sectors,
         split=x.split,
         exposed_epilogue=epilogue * ~hides_epilogue,
         hidden_epilogue=epilogue * hides_epilogue,
