@@ -270,6 +270,21 @@ def test_vmap_gives_each_layer_its_own_routing():
     torch.testing.assert_close(torch.vmap(routed_layer, 1)(xs), wanted)
 
 
+def test_vmap_and_jacobians_with_one_routing():
+    torch = pytest.importorskip("torch")
+    gate, up, down, ids, weights, xs = map(
+        torch.from_numpy, (*layer(F32), *routed(2), small((3, 2, K), 0, F32))
+    )
+
+    def run(x):
+        return gs.moe(x, (gate[:, :, :4], up[:, :, :4]), down[:, :4], ids, weights, epilogue=gated)
+
+    xs = xs[..., :4]
+    assert torch.equal(torch.vmap(run)(xs), torch.stack([run(x) for x in xs]))
+    wanted = torch.autograd.functional.jacobian(run, xs[0])
+    assert wanted.any() and torch.equal(torch.func.jacrev(run)(xs[0]), wanted)
+
+
 def test_jax_runs_and_differentiates_a_layer():
     jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
     floats, ids = tensors(Torch("cpu"), torch.float32)

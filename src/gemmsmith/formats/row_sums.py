@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -22,6 +23,16 @@ class RowSums(Format):
     def storage(self, data: View, arrays: Sequence[View], role: Role, transposed: bool) -> Storage:
         return Storage(self, (data, *arrays), transposed)
 
+    def product(
+        self, arrays: Sequence[Array], dtype: DType, other: Array, *, is_transposed: bool, on_left: bool
+    ) -> Array:
+        rows = np.moveaxis(other, -2, 0)  # so that a stack is one wide matrix
+        total = self._sums(arrays, rows.reshape(len(rows), math.prod(rows.shape[1:])), is_transposed)
+        return np.moveaxis(total.reshape(len(total), *rows.shape[1:]), 0, -2)
+
+    def _sums(self, arrays: Sequence[Array], other: Array, is_transposed: bool) -> Array:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Routing(RowSums):
@@ -37,9 +48,7 @@ class Routing(RowSums):
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
         return data_shape[0], arrays[1].shape[0]
 
-    def product(
-        self, arrays: Sequence[Array], dtype: DType, other: Array, *, is_transposed: bool, on_left: bool
-    ) -> Array:
+    def _sums(self, arrays: Sequence[Array], other: Array, is_transposed: bool) -> Array:
         weights, rows, choices = arrays
         weights = np.where(rows >= 0, weights.astype(other.dtype), 0)
         if is_transposed:
@@ -64,9 +73,7 @@ class Selection(RowSums):
     def matrix_shape(self, data_shape: tuple[int, ...], arrays: Sequence[Any]) -> tuple[int, ...]:
         return arrays[0].shape[0], data_shape[0]
 
-    def product(
-        self, arrays: Sequence[Array], dtype: DType, other: Array, *, is_transposed: bool, on_left: bool
-    ) -> Array:
+    def _sums(self, arrays: Sequence[Array], other: Array, is_transposed: bool) -> Array:
         like, index = arrays[:2]
         if not is_transposed:
             return take_rows(other, index)
