@@ -270,6 +270,7 @@ def test_vmap_gives_each_layer_its_own_routing():
     torch.testing.assert_close(torch.vmap(routed_layer, 1)(xs), wanted)
 
 
+@pytest.mark.exhaustive
 def test_vmap_and_jacobians_with_one_routing():
     torch = pytest.importorskip("torch")
     gate, up, down, ids, weights, xs = map(
@@ -283,6 +284,15 @@ def test_vmap_and_jacobians_with_one_routing():
     assert torch.equal(torch.vmap(run)(xs), torch.stack([run(x) for x in xs]))
     wanted = torch.autograd.functional.jacobian(run, xs[0])
     assert wanted.any() and torch.equal(torch.func.jacrev(run)(xs[0]), wanted)
+
+
+def test_an_id_out_of_range_adds_nothing_to_the_gradient_of_a_split_epilogues_array():
+    torch = pytest.importorskip("torch")
+    x, both, down, gain = torch.ones(1, 4), torch.ones(1, 6, 4), torch.ones(1, 4, 3), torch.ones(3)
+    routing = torch.tensor([[0, -1]]), torch.ones(1, 2)
+    gain.requires_grad_()
+    gs.moe(x, both, down, *routing, epilogue=lambda g, u: gain * g / u, split="halves").sum().backward()
+    assert gain.grad.tolist() == [4, 4, 4]
 
 
 def test_jax_runs_and_differentiates_a_layer():

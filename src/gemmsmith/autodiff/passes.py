@@ -101,7 +101,9 @@ class Passes:
         if x is None or not self.call.bs or not has_structure(self.call.bs[0], Groups):
             return x
         end = self.ops.apply(lambda ends: ends.max() if len(ends) else ends.sum(), self.offsets)
-        return self.elementwise(Recording(_BEFORE_LAST_END, (x, end), ()), self.shape, numpy_dtype(x.dtype))
+        return self.elementwise(
+            Recording(_BEFORE_LAST_END, (x, end), ()), tuple(x.shape), numpy_dtype(x.dtype)
+        )
 
     def transform_of(self, place: int) -> tuple[Recording, DType]:
         """Return the operand's transform, with the operand as its last array, and the type that it takes."""

@@ -108,7 +108,9 @@ class _Backward(Passes):
         rule = reverse(expression, (), tuple(map(self.derivative.wants, matrices)))
         found = self.pull_back(rule, arrays, numbers, [gradient], tuple(gradient.shape), dtypes, like)
         for matrix, array, x in zip(matrices, arrays, found, strict=True):
-            self.add(matrix, self.summed(x, array))
+            # A row past the last group has a gradient of zero, but its slope may be NaN.
+            is_summed = place == 0 and tuple(array.shape) != tuple(gradient.shape)
+            self.add(matrix, self.summed(self.within_groups(x) if is_summed else x, array))
 
     def add(self, matrix: Any, gradient: Any) -> None:
         """Add to the gradient of one of the spec's matrices. `gradient` is oriented like the stored array."""
