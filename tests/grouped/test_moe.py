@@ -210,6 +210,12 @@ def test_bad_arguments_are_refused():
         ),
         (ValueError, r"\(5, 48, 40\)", (x, gate, down, ids, weights), {"split": "halves", "epilogue": gated}),
         (TypeError, "need an epilogue", (x, both, down, ids, weights), {"split": "halves"}),
+        (
+            ValueError,
+            "24 columns",
+            (x, both, down, ids, weights),
+            {"split": "halves", "epilogue": lambda g, u: g * u * gains},
+        ),
         (TypeError, "per_group", (x, both, down, ids, weights), {"split": "halves", "epilogue": by_expert}),
         (TypeError, "real numbers", (x, gate.astype(np.complex64), down, ids, weights), {}),
         (TypeError, "batch_invariant", (x, gate, down, ids, weights), {"batch_invariant": 0}),
@@ -283,7 +289,8 @@ def test_vmap_and_jacobians_with_one_routing():
     xs = xs[..., :4]
     assert torch.equal(torch.vmap(run)(xs), torch.stack([run(x) for x in xs]))
     wanted = torch.autograd.functional.jacobian(run, xs[0])
-    assert wanted.any() and torch.equal(torch.func.jacrev(run)(xs[0]), wanted)
+    assert wanted.any()
+    assert torch.equal(torch.func.jacrev(run)(xs[0]), wanted)
 
 
 def test_an_id_out_of_range_adds_nothing_to_the_gradient_of_a_split_epilogues_array():

@@ -11,7 +11,7 @@ from support.targets import on
 torch = pytest.importorskip("torch")
 
 import gemmsmith.torch as gt  # noqa: E402
-from gemmsmith.torch.fusion.entry import way_of  # noqa: E402
+from gemmsmith.torch.fusion.entry import fused_as  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:gemmsmith didn't convert")
 G, K = 12, 16
@@ -98,5 +98,5 @@ def test_the_routers_of_transformers(target, model):
 @torch.no_grad()
 def test_a_router_that_does_anything_else_is_left_alone(target, choose):
     ours, stock, x = pair(Router(choose), target)
-    assert bool(way_of(ours)) == (choose is usual)
+    assert bool(fused_as(ours)) == (choose is usual)
     assert_same(target, ours, stock, x, is_fused=choose is usual)

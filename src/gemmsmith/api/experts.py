@@ -88,8 +88,10 @@ def moe(
         return dynamo().call(moe, x, first, down, experts, weights, out=out, **keywords)
     stacks, _ = right_operands(first, epilogue)
     biases = () if bias is None else bias if isinstance(bias, tuple) else (bias,)
-    if split is not None and (split not in ("halves", "alternate") or isinstance(first, tuple)):
-        raise ValueError(f"split is 'halves' or 'alternate', with one first weight. Here it is {split!r}.")
+    if split not in (None, "halves", "alternate"):
+        raise ValueError(f"split must be None, 'halves' or 'alternate', not {split!r}")
+    if split and (isinstance(first, tuple) or len(biases) > 1):
+        raise ValueError("split takes one first weight of [g, 2n, k] and one bias of [g, 2n], not tuples")
     fused = None if split else epilogue
     activation, leading = _recorded_activation(fused, biases, len(stacks)), None
     if getattr(x, "ndim", None) != 2:
@@ -219,13 +221,11 @@ def _recorded_activation(epilogue: Function | None, biases: tuple[Any, ...], cou
     """Return the first product's epilogue, which adds the biases and then applies the user's."""
     check_function("epilogue", epilogue)
     if epilogue is None and count > 1:
-        raise TypeError(
-            f"{count} first weights need an epilogue that joins them, such as `lambda g, u: gs.silu(g) * u`"
-        )
+        raise TypeError("gate and up need an epilogue that joins them, such as `lambda g, u: gs.silu(g) * u`")
     if not biases:
         return PLAIN if epilogue is None else record(epilogue, 0, count)
     if len(biases) != count:
-        raise TypeError(f"with {count} first weights, bias must be None or a tuple of as many arrays")
+        raise TypeError(f"bias must have an array for each first weight, which is {count}, not {len(biases)}")
     try:
         return record(_after_biases(epilogue, biases), 0, count)
     except TypeError:  # so that the error describes the user's own arguments
@@ -256,3 +256,5 @@ def _check_activation(activation: Recording, groups: int | None, n: int) -> None
                 f"the epilogue of `gs.moe` sees tokens in sorted order, so it can't read an array of shape "
                 f"{tuple(x.shape)}. It can read one row, or a row for each expert through `gs.per_group`."
             )
+        elif groups is None and math.prod(x.shape) not in (1, n):
+            raise ValueError(f"the epilogue has {n} columns, so it can't read an array of {tuple(x.shape)}")

@@ -133,10 +133,9 @@ def _codebook(w: Any, bits: int, group: int | None, table: Any) -> Codebook:
 
 def _fit(w: Any, coding: Coding, dtype: DType, table: Array | None, codes: Any) -> tuple[Array, Any]:
     """Fill `codes`, and return the table and the scales."""
+    ends = {x: new_array((1, coding.shape[0], coding.groups), F32, w) for x in ("low", "high")}
     groups = _passes_for(w, (1, coding.group))
-    groups.ranges(
-        ends := {x: new_array((1, coding.shape[0], coding.groups), F32, w) for x in ("low", "high")}
-    )
+    groups.ranges(ends)
     (low,), (high,) = map(to_host, ends.values())
     peaks = np.where(high >= -low, abs(high), low)  # each group's element of greatest size
     if not np.isfinite(peaks).all():

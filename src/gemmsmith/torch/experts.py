@@ -55,21 +55,17 @@ def run_experts(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: 
     """Run experts on `gs.moe`. This is also transformers' `experts_implementation="gemmsmith"`."""
     if getattr(self, "has_post_expert_norm", False):
         raise ValueError(f"gemmsmith can't run {type(self).__name__}, since a norm follows each expert")
-    keywords: dict[str, Any] = {
-        "epilogue": _activation(self),
-        "batch_invariant": getattr(self, "batch_invariant", False),
-    }
+    batch_invariant = getattr(self, "batch_invariant", False)
+    keywords: dict[str, Any] = {"epilogue": _activation(self), "batch_invariant": batch_invariant}
     stacks = []
     for (name, arrangement), bias in zip(arrangements_of(self).items(), ("bias", "down_bias"), strict=True):
         if isinstance(self, Stored):
             pieces = tuple([self._modules[x].placed(hidden_states) for x in arrangement.names])
         else:
-            parameter, may_split = (
-                getattr(self, name),
-                len(arrangement.names) > 1 and not keywords["batch_invariant"],
-            )
-            # Two views' gradients would be copied into one. But `split` rounds gate and up to other bits.
-            if may_split and wants_gradient((hidden_states, parameter)):
+            parameter, is_gate_and_up = getattr(self, name), len(arrangement.names) > 1
+            # With `split`, two views' gradients needn't be copied into one. But it rounds gate and up, so its
+            # bits differ from those of inference.
+            if is_gate_and_up and not batch_invariant and wants_gradient((hidden_states, parameter)):
                 keywords["split"] = "alternate" if arrangement.interleaved else "halves"
                 arrangement = arrangement._replace(names=(name,))
             pieces = arrangement.split(parameter)

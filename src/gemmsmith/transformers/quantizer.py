@@ -27,7 +27,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from gemmsmith.torch.classes import dequantize_layer, replace_class
 from gemmsmith.torch.converting import leave_fused_paths
 from gemmsmith.torch.eligibility import arrangements_in, is_ours, pieces_of, weights_of
-from gemmsmith.torch.fusion.entry import fuse, way_of
+from gemmsmith.torch.fusion.entry import fuse, fused_as
 from gemmsmith.torch.stored import Stored
 from gemmsmith.torch.weights import kind_with
 
@@ -76,7 +76,7 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
                     saved["tied_to"] = owner  # safetensors takes no shared memory, so these are copies
                     tensors |= {f"{name}.{child}.{key}": x.detach().clone() for key, x in parts.items()}
         if tensors:
-            fused = [name for name, module in model.named_modules() if way_of(module)]
+            fused = [name for name, module in model.named_modules() if fused_as(module)]
             model.config.quantization_config = self.quantization_config = GemmsmithConfig(layers, fused)
             model._weight_conversions = _only_renamings(_conversions_to_undo(model))
         else:

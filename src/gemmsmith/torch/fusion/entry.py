@@ -16,19 +16,19 @@ from gemmsmith.torch.fusion import blocks, losses, projections, routers
 from gemmsmith.torch.fusion.plans import PLANS
 
 # Each has `recognizes(module, forward)` and `wrap(forward)`. A module gets the first that recognizes it.
-_WAYS: dict[str, Any] = {"loss": losses, "block": blocks, "projections": projections, "router": routers}
+_KINDS: dict[str, Any] = {"loss": losses, "block": blocks, "projections": projections, "router": routers}
 
 
 def fuse(module: Any) -> None:
     """Fuse what this module's own forward method does, if that is recognized."""
     own: Any = type(module)
-    if is_ours(module) or way_of(module) or parametrize.is_parametrized(module) or not _is_ordinary(module):
+    if is_ours(module) or fused_as(module) or parametrize.is_parametrized(module) or not _is_ordinary(module):
         return
-    if way := next((name for name, x in _WAYS.items() if x.recognizes(module, own.forward)), None):
-        rebind_forward(module, _fused_class(own, way, own.forward))
+    if kind := next((name for name, x in _KINDS.items() if x.recognizes(module, own.forward)), None):
+        rebind_forward(module, _fused_class(own, kind, own.forward))
 
 
-def way_of(module: Any) -> str | None:
+def fused_as(module: Any) -> str | None:
     return getattr(type(module), "_fused_as", None)
 
 
@@ -41,8 +41,8 @@ def _is_ordinary(module: Any) -> bool:
 
 
 @functools.cache
-def _fused_class(own: Any, way: str, original: Any) -> type:
-    fused = _WAYS[way].wrap(original)
+def _fused_class(own: Any, kind: str, original: Any) -> type:
+    fused = _KINDS[kind].wrap(original)
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ def _fused_class(own: Any, way: str, original: Any) -> type:
         return own.forward(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:  # pickle would find `own` by this class's name
-        return _blank, (own, way), {key: x for key, x in self.__getstate__().items() if key != PLANS}
+        return _blank, (own, kind), {key: x for key, x in self.__getstate__().items() if key != PLANS}
 
     members = {
         "__module__": own.__module__,  # transformers reads the source of a model's module
@@ -59,11 +59,11 @@ def _fused_class(own: Any, way: str, original: Any) -> type:
         "__doc__": own.__doc__,
         "__reduce_ex__": reduce,
         "_fused_from": own,
-        "_fused_as": way,
+        "_fused_as": kind,
         "forward": forward,
     }
     return type(own)(own.__name__, (own,), members)  # type: ignore[no-any-return]
 
 
-def _blank(own: Any, way: str) -> Any:
-    return object.__new__(_fused_class(own, way, own.forward))
+def _blank(own: Any, kind: str) -> Any:
+    return object.__new__(_fused_class(own, kind, own.forward))
