@@ -1,6 +1,5 @@
 """The rates of Hopper's grouped kernel. The fit knows each product's offsets, which the planner doesn't."""
 
-import math
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -8,11 +7,11 @@ import numpy as np
 import torch
 
 import gemmsmith as gs
+from calibration import weights
 from calibration.fitting import Counted
 from calibration.products import lowered
 from gemmsmith.api.calls import call_of
 from gemmsmith.api.grouped import grouped_operands
-from gemmsmith.api.quantized_weight import quantization_of
 from gemmsmith.lang import I32
 from gemmsmith.planner.costs import grouped
 from gemmsmith.planner.grouped import prices_of
@@ -21,10 +20,10 @@ from gemmsmith.planner.schedule import Plan
 
 TABLES = ("grouped",)
 
-FORMATS = "bf16", "bf16", "bf16", "mxfp4", "codebook", "fp8"
+FORMATS = "bf16", "bf16", "bf16", "mxfp4", "4_bits", "fp8"
 MOST_CANDIDATES, HOPELESS = 8, 1.4  # times the best kernel's expected time
 MOST_ELEMENTS = 2**30 * 3 // 4  # in all the operands
-_FP8, _MXFP4_TYPES = torch.float8_e4m3fn, {"largest_scale": torch.float32}
+_FP8 = torch.float8_e4m3fn
 
 
 class Layer(NamedTuple):
@@ -46,19 +45,12 @@ class Layer(NamedTuple):
         """Return the arguments of `multiply`. `allocate` is as in `products.operands`."""
         g, m, n, k = self[2:6]
 
-        def new(dtype, *shape):
-            return allocate(math.prod(shape), dtype=dtype).view(shape)
+        new = partial(weights.new, allocate)
 
         def experts():
-            if self.format == "codebook":
-                table, scales = new(torch.bfloat16, 16), new(torch.bfloat16, g * n, k // 64)
-                return gs.Codebook(new(torch.uint8, g * n, k // 2), table, scales, bits=4, group=64).T
-            if self.format == "mxfp4":
-                metadata = _mxfp4_metadata() | {"shape": (g, n, k)}
-                shapes = quantization_of(*list(metadata.values())[:-1]).array_shapes
-                arrays = {name: new(_MXFP4_TYPES.get(name, torch.uint8), *x) for name, x in shapes.items()}
-                return gs.QuantizedWeight.from_arrays(metadata, arrays).mT
-            return new(x.dtype, g, n, k).mT
+            if self.format in ("bf16", "fp8"):
+                return new(x.dtype, g, n, k).mT
+            return weights.quantized(allocate, self.format, g, n, k).T
 
         x, keywords = new(_FP8 if self.format == "fp8" else torch.bfloat16, m, k), {}
         offsets, index = _routing(self, x.device)
@@ -68,11 +60,6 @@ class Layer(NamedTuple):
             keywords = {"scale_a": new(torch.float32, m, k // 128), "scale_b": of_experts}
         epilogue = (lambda gate, up: gs.silu(gate) * up) if self.is_gated else lambda acc: acc
         return gs.gather(x, index) if self.is_gated else x, stacks, offsets, epilogue, keywords
-
-
-@lru_cache
-def _mxfp4_metadata():
-    return gs.quantize(np.ones((1, 1, 32), gs.lang.BF16), format="mxfp4").metadata
 
 
 @lru_cache(maxsize=4096)  # A graph goes on reading these.
@@ -100,8 +87,8 @@ def draw(rng):
         )
         m, (n, k) = max(2, round(groups * each)), (128 * round(4 * 28 ** rng.random()) for _ in "nk")
         layer = Layer(format, rng.random() < 0.4, groups, m, n, k, round(rng.uniform(0.05, 1), 2))
-        weights = (1 + layer.is_gated) * n * k
-        if groups * weights + m * max(n, k) < MOST_ELEMENTS and m * weights < 5e11:
+        size = (1 + layer.is_gated) * n * k
+        if groups * size + m * max(n, k) < MOST_ELEMENTS and m * size < 5e11:
             return layer
 
 
