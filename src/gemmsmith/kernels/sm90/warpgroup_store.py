@@ -27,6 +27,7 @@ class WarpgroupStore(OutputStore):
     def send(self, number: int, corner: Place, spare: SpareSlots | None = None) -> None:
         subtile, lane, first = self.subtiles.in_order[number], self.lane, self.tile.warp % 4 * SUBTILE_ROWS
         values, (whole, strides) = self.held[subtile.out, subtile.mma_tile], self.maps[subtile.out]
+        assert self.columns is not None
         slot = self._free_slot(number, spare).view(values.dtype)
         with self._if_used(subtile):
             sync_warpgroup(self.tile.warp)  # now the other warps' slots are free too

@@ -268,7 +268,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         if promotes
         else np.where(overlaps_stores, np.minimum(tiles, x.resident), rounds),
         waits_for_room=np.where(is_split_k, rounds, 1) - (2 * clusters <= x.room * x.resident),
-        may_crowd=x.resident > tiles,
+        may_crowd=(x.resident > tiles) & (not promotes),  # fp8's menu has no larger blocks to prefer
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
         far_reread_us=np.where(shares_a, b_rereads, a_rereads) * byte_us,
         near_reread_us=np.where(shares_a, a_rereads, b_rereads) * byte_us,
