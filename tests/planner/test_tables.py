@@ -86,6 +86,16 @@ def test_a_later_process_reads_a_page_from_the_disk_unless_the_rates_have_change
     assert choices() == first
 
 
+def test_the_gradients_of_a_few_weights_price_no_page(monkeypatch):
+    priced, best = [], Search.best
+    monkeypatch.setattr(Search, "best", lambda self, ms, *x: priced.append(len(ms)) or best(self, ms, *x))
+    monkeypatch.setattr(search, "saved", lambda compute, *_: compute())
+    for m in (1024, 2816, 256):
+        x = problems.dense(m, 1024, 1896)
+        best_plan(x.with_matrices(problems.rows(0, 1896, m).transposed(), x.bs), H200, NO_PINS)
+    assert priced == [1, 1, 1]
+
+
 def test_a_table_is_bounded_over_a_hundred_thousand_rows():
     table = products.Table(lambda ms: ms.tolist())
     for m in range(1, 10**6, 10):

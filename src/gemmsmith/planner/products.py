@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -33,6 +34,13 @@ class Product:
     problem: Problem
     key: Hashable  # what they have in common
     is_planned = False
+
+    @cached_property
+    def may_be_a_layer(self) -> bool:
+        """Whether only M is likely to change. In attention and a weight's gradient, N or K does."""
+        x = self.problem
+        is_batched = x.b.batches > 1 and any(x.b.strides[:-2]) and not x.format_family
+        return not (is_batched or (x.a.is_column_major and x.m > 1))
 
 
 _latest: tuple[Problem | None, Product] = None, Product()  # one plan asks several times about its problem
@@ -142,14 +150,14 @@ def _page(point: int) -> Sequence[int]:
 class Table(Generic[T]):
     """A product's choice for each point of the grid of Ms.
 
-    The first look-up in a page of the grid prices one point, since many products only ever have one M. The
-    next prices the whole page. An entry is the same either way.
+    The first `singles` look-ups in a page of the grid each price one point, since many products only ever
+    have a few Ms. The next prices the whole page. An entry is the same either way.
     """
 
-    def __init__(self, choose: Callable[[Array], Sequence[T]]) -> None:
-        self.choose = choose
+    def __init__(self, choose: Callable[[Array], Sequence[T]], singles: int = 1) -> None:
+        self.choose, self.singles = choose, singles
         self.entries: dict[int, T] = {}
-        self.visited: set[int] = set()  # the first point of each page that has had a look-up
+        self.misses = Counter[int]()  # by the first point of each page
 
     def __getitem__(self, m: int) -> T:
         point = grid_point(m)
@@ -157,8 +165,8 @@ class Table(Generic[T]):
             return self.entries[point]
         except KeyError:
             page = _page(point)
-        points = page if page[0] in self.visited and point > 1 else [point]
-        self.visited.add(page[0])
+        points = page if self.misses[page[0]] >= self.singles and point > 1 else [point]
+        self.misses[page[0]] += 1
         found = dict(zip(points, self.choose(np.array(points, float)), strict=True))
         self.entries = self.entries | found if len(self.entries) < _MOST_ENTRIES else found
         return found[point]

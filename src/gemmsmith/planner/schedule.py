@@ -40,7 +40,7 @@ class Plan(Launches):
         if not product.is_planned:
             _check_types(problem)
             product.is_planned = True
-        self.layer = product if _may_be_a_layer(problem) else None
+        self.layer = product if product.may_be_a_layer else None
         if problem.batch_invariant and pins.splits_k:
             name = "split" if (pins.split or 1) > 1 else "cluster_k"
             raise ValueError(
@@ -165,12 +165,6 @@ def best_plan(
             plan.is_pinned = pins != NO_PINS
             return plan
     return Plan(problem, device, pins, overlap)
-
-
-def _may_be_a_layer(problem: Problem) -> bool:
-    """Return whether only M is likely to change. In attention and a weight's gradient, N or K does."""
-    is_batched = problem.b.batches > 1 and any(problem.b.strides[:-2]) and not problem.format_family
-    return not (is_batched or (problem.a.is_column_major and problem.m > 1))
 
 
 def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:

@@ -29,6 +29,7 @@ MOST_IN_CLUSTER = 8
 _PAIR = 2  # Pairs can fill any GPU, so no more blocks of a cluster split K where several clusters do.
 _FEWEST_K_TILES = 8  # of such a block
 _FEW = 8  # candidates, which are quicker to build and to price than to read from the disk cache
+_POINTS_LIKE_A_PAGE = 32  # Pricing that many one by one takes about as long.
 _MOST_SIZES = 8  # that one kernel's tile can have along one side
 _CHUNK = 4096  # elements that are priced together, so that their arrays stay in the processor's cache
 
@@ -383,7 +384,8 @@ class Prices:
             inputs = product.key, device, repr(device.rates), pins, branches, search.menu.traits.tobytes()
             return saved(best, *inputs, ms[0].item()).tolist()
 
-        self.table = Table[Sequence[float]](choose)  # of rows of `Search.best`
+        # Its entries are rows of `Search.best`.
+        self.table = Table[Sequence[float]](choose, 1 if product.may_be_a_layer else _POINTS_LIKE_A_PAGE)
 
     def best(self, m: int) -> Priced:
         found = self.table[m]
