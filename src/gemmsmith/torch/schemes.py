@@ -51,7 +51,7 @@ class _Formats(Scheme):
         if dense.is_meta:
             sample = self.sample(dense.shape[-2:], numpy_dtype(dense.dtype))
             return PackedWeight.blank(dense, PackedWeight.shapes_for(dense.shape, sample))
-        return PackedWeight.holder_of(quantize(dense, **self.keywords))
+        return PackedWeight.of(quantize(dense, **self.keywords))
 
     def sample(self, shape: Sequence[int], dtype: DType) -> Any:
         """Return an empty stack of matrices in this format."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -32,13 +32,6 @@ class PackedWeight(Weight):
     """
 
     names, float_name = ("codes", "scales", "form", "unit"), "unit"
-
-    @classmethod
-    def holder_of(cls, matrix: QuantizedWeight) -> Self:
-        """Return a module that shares the matrix's codes, whereas `of` copies them."""
-        weight = cls(matrix.shape, cls.parts_over(matrix, matrix.dtype))
-        weight._refresh()
-        return weight
 
     @staticmethod
     def parts_over(matrix: QuantizedWeight, dtype: Any) -> Parts:
