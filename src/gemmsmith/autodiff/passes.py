@@ -47,6 +47,7 @@ class Passes:
         if multiplied == F16 and dtype == F32:  # tf32 has float16's digits and float32's range
             has_tf32 = not any(form.family for x in call.operands for form in formats_of(x))
             self.options = Options(precision="tf32" if has_tf32 else None, max_sms=own.max_sms)
+        self.options = self.options._replace(bounds_copies=True)
         self.compute_dtype = multiplied if is_inexact(multiplied) else F32
 
     def elementwise(

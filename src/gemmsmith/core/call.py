@@ -159,6 +159,7 @@ class Options(NamedTuple):
     autocast: bool = False  # true if PyTorch's autocast chose `out_dtype`, and the caller didn't
     symmetry: Any = None  # a Symmetry. Only the lowering of a symmetric product sets it.
     is_interleaved: bool = False  # true if each element of the second out follows that of the first in memory
+    bounds_copies: bool = False  # true for a gradient, which runs while a program's memory is near its peak
 
 
 DEFAULTS = Options()

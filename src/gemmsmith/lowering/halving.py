@@ -1,6 +1,6 @@
 """Halve a large product until each piece's scratch memory is bounded.
 
-That memory holds the parts of the operands with `precision="split"`, and otherwise an aligned copy of one.
+That memory holds the parts of the operands with `precision="split"`, or a gradient's aligned copy of one.
 """
 
 from __future__ import annotations
@@ -45,9 +45,8 @@ def _excess(program: Program, call: Call) -> float:
     """Return about how many times its limit the scratch memory is."""
     if call.options.precision == "split":
         return _split_excess(call)
-    # With an out that overlaps an input, the pieces would need a copy of the result instead.
     uses_tma = program.gpu and program.gpu.architecture == "sm_90"
-    return _copied_bytes(call) / MOST_COPY_BYTES if uses_tma and not program.outs_overlap else 0
+    return _copied_bytes(call) / MOST_COPY_BYTES if uses_tma and call.options.bounds_copies else 0
 
 
 def _copied_bytes(call: Call) -> int:
