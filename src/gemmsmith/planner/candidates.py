@@ -297,12 +297,9 @@ def build(
     if transform and config.kernel == "split_k":  # a block's steps may all be past the end
         transform = transform._replace(masks_k=True)
     tiling = Tiling(form.types, form.a_k_major, form.b_k_major, *shape, 0, form.b_count, ping_pong, transform)
+    tiling = replace(tiling, gather=form.gather, triangle=form.staged_output.triangle)
     if form.codes:
         tiling = replace(tiling, codes=form.codes, layers=layers_for(form.codes, config.block_n))
-    if form.gather:
-        tiling = replace(tiling, gather=form.gather)
-    if triangle := form.staged_output.triangle:
-        tiling = replace(tiling, triangle=triangle)
     if widths:
         tiling = replace(tiling, widths=widths, narrowed=narrowed)
     _check_types(tiling)
@@ -370,17 +367,9 @@ def _with_longer_k_tiles(kernel: KernelSpec, stages: int | None, device: Device)
 def _with_spare_memory(epilogue: Staged, tiling: Tiling, spare: int) -> Staged:
     """Give spare shared memory to the subtiles on their way in and to those on their way out, by turns."""
     size, subtiles = epilogue.shared_bytes(tiling), len(epilogue.subtiles(tiling).in_order)
-    room, wishes = (
-        size + spare,
-        [
-            {"load_stages": 1},
-            {"load_stages": 2},
-            {"slots": min(2, subtiles)},
-            {"load_stages": 3},
-            {"load_stages": 4},
-        ],
-    )
-    for wish in wishes + [{"slots": slots} for slots in range(3, subtiles + 1)]:
+    room, loads = size + spare, [{"load_stages": count} for count in range(1, 5)]
+    slots = [{"slots": count} for count in range(2, subtiles + 1)]
+    for wish in loads[:2] + slots[:1] + loads[2:] + slots[1:]:
         larger = replace(epilogue, **wish)  # type: ignore[arg-type]
         if size < larger.shared_bytes(tiling) <= room:
             epilogue, size = larger, larger.shared_bytes(tiling)

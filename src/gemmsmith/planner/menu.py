@@ -137,10 +137,8 @@ def widths_around(config: TileConfig, *, b_k_major: bool, decodes: bool = False)
     if b_k_major and (config.kernel, config.block_m) == ("ping_pong", 128):
         widest = _WIDEST_PING_PONG
     if decodes:
-        widest = (
-            _WIDEST_DECODING.get(config.block_m, ()) if b_k_major and config.kernel != "ping_pong" else ()
-        )
-    if config.kernel == "stream_k":
+        widest = _WIDEST_DECODING.get(config.block_m, ())
+    if config.kernel == "stream_k" or (decodes and (config.kernel == "ping_pong" or not b_k_major)):
         return ()
     step = 8 if b_k_major else 16  # or a tile would start in the middle of a sector
     ranges = (range(low + step, high + 1, step) for low, high in pairwise(widest))

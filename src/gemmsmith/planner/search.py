@@ -201,13 +201,11 @@ class Search:
 
     def count(self, candidate: Candidate) -> work.Count | coded.Count:
         """Return a candidate's work at the problem's own M."""
-        swap, traits = (
-            bool(candidate.params.swap),
-            Traits(*np.array(Traits.of(candidate.kernel, self.device))),
-        )
+        swap, traits = bool(candidate.params.swap), Traits.of(candidate.kernel, self.device)
         sizes, parts = Sizes.of(self.problem, swap, self.problem.m), parts_of(candidate.params)
         count = coded.count if candidate.kernel.tiling.codes else work.count
-        return count(traits, parts, sizes, candidate.kernel.tiling, self.oriented[swap], self.device)
+        tiling, problem = candidate.kernel.tiling, self.oriented[swap]
+        return count(Traits(*np.array(traits)), parts, sizes, tiling, problem, self.device)
 
     def _described(self, entries: _Entries, times: Array, ms: Array) -> Array:
         """Return a row for each entry: the arguments of `Candidates.variant`, and the time."""
@@ -266,7 +264,6 @@ class Search:
         entries = _Entries(index, column, np.ones(len(index)), x.rows[index], x.block_n[index])
         if problem.result.symmetry:  # stream_k cuts each tile's K in another place
             entries = entries.where((x.is_stream_k == 0)[index])
-            index = entries.candidate
         if self.parts is None:
             entries = entries.joined(self._in_parts(entries, ms))
         else:

@@ -48,7 +48,7 @@ class Traits(NamedTuple):
     ping_pong: Any
     defers_store: Any
     boxes: Any  # that store 64 columns
-    transposes: Any
+    transposes: Any  # each tile, on its way to TMA
     stores_sectors: Any  # and not whole lines, since each warp transposes its own rows
     stores_by_threads: Any
     epilogue: Any  # instructions for an element
@@ -103,19 +103,25 @@ class Round(NamedTuple):
     share: Any  # of the whole product
 
 
-class Work(NamedTuple):
-    """Rows are those of a stage, 128 bytes each. With halves, a stage counts as 1.5 K tiles."""
+class Loads(NamedTuple):
+    """The rows of a stage, 128 bytes each, that one block loads for a K tile."""
 
-    # Of one step of K in one block
+    received: Any
+    fetched: Any  # its share of those
+    straddling: Any  # that touch two lines of the L2
+    clipped: Any  # that end in zeros
+    # The L2 serves each load of a part of a line by itself, so many of them wait for each other.
+    contended: Any  # such rows, over the lines that all the blocks have in flight
+
+
+class Work(NamedTuple):
+    """With halves, a stage counts as 1.5 K tiles."""
+
+    # Of one K tile in one block
     area: Any  # of the tile
     operand_rows: Any  # that the MMAs read from shared memory
-    received_rows: Any
-    fetched_rows: Any  # its share of those
+    loads: Loads
     distinct_rows: Any  # its share of the different ones that its GPC fetches
-    straddling_rows: Any  # that touch two lines of the L2
-    clipped_rows: Any  # that end in zeros
-    # The L2 serves each load of a part of a line by itself, so many of them wait for each other.
-    contended_rows: Any  # such rows, over the lines that all the blocks have in flight
     # Of one tile
     cold: Any  # the share of its loads that no prefetch has brought into the L2
     k_tiles: Any
@@ -133,39 +139,22 @@ class Work(NamedTuple):
     # The same for an operand, times the logarithm of how often it is fetched
     far_reread_us: Any
     near_reread_us: Any  # for the one whose readers are neighbours in the order of tiles
-    # For operands that aren't K-major to cross it, over the lines that a cluster reads in a row
+    # The same for the operands that aren't K-major, over the length in lines of what a cluster reads of a row
     short_run_us: Any
     partial_run_us: Any  # the same, if such a run ends inside a line
     parts: Any  # of K whose sums meet in scratch memory, or 0
     parts_us: Any  # for those sums to cross the bus
     # Of the kernel
-    stages: Any
+    traits: Traits
     cleared_rows: Any  # of all stages, which no copy fills
-    ping_pong: Any  # 0 or 1
-    promotes: Any  # how often, in a step, a warpgroup waits for all its MMAs
-    multicast_size: Any
-    has_widths: Any  # 0 or 1
-    is_summed: Any  # 1 if the result goes through shared memory in fp32
-    transposes: Any  # 1 if it is transposed on its way to TMA
-    stores_sectors: Any
-    split: Any
+    promotes: Any  # how often, in a K tile, a warpgroup waits for all its MMAs
     # Of the user's functions, in instructions
     exposed_epilogue: Any  # for a tile, where no MMA overlaps it
     hidden_epilogue: Any
-    transform: Any  # for a step
+    transform: Any  # for a K tile
     # Elements of a tile that threads store in small pieces
     ragged_stores: Any  # along the result's rows
     scattered_stores: Any  # across them
-
-
-class Loads(NamedTuple):
-    """One block's rows of an operand for a K tile. `Work` explains them."""
-
-    received: Any
-    fetched: Any
-    straddling: Any
-    clipped: Any
-    contended: Any
 
 
 class Count(NamedTuple):
@@ -234,13 +223,11 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     epilogue = x.block_m * columns * x.epilogue / x.split
     hides_epilogue = (x.ping_pong > 0) | ((x.resident > 1) & (tiles > 1))
     promotes = t.types.promotes and not t.types.in_halves  # which leaves no idle time to hide a store in
-    overlaps_stores = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)
+    overlaps = (x.resident > 1) | (x.ping_pong + x.defers_store > 0)  # its stores with MMAs
     other_bytes = np.maximum(0, out_bytes - device.l2_bytes // 2) + input_bytes
     byte_us, parts_apart = 1e6 / device.memory_bytes_per_s, parts * (parts > 1)
     k_tiles = ceil_div(problem.k, x.block_k * x.split * parts)
-    ahead = np.minimum(
-        dense_operands.prefetched_k_tiles(a_bytes + b_bytes), k_tiles
-    )  # each reader brings one step
+    ahead = np.minimum(dense_operands.prefetched_k_tiles(a_bytes + b_bytes), k_tiles)  # one for each reader
     prefetched = a_bytes * np.minimum(tile_cols, ahead) + b_bytes * np.minimum(tile_rows, ahead)
     unused = t.a_k_major * (x.block_m - used_rows) + t.b_k_major * t.b_count * np.maximum(0, columns - n)
     transform = effort.of_transform(t.transform.output) if t.transform else 0
@@ -250,12 +237,8 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
     work = Work(
         area=x.block_m * x.block_n,
         operand_rows=x.block_m / 64 * (64 + x.block_n),
-        received_rows=loads.received,
-        fetched_rows=loads.fetched,
+        loads=loads,
         distinct_rows=distinct,
-        straddling_rows=loads.straddling,
-        clipped_rows=loads.clipped,
-        contended_rows=loads.contended,
         cold=1 - prefetched / (k_tiles * (a_bytes + b_bytes)),
         k_tiles=k_tiles * t.types.products,
         stored=stored,
@@ -264,9 +247,7 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         narrow_boxes=x.mma_tiles * columns * (x.boxes - 1) / 64,
         rounds=rounds,
         saved=x.is_stream_k * x.block_m * x.block_n,
-        exposed_stores=tiles
-        if promotes
-        else np.where(overlaps_stores, np.minimum(tiles, x.resident), rounds),
+        exposed_stores=tiles if promotes else np.where(overlaps, np.minimum(tiles, x.resident), rounds),
         waits_for_room=np.where(is_split_k, rounds, 1) - (2 * clusters <= x.room * x.resident),
         may_crowd=(x.resident > tiles) & (not promotes),  # fp8's menu has no larger blocks to prefer
         memory_us=(a_bytes + b_bytes + other_bytes) * byte_us,
@@ -276,16 +257,9 @@ def count(x: Traits, parts: Any, sizes: Sizes, t: Tiling, problem: Problem, devi
         partial_run_us=b_runs * (b_run % 1 > 0) * byte_us,
         parts=parts_apart,
         parts_us=parts_apart * out.batches * m * n * 4 * byte_us,
-        stages=x.stages,
+        traits=x,
         cleared_rows=unused * x.stages,
-        ping_pong=x.ping_pong,
         promotes=promotes,
-        multicast_size=multicast_size,
-        has_widths=x.width_step > 0,
-        is_summed=x.is_split_k,
-        transposes=x.transposes,
-        stores_sectors=x.stores_sectors,
-        split=x.split,
         exposed_epilogue=epilogue * ~hides_epilogue,
         hidden_epilogue=epilogue * hides_epilogue,
         transform=x.block_m * t.types.block_k * transform if transform else 0,

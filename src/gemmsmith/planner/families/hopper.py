@@ -97,10 +97,8 @@ def _add_best(launches: Launches, problem: Problem, prices: Prices) -> Choice:
     launch_of = partial(_launch, best, count, group, search.device)
     if isinstance(best.kernel.scheduler, stream_k.StreamK):
         launch_of = partial(_stream_k_launch, launches, best, group, search.device)
-    oriented, stand_in = (
-        problem.transposed() if params.swap else problem,
-        partial(_stand_in_launch, best, count, search),
-    )
+    oriented = problem.transposed() if params.swap else problem
+    stand_in = partial(_stand_in_launch, best, count, search)
     if division := hopper_reductions.division_for(best, oriented, search.device):
         launch = hopper_reductions.add(launches, best, oriented, search.device, division)
     else:
