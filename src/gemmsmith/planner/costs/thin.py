@@ -69,7 +69,7 @@ class Work(NamedTuple):
     memory_us: Any  # this and the rest are for the whole product
     imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
     scattering: Any  # a thread's runs after the first, times the result's share of the bytes
-    overfetching: Any  # a sector over the bytes that a block reads in a row, if those rows run across K
+    overfetching: Any  # a sector over the bytes that a block reads in a row, unless those are whole lines
     is_split: Any
     parts_us: Any  # for the parts' sums to cross the memory bus
 
@@ -155,6 +155,11 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
     )
     partial_bytes = parts * a.batches * m * n * problem.accumulators * problem.result.acc_dtype.itemsize
     sums = x.height * x.width * problem.accumulators
+    # If lanes aren't adjacent, a block reads a short piece of each row of the larger operand.
+    piece = in_block * np.where(m > n, x.height, x.width) * a.dtype.itemsize
+    splits_lines = (piece < _LINE) | (
+        np.where(m > n, a.strides[-1], b.strides[-1]) * a.dtype.itemsize % _LINE > 0
+    )
     return Grid(span, is_adjacent, band, tiles * parts), Work(
         warps=warps,
         rounds=ceil_div(blocks, x.blocks_per_multiprocessor),
@@ -178,10 +183,7 @@ def count(x: Traits, problem: Problem, m: Any, n: Any, bytes_moved: Any, device:
         memory_us=copies.moving_us(bytes_moved, device),
         imbalance=np.minimum(blocks * sms / ceil_div(tiles * parts, in_block), 2) - 1,
         scattering=(x.width / x.run - 1) * a.batches * m * n * out.dtype.itemsize / bytes_moved,
-        overfetching=~is_adjacent
-        * _SECTOR
-        / (in_block * np.where(m > n, x.height, x.width) * a.dtype.itemsize)
-        * (x.lanes > 1),
+        overfetching=(~is_adjacent & (x.lanes > 1) & splits_lines) * _SECTOR / piece,
         is_split=parts > 1,
         parts_us=copies.moving_us(2 * partial_bytes, device),
     )

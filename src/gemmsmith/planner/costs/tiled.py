@@ -13,13 +13,13 @@ from gemmsmith.core.operators import working_dtype
 from gemmsmith.core.problem import VECTOR_BYTES, Matrix, Problem
 from gemmsmith.kernels.operands.strided import planes_of, real_dtype
 from gemmsmith.kernels.sm80.accumulators import stored_run
-from gemmsmith.kernels.sm80.operands import NARROWEST_ASYNC_COPY, row_alignment
+from gemmsmith.kernels.sm80.operands import row_alignment
 from gemmsmith.lang import F32, F64
 from gemmsmith.planner.costs import copies
 from gemmsmith.planner.costs.arithmetic import ceil_div, norm, triangle_tiles
 from gemmsmith.planner.products import bytes_at
 
-_LINE_BYTES = 128
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
 _ROOMY_SHARE = 0.65  # of an SM's shared memory. If the stages take more, they leave the L1 cache too little.
 
 
@@ -58,11 +58,11 @@ class Work(NamedTuple):
     accumulators: Any
     stores: Any  # of all its threads
     stored_bytes: Any
-    restored_bytes: Any  # of sectors that the portable kernel's narrow stores touch again
+    restored_bytes: Any  # of sectors that a later store touches again
     column_stores: Any  # elements whose neighbours in memory are in other rows
     fetched_bytes: Any
     straddling_bytes: Any  # those of them in rows that aren't aligned to the cache's lines
-    crowded_bytes: Any  # those of them that narrow copies bring along K, through a small L1 cache
+    crowded_bytes: Any  # all of them, if they need more of the L1 cache than the stages leave
     blocks: Any  # this and the rest are for the whole product
     memory_us: Any
     imbalance: Any  # the busiest SM's share of the blocks over the mean share, less 1
@@ -134,8 +134,10 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
     stored_bytes = rows * cols * sum(y.dtype.itemsize for y in result.outs)
     moved = bytes_at([problem.a, *result.outs], ms) + problem.b.distinct_bytes
     shared_bytes = x.resident_blocks * x.stages * (x.height + x.width) * x.block_k * size
-    is_crowded = (shared_bytes > _ROOMY_SHARE * device.shared_bytes) * (1 - x.is_portable)
-    narrow_rows = rows * is_narrow_along_k(problem.a) + cols * is_narrow_along_k(problem.b.transposed())
+    is_crowded = (shared_bytes > _ROOMY_SHARE * device.shared_bytes) & needs_l1(problem, x.height, x.width)
+    # Where a tile ends within a sector of the result, its neighbour writes that sector again.
+    pitch = result.out.strides[-2] * result.out.dtype.itemsize * (not result.out.is_column_major)
+    shared_sectors = rows * (problem.n > x.width) * (pitch % _SECTOR_BYTES > 0)
     return Work(
         tiles=tiles,
         rounds=rounds,
@@ -152,11 +154,13 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
         accumulators=problem.accumulators * x.height * x.width,
         stores=x.height * x.width / run,
         stored_bytes=stored_bytes,
-        restored_bytes=x.is_portable * stored_bytes * (longest / run - 1),
+        restored_bytes=np.where(
+            x.is_portable, stored_bytes * (longest / run - 1), shared_sectors * _SECTOR_BYTES
+        ),
         column_stores=rows * cols * problem.accumulators * x.is_column_major,
         fetched_bytes=x.span * size * (rows + cols),
         straddling_bytes=x.span * size * (rows * _straddles(problem.a) + cols * _straddles(problem.b)),
-        crowded_bytes=x.span * size * narrow_rows * is_crowded,
+        crowded_bytes=x.span * size * (rows + cols) * is_crowded * (1 - x.is_portable),
         blocks=blocks,
         memory_us=copies.moving_us(moved, device),
         imbalance=np.minimum(tiles * device.multiprocessors / blocks, 2) - 1,
@@ -166,9 +170,17 @@ def count(x: Traits, problem: Problem, ms: Any, device: Device) -> Work:
     )
 
 
-def is_narrow_along_k(x: Matrix) -> bool:
-    """Return whether the rows, whose last axis is K, take asynchronous copies of under 16 bytes."""
-    return not x.indexing and NARROWEST_ASYNC_COPY <= row_alignment(x) < VECTOR_BYTES
+def needs_l1(problem: Problem, height: Any, width: Any) -> Any:
+    """Return whether the size of the L1 cache limits a tile's loads.
+
+    Float64 rows that aren't aligned to 16 bytes are copied through that cache. The narrowest tiles wait only
+    for those copies, and wider ones gain more from their stages.
+    """
+    a, b = (
+        not x.indexing and x.dtype == F64 and row_alignment(x) == 8
+        for x in (problem.a, problem.b.transposed())
+    )
+    return (a & (width == 16) & (height > 16)) | (b & (height == 16) & (width > 16))
 
 
 def _straddles(x: Matrix) -> bool:

@@ -17,7 +17,7 @@ from gemmsmith.kernels.sm80.transforms import LONG, instructions
 from gemmsmith.lang import BF16, F16, F32, F64, I8, U8, DType
 from gemmsmith.planner.choice import Choice, with_pinned_tile
 from gemmsmith.planner.costs import packing
-from gemmsmith.planner.costs.tiled import is_narrow_along_k, mma_operations_per_us
+from gemmsmith.planner.costs.tiled import mma_operations_per_us, needs_l1
 from gemmsmith.planner.families import tiled
 from gemmsmith.planner.families.gathering import gathers
 from gemmsmith.planner.launches import NO_FUSION, Fusion, Launches
@@ -199,11 +199,8 @@ def menu(problem: Problem, device: Device, pins: Params, *, is_bare: bool = Fals
     kernels = [x for tile in pinned if (x := _fitted(tile, problem, device, pins.stages, is_bare))]
     if is_bare and not pins.stages:
         kernels += [x for kernel in kernels if (x := _deepened(kernel, problem, device))]
-        if is_narrow_along_k(problem.a) or is_narrow_along_k(problem.b.transposed()):
-            # These copies pass through the L1 cache, which has what the stages leave.
-            kernels += [
-                x for tile in pinned if (x := _fitted(tile, problem, device, 2, is_bare)) and x not in kernels
-            ]
+        shallow = (_fitted(x, problem, device, 2, is_bare) for x in pinned if needs_l1(problem, *x[:2]))
+        kernels += [x for x in shallow if x and x not in kernels]
     if not kernels:
         raise ValueError(
             f"params: {pins.stages} stages of the mma kernel's tile don't fit the "
