@@ -24,7 +24,8 @@ _MOST_TILED_PARTS = 2048
 _SPLITS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536
 _MOST_PARTIAL_BYTES = 2**26  # unless the split is pinned
 _USUAL_STAGES = 4  # at most
-_DEEP_MARGIN = 1.005  # Where the model sees no gain from more stages than that, they are a little slower.
+# Where the model sees no gain from more stages than that, they are a little slower, unless K is long.
+_DEEP_MARGIN, _LONG_SPAN = 1.005, 1024
 _STAND_IN_AREA = 64 * 128
 
 # The kernels that fit the device and the pins, for a problem as the kernel will see it. If there are none,
@@ -72,7 +73,10 @@ class Prices:
         work = self.count(ms)
         times: Array = tiled.microseconds(work, self.device.rates.tiled)
         if not self.pins.stages:  # where there are blocks enough, they hide latency better than stages do
-            times *= np.where(work.stages > _USUAL_STAGES, np.where(work.rounds > 1, np.inf, _DEEP_MARGIN), 1)
+            margin = np.where(
+                work.rounds > 1, np.inf, np.where(self.traits.span < _LONG_SPAN, _DEEP_MARGIN, 1)
+            )
+            times *= np.where(work.stages > _USUAL_STAGES, margin, 1)
         if not self.pins.split:
             partial_bytes = copies.partial_bytes(self.problem, self.traits.parts, ms)
             times[(self.traits.parts > 1) & (partial_bytes > _MOST_PARTIAL_BYTES)] = np.inf
