@@ -324,6 +324,46 @@ def test_a_tied_weight_a_retained_graph_and_second_derivatives(each_way):
 
 
 @pytest.mark.exhaustive
+def test_both_passes_run_in_one_simulation(small):
+    (x, w, _), target = drawn(3, 5, 4, torch.float32)
+    with gs.simulate("sm_90") as simulation:
+        loss = gs.linear_cross_entropy(x.requires_grad_(), w, target)
+    before = len(simulation.launches)
+    loss.backward()
+    assert len(simulation.launches) > before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(each_way):
+    (x, w, _), target = drawn(3, 5, 4)
+    with pytest.raises(NotImplementedError, match="this tracer would leave the product out"):
+        torch.jit.trace(lambda *given: gs.linear_cross_entropy(*given), (x.requires_grad_(), w, target))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_compiled_autograd_does_not_trace_an_eager_calls_backward_pass(each_way, reduction, monkeypatch):
+    (x, w, _), target = drawn(3, 5, 4)
+    loss, expected = (
+        f(x.requires_grad_(), w, target, reduction=reduction).sum()
+        for f in (gs.linear_cross_entropy, unfused)
+    )
+    torch.compiler.reset()
+    frames, followed = torch._dynamo.convert_frame, []
+    compile_frame = frames._compile
+
+    def note(code, *given, **keywords):
+        followed.append(code.co_filename)
+        return compile_frame(code, *given, **keywords)
+
+    monkeypatch.setattr(frames, "_compile", note)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(expected, x)[0])
+    assert followed
+    assert not [name for name in followed if name.endswith(("guards.py", "on_numpy.py"))]
+
+
 def test_function_transforms():
     (x, w, _), target = drawn()
     ours, theirs = (

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.products import matmul
 from gemmsmith.api.transfers import array_of, library_for, placed, to_host, view_of
 from gemmsmith.arrays import CPU, numpy_dtype
@@ -20,6 +19,7 @@ from gemmsmith.core.call import Formatted, Operand, Part
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.formats.coding import Coding
 from gemmsmith.formats.layouts import MOST_ROWS
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.kernels import round_up
 from gemmsmith.lang.types import BF16, F16, F32, F64, U8, Array, DType, convert
 from gemmsmith.planner.launches import Launches, Overlap, Recipe

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.logits import Loss, each_loss, of_probabilities, total_weight, wide_dtype
 from gemmsmith.api.namespaces import namespace_of
 from gemmsmith.arrays import numpy_dtype
 from gemmsmith.core.arithmetic import rank
 from gemmsmith.core.call import leaves
 from gemmsmith.expression.symbols import symbolic_kind
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.lang import F64, I64
 
 _REDUCTIONS = "mean", "sum", "none"

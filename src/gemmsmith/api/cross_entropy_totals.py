@@ -20,8 +20,9 @@ from gemmsmith.api.cross_entropy_sizes import LossSizes
 from gemmsmith.api.logits import TENSORS, Loss, each_loss, total_weight, wide_dtype
 from gemmsmith.autodiff.operations import Operations
 from gemmsmith.core.call import Call, Options, transposed
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.torch import entry as _registered  # noqa: F401 (it registers the operator)
-from gemmsmith.frontends.torch.autograd import wants_gradient
+from gemmsmith.frontends.torch.autograd import as_in_forward_pass, wants_gradient
 from gemmsmith.frontends.torch.direct_tape import DirectTape
 from gemmsmith.frontends.torch.dispatch import PYTORCH, add_shortcut, with_shortcuts
 from gemmsmith.frontends.torch.guards import is_autocasting, mode_count, recognizer
@@ -62,7 +63,7 @@ def _dtype(x: Any) -> Any:
 
 
 def _can_run_in_chunks(loss: Loss, tensors: Sequence[Any]) -> bool:
-    is_refused = (loss.smoothing and loss.softcap) or torch.compiler.is_exporting()
+    is_refused = (loss.smoothing and loss.softcap) or torch.compiler.is_exporting() or torch.jit.is_tracing()
     return wants_gradient(tensors) and len({x.device for x in tensors}) == 1 and not is_refused
 
 
@@ -72,16 +73,18 @@ class _Total(torch.autograd.Function):  # type: ignore[misc]
         way, loss = call
         found, *kept = way.forward(loss, ctx.needs_input_grad[1:])
         ctx.save_for_backward(*loss[:TENSORS], *kept)
-        ctx.way, ctx.settings = way, loss[TENSORS:]
+        ctx.way, ctx.settings, ctx.context = way, loss[TENSORS:], current.get()
         return found
 
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
+        if under_dynamo():  # as in compiled autograd, after an eager forward pass
+            return dynamo().call_eagerly(_Total.backward, ctx, cotangent)  # type: ignore[no-any-return]
         kept, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
         saved, kept = kept[:TENSORS], kept[TENSORS:]
         loss = Loss(*saved, *ctx.settings)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained. The rounded gradients need the room.
-        with torch._C._DisableAutocast():
+        with as_in_forward_pass(ctx.context):
             if not torch.is_grad_enabled():
                 return None, *ctx.way.backward(loss, wanted, kept, cotangent)
             # A second derivative must see how the gradients were made. It gets views, so that a weight from

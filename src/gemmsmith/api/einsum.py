@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import numpy as np
 
 from gemmsmith.api.calls import call_of, check_function, run_call
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.api.namespaces import without_lists
 from gemmsmith.arrays import library_of
@@ -16,6 +15,7 @@ from gemmsmith.core import subscripts as notation
 from gemmsmith.core.call import Call, Formatted
 from gemmsmith.core.params import Params
 from gemmsmith.expression.symbols import symbolic_kind
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 
 _NUMBERS = int, float, complex, np.generic
 

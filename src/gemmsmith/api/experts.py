@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from gemmsmith.api.calls import call_of, check_function, checked_sms, point_at_line, right_operands, with_out
 from gemmsmith.api.codebook import Codebook
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.grouped import check_group_rows
 from gemmsmith.api.keywords import Function
 from gemmsmith.api.products import PLUS_BIAS
@@ -23,6 +22,7 @@ from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.expression.reductions import reduces
 from gemmsmith.expression.traced import apply
 from gemmsmith.formats.groups import group_rows
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.routing import dispatch_layer, expert_steps_for
 from gemmsmith.kernels.copies.top_experts import LANES, MOST_EXPERTS
 from gemmsmith.lang import BF16, F16, F32, I32, I64

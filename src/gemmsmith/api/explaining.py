@@ -9,7 +9,6 @@ from typing import Any, Unpack
 import numpy as np
 
 from gemmsmith.api.calls import call_of, point_at_line, right_operands
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.grouped import GROUPED_KEYWORDS, grouped_operands, with_group_rows
 from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.arrays import CPU
@@ -17,6 +16,7 @@ from gemmsmith.backends import source_of
 from gemmsmith.backends.device import MODELS, Device
 from gemmsmith.core.call import leaves
 from gemmsmith.core.params import Params
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.routing import signature_of
 from gemmsmith.lowering.entry import lower, lower_symmetric
 from gemmsmith.lowering.program import Copy, Mirror, Product, Quantize

@@ -6,7 +6,6 @@ from typing import Any
 
 from gemmsmith.api.calls import call_of, right_operands, run_call
 from gemmsmith.api.codebook import Codebook
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, documented
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.arrays import is_complex, numpy_dtype
@@ -17,6 +16,7 @@ from gemmsmith.expression.group_arrays import without_per_group
 from gemmsmith.formats.gathers import Gather
 from gemmsmith.formats.groups import group_rows, in_groups
 from gemmsmith.formats.layouts import Layout
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.lang import I32, I64
 
 GROUPED_KEYWORDS = frozenset(

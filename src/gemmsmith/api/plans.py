@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from gemmsmith.api.calls import call_of, right_operands, with_out
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.api.namespaces import without_lists
 from gemmsmith.core.call import Call, Operand, as_operand
 from gemmsmith.core.formats import BlockScales
 from gemmsmith.core.params import Params
 from gemmsmith.expression import record
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.routing import RUNNERS, dispatch, signature_of
 from gemmsmith.runtime.context import current
 

@@ -7,7 +7,6 @@ from numbers import Complex
 from typing import Any, Unpack
 
 from gemmsmith.api.calls import call_of, check_function, point_at_line, right_operands, run_call
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.keywords import Function, Keywords, documented
 from gemmsmith.api.namespaces import without_lists
 from gemmsmith.core.call import Formatted, for_transpose, transposed
@@ -17,6 +16,7 @@ from gemmsmith.core.shapes import blame, check_broadcast
 from gemmsmith.expression import Expression, Recording, record
 from gemmsmith.expression.symbols import symbolic_kind
 from gemmsmith.expression.traced import apply
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.routing import dispatch
 
 PLUS_BIAS = record(lambda acc, bias: apply("add.bias", acc, bias), extra=1).expression

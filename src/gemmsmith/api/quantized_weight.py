@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from gemmsmith.api.codebook import decoded_copy, float_dtype
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.repacking import (
     copy_of,
     natural_codes,
@@ -28,6 +27,7 @@ from gemmsmith.core.call import Formatted, Operand, Part
 from gemmsmith.core.view import transposed_axes
 from gemmsmith.formats.layouts import MOST_ROWS
 from gemmsmith.formats.quantization import BITS, EXACT, NF4, Quantization
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.lang.types import BF16, E4M3, F16, F32, I8, I32, U8, DType
 from gemmsmith.runtime.context import current
 

@@ -9,7 +9,6 @@ from typing import Any, overload
 import numpy as np
 
 from gemmsmith.api.codebook import Codebook, checked_table, coding_of, float_dtype, new_codes, padded
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.quantized_weight import QuantizedWeight, check_format, quantization_of
 from gemmsmith.api.repacking import new_array
 from gemmsmith.api.transfers import detached, placed, to_host, view_of
@@ -18,6 +17,7 @@ from gemmsmith.formats import fitting
 from gemmsmith.formats.coding import Coding
 from gemmsmith.formats.quantization import BITS
 from gemmsmith.formats.rounding import MOST_E2M1, MOST_E4M3, scale_dtype
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.lang.types import F32, F64, U8, Array, DType
 from gemmsmith.runtime import rounding
 from gemmsmith.runtime.context import backend_for, current

@@ -12,13 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.simulation import simulate
 from gemmsmith.arrays import CPU, library_of
 from gemmsmith.backends.device import Device
 from gemmsmith.core.call import Call, Formatted, Options
 from gemmsmith.core.problem import VECTOR_BYTES, Problem
 from gemmsmith.expression import Recording, record
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.ladder.gemm import Form
 from gemmsmith.ladder.schedule import StepSchedule, trace
 from gemmsmith.ladder.tile import Tile

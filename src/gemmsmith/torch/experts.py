@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from gemmsmith.api.compiling import under_dynamo
 from gemmsmith.api.experts import moe
 from gemmsmith.expression import record
+from gemmsmith.frontends.compiling import under_dynamo
 from gemmsmith.frontends.torch.autograd import wants_gradient
 from gemmsmith.torch.choice import leads_on
 from gemmsmith.torch.stored import Stored, stored_parameter

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from gemmsmith.api.codebook import Codebook
-from gemmsmith.api.compiling import under_dynamo
 from gemmsmith.api.keywords import Function
 from gemmsmith.api.products import linear
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.formats.block_sparse import BlockSparse
+from gemmsmith.frontends.compiling import under_dynamo
 from gemmsmith.frontends.torch.dispatch import run
 from gemmsmith.frontends.torch.guards import is_autocasting
 from gemmsmith.torch.choice import are_narrow_on_hopper, leads_on_layer

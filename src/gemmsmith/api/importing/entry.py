@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gemmsmith.api.compiling import dynamo, under_dynamo
 from gemmsmith.api.importing import bitsandbytes, floats, integers
 from gemmsmith.api.importing.tensors import Arguments, is_array
 from gemmsmith.api.quantized_weight import QuantizedWeight
 from gemmsmith.api.transfers import detached, library_for, view_of
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 
 # These say how to quantize the activations with a fixed scale. They don't change what the weight means.
 ACTIVATION_SCALES = (

@@ -17,6 +17,7 @@ from gemmsmith.autodiff.rules import AnyDerivative, derivative_of, vjp
 from gemmsmith.core.call import Spec, formats_of, leaves
 from gemmsmith.expression import with_pytorch_slopes
 from gemmsmith.expression.reductions import returns_only_indices
+from gemmsmith.frontends.compiling import dynamo, under_dynamo
 from gemmsmith.frontends.torch.direct_tape import DirectTape
 from gemmsmith.frontends.torch.guards import Recognizer, is_autocasting, recognizer
 from gemmsmith.runtime.binding import BoundPlan
@@ -196,6 +197,8 @@ class Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        if under_dynamo():  # as in compiled autograd, after an eager forward pass
+            return dynamo().call_eagerly(Product.backward, ctx, *cotangents)  # type: ignore[no-any-return]
         node, numbers, context, held = ctx.state
         values = [*ctx.saved_tensors, *cotangents, *held]
         if node.saves_values:
