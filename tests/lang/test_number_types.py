@@ -166,6 +166,7 @@ def test_each_nvidia_model_compiles_them(architecture):
     assert b"gemmsmith_portable" in backends.machine_code(program, architecture)
 
 
+@twins
 def test_an_int32_becomes_a_float64_exactly(run):
     x = np.random.default_rng(0).integers(-(2**31), 2**31, 256).astype(I32)
     x[:4] = 0, -1, -(2**31), 2**31 - 1
