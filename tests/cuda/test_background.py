@@ -252,8 +252,7 @@ CALLS = f"""
     from support import problems
     from support.fake_cuda import fake_cuda
     from gemmsmith.backends import cuda
-    from gemmsmith.runtime import rounding
-from gemmsmith.planner.choice import NO_PINS
+    from gemmsmith.planner.choice import NO_PINS
     from gemmsmith.planner.schedule import Plan, best_plan
 
     with fake_cuda(compiles=True) as fake:

@@ -118,7 +118,6 @@ ANY_WIDTH = (
     *_each("split_k", 128, (208, 144, 112), ((1, 2), *_FOURS), split=2),
     *_each("split_k", 128, (64,), ((2, 2), (1, 4)), split=2),
     *_each("split_k", 64, (128, 64), ((1, 2), (2, 1), *_FOURS), split=2),
-    *_each("split_k", 64, (128,), ((1, 1),), split=2),
     *_each("split_k", 128, (112,), _PAIRS[1:], split=4),
     *_each("split_k", 64, (128, 64), _PAIRS, split=4),
 )

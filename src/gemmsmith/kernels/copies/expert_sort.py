@@ -7,6 +7,8 @@ Within an expert, the rows are in the order of the threads that found them.
 
 from __future__ import annotations
 
+from functools import partial
+
 from gemmsmith import lang
 from gemmsmith.backends.interface import Argument, Launch, Region
 from gemmsmith.kernels.schedulers.groups import LANES, scan
@@ -61,12 +63,13 @@ def sort_by_expert(dtype: DType, is_flat: bool, args: Arguments) -> None:
     below, own, marks = Var(0), Var(0), Var(0, U32)
     for first in loop(0, count, _PASSES * THREADS, unroll=1):
         mark(first)
-    in_warp = scan(below, thread), scan(own, thread)
+    running_sum = partial(scan, lane=thread, lanes=64)  # which holds for warps of 32 too
+    in_warp = running_sum(below), running_sum(own)
     with when(lane == LANES - 1):
         totals[warp], totals[LANES + warp] = in_warp
     lang.sync_block()
-    start = lang.shuffle(scan(totals[lane], thread), LANES - 1)
-    through = scan(of_warp := totals[LANES + lane], thread)
+    start = lang.shuffle(running_sum(totals[lane]), LANES - 1)
+    through = running_sum(of_warp := totals[LANES + lane])
     row = Var(start + lang.shuffle(through - of_warp, warp) + in_warp[1] - own)
     with when((thread == LANES - 1) & (group < groups)):
         offsets[group] = start + through

@@ -14,10 +14,13 @@ from gemmsmith.lang import I32, I64, U32, Arguments, DType, Index, Value, Var, l
 LANES = 32
 
 
-def scan(x: Value, lane: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """Combine `x` over this lane and those before it, in each 32 lanes of a warp of up to 64."""
+def scan(
+    x: Value, lane: Value, combine: Callable[[Value, Value], Value] = Value.__add__, lanes: int = LANES
+) -> Value:
+    """Combine `x` over this lane and those before it, within each 32 of a warp's `lanes`."""
+    place = lane if lanes == LANES else lane % LANES
     for step in (1, 2, 4, 8, 16):
-        x = where(lane % LANES >= step, combine(x, lang.shuffle(x, (lane - step) % 64)), x)
+        x = where(place >= step, combine(x, lang.shuffle(x, (lane - step) % lanes)), x)
     return x
 
 
