@@ -17,8 +17,14 @@ needs_newer_settings = pytest.mark.skipif(torch.__version__ < "2.9", reason="nee
 
 
 @pytest.fixture(autouse=True)
-def _restored():
+def _with_default_settings():
+    """An earlier test's `allow_tf32 = False` would override the generic setting, so reset first too."""
+    reset_settings()
     yield
+    reset_settings()
+
+
+def reset_settings():
     torch.set_float32_matmul_precision("highest")
     if torch.__version__ >= "2.9":
         torch.backends.fp32_precision = MATMUL.fp32_precision = "none"

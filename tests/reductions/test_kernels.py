@@ -304,3 +304,9 @@ def test_scratch_is_bounded_for_a_few_rows_times_a_large_quantized_weight(monkey
     x, w = np.zeros((32, 128), BF16), gs.quantize(normal((2048, 128), BF16), **WEIGHTS[name])
     found = gs.explain(x, w.T, epilogue=lambda acc: acc.argmax(-1), device="sm_90", params=PARAMS["split_k"])
     assert found.scratch_bytes < 3 * lowering.MOST_SCRATCH_BYTES < 4 * 32 * 2048
+
+
+def test_k_is_not_split_for_less_gain_than_storing_the_values_costs():
+    a, b = np.empty((1000, 1000), BF16), np.empty((1001, 1000), BF16)
+    found = gs.explain(a, b.T, epilogue=lambda acc: (acc, (acc * acc).sum(-1)), device="sm_90")
+    assert found.scratch_bytes < 1000 * 1001

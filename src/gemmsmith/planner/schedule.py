@@ -174,13 +174,19 @@ def _fuses_reductions(problem: Problem, device: Device, pins: Params) -> bool:
     if pins.kernel in short_k.KERNELS:  # it raises the kernel's refusal
         return True
     sums = reductions.scratch_for_values(Launches(problem), problem, problem.result.acc_dtype)
-    choice = Plan(problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums])), device, pins).choice
+    bare = problem.with_matrices(problem.a, problem.bs, Result.of_sums([sums]))
+    choice = Plan(bare, device, pins).choice
+    # A slower kernel that can reduce saves storing the values and reading them again.
+    is_heavy = _VALUES_WEIGHT * sums.distinct_bytes > problem.a.distinct_bytes + problem.b.distinct_bytes
+    is_split = choice and choice.params.kernel == "split_k" and choice.params.splits_k
+    if choice and is_split and is_heavy and pins == NO_PINS:  # a split must gain more than that traffic costs
+        whole = Plan(bare, device, Params(split=1)).choice
+        if whole and whole.time_us < choice.time_us + copies.moving_us(2 * sums.distinct_bytes, device):
+            choice = whole
     if choice is None or (choice.params.split or 1) * (choice.params.lanes or 1) > 1:
         return False
     if choice.params.kernel in reductions.KERNELS:
         return True
-    # A slower kernel that can reduce saves storing the values and reading them again.
-    is_heavy = _VALUES_WEIGHT * sums.distinct_bytes > problem.a.distinct_bytes + problem.b.distinct_bytes
     is_replaceable = choice.params.kernel in (*thin.KERNELS, *small.KERNELS)
     return pins.kernel is None and (is_replaceable or (choice.params.kernel == "split_k" and is_heavy))
 
