@@ -343,6 +343,7 @@ def test_jit_trace_is_refused(each_way):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiled_autograd_does_not_trace_an_eager_calls_backward_pass(each_way, reduction, monkeypatch):
+    pytest.importorskip("gemmsmith.torch")  # whose hook sees every module that Dynamo makes
     (x, w, _), target = drawn(3, 5, 4)
     loss, expected = (
         f(x.requires_grad_(), w, target, reduction=reduction).sum()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -114,7 +115,17 @@ def _dequantize_trained_copies(parent: Any, name: str, child: Any) -> None:
                 dequantize_layer(layer)
 
 
-register_module_module_registration_hook(_dequantize_trained_copies)
+def call_for_every_child(hook: Callable[[Any, str, Any], None]) -> None:
+    """Call `hook(parent, name, child)` whenever any module gets a child."""
+    register_module_module_registration_hook(hook)
+    # Dynamo would trace the hook for a half-built module of its own, and fail. This is its `skip_code`, which
+    # would take a second to import.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+call_for_every_child(_dequantize_trained_copies)
 
 
 def dequantize_layer(layer: Any) -> None:

@@ -10,12 +10,11 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from gemmsmith.expression import functions
 from gemmsmith.torch import classes
 from gemmsmith.torch.accounting import UNKNOWN, coverage, outcomes, shown
-from gemmsmith.torch.classes import replace_class
+from gemmsmith.torch.classes import call_for_every_child, replace_class
 from gemmsmith.torch.eligibility import (
     adapters_in,
     arrangements_in,
@@ -157,7 +156,7 @@ def _leave_fused_path(parent: Any, name: str, child: Any) -> None:
         parent.activation_relu_or_gelu = 0  # which only the fused path reads
 
 
-register_module_module_registration_hook(_leave_fused_path)  # for a layer that is assigned by hand
+call_for_every_child(_leave_fused_path)  # for a layer that is assigned by hand
 
 
 def _must_be_called(layer: Any) -> bool:

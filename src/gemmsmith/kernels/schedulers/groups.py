@@ -65,7 +65,8 @@ class Groups:
 
     def windows(self) -> Iterator[Value]:
         """Loop over the windows, and yield the tiles before each. Inside, `end` and `tiles` include it."""
-        coming = Var(self._load(0))
+        # Otherwise the compiler finds this address before the warps take their roles, and spills it.
+        coming = Var(self._load(lang.opaque(lang.lift(0))))
         for first in loop(0, self.count, LANES, unroll=1):
             clamped = lang.minimum(lang.maximum(coming, 0), self.tokens.to(coming.dtype)).to(I32)
             coming.set(self._load(first + LANES))
