@@ -31,6 +31,7 @@ CORNERS = {
         Corner("fp32", 3, 900, 500),
         Corner("fp32", 9, 5, 7, 4000),
         Corner("complex64", 200, 300, 90),
+        Corner("bf16", 1856, 3, 10176, layout="TT"),  # which Hopper's kernel takes too
     ],
     "grouped": [
         ("bf16", False, 8, 900, 1024, 512, 0.5),

@@ -115,7 +115,8 @@ def counted(corner, device, params):
         return Counted(thin, _thin_us, Work(_numbers(work), copies_us))
     if family is small:
         return Counted(small, _small_us, Work(small.priced(problem, device, params)[0].work, copies_us))
-    if family not in MENUS:  # its rates stay as they are
+    if family not in MENUS:  # Its rates stay. Only its favourite is timed, which has no price if pinned.
+        choice, copies_us = _planned(family, problem, device, gs.Params())
         return Counted(None, _other_us, Work(choice.time_us, copies_us))
     prices = tiled.prices_of(params.kernel, MENUS[family], choice.problem, device, params)
     kernel, work = prices.table[problem.m].kernel, _numbers(prices.count(ms))

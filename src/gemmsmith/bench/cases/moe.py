@@ -82,7 +82,8 @@ def _training(name: str, layer: Layer, tokens: int) -> Case:
 
     def make() -> Inputs:
         stacks = (normal("bf16", *shape).mul_(shape[-1] ** -0.5) for shape in ((g, 2 * n, k), (g, k, n)))
-        logits, ids = normal("fp32", tokens, g).topk(top)
+        # If a few tokens outweighed the rest, their roundings alone could pass the check's bound.
+        logits, ids = (normal("fp32", tokens, g) / 4).topk(top)
         return (
             normal("bf16", tokens, k),
             ids,
